@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.25)
+project(Cleave VERSION 0.1.0 LANGUAGES CXX)
+
+option(CLEAVE_BUILD_TESTS "Build the C++ tests and examples" ON)
+option(CLEAVE_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/layer.cmake)
+
+add_subdirectory(framework)
+add_subdirectory(operators)
+add_subdirectory(transpiler)
+add_subdirectory(rpc)
+add_subdirectory(engine)
+
+if(CLEAVE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(CLEAVE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()

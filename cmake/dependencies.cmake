@@ -1,0 +1,21 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(fmt REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+find_package(Protobuf REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(ZLIB REQUIRED)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+
+# Debian's shared gRPC has process-wide symbols that crash beside the copies in grpcio and
+# TensorFlow, so gRPC itself is linked statically. What it needs in turn stays shared.
+pkg_check_modules(GRPC REQUIRED grpc++ grpc)
+set(grpc_archives grpc++ grpc gpr address_sorting upb)
+add_library(cleave_grpc INTERFACE)
+foreach(name IN LISTS grpc_archives)
+  find_library(CLEAVE_${name}_ARCHIVE lib${name}.a HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
+  target_link_libraries(cleave_grpc INTERFACE ${CLEAVE_${name}_ARCHIVE})
+endforeach()
+set(grpc_shared ${GRPC_LIBRARIES})
+list(REMOVE_ITEM grpc_shared ${grpc_archives})
+target_link_libraries(cleave_grpc INTERFACE ${grpc_shared} cares re2 ssl crypto ZLIB::ZLIB)

@@ -1,0 +1,18 @@
+find_program(CLEAVE_CCACHE ccache)
+if(CLEAVE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # With relative paths, checkouts in different folders share one cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CLEAVE_CCACHE})
+endif()
+
+find_program(CLEAVE_MOLD mold)
+if(CLEAVE_MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+
+# Contraction would round a vector loop and its scalar tail differently, and so make an element's
+# update depend on its place in a slice.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+
+# GCC 12 warns falsely about std::string's operator+ (-Wrestrict).
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+                    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)

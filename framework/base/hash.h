@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace cleave {
+
+// Initial values, shards and fingerprints depend on these two, so their results never change.
+
+// A bijection that spreads every input bit over the result (SplitMix64's finalizer).
+constexpr uint64_t mix_bits(uint64_t x) {
+  x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9ULL;
+  x = (x ^ (x >> 27U)) * 0x94D049BB133111EBULL;
+  return x ^ (x >> 31U);
+}
+
+// XXH3, 64 bits.
+uint64_t hash_bytes(std::string_view bytes, uint64_t seed = 0);
+
+}  // namespace cleave

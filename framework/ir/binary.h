@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "framework/ir/program.h"
+
+namespace cleave {
+
+// The protobuf form (program.proto). Equal programs built in the same order give the same bytes.
+std::string to_binary(const Program& program);
+// The result still has to be verified.
+Program parse_binary(std::string_view bytes);
+
+}  // namespace cleave

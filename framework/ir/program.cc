@@ -1,0 +1,86 @@
+#include "framework/ir/program.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "framework/base/error.h"
+
+namespace cleave {
+
+std::optional<int64_t> Var::padding_id() const {
+  if (!attrs.has("padding_id")) return std::nullopt;
+  return attrs.get<int64_t>("padding_id");
+}
+
+int Program::position_of(std::string_view name) const {
+  const auto at = positions_.find(name);
+  if (at == positions_.end()) fail("the program has no variable '{}'", name);
+  return at->second;
+}
+
+const Var& Program::add_var(Var var) {
+  if (!positions_.emplace(var.name, static_cast<int>(vars_.size())).second) {
+    fail("the name '{}' is already taken", var.name);
+  }
+  return vars_.emplace_back(std::move(var));
+}
+
+const Var& Program::clone_variable(const Var& var, std::string_view name) {
+  Var clone = var;
+  if (!name.empty()) clone.name = name;
+  if (has_var(clone.name) && this->var(clone.name) == clone) return this->var(clone.name);
+  return add_var(std::move(clone));
+}
+
+void Program::drop_unused_temporaries() {
+  std::unordered_set<std::string_view> used;
+  for (const Block& block : blocks) {
+    for (const Op& op : block.ops) {
+      used.insert(op.inputs.begin(), op.inputs.end());
+      used.insert(op.outputs.begin(), op.outputs.end());
+    }
+  }
+  positions_.clear();
+  for (Var& var : std::exchange(vars_, {})) {
+    if (var.role != Role::kTemporary || used.contains(var.name)) add_var(std::move(var));
+  }
+}
+
+std::string Program::unique_name(std::string_view stem) const {
+  if (!has_var(stem)) return std::string(stem);
+  const auto numbered = [&](int64_t number) { return fmt::format("{}_{}", stem, number); };
+  // Numbers are handed out in order, so bisection finds a free one without a quadratic search.
+  int64_t taken = 0;
+  int64_t free = 1;
+  while (has_var(numbered(free))) taken = std::exchange(free, free * 2);
+  while (free - taken > 1) {
+    const int64_t middle = (taken + free) / 2;
+    (has_var(numbered(middle)) ? taken : free) = middle;
+  }
+  return numbered(free);
+}
+
+const Block* Program::find_block(std::string_view name) const {
+  const auto at = std::ranges::find(blocks, name, &Block::name);
+  return at == blocks.end() ? nullptr : &*at;
+}
+
+Block& Program::block(std::string_view name) {
+  const auto at = std::ranges::find(blocks, name, &Block::name);
+  return at != blocks.end() ? *at : blocks.emplace_back(Block{.name = std::string(name)});
+}
+
+const std::vector<Op>& Program::ops(std::string_view block_name) const {
+  static const std::vector<Op> none;
+  const Block* found = find_block(block_name);
+  return found == nullptr ? none : found->ops;
+}
+
+bool Program::operator==(const Program& other) const {
+  return attrs == other.attrs && blocks == other.blocks && vars_.size() == other.vars_.size() &&
+         std::ranges::all_of(vars_, [&](const Var& mine) {
+           return other.has_var(mine.name) && other.var(mine.name) == mine;
+         });
+}
+
+}  // namespace cleave

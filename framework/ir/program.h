@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "framework/ir/attrs.h"
+#include "framework/ir/type.h"
+
+namespace cleave {
+
+enum class Role : uint8_t {
+  kTemporary,  // written by one op
+  kInput,      // fed by the caller or, on a pserver, sent by a trainer
+  kParameter,  // a dense parameter or a table
+  kState,      // an optimizer slot, a counter or a rate
+};
+
+// Attributes of variables. Parameters and state have `init`:
+//   init, init_args   "constant" [value], "normal" [mean, deviation], "uniform" [low, high], or
+//                     "values" [every element]
+//   trainable         false for a frozen parameter
+//   minimizes         the loss whose gradient updates this parameter
+//   rate_multiplier   scales this parameter's learning rate
+//   padding_id        the id that a table reads as zeros and never stores
+//   slot_of           the parameter that this optimizer state belongs to; a slot of kind table
+//                     lives beside that table's rows and has a constant init
+//   slice_of, first_row   on a pserver: the whole variable that this is a block or a copy of
+//   metric            a scalar that `evaluate` reports
+struct Var {
+  std::string name;
+  Role role = Role::kTemporary;
+  Type type;
+  Attrs attrs;
+  std::string device = "cpu";
+
+  [[nodiscard]] bool persistent() const { return role == Role::kParameter || role == Role::kState; }
+  [[nodiscard]] bool is_table() const { return type.kind == VarKind::kTable; }
+  [[nodiscard]] bool trainable() const {
+    return role == Role::kParameter && attrs.get_or("trainable", true);
+  }
+  [[nodiscard]] std::optional<int64_t> padding_id() const;
+  [[nodiscard]] std::string whole_name() const { return attrs.get_or("slice_of", name); }
+  [[nodiscard]] int64_t first_row() const { return attrs.get_or<int64_t>("first_row", 0); }
+
+  bool operator==(const Var&) const = default;
+};
+
+// An op updates a persistent variable in place by naming it as both an input and an output.
+struct Op {
+  std::string type;
+  Names inputs;
+  Names outputs;
+  Attrs attrs;
+
+  bool operator==(const Op&) const = default;
+};
+
+struct Block {
+  std::string name;
+  std::vector<Op> ops;
+
+  bool operator==(const Block&) const = default;
+};
+
+// The blocks of a program as a user builds it, in the order in which a step runs them.
+inline constexpr std::string_view kForwardBlock = "forward";
+inline constexpr std::string_view kBackwardBlock = "backward";
+inline constexpr std::string_view kUpdateBlock = "update";
+
+// The number of steps applied, and the normaliser N of the current one.
+inline constexpr const char* kStepVar = "@STEP";
+inline constexpr const char* kWeightVar = "@WEIGHT";
+
+// A plain value: copy it freely. All blocks share the variables.
+// Attributes: `seed` and `batch_scope`, and in a transpiled program its place in the plan.
+class Program {
+ public:
+  Attrs attrs;
+  std::vector<Block> blocks;
+
+  // In the order in which they were added. Adding one invalidates references to the others.
+  [[nodiscard]] const std::vector<Var>& vars() const { return vars_; }
+  [[nodiscard]] bool has_var(std::string_view name) const { return positions_.contains(name); }
+  // These throw if there is no such variable.
+  [[nodiscard]] int position_of(std::string_view name) const;
+  [[nodiscard]] const Var& var(std::string_view name) const { return vars_[position_of(name)]; }
+  Attrs& var_attrs(std::string_view name) { return vars_[position_of(name)].attrs; }
+
+  // Throws if the name is taken.
+  const Var& add_var(Var var);
+  // Carries a variable of another program into this one, under `name` if that is given.
+  // Cloning the same variable again does nothing; a different one of that name is an error.
+  const Var& clone_variable(const Var& var, std::string_view name = {});
+  // Drops the temporaries that no op names.
+  void drop_unused_temporaries();
+  // `stem` if it is free, else the first free one of stem_1, stem_2, ...
+  [[nodiscard]] std::string unique_name(std::string_view stem) const;
+
+  [[nodiscard]] const Block* find_block(std::string_view name) const;
+  // Appends an empty block if there is none of that name.
+  Block& block(std::string_view name);
+  // No ops if there is no such block.
+  [[nodiscard]] const std::vector<Op>& ops(std::string_view block_name) const;
+
+  [[nodiscard]] uint64_t seed() const { return attrs.get_or<int64_t>("seed", 0); }
+
+  bool operator==(const Program& other) const;
+
+ private:
+  std::vector<Var> vars_;
+  std::map<std::string, int, std::less<>> positions_;
+};
+
+inline std::string grad_name(std::string_view name) { return std::string(name) + "@GRAD"; }
+
+}  // namespace cleave

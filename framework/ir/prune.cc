@@ -1,0 +1,24 @@
+#include "framework/ir/prune.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace cleave {
+
+std::vector<Op> ops_needed_for(std::span<const Op> ops, const Names& wanted, const Names& known) {
+  const std::unordered_set<std::string_view> given(known.begin(), known.end());
+  std::unordered_set<std::string_view> needed(wanted.begin(), wanted.end());
+  const auto is_needed = [&](const std::string& name) {
+    return needed.contains(name) && !given.contains(name);
+  };
+  std::vector<Op> kept;
+  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
+    if (std::ranges::none_of(op->outputs, is_needed)) continue;
+    needed.insert(op->inputs.begin(), op->inputs.end());
+    kept.push_back(*op);
+  }
+  std::ranges::reverse(kept);
+  return kept;
+}
+
+}  // namespace cleave

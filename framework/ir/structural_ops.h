@@ -1,0 +1,71 @@
+#pragma once
+
+// The ops that autodiff and the passes emit or recognise by name, with what each must do.
+// Their records are in operators/, and those that talk to another process in rpc/ops.
+namespace cleave::ops {
+
+// () {shape, value} -> float32 of that static shape.
+inline constexpr const char* kFill = "fill";
+// (x) -> x.
+inline constexpr const char* kIdentity = "identity";
+// (a, b, ...) -> their sum, left to right. The inputs have one type: dense float32 or int64,
+// ragged, or sparse rows (united by id). Dense and sparse inputs of one shape may be mixed, giving
+// dense.
+inline constexpr const char* kSum = "sum";
+// (x) -> the number of samples in x, which is dense or ragged, as a float32 scalar.
+inline constexpr const char* kCount = "count";
+// (total, normaliser) -> total / normaliser with broadcasting; 0, with gradient 0, where the
+// normaliser is 0. Every mean is built from it, so passes can tell terms from normalisers.
+inline constexpr const char* kNormalize = "normalize";
+// (x, share) -> x. Its gradient for x is multiplied by the scalar share, which gets none.
+inline constexpr const char* kScaleGradient = "scale_gradient";
+// (x, ...) -> nothing. Throws NotFinite, naming the variable, if a dense or sparse input is not.
+inline constexpr const char* kCheckFinite = "check_finite";
+// (n) -> nothing. Ends the step here if the float32 scalar is 0.
+inline constexpr const char* kSkipIfZero = "skip_if_zero";
+// (counter) -> the int64 scalar plus one, in place.
+inline constexpr const char* kIncrement = "increment";
+
+// (table or static 2-D value, dense or ragged ids) -> the ids' shape plus the row's width.
+// Checks the ids against the bound. Its gradient is sparse rows, without the padding id.
+inline constexpr const char* kLookup = "lookup";
+// (ids, ...) {table, num_rows?, padding_id?} -> int64[?] of the distinct ids in order of first
+// appearance, then for each input, in its type, the positions in that list; -1 for padding.
+// Checks the ids as lookup does; `table` is the name for the message.
+inline constexpr const char* kDeduplicate = "deduplicate";
+// (float32[?, width], positions) -> what lookup gives. The gradient of the rows is dense.
+inline constexpr const char* kGather = "gather";
+// (int64[?] of distinct ids, float32[?, width]) {shape} -> sparse rows of a whole of that shape.
+inline constexpr const char* kAsSparse = "as_sparse";
+// (int64[?] of ids, or sparse rows) {parts} -> one part per pserver, by owner_of, keeping order.
+inline constexpr const char* kSplitIds = "split_ids";
+// (int64[?] of ids, float32[?, width] for each part of split_ids) -> the rows in the ids' order.
+inline constexpr const char* kMergeIds = "merge_ids";
+// (static dense, or sparse rows) {rows} -> consecutive blocks of those many rows each.
+// The ids of a sparse block count from its first row.
+inline constexpr const char* kSplit = "split";
+// (x, ...) {axis} -> joined along an axis of known length.
+inline constexpr const char* kConcat = "concat";
+
+// (float32 scalar per trainer) -> their total N, and float32[trainers] of n / N.
+// An absent input counts as 0, and all shares are 0 if N is.
+inline constexpr const char* kShares = "shares";
+// (static dense or sparse rows, one per trainer) -> the sum of those present, in order.
+// With {weighted = true} the first input is the shares, by which the others are multiplied.
+// A sparse row is in the result even if its share is 0. Throws if no input is present.
+inline constexpr const char* kMerge = "merge";
+
+// (x, ...) {pserver, names, phase} -> nothing. Adds values to the next request to that pserver.
+inline constexpr const char* kSend = "send";
+// () {pserver, frozen?} -> variables of that pserver, of the same names, after the next exchange.
+inline constexpr const char* kRecv = "recv";
+// (ids) {pserver, table} -> their rows, after the next exchange.
+inline constexpr const char* kPrefetch = "prefetch";
+// () -> nothing. Sends one request to each pserver that has any, and waits for the replies.
+inline constexpr const char* kExchange = "exchange";
+// (x, ...) {names} -> each summed over the trainers in this step. The gradient passes through.
+inline constexpr const char* kReduce = "reduce";
+// () {phases, grad_to_block, prefetch} -> nothing. Attaches the program's blocks to the host.
+inline constexpr const char* kListenAndServe = "listen_and_serve";
+
+}  // namespace cleave::ops

@@ -1,0 +1,105 @@
+#include "framework/runtime/buffer.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <mutex>
+#include <new>
+
+#include "framework/base/error.h"
+
+namespace cleave {
+
+struct Buffer::Header {
+  std::atomic<int64_t> references = 1;
+  size_t capacity = 0;
+  Header* next_free = nullptr;
+};
+
+// One stack per size class: the buffer that was released last is the likeliest to be in cache.
+class Buffer::Pool {
+ public:
+  static Pool& instance() {
+    // Never destroyed, because buffers may be released while the process exits.
+    static Pool* const pool = [] {
+      const auto unlock = [] { instance().mutex_.unlock(); };
+      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      return new Pool;
+    }();
+    return *pool;
+  }
+
+  Header* take(size_t bytes) {
+    const size_t capacity = round_up(bytes);
+    if (capacity <= kLargestKept) {
+      const std::scoped_lock lock(mutex_);
+      if (Header*& top = free_[size_class(capacity)]; top != nullptr) {
+        kept_bytes_ -= capacity;
+        top->references.store(1, std::memory_order_relaxed);
+        return std::exchange(top, top->next_free);
+      }
+    }
+    ++allocations;
+    void* memory = operator new(capacity + kAlignment, std::align_val_t{kAlignment}, std::nothrow);
+    if (memory == nullptr) fail("out of memory: could not allocate {} bytes", bytes);
+    return new (memory) Header{.capacity = capacity};
+  }
+
+  void give_back(Header* header) {
+    if (header->capacity <= kLargestKept) {
+      const std::scoped_lock lock(mutex_);
+      if (kept_bytes_ + header->capacity <= kMostKept) {
+        kept_bytes_ += header->capacity;
+        header->next_free = std::exchange(free_[size_class(header->capacity)], header);
+        return;
+      }
+    }
+    operator delete(header, std::align_val_t{kAlignment});
+  }
+
+  std::atomic<int64_t> allocations = 0;
+
+ private:
+  static constexpr size_t kLargestKept = size_t{64} << 20U;
+  static constexpr size_t kMostKept = size_t{512} << 20U;
+
+  // Four classes to each doubling waste under a quarter.
+  static size_t round_up(size_t bytes) {
+    if (bytes > kLargestKept) return bytes;
+    const size_t step = std::max(kAlignment, std::bit_floor(bytes) / 4);
+    return std::max(kAlignment, (bytes + step - 1) / step * step);
+  }
+  static size_t size_class(size_t capacity) {
+    const size_t bits = std::bit_width(capacity);
+    return (bits * 4) + ((capacity >> (bits - 3)) & 3U);
+  }
+
+  std::mutex mutex_;
+  std::array<Header*, (std::bit_width(kLargestKept) + 1) * 4> free_{};
+  size_t kept_bytes_ = 0;
+};
+
+Buffer::Buffer(size_t bytes) : header_(Pool::instance().take(bytes)) {}
+
+Buffer::Buffer(const Buffer& other) : header_(other.header_) {
+  if (header_ != nullptr) header_->references.fetch_add(1, std::memory_order_relaxed);
+}
+
+Buffer::~Buffer() {
+  if (header_ != nullptr && header_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+    Pool::instance().give_back(header_);
+  }
+}
+
+size_t Buffer::capacity() const { return header_ == nullptr ? 0 : header_->capacity; }
+
+bool Buffer::unique() const {
+  return header_ != nullptr && header_->references.load(std::memory_order_acquire) == 1;
+}
+
+int64_t Buffer::system_allocations() { return Pool::instance().allocations; }
+
+}  // namespace cleave

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace cleave {
+
+// A counted reference to 64-byte-aligned memory. Released memory goes to a pool, from which the
+// next request of about that size takes it, so that a warm step allocates none.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(size_t bytes);
+  Buffer(const Buffer& other);
+  Buffer(Buffer&& other) noexcept : header_(std::exchange(other.header_, nullptr)) {}
+  Buffer& operator=(Buffer other) noexcept {
+    std::swap(header_, other.header_);
+    return *this;
+  }
+  ~Buffer();
+
+  explicit operator bool() const { return header_ != nullptr; }
+  [[nodiscard]] std::byte* data() const {
+    return header_ == nullptr ? nullptr : reinterpret_cast<std::byte*>(header_) + kAlignment;
+  }
+  [[nodiscard]] size_t capacity() const;
+  // True if no other reference exists, so that writing is safe.
+  [[nodiscard]] bool unique() const;
+
+  // How often the pool has had to ask the system for memory.
+  static int64_t system_allocations();
+
+ private:
+  static constexpr size_t kAlignment = 64;
+  struct Header;
+  class Pool;
+
+  Header* header_ = nullptr;
+};
+
+}  // namespace cleave

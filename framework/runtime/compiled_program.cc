@@ -1,0 +1,150 @@
+#include "framework/runtime/compiled_program.h"
+
+#include <fmt/format.h>
+
+#include "framework/base/error.h"
+#include "framework/ir/verifier.h"
+
+namespace cleave {
+namespace {
+
+Names input_names(const Program& program) {
+  Names names;
+  for (const Var& var : program.vars()) {
+    if (var.role == Role::kInput) names.push_back(var.name);
+  }
+  return names;
+}
+
+}  // namespace
+
+CompiledProgram::CompiledProgram(Program program, const OpRegistry& registry, const Names& kept)
+    : program_(std::move(program)), read_(program_.vars().size()), kept_(program_.vars().size()) {
+  verify(program_, registry);
+  int scratch = 0;
+  for (const Block& block : program_.blocks) {
+    std::vector<Instruction>& instructions = blocks_.emplace_back();
+    for (const Op& op : block.ops) {
+      Instruction& instruction = instructions.emplace_back();
+      instruction.def = &registry.at(op.type);
+      instruction.scratch = scratch++;
+      instruction.operands.op = &op;
+      for (const std::string& name : op.inputs) {
+        read_[instruction.operands.inputs.emplace_back(program_.position_of(name))] = true;
+      }
+      for (const std::string& name : op.outputs) {
+        instruction.operands.outputs.push_back(program_.position_of(name));
+      }
+    }
+  }
+  for (const std::string& name : input_names(program_)) {
+    inputs_.push_back(program_.position_of(name));
+  }
+  plan_releases();
+  keep(kept);
+}
+
+// Only a temporary that lives within one block is released: callers choose the order of blocks.
+void CompiledProgram::plan_releases() {
+  struct Life {
+    const void* block = nullptr;
+    Instruction* last_use = nullptr;
+  };
+  std::vector<Life> lives(program_.vars().size());
+  std::vector<bool> crosses_blocks(lives.size());
+  for (std::vector<Instruction>& block : blocks_) {
+    for (Instruction& instruction : block) {
+      for (const int input : instruction.operands.inputs) {
+        if (lives[input].block != &block) crosses_blocks[input] = true;
+        lives[input].last_use = &instruction;
+      }
+      for (const int output : instruction.operands.outputs) lives[output].block = &block;
+    }
+  }
+  for (int var = 0; var < std::ssize(lives); ++var) {
+    if (program_.vars()[var].role == Role::kTemporary && !crosses_blocks[var] &&
+        lives[var].last_use != nullptr) {
+      lives[var].last_use->last_uses.push_back(var);
+    }
+  }
+}
+
+int CompiledProgram::block_index(std::string_view name) const {
+  const Block* block = program_.find_block(name);
+  if (block == nullptr) fail("the program has no block '{}'", name);
+  return static_cast<int>(block - program_.blocks.data());
+}
+
+void CompiledProgram::keep(const Names& names) {
+  for (const std::string& name : names) kept_[program_.position_of(name)] = true;
+}
+
+int64_t CompiledProgram::bind(const Feed& feed, Scope& scope) const {
+  const int64_t samples = check_feed(program_, feed);
+  for (const int input : inputs_) {
+    const Var& var = program_.vars()[input];
+    const auto fed = feed.find(var.name);
+    if (fed == feed.end() && read_[input]) {
+      fail("input '{}': expected {}, but the feed lacks it", var.name, to_string(var.type));
+    }
+    scope.at(input) = fed == feed.end() ? Value() : fed->second;
+  }
+  return samples;
+}
+
+void CompiledProgram::check_present(const Instruction& instruction, const Scope& scope) const {
+  if (instruction.def->has(kTakesAbsent)) return;
+  for (const int input : instruction.operands.inputs) {
+    if (!scope.values_[input].present()) fail("'{}' has no value", program_.vars()[input].name);
+  }
+}
+
+bool CompiledProgram::run(int block, Scope& scope, const RunOptions& options) const {
+  for (const Instruction& instruction : blocks_.at(block)) {
+    KernelContext context(program_, instruction.operands, scope.values_,
+                          scope.scratch_[instruction.scratch], options);
+    try {
+      check_present(instruction, scope);
+      instruction.def->kernel(context);
+    } catch (const Error& error) {
+      // Such an op reports on the job or on its inputs, in words of its own.
+      if (instruction.def->has(kHasEffect)) throw;
+      const Op& op = *instruction.operands.op;
+      fail("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
+    }
+    if (context.stopped()) return false;
+    for (int i = 0; i < context.outputs(); ++i) {
+      context.output(i).kind = context.output_var(i).type.kind;
+    }
+    for (const int var : instruction.last_uses) {
+      if (!kept_[var]) scope.values_[var] = Value();
+    }
+  }
+  return true;
+}
+
+int64_t check_feed(const Program& program, const Feed& feed) {
+  const Feed::value_type* first_batched = nullptr;
+  for (const Feed::value_type& entry : feed) {
+    const auto& [name, value] = entry;
+    if (!program.has_var(name) || program.var(name).role != Role::kInput) {
+      fail("the feed has '{}', but the program's inputs are: {}", name,
+           fmt::join(input_names(program), ", "));
+    }
+    const Type& type = program.var(name).type;
+    try {
+      check_value(value, type);
+    } catch (const Error& error) {
+      fail("input '{}': {}", name, error.what());
+    }
+    if (!type.shape.has_batch()) continue;
+    if (first_batched == nullptr) first_batched = &entry;
+    if (value.samples() != first_batched->second.samples()) {
+      fail("input '{}' has {} samples, but input '{}' has {}", name, value.samples(),
+           first_batched->first, first_batched->second.samples());
+    }
+  }
+  return first_batched == nullptr ? 0 : first_batched->second.samples();
+}
+
+}  // namespace cleave

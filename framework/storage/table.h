@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "framework/ir/program.h"
+
+namespace cleave {
+
+// Rows keyed by any 64-bit id. A row is the table's values (column 0) followed by those of its
+// optimizer slots. Rows never move. Bounds and padding are the caller's business. Not thread-safe.
+class Table {
+ public:
+  // What to read for an id that has no row.
+  enum class Missing : uint8_t { kInitialValue, kZeros };
+
+  // The table's variable, then its slots'.
+  Table(std::span<const Var* const> columns, uint64_t seed);
+
+  [[nodiscard]] int64_t width(int column) const;
+  // Where a column starts in a row, in floats.
+  [[nodiscard]] int64_t offset(int column) const;
+  [[nodiscard]] int64_t size() const;
+
+  // Copies one column of each id's row into `out`, in order. Makes no row.
+  void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;
+  // Gives the start of each id's row, making the missing ones with their initial values.
+  void find_or_create(std::span<const int64_t> ids, std::span<float*> rows);
+  // Visits every row, in order of creation.
+  void for_each(const std::function<void(int64_t id, const float* row)>& visit) const;
+  void clear();
+};
+
+}  // namespace cleave

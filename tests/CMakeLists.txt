@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# One binary per folder, of every .cc file directly in it.
+function(cleave_test name folder library)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  if(NOT sources OR NOT TARGET ${library})
+    return()
+  endif()
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE ${library} GTest::gmock GTest::gtest_main)
+  # Test bodies gain nothing from the optimizer, which would double their build time.
+  target_compile_options(${name} PRIVATE -O0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+endfunction()
+
+cleave_test(framework_tests framework cleave_framework)
+cleave_test(operators_tests operators cleave_operators)
+cleave_test(rpc_tests rpc cleave)
+cleave_test(data_tests engine/data cleave_data)
+cleave_test(engine_tests engine cleave)
