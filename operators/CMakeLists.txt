@@ -1,0 +1,1 @@
+cleave_layer(cleave_operators PUBLIC cleave_framework)
