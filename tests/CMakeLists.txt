@@ -11,7 +11,7 @@ function(cleave_test name folder library)
   target_link_libraries(${name} PRIVATE ${library} GTest::gmock GTest::gtest_main)
   # Test bodies gain nothing from the optimizer, which would double their build time.
   target_compile_options(${name} PRIVATE -O0)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120 LABELS ${name})
 endfunction()
 
 cleave_test(framework_tests framework cleave_framework)

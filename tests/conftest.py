@@ -1,0 +1,27 @@
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure():
+    """Keeps the tests, and the processes they start, out of the user's jobs and token file."""
+    for name in [name for name in os.environ if name.startswith("CLEAVE_")]:
+        del os.environ[name]
+    os.environ["CLEAVE_TOKEN"] = secrets.token_hex(16)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """shared_data("criteo/train.tsv.gz") is that file's path; without the file, the test skips."""
+
+    def find(name):
+        path = SHARED_DATA / name
+        if not path.exists():
+            pytest.skip(f"needs the public data file ../shared/data/{name}")
+        return path
+
+    return find
