@@ -1,0 +1,5 @@
+import sys
+
+from cleave.cli import main
+
+sys.exit(main())

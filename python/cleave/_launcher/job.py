@@ -1,0 +1,199 @@
+"""Starts a job's processes, watches them, and starts them again after a failure."""
+
+import contextlib
+import functools
+import os
+import queue
+import re
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from cleave._core import Error
+from cleave._launcher.process import Process, ProcessGroup
+
+# After a failure, the other processes have this long to end by themselves and say why.
+_SETTLE_SECONDS = 3
+# After a signal, trainers have this long, which a last checkpoint may need.
+_STOP_SECONDS = 60
+
+_CLUSTER_VARIABLES = ("CLEAVE_PSERVERS", "CLEAVE_COLOCATE")
+
+# A process that has ended, or a signal that the launcher received.
+_Events = queue.SimpleQueue[Process | signal.Signals]
+
+
+class Console:
+    """Where the launcher's and its processes' lines go. Each call holds `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    def stdout(self, name: str, line: str) -> None:
+        print(f"[{name}] {line}", end="", flush=True)
+
+    def stderr(self, name: str, line: str) -> None:
+        print(f"[{name}] {line}", end="", file=sys.stderr, flush=True)
+
+
+def launch(
+    command: Sequence[str],
+    *,
+    trainers: int,
+    pservers: int,
+    restarts: int = 0,
+    stdin: bytes = b"",
+    console: Console | None = None,
+) -> None:
+    """Returns once every trainer has succeeded. With no pservers, each trainer holds one."""
+    for restart in range(restarts + 1):
+        attempt = _Attempt(console or Console())
+        failure = attempt.run(command, trainers, pservers, stdin)
+        if failure is None:
+            return
+        if restart == restarts:
+            raise Error(failure)
+        attempt.say(failure)
+        attempt.say(f"restart {restart + 1} of {restarts}")
+
+
+class _Attempt:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._events = _Events()
+        self._trainers: list[Process] = []
+        self._pservers: list[Process] = []
+        self._failed: list[Process] = []
+        self._ended: set[Process] = set()
+        self._signals: list[signal.Signals] = []
+
+    def say(self, text: str) -> None:
+        self._write(self._console.stderr, "launcher", text + "\n")
+
+    def run(self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes) -> str | None:
+        """Returns the cause of the failure, if the job failed."""
+        with (
+            _queued_signals(self._events),
+            _reserved_address() as address,
+            ProcessGroup() as self._pserver_group,
+            ProcessGroup() as self._trainer_group,
+        ):
+            self.say(f"starting the job at {address}")
+            self._start(command, trainers, pservers, stdin, address)
+            self._supervise()
+        for process in self._trainers + self._pservers:
+            process.drain()
+        if self._signals:
+            raise Error(f"stopped by {self._signals[0].name}")
+        return _first_cause(self._failed).describe_end() if self._failed else None
+
+    def _start(
+        self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes, address: str
+    ) -> None:
+        environment = {k: v for k, v in os.environ.items() if k not in _CLUSTER_VARIABLES}
+        environment.update(CLEAVE_RENDEZVOUS=address, CLEAVE_TRAINERS=str(trainers))
+        environment["CLEAVE_TOKEN"] = os.environ.get("CLEAVE_TOKEN") or secrets.token_hex(32)
+        environment.setdefault("PYTHONUNBUFFERED", "1")
+        if pservers == 0:
+            environment["CLEAVE_COLOCATE"] = "1"
+
+        serve = [sys.executable, "-P", "-m", "cleave", "pserver", "--pservers", str(pservers)]
+        for index in range(pservers):
+            name = f"pserver {index}"
+            place = ["--index", str(index), "--rendezvous" if index else "--listen", address]
+            self._pservers.append(
+                Process(
+                    name,
+                    serve + place,
+                    group=self._pserver_group,
+                    environment=environment,
+                    stdin=b"",
+                    on_stdout=lambda address: None,
+                    on_stderr=functools.partial(self._write, self._console.stderr, name),
+                    on_exit=self._events.put,
+                )
+            )
+        for rank in range(trainers):
+            name = f"trainer {rank}"
+            self._trainers.append(
+                Process(
+                    name,
+                    command,
+                    group=self._trainer_group,
+                    environment=environment | {"CLEAVE_RANK": str(rank)},
+                    stdin=stdin,
+                    on_stdout=functools.partial(self._write, self._console.stdout, name),
+                    on_stderr=functools.partial(self._write, self._console.stderr, name),
+                    on_exit=self._events.put,
+                )
+            )
+
+    def _supervise(self) -> None:
+        def trainers_ended() -> bool:
+            return self._ended.issuperset(self._trainers)
+
+        self._wait(lambda: trainers_ended() or bool(self._failed or self._signals))
+        if self._signals:
+            # Pservers are spared for now, so that the trainers can still save.
+            self._trainer_group.send(self._signals[0])
+            self._wait(lambda: trainers_ended() or len(self._signals) > 1, _STOP_SECONDS)
+            return
+        everyone = self._trainers + self._pservers
+        self._wait(lambda: self._ended.issuperset(everyone) or bool(self._signals), _SETTLE_SECONDS)
+        failed = list(self._failed)  # those that end from now on are not to blame
+        self._trainer_group.send(signal.SIGTERM)
+        self._wait(trainers_ended, _SETTLE_SECONDS)
+        self._failed = failed
+
+    def _wait(self, done: Callable[[], bool], seconds: float | None = None) -> None:
+        start = time.monotonic()
+        while not done():
+            left = None if seconds is None else max(0, start + seconds - time.monotonic())
+            try:
+                event = self._events.get(timeout=left)
+            except queue.Empty:
+                return
+            if isinstance(event, signal.Signals):
+                self._signals.append(event)
+                continue
+            self._ended.add(event)
+            if event.status != 0:
+                self._failed.append(event)
+
+    def _write(self, stream: Callable[[str, str], None], name: str, line: str) -> None:
+        with self._console.lock:
+            stream(name, line)
+
+
+def _first_cause(failed: list[Process]) -> Process:
+    """The process that failed first is often not the first to exit: it tells the others, who quote
+    its name, before it prints its own traceback."""
+
+    def is_consequence(process: Process) -> bool:
+        named = set(re.findall(r"\b(?:trainer|pserver) \d+", process.last_words))
+        return any(other.name in named for other in failed if other is not process)
+
+    return min(failed, key=lambda process: ((process.status or 0) > 0, is_consequence(process)))
+
+
+@contextlib.contextmanager
+def _reserved_address() -> Iterator[str]:
+    """A free loopback port. While it is bound but not listening, the system hands it to nobody
+    else, yet a server that asks for it by number, with SO_REUSEADDR, gets it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reservation.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def _queued_signals(events: _Events) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, lambda number, _: events.put(signal.Signals(number)))
+            stack.callback(signal.signal, number, previous)
+        yield

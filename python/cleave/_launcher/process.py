@@ -1,0 +1,116 @@
+"""Child processes whose output is relayed, and which cannot outlive their parent."""
+
+import contextlib
+import io
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Self
+
+from cleave._core import Error
+
+LineHandler = Callable[[str], None]
+
+# It blocks until its stdin closes, which happens however the parent ends.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read -r _; kill -s KILL 0"]
+
+
+class ProcessGroup:
+    """All its members and their descendants are killed when it closes, or its owner dies."""
+
+    def __enter__(self) -> Self:
+        self._guard = subprocess.Popen(
+            _GUARD, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+        )
+        assert self._guard.stdout is not None
+        self._guard.stdout.readline()  # by now it ignores the signals that the group is sent
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.send(signal.SIGKILL)
+        self._guard.communicate()
+
+    @property
+    def id(self) -> int:
+        return self._guard.pid
+
+    def send(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.id, number)
+
+
+class Process:
+    """The handlers are called on other threads."""
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        *,
+        group: ProcessGroup,
+        environment: Mapping[str, str],
+        stdin: bytes,
+        on_stdout: LineHandler,
+        on_stderr: LineHandler,
+        on_exit: Callable[["Process"], None],
+    ) -> None:
+        self.name = name
+        self.last_words = ""
+        try:
+            self._child = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=group.id,
+            )
+        except OSError as error:
+            raise Error(f"cannot run {command[0]!r} as {name}: {error.strerror}") from None
+
+        def remember(line: str) -> None:
+            self.last_words = line.strip() or self.last_words
+            on_stderr(line)
+
+        def watch() -> None:
+            assert self._child.stdin is not None
+            with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
+                pipe.write(stdin)
+            self._child.wait()
+            on_exit(self)
+
+        self._threads = [
+            threading.Thread(target=_relay, args=(self._child.stdout, on_stdout), daemon=True),
+            threading.Thread(target=_relay, args=(self._child.stderr, remember), daemon=True),
+            threading.Thread(target=watch, daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs; minus the signal's number if one killed it."""
+        return self._child.returncode
+
+    def drain(self) -> None:
+        """Waits for the rest of its output. A descendant that left the group may hold a pipe."""
+        for thread in self._threads:
+            thread.join(timeout=5)
+
+    def describe_end(self) -> str:
+        if self.status is not None and self.status < 0:
+            return f"{self.name} was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        words = f": {self.last_words}" if self.last_words else ""
+        return f"{self.name} exited with status {self.status}{words}"
+
+
+def _relay(pipe: IO[bytes], handle: LineHandler) -> None:
+    # If our own reader has gone, closing the pipe passes that on, as in a shell's pipeline.
+    with (
+        contextlib.suppress(BrokenPipeError),
+        io.TextIOWrapper(pipe, errors="replace", newline="") as lines,  # type: ignore[type-var]
+    ):
+        for line in lines:
+            handle(line if line.endswith(("\n", "\r")) else line + "\n")

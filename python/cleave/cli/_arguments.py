@@ -1,0 +1,80 @@
+"""Argument types and options that several commands share."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+
+
+class WrongCall(Exception):
+    """The arguments do not fit together."""
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {least} to {2**31 - 1}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def number_between(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low < float(text) < high:
+            limit = "" if high == math.inf else f" and below {high}"
+            raise argparse.ArgumentTypeError(f"expected a number above {low}{limit}, got {text!r}")
+        return float(text)
+
+    return number
+
+
+def byte_count(text: str) -> int:
+    """Reads 1000000, 512M, 1.5GiB or 2gb. Every unit is a power of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.lower())
+    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if not 0 < count < 2**63:
+        raise argparse.ArgumentTypeError(f"expected a size such as 512M or 16G, got {text!r}")
+    return count
+
+
+def add_mode(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--mode",
+        choices=["sync", "async"],
+        default="sync",
+        help="sync merges all trainers' gradients at each step; async applies each on arrival "
+        "(default: sync)",
+    )
+    parser.add_argument(
+        "--max-lead",
+        type=whole_number(0),
+        metavar="STEPS",
+        help="in async mode, how far a trainer may run ahead of the slowest",
+    )
+
+
+def add_processes(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--trainers", type=whole_number(1), metavar="N", help="trainer processes (default: 1)"
+    )
+    placement = parser.add_mutually_exclusive_group()
+    placement.add_argument(
+        "--pservers", type=whole_number(1), metavar="N", help="pserver processes (default: 1)"
+    )
+    placement.add_argument(
+        "--colocate", action="store_true", help="put a pserver inside each trainer process instead"
+    )
+    parser.add_argument(
+        "--restarts",
+        type=whole_number(0),
+        default=0,
+        metavar="N",
+        help="after a failure, start all processes again, at most this often (default: 0)",
+    )
+
+
+def add_json(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

@@ -1,0 +1,51 @@
+"""Serve one job's parameters, until its trainers have left."""
+
+import argparse
+import signal
+from pathlib import Path
+
+import cleave
+from cleave.cli._arguments import WrongCall, byte_count, whole_number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--listen",
+        default="127.0.0.1:0",
+        metavar="HOST:PORT",
+        help="port 0 picks a free one; the address is printed on stdout (default: 127.0.0.1:0)",
+    )
+    parser.add_argument(
+        "--storage", type=Path, metavar="DIR", help="read and write checkpoints only in this folder"
+    )
+    parser.add_argument(
+        "--memory-limit",
+        type=byte_count,
+        metavar="SIZE",
+        help="stop the job before its tables outgrow this size, such as 16G",
+    )
+    group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
+    group.add_argument(
+        "--index", type=whole_number(0), default=0, metavar="I", help="this pserver's (default: 0)"
+    )
+    group.add_argument(
+        "--pservers", type=whole_number(1), default=1, metavar="N", help="in all (default: 1)"
+    )
+    group.add_argument("--rendezvous", metavar="HOST:PORT", help="the address of pserver 0")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.index >= args.pservers:
+        raise WrongCall(f"--index {args.index} needs --pservers of {args.index + 1} or more")
+    if args.index > 0 and args.rendezvous is None:
+        raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cleave.serve(
+        args.listen,
+        index=args.index,
+        pservers=args.pservers,
+        rendezvous=args.rendezvous if args.index > 0 else None,
+        storage=args.storage,
+        memory_limit=args.memory_limit,
+        on_listening=lambda address: print(address, flush=True),
+    )
