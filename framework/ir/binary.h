@@ -11,5 +11,7 @@ namespace cleave {
 std::string to_binary(const Program& program);
 // The result still has to be verified.
 Program parse_binary(std::string_view bytes);
+// Whether the bytes start as that form does.
+bool is_binary_program(std::string_view bytes);
 
 }  // namespace cleave

@@ -17,8 +17,18 @@ class IdIndex {
   // The same for many, and faster.
   void insert(std::span<const int64_t> ids, std::span<int64_t> numbers);
 
-  [[nodiscard]] int64_t size() const;
-  [[nodiscard]] std::span<const int64_t> ids() const;
+  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] std::span<const int64_t> ids() const { return std::span(ids_).first(size_); }
+
+ private:
+  void make_room(int64_t distinct);
+  // There must be room for them all.
+  void insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> numbers);
+
+  // Open addressing. Four bytes a slot keep a batch's index in cache even when it is mostly empty.
+  std::vector<uint32_t> slots_;  // an id's number plus one, or 0
+  std::vector<int64_t> ids_;     // as long as there is room for
+  int64_t size_ = 0;
 };
 
 }  // namespace cleave

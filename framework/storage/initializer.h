@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "framework/ir/program.h"
 #include "framework/runtime/tensor.h"
@@ -9,6 +10,27 @@ namespace cleave {
 
 // Initial values are a function of the seed, the whole variable's name, and the element's index in
 // the whole or the row's id. They are the same on every machine and under every placement.
+
+class Initializer {
+ public:
+  // For a variable that is constant, normal or uniform.
+  Initializer(const Var& var, uint64_t seed);
+
+  void fill_row(int64_t id, std::span<float> row) const;
+  // Consecutive elements of a dense variable.
+  void fill_elements(int64_t first, std::span<float> elements) const;
+
+ private:
+  enum class Kind : uint8_t { kConstant, kNormal, kUniform };
+
+  void fill(uint64_t stream, uint64_t first, std::span<float> out) const;
+
+  Kind kind_ = Kind::kConstant;
+  uint64_t key_;
+  // A value is offset + scale * a standard normal, or a uniform between -1 and 1.
+  float offset_ = 0;
+  float scale_ = 0;
+};
 
 // For a dense variable, or a slice of one.
 Tensor initial_value(const Var& var, uint64_t seed);

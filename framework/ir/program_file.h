@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "framework/ir/program.h"
+
+namespace cleave {
+
+// Reads the text or the binary form. The result still has to be verified.
+Program parse_program(std::string_view bytes);
+
+// Writes the binary form, or the text if the name ends in ".txt". It replaces a file atomically.
+void save_program(const Program& program, const std::filesystem::path& path);
+// Reads a file of either form, whatever its name. The result still has to be verified.
+Program load_program(const std::filesystem::path& path);
+
+}  // namespace cleave

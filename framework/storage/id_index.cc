@@ -1,0 +1,81 @@
+#include "framework/storage/id_index.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "framework/base/error.h"
+
+namespace cleave {
+namespace {
+
+constexpr int64_t kSlotsPerId = 4;
+constexpr int64_t kLeastRoom = 16;
+constexpr int64_t kMostIds = int64_t{1} << 31;
+
+// Folding both halves of the product spreads ids that differ only in their high or low bits.
+uint64_t spread(int64_t id) {
+  const auto product = static_cast<__uint128_t>(static_cast<uint64_t>(id)) * 0x9E3779B97F4A7C15ULL;
+  return (static_cast<uint64_t>(product >> 64U) ^ static_cast<uint64_t>(product)) *
+             0xBF58476D1CE4E5B9ULL >>
+         30U;
+}
+
+}  // namespace
+
+void IdIndex::reset(int64_t expected) {
+  size_ = 0;
+  make_room(expected);
+}
+
+void IdIndex::make_room(int64_t distinct) {
+  if (distinct > kMostIds) fail("a batch can have at most {} distinct ids", kMostIds);
+  const size_t room = std::bit_ceil<uint64_t>(std::max(distinct, kLeastRoom));
+  ids_.resize(room);
+  slots_.assign(room * kSlotsPerId, 0);
+  const size_t mask = slots_.size() - 1;
+  for (int64_t number = 0; number < size_; ++number) {
+    size_t at = spread(ids_[number]) & mask;
+    while (slots_[at] != 0) at = (at + 1) & mask;
+    slots_[at] = number + 1;
+  }
+}
+
+int64_t IdIndex::insert(int64_t id) {
+  int64_t number = 0;
+  insert({&id, 1}, {&number, 1});
+  return number;
+}
+
+void IdIndex::insert(std::span<const int64_t> ids, std::span<int64_t> numbers) {
+  while (!ids.empty()) {
+    if (size_ == std::ssize(ids_)) make_room(2 * size_);
+    const size_t count = std::min(ids.size(), ids_.size() - size_);
+    insert_unchecked(ids.first(count), numbers);
+    ids = ids.subspan(count);
+    numbers = numbers.subspan(count);
+  }
+}
+
+void IdIndex::insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> numbers) {
+  const size_t mask = slots_.size() - 1;
+  uint32_t* const slots = slots_.data();
+  int64_t* const known = ids_.data();
+  auto size = static_cast<uint32_t>(size_);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const int64_t id = ids[i];
+    // Whether an id is new cannot be predicted. So it is appended in any case, an empty slot stands
+    // for that last entry, and only a collision takes a branch.
+    known[size] = id;
+    for (size_t at = spread(id) & mask;; at = (at + 1) & mask) {
+      const uint32_t number = std::min(slots[at] - 1, size);
+      if (known[number] != id) continue;
+      slots[at] = number + 1;
+      numbers[i] = number;
+      size += static_cast<uint32_t>(number == size);
+      break;
+    }
+  }
+  size_ = size;
+}
+
+}  // namespace cleave

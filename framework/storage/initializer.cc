@@ -1,0 +1,153 @@
+#include "framework/storage/initializer.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+
+#include "framework/base/error.h"
+#include "framework/base/hash.h"
+
+namespace cleave {
+namespace {
+
+// Checkpoints leave out the rows that were never updated, so none of these results may ever change.
+// They use only the operations that IEEE 754 rounds exactly, and nothing from libm.
+
+constexpr size_t kLanes = 4;
+constexpr size_t kGroup = 2 * kLanes;  // values are drawn this many at a time
+using Bits = std::array<uint32_t, kGroup>;
+using Group = std::array<float, kGroup>;
+
+Bits draw_bits(uint64_t stream, uint64_t group) {
+  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
+  std::array<uint64_t, kLanes> words{};
+  for (size_t i = 0; i < kLanes; ++i) {
+    words[i] = mix_bits(stream + (((group * kLanes) + i) * kGoldenRatio));
+  }
+  static_assert(std::endian::native == std::endian::little);
+  return std::bit_cast<Bits>(words);
+}
+
+// Evenly spaced between -1 and 1, from the top 24 bits.
+float centered(uint32_t bits) {
+  return (static_cast<float>(static_cast<int32_t>(bits) >> 8) + 0.5F) * 0x1p-23F;
+}
+
+// Splits off the exponent so that the rest is near 1, where the series for atanh is short.
+float logarithm(float x) {
+  constexpr int32_t kSqrtHalf = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  const int32_t exponent = (std::bit_cast<int32_t>(x) - kSqrtHalf) >> 23;
+  const auto rest = std::bit_cast<float>(std::bit_cast<int32_t>(x) - (exponent * (1 << 23)));
+  const float s = (rest - 1) / (rest + 1);
+  const float s2 = s * s;
+  const float series = 2 + (s2 * ((2.0F / 3) + (s2 * ((2.0F / 5) + (s2 * (2.0F / 7))))));
+  return (static_cast<float>(exponent) * std::numbers::ln2_v<float>)+(s * series);
+}
+
+// Box-Muller. The angle is drawn as its half, for which Taylor's series are short.
+Group normals(const Bits& bits) {
+  Group values{};
+#pragma GCC unroll 1  // keeps the loop for the vectorizer
+  for (size_t i = 0; i < kLanes; ++i) {
+    const float uniform = (static_cast<float>(static_cast<int32_t>(bits[i] >> 1U)) + 1) * 0x1p-31F;
+    const float radius = std::sqrt(-2 * logarithm(uniform));
+    const uint32_t turn = bits[kLanes + i];
+    const float x = centered(turn) * (std::numbers::pi_v<float> / 4);
+    const float x2 = x * x;
+    const float sine = x * (1 - (x2 * ((1.0F / 6) - (x2 * ((1.0F / 120) - (x2 * (1.0F / 5040)))))));
+    const float cosine = 1 - (x2 * (0.5F - (x2 * ((1.0F / 24) - (x2 * (1.0F / 720))))));
+    // That covers the right half of the circle. A spare bit mirrors it.
+    const auto mirrored = std::bit_cast<float>(std::bit_cast<uint32_t>(radius) ^ (turn << 31U));
+    values[i] = mirrored * (1 - (2 * sine * sine));
+    values[kLanes + i] = radius * (2 * sine * cosine);
+  }
+  return values;
+}
+
+Group uniforms(const Bits& bits) {
+  Group values{};
+  std::ranges::transform(bits, values.begin(), centered);
+  return values;
+}
+
+template <typename T>
+void fill_listed(const Var& var, std::span<T> out) {
+  const auto& args = var.attrs.get<Reals>("init_args");
+  if (var.attrs.get<std::string>("init") == "constant") {
+    std::ranges::fill(out, static_cast<T>(args.at(0)));
+    return;
+  }
+  // A slice may list the whole's elements, or only its own.
+  const size_t first = args.size() == out.size() ? 0 : var.first_row() * var.type.shape.row_size();
+  for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<T>(args.at(first + i));
+}
+
+}  // namespace
+
+Initializer::Initializer(const Var& var, uint64_t seed) : key_(hash_bytes(var.whole_name(), seed)) {
+  const auto& init = var.attrs.get<std::string>("init");
+  const auto& args = var.attrs.get<Reals>("init_args");
+  if (init == "constant" && args.size() == 1) {
+    offset_ = static_cast<float>(args[0]);
+  } else if (init == "normal" && args.size() == 2) {
+    kind_ = Kind::kNormal;
+    offset_ = static_cast<float>(args[0]);
+    scale_ = static_cast<float>(args[1]);
+  } else if (init == "uniform" && args.size() == 2) {
+    kind_ = Kind::kUniform;
+    offset_ = static_cast<float>((args[0] + args[1]) / 2);
+    scale_ = static_cast<float>((args[1] - args[0]) / 2);
+  } else {
+    fail("'{}' cannot start as '{}' with {} arguments", var.name, init, args.size());
+  }
+}
+
+void Initializer::fill_row(int64_t id, std::span<float> row) const {
+  fill(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, row);
+}
+
+void Initializer::fill_elements(int64_t first, std::span<float> elements) const {
+  fill(key_, first, elements);
+}
+
+void Initializer::fill(uint64_t stream, uint64_t first, std::span<float> out) const {
+  if (kind_ == Kind::kConstant) {
+    std::ranges::fill(out, offset_);
+    return;
+  }
+  size_t skipped = first % kGroup;
+  for (uint64_t group = first / kGroup; !out.empty(); ++group) {
+    const Bits bits = draw_bits(stream, group);
+    Group values = kind_ == Kind::kNormal ? normals(bits) : uniforms(bits);
+    for (float& value : values) value = offset_ + (scale_ * value);
+    const size_t count = std::min(kGroup - skipped, out.size());
+    if (count == kGroup) {
+      std::memcpy(out.data(), values.data(), sizeof(values));
+    } else {
+      std::ranges::copy(std::span(values).subspan(skipped, count), out.begin());
+    }
+    out = out.subspan(count);
+    skipped = 0;
+  }
+}
+
+Tensor initial_value(const Var& var, uint64_t seed) {
+  Tensor tensor(var.type.dtype, var.type.shape);
+  const auto& init = var.attrs.get<std::string>("init");
+  if (init != "constant" && init != "values") {
+    Initializer(var, seed).fill_elements(var.first_row() * tensor.row_size(),
+                                         tensor.write<float>());
+  } else if (tensor.dtype() == DType::kInt64) {
+    fill_listed(var, tensor.write<int64_t>());
+  } else if (tensor.dtype() == DType::kFloat64) {
+    fill_listed(var, tensor.write<double>());
+  } else {
+    fill_listed(var, tensor.write<float>());
+  }
+  return tensor;
+}
+
+}  // namespace cleave
