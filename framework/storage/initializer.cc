@@ -87,7 +87,8 @@ void fill_listed(const Var& var, std::span<T> out) {
 
 }  // namespace
 
-Initializer::Initializer(const Var& var, uint64_t seed) : key_(hash_bytes(var.whole_name(), seed)) {
+InitialValues::InitialValues(const Var& var, uint64_t seed)
+    : key_(hash_bytes(var.whole_name(), seed)) {
   const auto& init = var.attrs.get<std::string>("init");
   const auto& args = var.attrs.get<Reals>("init_args");
   if (init == "constant" && args.size() == 1) {
@@ -105,15 +106,15 @@ Initializer::Initializer(const Var& var, uint64_t seed) : key_(hash_bytes(var.wh
   }
 }
 
-void Initializer::fill_row(int64_t id, std::span<float> row) const {
+void InitialValues::fill_row(int64_t id, std::span<float> row) const {
   fill(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, row);
 }
 
-void Initializer::fill_elements(int64_t first, std::span<float> elements) const {
+void InitialValues::fill_elements(int64_t first, std::span<float> elements) const {
   fill(key_, first, elements);
 }
 
-void Initializer::fill(uint64_t stream, uint64_t first, std::span<float> out) const {
+void InitialValues::fill(uint64_t stream, uint64_t first, std::span<float> out) const {
   if (kind_ == Kind::kConstant) {
     std::ranges::fill(out, offset_);
     return;
@@ -138,8 +139,8 @@ Tensor initial_value(const Var& var, uint64_t seed) {
   Tensor tensor(var.type.dtype, var.type.shape);
   const auto& init = var.attrs.get<std::string>("init");
   if (init != "constant" && init != "values") {
-    Initializer(var, seed).fill_elements(var.first_row() * tensor.row_size(),
-                                         tensor.write<float>());
+    InitialValues(var, seed).fill_elements(var.first_row() * tensor.row_size(),
+                                           tensor.write<float>());
   } else if (tensor.dtype() == DType::kInt64) {
     fill_listed(var, tensor.write<int64_t>());
   } else if (tensor.dtype() == DType::kFloat64) {

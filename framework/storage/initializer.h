@@ -11,10 +11,10 @@ namespace cleave {
 // Initial values are a function of the seed, the whole variable's name, and the element's index in
 // the whole or the row's id. They are the same on every machine and under every placement.
 
-class Initializer {
+class InitialValues {
  public:
   // For a variable that is constant, normal or uniform.
-  Initializer(const Var& var, uint64_t seed);
+  InitialValues(const Var& var, uint64_t seed);
 
   void fill_row(int64_t id, std::span<float> row) const;
   // Consecutive elements of a dense variable.

@@ -22,14 +22,14 @@ constexpr size_t kLineFloats = 16;
 struct Column {
   size_t offset;
   size_t width;
-  Initializer initializer;
+  InitialValues initializer;
 };
 
 std::vector<Column> lay_out(std::span<const Var* const> vars, uint64_t seed) {
   std::vector<Column> columns;
   size_t offset = 0;
   for (const Var* var : vars) {
-    columns.push_back({offset, static_cast<size_t>(var->type.shape[1]), Initializer(*var, seed)});
+    columns.push_back({offset, static_cast<size_t>(var->type.shape[1]), InitialValues(*var, seed)});
     offset += columns.back().width;
   }
   return columns;
