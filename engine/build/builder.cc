@@ -119,6 +119,17 @@ Variable Builder::table(std::string_view name, int64_t dim, const TableOptions& 
   });
 }
 
+Variable Builder::clone_variable(const Variable& variable, std::string_view name) {
+  Var var = variable.var();
+  if (!name.empty()) check_name(name);
+  if (var.role != Role::kInput && var.role != Role::kParameter) {
+    fail("only an input, a parameter or a table can be cloned, and '{}' is none of these",
+         var.name);
+  }
+  var.attrs.erase("minimizes");
+  return this->variable(program_->clone_variable(var, name).name);
+}
+
 Variable Builder::op(std::string_view type, const std::vector<Variable>& inputs, Attrs attrs,
                      std::string_view name) {
   return op_with_outputs(type, inputs, std::move(attrs), {std::string(name)}).front();

@@ -60,6 +60,9 @@ class Builder {
   Variable parameter(std::string_view name, const Shape& shape,
                      const ParameterOptions& options = {});
   Variable table(std::string_view name, int64_t dim, const TableOptions& options = {});
+  // Declares an input, a parameter or a table of any program in this one, under `name` if that is
+  // given. It comes without its optimizer. Cloning the same one again does nothing.
+  Variable clone_variable(const Variable& variable, std::string_view name = {});
 
   // Appends an op with one output to the forward block. The output's name is new_name(name, type).
   Variable op(std::string_view type, const std::vector<Variable>& inputs, Attrs attrs = {},

@@ -1,0 +1,172 @@
+#include "python/bindings/convert.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include <memory>
+
+#include "framework/base/error.h"
+#include "framework/runtime/compiled_program.h"
+
+namespace cleave::python {
+namespace {
+
+nb::object numpy(const char* name) { return nb::module_::import_("numpy").attr(name); }
+nb::object value_class(const char* name) {
+  return nb::module_::import_("cleave.values").attr(name);
+}
+
+std::string text_of(nb::handle object) { return nb::cast<std::string>(nb::str(object)); }
+std::string class_of(nb::handle object) { return text_of(object.type().attr("__name__")); }
+
+nb::dlpack::dtype numpy_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return nb::dtype<float>();
+    case DType::kInt64:
+      return nb::dtype<int64_t>();
+    case DType::kFloat64:
+      return nb::dtype<double>();
+    default:
+      return nb::dtype<uint8_t>();
+  }
+}
+
+nb::object as_array(nb::handle object, DType dtype) {
+  nb::object array;
+  try {
+    array = numpy("asarray")(object);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail("expected an array, got a {} that is not one: {}", class_of(object),
+         text_of(error.value()));
+  }
+  const bool integers = dtype == DType::kInt64 || dtype == DType::kByte;
+  const std::string_view kinds = integers ? "biu" : "biuf";
+  // An empty list has NumPy's default type, which says nothing.
+  if (kinds.find(text_of(array.attr("dtype").attr("kind"))) == std::string_view::npos &&
+      nb::cast<int64_t>(array.attr("size")) > 0) {
+    const bool opaque =
+        text_of(array.attr("dtype")) == "object" && nb::cast<int>(array.attr("ndim")) == 0;
+    fail("expected {} values, got {}", to_string(dtype),
+         opaque ? class_of(object) : text_of(array.attr("dtype").attr("name")));
+  }
+  const std::string name(dtype == DType::kByte ? "uint8" : to_string(dtype));
+  return numpy("asarray")(array, name, "C");
+}
+
+Tensor copy_of(nb::handle object, DType dtype) {
+  const auto array = nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(as_array(object, dtype));
+  Tensor tensor(dtype, Shape(std::span(array.shape_ptr(), array.ndim())));
+  const std::span<std::byte> bytes = tensor.writable_bytes();
+  std::copy_n(static_cast<const std::byte*>(array.data()), bytes.size(), bytes.data());
+  return tensor;
+}
+
+Value unchecked_value(nb::handle object, const Type& type) {
+  if (nb::isinstance(object, value_class("Ragged"))) {
+    return Value::ragged(copy_of(object.attr("values"), type.dtype),
+                         copy_of(object.attr("offsets"), DType::kInt64));
+  }
+  if (type.kind == VarKind::kRagged) {
+    fail("expected {} as a cleave.Ragged(values, offsets), got {}", to_string(type),
+         class_of(object));
+  }
+  if (nb::isinstance(object, value_class("SparseRows"))) {
+    return Value::sparse(copy_of(object.attr("ids"), DType::kInt64),
+                         copy_of(object.attr("rows"), type.dtype));
+  }
+  return copy_of(object, type.dtype);
+}
+
+}  // namespace
+
+Tensor to_tensor(nb::handle object, DType dtype, std::string_view what) {
+  try {
+    return copy_of(object, dtype);
+  } catch (const Error& error) {
+    fail("{}: {}", what, error.what());
+  }
+}
+
+Value to_value(nb::handle object, const Type& type, std::string_view what) {
+  try {
+    Value value = unchecked_value(object, type);
+    check_value(value, type);
+    return value;
+  } catch (const Error& error) {
+    fail("{}: {}", what, error.what());
+  }
+}
+
+Feed to_feed(const Program& program, nb::handle mapping) {
+  if (!nb::hasattr(mapping, "items")) {
+    fail("a feed is a dict from the inputs' names to arrays, got {}", class_of(mapping));
+  }
+  Feed feed;
+  for (const nb::handle item : mapping.attr("items")()) {
+    const std::string name = to_name(item[0]);
+    if (!program.has_var(name) || program.var(name).role != Role::kInput) {
+      (void)check_feed(program, {{name, Value()}});  // throws, listing the inputs
+    }
+    feed[name] = to_value(item[1], program.var(name).type, "input '" + name + "'");
+  }
+  return feed;
+}
+
+std::optional<Initializer> to_initializer(nb::handle init, std::string_view name) {
+  if (init.is_none()) return std::nullopt;
+  if (nb::isinstance<Initializer>(init)) return nb::cast<Initializer>(init);
+  if (nb::isinstance<nb::float_>(init)) return Initializer(nb::cast<double>(init));
+  const Tensor values = to_tensor(init, DType::kFloat32, fmt::format("init of '{}'", name));
+  return values.shape().rank() == 0 ? Initializer(values.item<float>()) : Initializer(values);
+}
+
+std::string to_name(nb::handle object) {
+  if (nb::isinstance<Variable>(object)) return nb::cast<const Variable&>(object).name();
+  std::string name;
+  if (!nb::try_cast(object, name)) fail("expected a name or a Variable, got {}", class_of(object));
+  return name;
+}
+
+Names to_names(nb::handle objects) {
+  if (objects.is_none()) return {};
+  if (nb::isinstance<nb::str>(objects) || nb::isinstance<Variable>(objects) ||
+      !nb::isinstance<nb::iterable>(objects)) {
+    return {to_name(objects)};
+  }
+  Names names;
+  for (const nb::handle object : objects) names.push_back(to_name(object));
+  return names;
+}
+
+nb::object to_python(Tensor tensor) {
+  if (!tensor.defined()) return nb::none();
+  auto held = std::make_unique<Tensor>(std::move(tensor));
+  std::byte* data = held->writable_bytes().data();  // copies only if the memory is shared
+  const std::vector<size_t> shape(held->shape().begin(), held->shape().end());
+  const nb::dlpack::dtype dtype = numpy_dtype(held->dtype());
+  const nb::capsule owner(held.release(), [](void* p) noexcept { delete static_cast<Tensor*>(p); });
+  return nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, dtype).cast();
+}
+
+nb::object to_python(const Value& value) {
+  switch (value.kind) {
+    case VarKind::kDense:
+      return to_python(value.data);
+    case VarKind::kRagged:
+      return value_class("Ragged")(to_python(value.data), to_python(value.index));
+    case VarKind::kSparseRows:
+      return value_class("SparseRows")(to_python(value.index), to_python(value.data));
+    default:
+      fail("a table has no array of its own; read its rows with ids=");
+  }
+}
+
+nb::dict to_python(const Feed& values) {
+  nb::dict result;
+  for (const auto& [name, value] : values) result[nb::cast(name)] = to_python(value);
+  return result;
+}
+
+}  // namespace cleave::python

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string_view>
+
+#include "engine/build/builder.h"
+#include "framework/ir/program.h"
+#include "framework/runtime/value.h"
+
+// Between Python's values and Cleave's. All of these need the GIL.
+namespace cleave::python {
+
+namespace nb = nanobind;
+
+// A copy of an array of any layout, a list or a number. Any real number becomes float32; bools and
+// integers become int64, a uint64 by its bits. `what` begins an error's message: "input 'ids'".
+Tensor to_tensor(nb::handle object, DType dtype, std::string_view what);
+// The same for a dense, ragged or sparse value, which is checked against the type.
+Value to_value(nb::handle object, const Type& type, std::string_view what);
+// A mapping from the program's inputs, as names or Variables, to values. Some may be left out.
+Feed to_feed(const Program& program, nb::handle mapping);
+
+// The `init=` of the variable `name`: None, a number, an array or an Initializer.
+std::optional<Initializer> to_initializer(nb::handle init, std::string_view name);
+
+// The name of a str or a Variable; and those of an iterable of them, of just one, or of None.
+std::string to_name(nb::handle object);
+Names to_names(nb::handle objects);
+
+// A NumPy array, cleave.Ragged or cleave.SparseRows that shares memory with nothing else.
+nb::object to_python(Tensor tensor);
+nb::object to_python(const Value& value);
+nb::dict to_python(const Feed& values);
+
+// The program of the innermost `with cleave.Program()` of this thread. Throws if there is none.
+Builder current_builder();
+
+}  // namespace cleave::python

@@ -1,0 +1,53 @@
+#include <nanobind/nanobind.h>
+
+#include "framework/base/error.h"
+
+namespace nb = nanobind;
+
+namespace cleave::python {
+
+// One for each file of this folder. A class must be bound before a default argument uses it.
+void bind_program(nb::module_& module);
+
+namespace {
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<Error> error(module, "Error");
+  error.attr("__doc__") = "Everything that Cleave raises.";
+  // Translators are tried last to first: all but NotFinite becomes a plain Error.
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const std::bad_alloc&) {
+          PyErr_SetString(static_cast<PyObject*>(type), "out of memory");
+        } catch (const std::exception& other) {
+          PyErr_SetString(static_cast<PyObject*>(type), other.what());
+        }
+      },
+      error.ptr());
+  const nb::exception<NotFinite> not_finite(module, "NotFinite", error);
+  not_finite.attr("__doc__") = "A gradient, or a value on the way to it, is NaN or infinite.";
+}
+
+// nanobind calls a constructor without looking up __init__, which cleave/_arguments.py wraps.
+void construct_through_init(const nb::module_& module) {
+  for (const auto [name, member] : nb::borrow<nb::dict>(PyModule_GetDict(module.ptr()))) {
+    if (member.is_type() && nb::type_check(member)) {
+      reinterpret_cast<PyTypeObject*>(member.ptr())->tp_vectorcall = nullptr;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cleave::python
+
+NB_MODULE(_core, module) {
+  namespace python = cleave::python;
+  // Daemon threads and tracebacks may hold objects at exit, which is not the user's concern.
+  nb::set_leak_warnings(false);
+  module.attr("VERSION") = CLEAVE_VERSION;
+  python::bind_errors(module);
+  python::bind_program(module);
+  python::construct_through_init(module);
+}

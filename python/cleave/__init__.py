@@ -1,0 +1,19 @@
+"""Distributed training of click and recommendation models."""
+
+# This goes first, since it wraps the compiled functions that the other modules import.
+from cleave._arguments import ArgumentError as ArgumentError
+
+# isort: split
+from cleave import _core
+from cleave import init as init
+from cleave._core import Error as Error
+from cleave._core import NotFinite as NotFinite
+from cleave._core import Program as Program
+from cleave._core import Variable as Variable
+from cleave.program import input as input
+from cleave.program import parameter as parameter
+from cleave.program import table as table
+from cleave.values import Ragged as Ragged
+from cleave.values import SparseRows as SparseRows
+
+__version__: str = _core.VERSION

@@ -1,0 +1,55 @@
+"""Declares the variables that a program starts from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cleave import _core
+from cleave._core import Initializer, Variable
+
+
+def input(name: str, shape: Sequence[int | None], dtype: DTypeLike = "float32") -> Variable:
+    """A value that every feed supplies, of float32 or int64.
+
+    A first length of None is the batch. `[None, None]` is a list per sample, fed as a `Ragged`.
+    """
+    try:
+        dtype_name = np.dtype(dtype).name
+    except (TypeError, ValueError):
+        dtype_name = repr(dtype)
+    return _core.input(name, shape, dtype_name)
+
+
+def parameter(
+    name: str,
+    shape: Sequence[int],
+    init: Initializer | ArrayLike | None = None,
+    *,
+    trainable: bool = True,
+    rate_multiplier: float = 1.0,
+) -> Variable:
+    """A dense float32 parameter.
+
+    By default it starts as Xavier's uniform if it has two or more axes, and otherwise as zeros.
+    `rate_multiplier` scales its optimizer's learning rate.
+    """
+    return _core.parameter(name, shape, init, trainable, rate_multiplier)
+
+
+def table(
+    name: str,
+    dim: int,
+    *,
+    num_rows: int | None = None,
+    init: Initializer | float | None = None,
+    padding_id: int | None = None,
+    trainable: bool = True,
+    rate_multiplier: float = 1.0,
+) -> Variable:
+    """Rows of `dim` floats, keyed by any 64-bit id, that take memory from their first update.
+
+    With `num_rows`, ids outside 0 to `num_rows - 1` are refused. Rows start normal with deviation
+    0.01 by default. `padding_id` reads as zeros and is never updated.
+    """
+    return _core.table(name, dim, num_rows, init, padding_id, trainable, rate_multiplier)
