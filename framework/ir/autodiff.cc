@@ -22,9 +22,7 @@ class Backward final : public GradBuilder {
   }
 
   void run(std::span<const Op> forward, const Objective& objective) {
-    const Shape shape = scratch_.var(objective.loss).type.shape;
-    parts_[objective.loss].push_back(
-        emit(ops::kFill, {}, {{"shape", Ints(shape.begin(), shape.end())}, {"value", 1.0}}));
+    parts_[objective.loss].push_back(fill(type_of(objective.loss).shape, 1));
     for (const Op& op : std::views::reverse(forward)) {
       bool has_gradient = false;
       for (const std::string& output : op.outputs) has_gradient |= total(output);
@@ -73,10 +71,21 @@ class Backward final : public GradBuilder {
   }
 
  private:
+  std::string fill(const Shape& shape, double value) {
+    return emit(ops::kFill, {}, {{"shape", Ints(shape.begin(), shape.end())}, {"value", value}});
+  }
+
   // Leaves the variable with one part, its whole gradient. False if it has none.
   bool total(const std::string& var) {
     const auto at = parts_.find(var);
     if (at == parts_.end()) return false;
+    // Only optimizers take sparse rows; the gradient rule of whatever computed `var` does not.
+    const auto is_sparse = [&](const std::string& part) {
+      return type_of(part).kind == VarKind::kSparseRows;
+    };
+    if (!scratch_.var(var).persistent() && std::ranges::all_of(at->second, is_sparse)) {
+      at->second.insert(at->second.begin(), fill(type_of(var).shape, 0));
+    }
     if (at->second.size() > 1) at->second = {emit(ops::kSum, at->second, {})};
     total_of_.try_emplace(at->second.front(), var);
     return true;

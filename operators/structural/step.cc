@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "framework/base/error.h"
+#include "framework/ir/grad_builder.h"
+#include "framework/ir/structural_ops.h"
+#include "framework/runtime/kernel_context.h"
+#include "operators/simd.h"
+#include "operators/structural/structural.h"
+
+namespace cleave {
+namespace {
+
+void expect_no_table(const ShapeContext& op) {
+  for (int i = 0; i < op.inputs(); ++i) {
+    if (op.input_var(i).is_table()) fail("a table can only be read with lookup");
+  }
+}
+
+constexpr OpDef kFill{
+    .name = ops::kFill,
+    .min_inputs = 0,
+    .max_inputs = 0,
+    .infer =
+        [](ShapeContext& op) {
+          const Shape shape(op.attrs().get<Ints>("shape"));
+          const double value = op.attrs().get<double>("value");
+          if (!shape.is_static()) fail("the shape must be known, got {}", to_string(shape));
+          if (std::isfinite(value) && std::abs(value) > std::numeric_limits<float>::max()) {
+            fail("{} is too large for float32", value);
+          }
+          op.add_output(dense(shape));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          std::ranges::fill(op.output().data.reset<float>(op.output_var().type.shape),
+                            static_cast<float>(op.attrs().get<double>("value")));
+        },
+};
+
+constexpr OpDef kIdentity{
+    .name = ops::kIdentity,
+    .traits = kLinear | kRowWise,
+    .infer =
+        [](ShapeContext& op) {
+          expect_no_table(op);
+          op.add_output(op.input(0));
+        },
+    .gradient = [](GradBuilder& g) { g.add_grad(0, g.grad()); },
+    .kernel = [](KernelContext& op) { op.output() = op.input(0); },
+};
+
+constexpr OpDef kCount{
+    .name = ops::kCount,
+    .traits = kSumsBatch,
+    .infer =
+        [](ShapeContext& op) {
+          if (!op.input(0).shape.has_batch()) fail("the input has no batch axis");
+          op.add_output(dense({}));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          op.output().data.reset<float>({})[0] = static_cast<float>(op.input(0).samples());
+        },
+};
+
+// Without its sign, a float orders as its bits do, and NaN comes after infinity.
+float largest_magnitude(std::span<const float> values) {
+  int32_t result = 0;
+  vectorized([values, &result] {
+    int32_t largest = 0;
+    for (const float value : values) {
+      largest = std::max(largest, std::bit_cast<int32_t>(value) & 0x7FFFFFFF);
+    }
+    result = largest;
+  });
+  return std::bit_cast<float>(result);
+}
+
+constexpr OpDef kCheckFinite{
+    .name = ops::kCheckFinite,
+    .min_inputs = 0,
+    .max_inputs = kAnyNumber,
+    .traits = kHasEffect,
+    .infer =
+        [](ShapeContext& op) {
+          expect_no_table(op);
+          for (int i = 0; i < op.inputs(); ++i) {
+            if (op.input(i).dtype != DType::kFloat32) fail("the inputs must be float32");
+          }
+        },
+    .kernel =
+        [](KernelContext& op) {
+          for (int i = 0; i < op.inputs(); ++i) {
+            const float largest = largest_magnitude(op.input(i).data.read<float>());
+            if (std::isfinite(largest)) continue;
+            throw NotFinite(fmt::format("'{}' is not finite: it holds {}", op.input_var(i).name,
+                                        std::isnan(largest) ? "a NaN" : "an infinity"));
+          }
+        },
+};
+
+constexpr OpDef kSkipIfZero{
+    .name = ops::kSkipIfZero,
+    .traits = kHasEffect,
+    .infer = [](ShapeContext& op) { expect_scalar(op, 0, DType::kFloat32); },
+    .kernel =
+        [](KernelContext& op) {
+          if (op.input(0).data.item<float>() == 0) op.stop();
+        },
+};
+
+constexpr OpDef kIncrement{
+    .name = ops::kIncrement,
+    .infer =
+        [](ShapeContext& op) {
+          expect_scalar(op, 0, DType::kInt64);
+          op.add_output_in_place(0);
+        },
+    .kernel =
+        [](KernelContext& op) {
+          int64_t& counter = op.output().data.write<int64_t>()[0];
+          if (counter == std::numeric_limits<int64_t>::max()) fail("the counter is full");
+          ++counter;
+        },
+};
+
+}  // namespace
+
+void expect_scalar(const ShapeContext& op, int input, DType dtype) {
+  const Type& type = op.input(input);
+  if (type != dense(type.shape, dtype) || !type.shape.is_static() || type.shape.elements() != 1) {
+    fail("'{}' must be one {} number", op.input_var(input).name, to_string(dtype));
+  }
+}
+
+void add_step_ops(OpRegistry& registry) {
+  registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kSkipIfZero, &kIncrement});
+}
+
+}  // namespace cleave
