@@ -1,6 +1,7 @@
 #include "operators/operators.h"
 
 #include "operators/structural/structural.h"
+#include "operators/update/update.h"
 
 namespace cleave {
 
@@ -9,6 +10,9 @@ void add_operators(OpRegistry& registry) {
   add_step_ops(registry);
   add_merging_ops(registry);
   add_routing_ops(registry);
+  add_optimizer_ops(registry);
+  add_schedule_ops(registry);
+  add_clipping_ops(registry);
 }
 
 }  // namespace cleave

@@ -1,0 +1,127 @@
+#include "operators/update/updated_rows.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/storage/table.h"
+#include "operators/structural/structural.h"
+#include "operators/update/update.h"
+
+namespace cleave {
+namespace {
+
+constexpr int kGradient = 1;
+constexpr int kRate = 2;
+constexpr int kFirstSlot = 3;
+
+void check_slot(const ShapeContext& op, int input, const Type& wanted) {
+  const Var& slot = op.input_var(input);
+  const Var& parameter = op.input_var(0);
+  if (slot.role != Role::kState || slot.type != wanted) {
+    fail("'{}' must be state of type {}", slot.name, to_string(wanted));
+  }
+  if (slot.is_table() && slot.attrs.get_or<std::string>("slot_of", "") != parameter.name) {
+    fail("'{}' must be a slot of '{}'", slot.name, parameter.name);
+  }
+}
+
+}  // namespace
+
+void infer_optimizer(ShapeContext& op, const OptimizerLayout& layout) {
+  const Var& parameter = op.input_var(0);
+  const Type& type = parameter.type;
+  if (parameter.role != Role::kParameter || type.dtype != DType::kFloat32) {
+    fail("'{}' must be a float32 parameter or a table", parameter.name);
+  }
+  const Var& gradient = op.input_var(kGradient);
+  if (gradient.type != Type{VarKind::kSparseRows, type.dtype, type.shape} &&
+      (parameter.is_table() || gradient.type != type)) {
+    fail("'{}' is not a gradient of '{}'", gradient.name, parameter.name);
+  }
+  if (gradient.persistent()) fail("the gradient cannot be a parameter or state");
+  expect_scalar(op, kRate, DType::kFloat32);
+  check_update_settings(op.attrs());
+
+  op.add_output_in_place(0);
+  Type slot = type;
+  if (layout.slot_per_row && type.shape.rank() > 0) slot.shape = {type.shape[0], 1};
+  for (int input = kFirstSlot; input < op.inputs(); ++input) {
+    check_slot(op, input, input < kFirstSlot + layout.slots ? slot : dense({}, DType::kInt64));
+    op.add_output_in_place(input);
+  }
+}
+
+void UpdatedRows::check_sparse(const KernelContext& op) {
+  check_value(op.input(kGradient), op.input_var(kGradient).type);
+  const auto ids = op.input(kGradient).index.read<int64_t>();
+  numbers_.resize(ids.size());
+  seen_.reset(std::ssize(ids));
+  seen_.insert(ids, numbers_);
+  if (seen_.size() != std::ssize(ids)) {
+    fail("the gradient has the id {} twice", *std::ranges::mismatch(ids, seen_.ids()).in1);
+  }
+  const auto padding_id = op.input_var(0).padding_id();
+  if (padding_id && std::ranges::count(ids, *padding_id) > 0) {
+    fail("the gradient has a row for the padding id, {}", *padding_id);
+  }
+}
+
+void UpdatedRows::find_in_table(KernelContext& op, int slots) {
+  const auto ids = op.input(kGradient).index.read<int64_t>();
+  Table& table = *op.output(0).table;
+  columns_[0].resize(ids.size());
+  table.find_for_update(ids, columns_[0]);
+  for (int slot = 1; slot <= slots; ++slot) {
+    columns_[slot].resize(ids.size());
+    std::ranges::transform(
+        columns_[0], columns_[slot].begin(),
+        [offset = table.offset(op.output(slot).column)](float* row) { return row + offset; });
+  }
+}
+
+void UpdatedRows::write_out(const Value& gradient, int64_t size) {
+  written_out_.assign(size, 0);
+  const float* row = gradient_;
+  for (const int64_t id : gradient.index.read<int64_t>()) {
+    std::copy_n(std::exchange(row, row + width_), width_, written_out_.data() + (id * width_));
+  }
+  gradient_ = written_out_.data();
+}
+
+void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout,
+                       bool zero_changes_nothing) {
+  const Value& gradient = op.input(kGradient);
+  const Shape& shape = op.input_var(0).type.shape;
+  const bool sparse = gradient.kind == VarKind::kSparseRows;
+  if (sparse) {
+    check_sparse(op);
+  } else {
+    check_value(gradient, op.input_var(0).type);
+  }
+  gradient_ = gradient.data.read<float>().data();
+  width_ = shape.row_size();
+  slot_width_ = layout.slot_per_row ? 1 : width_;
+  if (op.input_var(0).is_table()) {
+    find_in_table(op, layout.slots);
+    return;
+  }
+
+  const bool listed = sparse && zero_changes_nothing;
+  if (sparse && !listed) write_out(gradient, shape.elements());
+  const auto ids = listed ? gradient.index.read<int64_t>() : std::span<const int64_t>();
+  int64_t count = listed ? std::ssize(ids) : shape.rows();
+  if (!listed && !layout.slot_per_row) {
+    count = 1;
+    width_ = shape.elements();
+  }
+  for (int column = 0; column <= layout.slots; ++column) {
+    float* start = op.output(column).data.write<float>().data();
+    const int64_t stride = column == 0 ? width_ : slot_width_;
+    columns_[column].resize(count);
+    for (int64_t i = 0; i < count; ++i) {
+      columns_[column][i] = start + ((listed ? ids[i] : i) * stride);
+    }
+  }
+}
+
+}  // namespace cleave
