@@ -5,6 +5,7 @@
 
 #include "engine/all_ops.h"
 #include "framework/base/error.h"
+#include "framework/ir/verifier.h"
 
 namespace cleave {
 namespace {
@@ -14,13 +15,16 @@ template <typename Describe>
 Variable declare(Builder& builder, const char* what, std::string_view name,
                  const Describe& describe) {
   check_name(name);
+  Program alone;
   try {
     Var var = describe();
     var.name = name;
-    builder.edit().add_var(std::move(var));
+    alone.add_var(std::move(var));
   } catch (const Error& error) {
     fail("{} '{}': {}", what, name, error.what());
   }
+  verify(alone, all_ops());
+  builder.edit().add_var(alone.var(builder.new_name(name, what)));
   return builder.variable(name);
 }
 
