@@ -8,6 +8,7 @@
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
 #include "framework/ir/text_syntax.h"
+#include "framework/storage/table.h"
 
 namespace cleave {
 namespace {
@@ -151,6 +152,15 @@ void check_slot(const Program& program, const Var& var) {
   if (var.attrs.get<std::string>("init") != "constant") fail("a table's slot has a constant init");
 }
 
+void check_table_limit(const Var& var, std::string_view name, int64_t least) {
+  if (!var.attrs.has(name)) return;
+  if (!var.is_table() || var.role != Role::kParameter) fail("only a table can have {}", name);
+  const int64_t steps = var.attrs.get<int64_t>(name);
+  if (steps < least || steps > Table::kMostSteps) {
+    fail("{} must be from {} to 2^60 steps, not {}", name, least, steps);
+  }
+}
+
 void check_persistent(const Program& program, const Var& var) {
   if (!var.is_table() && (var.type.kind != VarKind::kDense || !var.type.shape.is_static())) {
     fail("parameters and state are tables, or dense with a known shape");
@@ -178,6 +188,8 @@ void check_var(const Program& program, const Var& var) {
   check_type_if_present<bool>(var.attrs, "trainable");
   check_type_if_present<std::string>(var.attrs, "minimizes");
   check_type_if_present<int64_t>(var.attrs, "padding_id");
+  check_table_limit(var, "admit_after", 1);
+  check_table_limit(var, "expire_after", 0);
   if (!std::isfinite(var.attrs.get_or("rate_multiplier", 1.0))) {
     fail("rate_multiplier must be finite");
   }

@@ -49,6 +49,8 @@ std::string write_shard(const Scope& scope, ShardPlace place, const std::filesys
 // all but the last `keep` committed saves.
 void commit_checkpoint(const std::filesystem::path& folder, const CheckpointInfo& info,
                        const std::vector<std::string>& records, int keep = 1);
+// Frees the space of a save that failed. It spares one that was committed, and never throws.
+void discard_save(const std::filesystem::path& folder, const std::string& save_name);
 
 // Loading: every pserver checks, and only if all succeed does each load. `folder` is one that was
 // saved to, or the subfolder of one of the saves that it keeps.
@@ -61,7 +63,8 @@ CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
 void check_checkpoint(const std::filesystem::path& folder, const Program& source, ShardPlace place,
                       const std::optional<Names>& only = {});
 // Replaces the scope's persistent values, or `only` those of these whole names, by what this
-// pserver owns, however many pservers saved. A table's slots that are left out start afresh.
+// pserver owns, however many pservers saved. A table's slots are loaded only with their table, and
+// those that are left out start afresh.
 void load_shard(Scope& scope, ShardPlace place, const std::filesystem::path& folder,
                 const std::optional<Names>& only = {});
 

@@ -1,12 +1,16 @@
 #include "framework/storage/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <random>
 #include <system_error>
+#include <thread>
+#include <utility>
 
 #include "framework/base/error.h"
 
@@ -22,6 +26,18 @@ File File::open(const std::filesystem::path& path) {
   File file(path, O_RDONLY | O_NONBLOCK, "open");
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(path, ignored)) fail("{} is not a file", path.string());
+  return file;
+}
+
+File File::lock_folder(const std::filesystem::path& folder) {
+  File file(folder, O_RDONLY | O_DIRECTORY, "open");
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (::flock(file.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail("another process has been saving to {} for over a minute", folder.string());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
   return file;
 }
 
@@ -76,6 +92,15 @@ void File::sync_and_close() {
   if (::close(std::exchange(descriptor_, -1)) != 0) fail_to("close");
 }
 
+void make_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  if (folder.empty() || std::filesystem::is_directory(folder, error)) return;
+  if (folder.has_relative_path()) make_folder(folder.parent_path());
+  std::filesystem::create_directory(folder, error);
+  if (error) fail("could not make the folder {}: {}", folder.string(), error.message());
+  sync_folder(folder.parent_path());
+}
+
 void sync_folder(const std::filesystem::path& folder) {
   const File file(folder.empty() ? "." : folder, O_RDONLY | O_DIRECTORY, "open");
   // EINVAL is how a file system says that it does not sync folders.
@@ -85,8 +110,9 @@ void sync_folder(const std::filesystem::path& folder) {
 std::string read_file(const std::filesystem::path& path, size_t max_bytes) {
   const File file = File::open(path);
   const auto size = static_cast<size_t>(file.size());
-  if (size > max_bytes)
+  if (size > max_bytes) {
     fail("{} has {} bytes, over the limit of {}", path.string(), size, max_bytes);
+  }
   std::string content(size, '\0');
   file.read(0, std::as_writable_bytes(std::span(content)));
   return content;

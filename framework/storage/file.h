@@ -13,6 +13,9 @@ namespace cleave {
 class File {
  public:
   static File open(const std::filesystem::path& path);
+  // Keeps others who lock this folder waiting until the result is destroyed, where the file system
+  // has such locks.
+  static File lock_folder(const std::filesystem::path& folder);
   // Fails if the path exists.
   static File create(const std::filesystem::path& path);
 
@@ -38,6 +41,8 @@ class File {
   int descriptor_;
 };
 
+// Makes the folder and its parents where they are missing, so that they survive a power cut.
+void make_folder(const std::filesystem::path& folder);
 // Makes the folder's new and renamed entries survive a power cut.
 void sync_folder(const std::filesystem::path& folder);
 

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "framework/base/error.h"
+#include "framework/storage/admission.h"
 #include "framework/storage/initializer.h"
 #include "framework/storage/pages.h"
 #include "framework/storage/row_index.h"
@@ -18,6 +19,19 @@ using Row = RowIndex::Row;
 // Ids are looked up this many at a time, so that their buckets are still in cache when used again.
 constexpr size_t kPiece = 512;
 constexpr size_t kLineFloats = 16;
+
+constexpr int64_t kNever = -1;
+constexpr int64_t kFree = std::numeric_limits<int64_t>::min();  // as the step of a row's update
+
+struct Limits {
+  int64_t admit_after;
+  int64_t expire_after;
+};
+
+Limits limits_of(const Var& table) {
+  return {table.attrs.get_or<int64_t>("admit_after", 1),
+          table.attrs.get_or("expire_after", kNever)};
+}
 
 struct Column {
   size_t offset;
@@ -49,32 +63,96 @@ void copy_floats(const float* from, size_t count, float* to) {
 
 class Table::Rows {
  public:
-  explicit Rows(std::vector<Column> all)
+  Rows(std::vector<Column> all, Limits limits)
       : columns(std::move(all)),
+        limits(limits),
         row_floats(columns.back().offset + columns.back().width),
         values(row_floats) {}
 
-  Row create(int64_t id) {
-    if (last == std::numeric_limits<Row>::max()) {
-      fail("one pserver can hold at most {} rows of a table", last);
+  [[nodiscard]] bool expires() const { return limits.expire_after != kNever; }
+  [[nodiscard]] bool is_live(Row row) const {
+    return !expires() || *updated[row] >= step - limits.expire_after;
+  }
+
+  void find(std::span<const int64_t> piece, std::span<Row> found) const {
+    index.find(piece, found);
+    if (!expires()) return;
+    for (const Row row : found.first(piece.size())) {
+      if (row != RowIndex::kNone) __builtin_prefetch(updated[row]);
     }
-    const Row row = last + 1;
-    values.reserve(size_t{row} + 1);
-    ids.reserve(size_t{row} + 1);
-    index.insert(id, row);
-    last = row;
-    *ids[row] = id;
-    for (const Column& column : columns) {
+    for (Row& row : found.first(piece.size())) {
+      if (row != RowIndex::kNone && !is_live(row)) row = RowIndex::kNone;
+    }
+  }
+
+  // Calls `visit` with each id's position and row, which is kNone if it had none at the start.
+  template <typename Visit>
+  void find_all(std::span<const int64_t> all, Visit visit) const {
+    std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
+    for (size_t first = 0; first < all.size(); first += kPiece) {
+      const auto piece = all.subspan(first, std::min(kPiece, all.size() - first));
+      find(piece, found);
+      for (size_t i = 0; i < piece.size(); ++i) visit(first + i, found[i]);
+    }
+  }
+
+  // For an id that find_all gave no row. It may have an expired one, or be a repeat.
+  Row create(int64_t id, size_t first_column = 0) {
+    Row row = index.find(id);
+    if (row == RowIndex::kNone) {
+      row = allocate();
+      index.insert(id, row);
+      *ids[row] = id;
+    } else if (is_live(row)) {
+      return row;
+    }
+    for (const Column& column : std::span(columns).subspan(first_column)) {
       column.initializer.fill_row(id, {values[row] + column.offset, column.width});
     }
+    admission.forget(id);
     return row;
+  }
+
+  float* touch(Row row, int64_t when) const {
+    if (expires()) *updated[row] = when;
+    return values[row];
+  }
+
+  // Counts the ids that have no row in order of id, because the order in which they came depends on
+  // the number of trainers.
+  void admit(std::span<float*> rows) {
+    std::ranges::sort(waiting);
+    discarded.assign(row_floats, 0.0F);
+    for (const auto& [id, position] : waiting) {
+      const bool admitted = admission.add(id, 1) >= limits.admit_after;
+      rows[position] = admitted ? touch(create(id), step + 1) : discarded.data();
+    }
+    waiting.clear();
+  }
+
+  // Looks at the next `count` rows, and takes back those that have expired.
+  void sweep(size_t count) {
+    for (count = std::min<size_t>(count, last); count > 0; --count) {
+      swept = swept >= last ? 1 : swept + 1;
+      if (*updated[swept] == kFree || is_live(swept)) continue;
+      index.erase(*ids[swept]);
+      *updated[swept] = kFree;
+      *ids[swept] = std::exchange(first_free, swept);
+    }
+  }
+
+  template <typename Visit>
+  void for_each_live(Visit visit) const {
+    for (size_t row = 1; row <= last; ++row) {
+      if (is_live(row)) visit(row);
+    }
   }
 
   void read_piece(std::span<const int64_t> piece, const Column& column, Missing missing,
                   float* out) const {
     constexpr size_t kAhead = 16;
     std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-    index.find(piece, found);
+    find(piece, found);
     for (size_t next = 0; next < piece.size() + kAhead; ++next) {
       if (next < piece.size() && found[next] != RowIndex::kNone) {
         const float* start = values[found[next]] + column.offset;
@@ -95,16 +173,39 @@ class Table::Rows {
   }
 
   std::vector<Column> columns;
+  Limits limits;
   size_t row_floats;
   RowIndex index;
   Row last = RowIndex::kNone;
   // Ids are kept apart, so that rows of a multiple of 16 floats fill whole cache lines.
   ChunkedArray<float> values;
-  ChunkedArray<int64_t> ids;
+  ChunkedArray<int64_t> ids;  // a free row holds the number of the next free one
+
+  int64_t step = 0;
+  ChunkedArray<int64_t> updated;  // each row's last step, if rows expire
+  Row swept = RowIndex::kNone;
+  Row first_free = RowIndex::kNone;
+
+  Admission admission;
+  std::vector<std::pair<int64_t, size_t>> waiting;  // this step's ids with no row, and their places
+  std::vector<float> discarded;
+
+ private:
+  Row allocate() {
+    if (first_free != RowIndex::kNone) return std::exchange(first_free, *ids[first_free]);
+    if (last == std::numeric_limits<Row>::max()) {
+      fail("one pserver can hold at most {} rows of a table", last);
+    }
+    const size_t records = size_t{last} + 2;
+    values.reserve(records);
+    ids.reserve(records);
+    if (expires()) updated.reserve(records);
+    return ++last;
+  }
 };
 
 Table::Table(std::span<const Var* const> columns, uint64_t seed)
-    : rows_(std::make_unique<Rows>(lay_out(columns, seed))) {}
+    : rows_(std::make_unique<Rows>(lay_out(columns, seed), limits_of(*columns[0]))) {}
 
 Table::Table(Table&&) noexcept = default;
 Table& Table::operator=(Table&&) noexcept = default;
@@ -118,11 +219,18 @@ int64_t Table::offset(int column) const {
   return static_cast<int64_t>(rows_->columns.at(column).offset);
 }
 
-int64_t Table::size() const { return static_cast<int64_t>(rows_->index.size()); }
+int64_t Table::size() const {
+  if (!expires()) return static_cast<int64_t>(rows_->index.size());
+  int64_t live = 0;
+  rows_->for_each_live([&](Row) { ++live; });
+  return live;
+}
 
 int64_t Table::bytes() const {
-  const size_t per_row = (rows_->row_floats * sizeof(float)) + sizeof(int64_t);
-  return static_cast<int64_t>((rows_->last * per_row) + rows_->index.bytes());
+  const size_t per_row =
+      (rows_->row_floats * sizeof(float)) + (sizeof(int64_t) * (expires() ? 2 : 1));
+  return static_cast<int64_t>((rows_->last * per_row) + rows_->index.bytes() +
+                              rows_->admission.bytes());
 }
 
 void Table::read(std::span<const int64_t> ids, int column, Missing missing,
@@ -136,27 +244,55 @@ void Table::read(std::span<const int64_t> ids, int column, Missing missing,
 }
 
 void Table::find_or_create(std::span<const int64_t> ids, std::span<float*> rows) {
-  std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-  for (size_t first = 0; first < ids.size(); first += kPiece) {
-    const auto piece = ids.subspan(first, std::min(kPiece, ids.size() - first));
-    rows_->index.find(piece, found);
-    for (size_t i = 0; i < piece.size(); ++i) {
-      Row row = found[i];
-      if (row == RowIndex::kNone) row = rows_->index.find(piece[i]);  // it may be a repeat
-      if (row == RowIndex::kNone) row = rows_->create(piece[i]);
-      rows[first + i] = rows_->values[row];
-    }
-  }
+  rows_->find_all(ids, [&](size_t i, Row row) {
+    rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step);
+  });
 }
 
 void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows) {
-  find_or_create(ids, rows);
+  Rows& table = *rows_;
+  // Looking at four rows for each that a step can add keeps expired ones under a third of the rest.
+  if (expires()) table.sweep(4 * ids.size());
+  table.find_all(ids, [&](size_t i, Row row) {
+    if (row == RowIndex::kNone && table.limits.admit_after > 1) {
+      table.waiting.emplace_back(ids[i], i);
+    } else {
+      rows[i] = table.touch(row == RowIndex::kNone ? table.create(ids[i]) : row, table.step + 1);
+    }
+  });
+  if (!table.waiting.empty()) table.admit(rows);
+  ++table.step;
 }
 
 void Table::for_each(const std::function<void(int64_t id, const float* row)>& visit) const {
-  for (size_t row = 1; row <= rows_->last; ++row) visit(*rows_->ids[row], rows_->values[row]);
+  rows_->for_each_live([&](Row row) { visit(*rows_->ids[row], rows_->values[row]); });
 }
 
-void Table::clear() { rows_ = std::make_unique<Rows>(rows_->columns); }
+void Table::clear() { rows_ = std::make_unique<Rows>(rows_->columns, rows_->limits); }
+
+bool Table::expires() const { return rows_->expires(); }
+
+void Table::for_each_age(const std::function<void(int64_t age)>& visit) const {
+  rows_->for_each_live([&](Row row) { visit(expires() ? rows_->step - *rows_->updated[row] : 0); });
+}
+
+void Table::restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
+                    std::span<float*> rows) {
+  rows_->find_all(ids, [&](size_t i, Row row) {
+    const int64_t age = ages.empty() ? 0 : std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
+    rows[i] =
+        rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i], 1) : row, rows_->step - age);
+  });
+}
+
+const Admission& Table::admission() const { return rows_->admission; }
+
+void Table::restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps) {
+  if (rows_->limits.admit_after == 1) return;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    rows_->admission.forget(ids[i]);
+    rows_->admission.add(ids[i], std::clamp<int64_t>(steps[i], 0, kMostSteps));
+  }
+}
 
 }  // namespace cleave

@@ -9,13 +9,22 @@
 
 namespace cleave {
 
+class Admission;
+
 // Rows keyed by any 64-bit id. A row is the table's values (column 0) followed by those of its
 // optimizer slots. Rows never move. Bounds and padding are the caller's business. Only the const
 // methods can run on several threads at once.
+//
+// Two attributes of the variable bound its size. With `admit_after` = k, an id gets its row at the
+// k-th step that updates it. With `expire_after` = n, a row that none of the last n + 1 steps
+// updated is absent, whether or not its memory has been taken back yet.
 class Table {
  public:
   // What to read for an id that has no row.
   enum class Missing : uint8_t { kInitialValue, kZeros };
+
+  // The most that `admit_after` and `expire_after` can be.
+  static constexpr int64_t kMostSteps = int64_t{1} << 60;
 
   // The table's variable, then its slots'.
   Table(std::span<const Var* const> columns, uint64_t seed);
@@ -34,12 +43,21 @@ class Table {
   void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;
   // Gives the start of each id's row, making the missing ones with their initial values.
   void find_or_create(std::span<const int64_t> ids, std::span<float*> rows);
-  // The same for an optimizer, which calls it with a step's distinct ids. The rows may be out of
-  // cache: prefetch a few ahead.
+  // The same for an optimizer. Each call is one step of the table's life: make exactly one for each
+  // applied step, with its distinct ids, even if there are none. Ids that are not admitted yet
+  // share a row that is thrown away. The rows may be out of cache: prefetch a few ahead.
   void find_for_update(std::span<const int64_t> ids, std::span<float*> rows);
-  // Visits every row, in order of creation.
+  // Visits every row, in an order that lasts until the table changes.
   void for_each(const std::function<void(int64_t id, const float* row)>& visit) const;
   void clear();
+
+  // For checkpoints. A row's age is the number of steps since its last update.
+  [[nodiscard]] bool expires() const;
+  void for_each_age(const std::function<void(int64_t age)>& visit) const;
+  // Like find_or_create, but the caller must fill column 0. With no ages, all are 0.
+  void restore(std::span<const int64_t> ids, std::span<const int64_t> ages, std::span<float*> rows);
+  [[nodiscard]] const Admission& admission() const;
+  void restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps);
 
  private:
   class Rows;

@@ -1,0 +1,216 @@
+#include "framework/storage/checkpoint.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <map>
+
+#include "framework/base/error.h"
+#include "framework/base/hash.h"
+#include "framework/ir/binary.h"
+#include "framework/storage/checkpoint_reader.h"
+#include "framework/storage/file.h"
+#include "framework/storage/manifest.h"
+#include "framework/storage/shard_writer.h"
+#include "framework/storage/table.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path save_path(const fs::path& folder, const std::string& save_name) {
+  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
+  if (!is_save_name(save_name)) fail("'{}' is not the name of a save", save_name);
+  return folder / save_name;
+}
+
+// Throws if saving there would replace a manifest that is not a list of saves.
+Names committed_saves(const fs::path& folder) {
+  try {
+    std::optional<Manifest> manifest = read_manifest(folder);
+    if (manifest && manifest->saves.empty()) fail("it is itself one save of a checkpoint");
+    return manifest ? std::move(manifest->saves) : Names();
+  } catch (const Error& error) {
+    fail("cannot save to {}: {}", folder.string(), error.what());
+  }
+}
+
+// Clearing up is never worth failing a save for, so this and its callers ignore errors.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
+       at.increment(error)) {
+    entries.push_back(at->path());
+  }
+  return entries;
+}
+
+bool is_draft_of(const fs::path& file, std::string_view name) {
+  const std::string pattern = fmt::format("{}.{}.tmp", name, std::string(16, '?'));
+  return ::fnmatch(pattern.c_str(), file.filename().c_str(), 0) == 0;
+}
+
+// Removes only what a save writes, and the subfolder only if that empties it. The manifest goes
+// first, so that what a crash leaves counts as unfinished.
+void remove_save(const fs::path& save) {
+  std::error_code ignored;
+  if (!fs::is_directory(fs::symlink_status(save, ignored))) return;
+  fs::remove(save / kManifestFile, ignored);
+  for (const fs::path& file : entries_of(save)) {
+    const std::string name = file.filename();
+    if (name == kProgramFile || is_draft_of(file, kProgramFile) ||
+        is_draft_of(file, kManifestFile) ||
+        ::fnmatch("shard-+([0-9])-of-+([0-9]).safetensors", name.c_str(), FNM_EXTMATCH) == 0) {
+      fs::remove(file, ignored);
+    }
+  }
+  fs::remove(save, ignored);
+}
+
+void remove_unfinished(const fs::path& folder) {
+  std::error_code error;
+  for (const fs::path& entry : entries_of(folder)) {
+    if (is_draft_of(entry, kManifestFile)) fs::remove(entry, error);
+    if (is_save_name(entry.filename().string()) && !fs::exists(entry / kManifestFile, error) &&
+        !error) {
+      remove_save(entry);
+    }
+  }
+}
+
+std::vector<SavedShard> find_shards(const fs::path& save, const std::vector<std::string>& records) {
+  std::vector<SavedShard> shards;
+  for (const std::string& record : records) {
+    const SavedShard& shard = shards.emplace_back(parse_record(record));
+    const fs::path path = save / shard.file_name();
+    std::error_code error;
+    if (!fs::exists(path, error) && !error) {
+      fail(
+          "pserver {} wrote {}, but the process that commits the save does not find it: "
+          "all pservers must see the same folder, and no other job may save to it",
+          shard.place.pserver, path.string());
+    }
+  }
+  std::ranges::sort(shards, {}, [](const SavedShard& shard) { return shard.place.pserver; });
+  return shards;
+}
+
+void finish_save(const fs::path& save, const CheckpointInfo& info,
+                 const std::vector<std::string>& records) {
+  const std::string program = to_binary(info.source);
+  const Manifest manifest{
+      .step = info.step,
+      .positions = info.positions,
+      .program = {.bytes = std::ssize(program), .checksum = hash_bytes(program)},
+      .shards = find_shards(save, records)};
+  replace_file(save / kProgramFile, program);
+  write_manifest(save, manifest);
+  const CheckpointReader opens(save);  // a save that would not load must replace no other
+}
+
+bool is_wanted(const std::optional<Names>& only, const std::string& name) {
+  return !only || std::ranges::count(*only, name) > 0;
+}
+
+}  // namespace
+
+std::string write_shard(const Scope& scope, ShardPlace place, const fs::path& folder,
+                        const std::string& save_name) {
+  const fs::path save = save_path(folder, save_name);
+  committed_saves(folder);
+  make_folder(save);
+  return to_record(write_shard_file(scope, place, save));
+}
+
+void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
+                       const std::vector<std::string>& records, int keep) {
+  const fs::path save = save_path(folder, info.save_name);
+  if (keep < 1) fail("keep must be at least 1, not {}", keep);
+  make_folder(folder);
+  const File lock = File::lock_folder(folder);
+  Names saves = committed_saves(folder);
+  if (std::ranges::count(saves, info.save_name) > 0) fail("{} is already committed", save.string());
+  saves.push_back(info.save_name);
+  const auto first_kept = saves.end() - std::min<ptrdiff_t>(keep, std::ssize(saves));
+  try {
+    finish_save(save, info, records);
+    write_manifest(folder, {.saves = Names(first_kept, saves.end())});
+  } catch (const Error&) {
+    discard_save(folder, info.save_name);
+    throw;
+  }
+  for (const std::string& old : std::span(saves.begin(), first_kept)) remove_save(folder / old);
+  remove_unfinished(folder);
+}
+
+void discard_save(const fs::path& folder, const std::string& save_name) {
+  try {
+    if (std::ranges::count(committed_saves(folder), save_name) == 0) {
+      remove_save(save_path(folder, save_name));
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
+  }
+}
+
+bool has_checkpoint(const fs::path& folder) { return read_manifest(folder).has_value(); }
+
+CheckpointInfo read_checkpoint_info(const fs::path& folder) {
+  const auto [save, manifest] = find_save(folder);
+  return read_save_info(save, manifest);
+}
+
+void check_checkpoint(const fs::path& folder, const Program& source, ShardPlace place,
+                      const std::optional<Names>& only) {
+  const CheckpointReader reader(folder);
+  for (const Var& var : source.vars()) {
+    if (!var.persistent() || !is_wanted(only, var.name)) continue;
+    const Var& saved = reader.variable(var.name);
+    if (saved.type != var.type) {
+      fail("'{}' is {} in the checkpoint {}, but {} in the program", var.name,
+           to_string(saved.type), folder.string(), to_string(var.type));
+    }
+    if (var.is_table() && reader.table_of(var.name) != var.attrs.get_or("slot_of", var.name)) {
+      fail("'{}' belongs to another table in the checkpoint {}", var.name, folder.string());
+    }
+  }
+  for (const Var& saved : reader.info().source.vars()) {
+    if (only || !saved.persistent()) continue;
+    if (!source.has_var(saved.name) || !source.var(saved.name).persistent()) {
+      fail(
+          "the checkpoint {} has '{}', which the program lacks; warm_start loads by name into a "
+          "changed model",
+          folder.string(), saved.name);
+    }
+  }
+  reader.check_share(place, only);
+}
+
+void load_shard(Scope& scope, ShardPlace place, const fs::path& folder,
+                const std::optional<Names>& only) {
+  const CheckpointReader reader(folder);
+  std::map<Table*, Names> tables;  // the name of each column that is loaded
+  for (const Var& var : scope.program().vars()) {
+    if (!var.persistent()) continue;
+    const std::string name = var.whole_name();
+    // A pserver may have state of its own, which a save from a single process lacks.
+    const bool wanted = is_wanted(only, name) && (reader.holds(name) || var.role != Role::kState);
+    Value& value = scope.at(var.name);
+    if (var.is_table()) {
+      Names& columns = tables[value.table];
+      columns.resize(std::max<size_t>(columns.size(), value.column + 1));
+      if (wanted) columns[value.column] = name;
+    } else if (wanted) {
+      value.data.reset(var.type.dtype, var.type.shape);
+      reader.read_dense(name, var.first_row(), value.data);
+    }
+  }
+  for (const auto& [table, columns] : tables) {
+    if (columns[0].empty()) continue;
+    table->clear();
+    reader.read_table(columns, place, *table);
+  }
+}
+
+}  // namespace cleave

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+
+#include "framework/runtime/scope.h"
+#include "framework/storage/manifest.h"
+
+namespace cleave {
+
+// Streams the scope's persistent values into a new safetensors file in `save`, and syncs it.
+// If that fails, it leaves no file.
+SavedShard write_shard_file(const Scope& scope, ShardPlace place,
+                            const std::filesystem::path& save);
+
+}  // namespace cleave
