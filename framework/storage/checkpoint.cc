@@ -103,6 +103,7 @@ void finish_save(const fs::path& save, const CheckpointInfo& info,
   const Manifest manifest{
       .step = info.step,
       .positions = info.positions,
+      .samples = info.samples,
       .program = {.bytes = std::ssize(program), .checksum = hash_bytes(program)},
       .shards = find_shards(save, records)};
   replace_file(save / kProgramFile, program);

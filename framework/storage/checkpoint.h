@@ -35,6 +35,7 @@ struct CheckpointInfo {
   Program source;  // untranspiled
   int64_t step = 0;
   std::vector<DataPosition> positions;
+  int64_t samples = 0;  // applied, over all trainers
 };
 
 // Saving: each pserver writes its file into a new subfolder of `folder`, then one commits.

@@ -80,7 +80,8 @@ CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
     return {.save_name = (save / "").parent_path().filename(),
             .source = parse_binary(bytes),
             .step = manifest.step,
-            .positions = manifest.positions};
+            .positions = manifest.positions,
+            .samples = manifest.samples};
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
   }

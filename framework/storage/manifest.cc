@@ -65,6 +65,7 @@ Json encode(const Manifest& manifest) {
     return json;
   }
   json["step"] = manifest.step;
+  json["samples"] = manifest.samples;
   json["program"] = encode(manifest.program);
   json["positions"] = Json::array();
   for (const DataPosition& position : manifest.positions) {
@@ -150,6 +151,7 @@ Manifest decode(const Json& json) {
     return manifest;
   }
   manifest.step = count(json, "step");
+  manifest.samples = count(json, "samples");
   manifest.program = decode_extent(json.at("program"));
   for (const Json& position : list(json, "positions")) {
     manifest.positions.push_back({text(position, "source"), small_count(position, "rank"),

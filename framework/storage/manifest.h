@@ -57,6 +57,7 @@ struct Manifest {
 
   int64_t step = 0;
   std::vector<DataPosition> positions;
+  int64_t samples = 0;  // applied, over all trainers
   Extent program;
   std::vector<SavedShard> shards;
 };
