@@ -33,7 +33,8 @@ class Attrs {
   [[nodiscard]] const T& get(std::string_view name) const;
   template <typename T>
   [[nodiscard]] T get_or(std::string_view name, T fallback) const {
-    return has(name) ? get<T>(name) : std::move(fallback);
+    if (!has(name)) return fallback;
+    return get<T>(name);
   }
   [[nodiscard]] bool flag(std::string_view name) const { return get_or(name, false); }
 

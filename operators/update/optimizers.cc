@@ -198,7 +198,7 @@ void run_optimizer(KernelContext& op) {
       .attrs = &op.attrs(),
       .rate = op.input(2).data.item<float>() * op.attrs().get_or("rate_multiplier", 1.0),
       .table = op.input_var(0).is_table()};
-  if (!(settings.rate >= 0 && settings.rate <= std::numeric_limits<float>::max())) {
+  if (settings.rate < 0 || !std::isfinite(static_cast<float>(settings.rate))) {
     fail("the learning rate must be a finite number of 0 or more, got {}", settings.rate);
   }
   Tensor& count = op.output(op.outputs() - 1).data;
