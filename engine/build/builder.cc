@@ -112,13 +112,17 @@ Variable Builder::parameter(std::string_view name, const Shape& shape,
 
 Variable Builder::table(std::string_view name, int64_t dim, const TableOptions& options) {
   return declare(*this, "table", name, [&] {
-    const auto& [num_rows, init, padding_id, trainable, rate_multiplier] = options;
+    const auto& [num_rows, init, padding_id, trainable, rate_multiplier, admit_after,
+                 expire_after] = options;
     if (dim < 1) fail("dim must be at least 1, got {}", dim);
     if (num_rows && *num_rows < 1) fail("num_rows must be at least 1, got {}", *num_rows);
     const Type type{.kind = VarKind::kTable, .shape = {num_rows.value_or(kDynamic), dim}};
     check_lengths(type.shape, 1);
     Var var = parameter_var(type, init.value_or(init::normal(0, 0.01)), trainable, rate_multiplier);
     if (padding_id) var.attrs.set("padding_id", *padding_id);
+    if (admit_after != 1) var.attrs.set("admit_after", admit_after);
+    if (expire_after.value_or(0) < 0)
+    if (expire_after) var.attrs.set("expire_after", *expire_after);
     return var;
   });
 }

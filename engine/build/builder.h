@@ -36,6 +36,8 @@ struct TableOptions {
   std::optional<int64_t> padding_id;
   bool trainable = true;
   double rate_multiplier = 1;
+  int64_t admit_after = 1;              // an id gets its row at this many steps that hold it
+  std::optional<int64_t> expire_after;  // a row last updated over this many steps ago is absent
 };
 
 // Builds a program, checking each addition as it is made. A call that throws changes nothing.

@@ -7,6 +7,7 @@ from cleave._arguments import ArgumentError as ArgumentError
 from cleave import _core
 from cleave import init as init
 from cleave import optim as optim
+from cleave._core import Checkpoint as Checkpoint
 from cleave._core import Error as Error
 from cleave._core import NotFinite as NotFinite
 from cleave._core import Program as Program

@@ -46,10 +46,17 @@ def table(
     padding_id: int | None = None,
     trainable: bool = True,
     rate_multiplier: float = 1.0,
+    admit_after: int = 1,
+    expire_after: int | None = None,
 ) -> Variable:
     """Rows of `dim` floats, keyed by any 64-bit id, that take memory from their first update.
 
     With `num_rows`, ids outside 0 to `num_rows - 1` are refused. Rows start normal with deviation
     0.01 by default. `padding_id` reads as zeros and is never updated.
+
+    Two options bound a table's size. An id gets its row only at the `admit_after`-th step that
+    holds it, and a row that was last updated over `expire_after` steps ago is gone.
     """
-    return _core.table(name, dim, num_rows, init, padding_id, trainable, rate_multiplier)
+    return _core.table(
+        name, dim, num_rows, init, padding_id, trainable, rate_multiplier, admit_after, expire_after
+    )
