@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import queue
 import re
-import secrets
 import signal
 import socket
 import sys
@@ -39,6 +39,9 @@ class Console:
     def stderr(self, name: str, line: str) -> None:
         print(f"[{name}] {line}", end="", file=sys.stderr, flush=True)
 
+    def restarting(self) -> None:
+        """Called between attempts, when no process is running."""
+
 
 def launch(
     command: Sequence[str],
@@ -46,24 +49,34 @@ def launch(
     trainers: int,
     pservers: int,
     restarts: int = 0,
+    keep_going: bool = False,
     stdin: bytes = b"",
     console: Console | None = None,
-) -> None:
-    """Returns once every trainer has succeeded. With no pservers, each trainer holds one."""
-    for restart in range(restarts + 1):
-        attempt = _Attempt(console or Console())
+) -> list[int]:
+    """Returns once every trainer has succeeded. With no pservers, each trainer holds one.
+
+    With `keep_going`, once the restarts are used up, a trainer that is killed does not end the
+    others. The result lists the ranks of such trainers.
+    """
+    console = console or Console()
+    for restart in itertools.count():
+        attempt = _Attempt(console, keep_going and restart == restarts)
         failure = attempt.run(command, trainers, pservers, stdin)
         if failure is None:
-            return
+            break
         if restart == restarts:
             raise Error(failure)
         attempt.say(failure)
         attempt.say(f"restart {restart + 1} of {restarts}")
+        console.restarting()
+    return attempt.lost_ranks
 
 
 class _Attempt:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, keep_going: bool) -> None:
+        self.lost_ranks: list[int] = []
         self._console = console
+        self._keep_going = keep_going
         self._events = _Events()
         self._trainers: list[Process] = []
         self._pservers: list[Process] = []
@@ -96,7 +109,6 @@ class _Attempt:
     ) -> None:
         environment = {k: v for k, v in os.environ.items() if k not in _CLUSTER_VARIABLES}
         environment.update(CLEAVE_RENDEZVOUS=address, CLEAVE_TRAINERS=str(trainers))
-        environment["CLEAVE_TOKEN"] = os.environ.get("CLEAVE_TOKEN") or secrets.token_hex(32)
         environment.setdefault("PYTHONUNBUFFERED", "1")
         if pservers == 0:
             environment["CLEAVE_COLOCATE"] = "1"
@@ -142,8 +154,12 @@ class _Attempt:
             self._trainer_group.send(self._signals[0])
             self._wait(lambda: trainers_ended() or len(self._signals) > 1, _STOP_SECONDS)
             return
-        everyone = self._trainers + self._pservers
-        self._wait(lambda: self._ended.issuperset(everyone) or bool(self._signals), _SETTLE_SECONDS)
+
+        def settled() -> bool:
+            cause_is_known = bool(self._signals) or any(each.killed for each in self._failed)
+            return cause_is_known or self._ended.issuperset(self._trainers + self._pservers)
+
+        self._wait(settled, _SETTLE_SECONDS)
         failed = list(self._failed)  # those that end from now on are not to blame
         self._trainer_group.send(signal.SIGTERM)
         self._wait(trainers_ended, _SETTLE_SECONDS)
@@ -161,8 +177,17 @@ class _Attempt:
                 self._signals.append(event)
                 continue
             self._ended.add(event)
-            if event.status != 0:
+            if self._can_do_without(event):
+                self.lost_ranks.append(self._trainers.index(event))
+                self.say(f"{event.describe_end()}; the others go on without it")
+            elif event.status != 0:
                 self._failed.append(event)
+
+    def _can_do_without(self, process: Process) -> bool:
+        running = not self._failed and not self._signals
+        others_left = len(self.lost_ranks) + 1 < len(self._trainers)
+        lost = process.killed and process in self._trainers
+        return self._keep_going and running and lost and others_left
 
     def _write(self, stream: Callable[[str, str], None], name: str, line: str) -> None:
         with self._console.lock:
@@ -177,7 +202,7 @@ def _first_cause(failed: list[Process]) -> Process:
         named = set(re.findall(r"\b(?:trainer|pserver) \d+", process.last_words))
         return any(other.name in named for other in failed if other is not process)
 
-    return min(failed, key=lambda process: ((process.status or 0) > 0, is_consequence(process)))
+    return min(failed, key=lambda process: (not process.killed, is_consequence(process)))
 
 
 @contextlib.contextmanager

@@ -94,14 +94,19 @@ class Process:
         """None while it runs; minus the signal's number if one killed it."""
         return self._child.returncode
 
+    @property
+    def killed(self) -> bool:
+        return (self.status or 0) < 0
+
     def drain(self) -> None:
         """Waits for the rest of its output. A descendant that left the group may hold a pipe."""
         for thread in self._threads:
             thread.join(timeout=5)
 
     def describe_end(self) -> str:
-        if self.status is not None and self.status < 0:
-            return f"{self.name} was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        if self.killed:
+            number = -self._child.returncode
+            return f"{self.name} was killed by signal {number} ({signal.strsignal(number)})"
         words = f": {self.last_words}" if self.last_words else ""
         return f"{self.name} exited with status {self.status}{words}"
 

@@ -9,6 +9,11 @@ from cleave.cli._arguments import WrongCall, add_processes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_processes(parser)
     parser.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="for async jobs: if a trainer is killed and no restart is left, let the others finish",
+    )
+    parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what each trainer runs"
     )
 
@@ -22,4 +27,5 @@ def run(args: argparse.Namespace) -> None:
         trainers=args.trainers or 1,
         pservers=0 if args.colocate else args.pservers or 1,
         restarts=args.restarts,
+        keep_going=args.keep_going,
     )
