@@ -1,0 +1,105 @@
+"""Cleave's costs other than speed: bytes on the wire, a pserver's time per row, transpiling."""
+
+import contextlib
+import itertools
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cleave_model
+import numpy as np
+import workload as w
+
+import cleave
+from cleave import nn, optim
+
+
+@contextlib.contextmanager
+def trainer_and_pserver(args, replicas):
+    command = [sys.executable, "-m", "cleave", "pserver"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as pserver:
+        try:
+            cluster = cleave.Cluster(pservers=[pserver.stdout.readline().strip()], trainers=1)
+            program = cleave_model.program(args.workload)
+            with cleave.Trainer(program, mode=args.mode, replicas=replicas, cluster=cluster) as job:
+                yield job, pserver.pid
+        finally:
+            pserver.kill()
+
+
+def distinct_ids(batches):
+    return sum(len(np.unique(ids)) for ids in batches.ids)
+
+
+def tcp_bytes():
+    """What the kernel has counted, both ways, on this process's connections."""
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        with (
+            contextlib.suppress(OSError),  # not a TCP socket
+            socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection,
+        ):
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+            total += sum(struct.unpack_from("QQ", info, 120))  # bytes_acked, bytes_received
+    return total
+
+
+def wire(args):
+    """Bytes moved, over the least that ids, rows, dense parameters and their gradients take."""
+    timed = w.load(args.folder, "timed0")
+    with trainer_and_pserver(args, replicas=1) as (trainer, _):
+        trainer.train(cleave_model.feeds(w.load(args.folder, "warm0")))
+        before = tcp_bytes()
+        trainer.train(cleave_model.feeds(timed))
+        moved = tcp_bytes() - before
+    dense = sum((fan_in + 1) * out for fan_in, out in itertools.pairwise(w.widths(args.workload)))
+    return moved / (distinct_ids(timed) * (8 + 2 * 4 * w.DIM) + len(timed.ids) * 2 * 4 * dense)
+
+
+def cpu_nanoseconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) * 1e9 / os.sysconf("SC_CLK_TCK")
+
+
+def row(args):
+    """A pserver's CPU time per row that it is asked for. Every trainer count gets the same ids."""
+    loaded = zip(*(w.load(args.folder, f"timed{rank}") for rank in range(2)), strict=True)
+    parts = [np.concatenate(part) for part in loaded]
+    count = max(2, len(parts[0]) // 64) * 64
+    batches = w.Batches(*(np.resize(part, (count, *part.shape[1:])) for part in parts))
+    feeds = cleave_model.feeds(batches, args.trainers)
+    with trainer_and_pserver(args, args.trainers) as (trainer, pid):
+        trainer.train(feeds)
+        before = cpu_nanoseconds(pid)
+        trainer.train(feeds)
+        return (cpu_nanoseconds(pid) - before) / distinct_ids(batches)
+
+
+def transpile(args):
+    """Seconds from a program of 200 parameters to the program of the slower role."""
+    with cleave.Program() as program:
+        table = cleave.table("table", dim=w.DIM)
+        x = nn.flatten(nn.lookup(table, cleave.input("ids", [None, w.SLOTS], "int64")))
+        for _ in range(100):
+            x = nn.relu(nn.linear(x, 400))
+        optim.Adagrad(w.RATE).minimize(nn.mean(x))
+    seconds = []
+    for role in ("trainer_program", "pserver_program"):
+        start = time.monotonic()
+        getattr(cleave.transpile(program, trainers=1024, pservers=256, mode=args.mode), role)(0)
+        seconds.append(time.monotonic() - start)
+    return max(seconds)
+
+
+if __name__ == "__main__":
+    costs = {cost.__name__: cost for cost in (wire, row, transpile)}
+    parser = w.argument_parser(__doc__)
+    parser.add_argument("cost", choices=costs)
+    parser.add_argument("--mode", default="sync")
+    parser.add_argument("--trainers", type=int, default=2)
+    arguments = parser.parse_args()
+    w.report(value=costs[arguments.cost](arguments))

@@ -1,0 +1,63 @@
+"""PyTorch in one process, with sparse gradients or with FBGEMM's fused table and optimizer."""
+
+import itertools
+
+import torch
+import workload as w
+
+
+def plain_table():
+    """Returns the lookup, and the optimizers that it needs."""
+    table = torch.nn.Embedding(w.ROWS, w.DIM, sparse=True)
+    torch.nn.init.normal_(table.weight, std=w.ROW_DEVIATION)
+    return lambda ids: table(ids).flatten(1), [torch.optim.Adagrad(table.parameters(), w.RATE)]
+
+
+def fused_table():
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(n, w.DIM, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for n in w.CARDINALITIES],
+        optimizer=ops.OptimType.EXACT_ADAGRAD,
+        learning_rate=w.RATE,
+        eps=1e-10,
+        bounds_check_mode=ops.BoundsCheckMode.NONE,
+        device="cpu",
+    )
+    for weight in tables.split_embedding_weights():
+        weight.normal_(std=w.ROW_DEVIATION)
+    first_ids = torch.tensor(w.FIRST_IDS)
+    offsets = torch.arange(w.SLOTS * w.BATCH + 1)
+    return lambda ids: tables((ids - first_ids).T.flatten(), offsets), []
+
+
+def main():
+    parser = w.argument_parser(__doc__)
+    parser.add_argument("--fbgemm", action="store_true")
+    args = parser.parse_args()
+    lookup, optimizers = fused_table() if args.fbgemm else plain_table()
+    layers = []
+    for shape in itertools.pairwise(w.widths(args.workload)):
+        layers += [torch.nn.Linear(*shape), torch.nn.ReLU(inplace=True)]
+        torch.nn.init.xavier_uniform_(layers[-2].weight)
+        torch.nn.init.zeros_(layers[-2].bias)
+    mlp = torch.nn.Sequential(*layers[:-1])
+    optimizers.append(torch.optim.Adagrad(mlp.parameters(), w.RATE, fused=True))
+
+    def loss(*batch):
+        ids, dense, label = map(torch.from_numpy, batch)
+        logit = mlp(torch.cat([lookup(ids), dense], 1))
+        return torch.nn.functional.binary_cross_entropy_with_logits(logit, label)
+
+    def train(batches):
+        for batch in batches:
+            loss(*batch).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    w.measure(args.folder, 0, train, test=lambda *batch: loss(*batch).item())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The contestants, and the targets that compare them."""
+
+from dataclasses import dataclass
+
+WORKLOADS = ("sparse", "dnn")
+SPEED = "samples/s"
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """A script of contestants/. Of its settings, each a list of arguments, the best one counts."""
+
+    script: str
+    settings: dict[str, tuple[str, ...]]
+    environment: str | None = None  # a file of environments/; None is Cleave's own
+    launched: bool = False  # under `cleave launch`, with the process counts that the setting names
+    unit: str = SPEED
+
+
+def _only(*arguments):
+    return {"": arguments}
+
+
+def _peer_sizes():
+    return {f"{n}x{n}": ("--processes", str(n)) for n in (1, 2)}
+
+
+def _distributed(*arguments, sizes=("1x1", "2x2")):
+    return Contestant("cleave_train.py", dict.fromkeys(sizes, arguments), launched=True)
+
+
+def _cost(unit, *arguments):
+    return Contestant("cleave_costs.py", _only(*arguments), unit=unit)
+
+
+CONTESTANTS = {
+    "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes(), "latest"),
+    "pytorch": Contestant("pytorch_local.py", _only(), "latest"),
+    "fbgemm": Contestant("pytorch_local.py", _only("--fbgemm"), "fbgemm"),
+    "paddle": Contestant("paddle_ps.py", _peer_sizes(), "paddle"),
+    "floor": Contestant("floor.py", _only("alone")),
+    "floor-grpc": Contestant("floor.py", _only("grpc")),
+    "async": _distributed(),
+    "overlap": _distributed("--overlap"),
+    "sync": _distributed("--mode", "sync", sizes=["2x2"]),
+    "text": _distributed("--from-text"),
+    "replicas": Contestant("cleave_train.py", _only("--replicas", "2")),
+}
+for _mode in ("sync", "async"):
+    CONTESTANTS |= {
+        f"wire-{_mode}": _cost("x payload", "wire", "--mode", _mode),
+        f"row-{_mode}-2": _cost("ns/row", "row", "--mode", _mode, "--trainers", "2"),
+        f"row-{_mode}-64": _cost("ns/row", "row", "--mode", _mode, "--trainers", "64"),
+        f"transpile-{_mode}": _cost("s", "transpile", "--mode", _mode),
+    }
+
+
+@dataclass(frozen=True)
+class Target:
+    """`ours` over `theirs` is at least `bound` for a speed, and at most `bound` for a cost."""
+
+    group: str
+    workload: str
+    ours: str
+    theirs: str | None
+    bound: float | None  # None for a ratio that is only reported
+
+
+def _targets():
+    for workload, tensorflow, pytorch in (("sparse", 4, 3), ("dnn", 1.7, 1.3)):
+        bounds = {"tensorflow": tensorflow, "pytorch": pytorch, "fbgemm": 1, "paddle": 1}
+        for peer, bound in (bounds | {"floor-grpc": None}).items():
+            for ours in ("async", "overlap"):
+                yield Target(peer, workload, ours, peer, bound)
+        yield Target("sync", workload, "sync", "async", 0.8)
+        yield Target("replicas", workload, "replicas", "floor", 0.85)
+    yield Target("text", "sparse", "text", "async", 0.75)
+    for mode in ("sync", "async"):
+        for workload in WORKLOADS:
+            yield Target("wire", workload, f"wire-{mode}", None, 1.05)
+        yield Target("row", "sparse", f"row-{mode}-64", f"row-{mode}-2", 1.3)
+        yield Target("transpile", "sparse", f"transpile-{mode}", None, 1)
+
+
+TARGETS = list(_targets())
