@@ -9,13 +9,14 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 # Debian's shared gRPC has process-wide symbols that crash beside the copies in grpcio and
 # TensorFlow, so gRPC itself is linked statically. What it needs in turn stays shared.
-pkg_check_modules(GRPC REQUIRED grpc++ grpc)
-set(grpc_archives grpc++ grpc gpr address_sorting upb)
+# Neither of gRPC's own descriptions serves: pkg-config takes over a minute to walk Abseil's
+# packages, and the CMake package names only the shared libraries.
+find_package(absl CONFIG REQUIRED)
 add_library(cleave_grpc INTERFACE)
-foreach(name IN LISTS grpc_archives)
-  find_library(CLEAVE_${name}_ARCHIVE lib${name}.a HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
+foreach(name IN ITEMS grpc++ grpc gpr address_sorting upb)
+  find_library(CLEAVE_${name}_ARCHIVE lib${name}.a REQUIRED)
   target_link_libraries(cleave_grpc INTERFACE ${CLEAVE_${name}_ARCHIVE})
 endforeach()
-set(grpc_shared ${GRPC_LIBRARIES})
-list(REMOVE_ITEM grpc_shared ${grpc_archives})
-target_link_libraries(cleave_grpc INTERFACE ${grpc_shared} cares re2 ssl crypto ZLIB::ZLIB)
+target_link_libraries(cleave_grpc INTERFACE
+  absl::cord absl::flat_hash_map absl::random_random absl::statusor absl::str_format
+  absl::synchronization absl::time absl::variant cares re2 ssl crypto ZLIB::ZLIB)
