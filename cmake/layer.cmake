@@ -1,12 +1,24 @@
+# These have no loops to vectorize, and -O3 would add a third to their build time.
+set(CLEAVE_SCALAR_FOLDERS "framework/ir|transpiler|engine/build")
+
 # A layer is one static library made of every source file in the current folder. It can link only
 # the layers that it names.
 function(cleave_layer target)
   cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;EXCLUDE" ${ARGN})
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  # Relative names keep the checkout's path, which may hold a +, out of the patterns.
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} *.cc)
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
   foreach(pattern IN LISTS ARG_EXCLUDE)
-    list(FILTER sources EXCLUDE REGEX "^${CMAKE_CURRENT_SOURCE_DIR}/${pattern}")
+    list(FILTER sources EXCLUDE REGEX "^${folder}/${pattern}")
   endforeach()
-  add_library(${target} STATIC ${sources})
+  add_library(${target} STATIC)
+  foreach(source IN LISTS sources)
+    target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/${source})
+    if(source MATCHES "^(${CLEAVE_SCALAR_FOLDERS})/")
+      set_property(SOURCE ${PROJECT_SOURCE_DIR}/${source} APPEND
+                   PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+    endif()
+  endforeach()
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${target} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 
