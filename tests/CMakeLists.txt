@@ -1,8 +1,12 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# What the tsan preset builds and runs.
+add_custom_target(threaded_tests)
+
 # One binary per folder, of every .cc file directly in it.
 function(cleave_test name folder library)
+  cmake_parse_arguments(ARG THREADED "" "" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   if(NOT sources OR NOT TARGET ${library})
     return()
@@ -11,11 +15,17 @@ function(cleave_test name folder library)
   target_link_libraries(${name} PRIVATE ${library} GTest::gmock GTest::gtest_main)
   # Test bodies gain nothing from the optimizer, which would double their build time.
   target_compile_options(${name} PRIVATE -O0)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120 LABELS ${name})
+  set(label ${name})
+  if(ARG_THREADED)
+    add_dependencies(threaded_tests ${name})
+    set(label threaded_${name})
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES TIMEOUT 120 LABELS ${label})
 endfunction()
 
-cleave_test(framework_tests framework cleave_framework)
+cleave_test(framework_tests framework cleave_framework THREADED)
 cleave_test(operators_tests operators cleave_operators)
-cleave_test(rpc_tests rpc cleave)
+cleave_test(rpc_tests rpc cleave THREADED)
 cleave_test(data_tests engine/data cleave_data)
-cleave_test(engine_tests engine cleave)
+cleave_test(engine_tests engine cleave THREADED)
