@@ -1,0 +1,1 @@
+cleave_layer(cleave_transpiler PUBLIC cleave_framework)

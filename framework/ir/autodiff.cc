@@ -25,7 +25,7 @@ class Backward final : public GradBuilder {
     parts_[objective.loss].push_back(fill(type_of(objective.loss).shape, 1));
     for (const Op& op : std::views::reverse(forward)) {
       bool has_gradient = false;
-      for (const std::string& output : op.outputs) has_gradient |= total(output);
+      for (const std::string& output : op.outputs) has_gradient |= total(output, false);
       const auto rule = registry_->at(op.type).gradient;
       if (!has_gradient || rule == nullptr) continue;
       op_ = &op;
@@ -76,14 +76,14 @@ class Backward final : public GradBuilder {
   }
 
   // Leaves the variable with one part, its whole gradient. False if it has none.
-  bool total(const std::string& var) {
+  bool total(const std::string& var, bool is_target) {
     const auto at = parts_.find(var);
     if (at == parts_.end()) return false;
     // Only optimizers take sparse rows; the gradient rule of whatever computed `var` does not.
     const auto is_sparse = [&](const std::string& part) {
       return type_of(part).kind == VarKind::kSparseRows;
     };
-    if (!scratch_.var(var).persistent() && std::ranges::all_of(at->second, is_sparse)) {
+    if (!is_target && std::ranges::all_of(at->second, is_sparse)) {
       at->second.insert(at->second.begin(), fill(type_of(var).shape, 0));
     }
     if (at->second.size() > 1) at->second = {emit(ops::kSum, at->second, {})};
@@ -92,7 +92,7 @@ class Backward final : public GradBuilder {
   }
 
   void name_target(const std::string& target) {
-    if (!total(target)) return;
+    if (!total(target, true)) return;
     std::string result = parts_[target].front();
     // A rule may hand one value to two inputs, or pass on a forward value.
     if (target_names_.contains(result) || !result.starts_with('@')) {

@@ -55,15 +55,17 @@ inline constexpr const char* kShares = "shares";
 // A sparse row is in the result even if its share is 0. Throws if no input is present.
 inline constexpr const char* kMerge = "merge";
 
-// (x, ...) {pserver, names, phase} -> nothing. Adds values to the next request to that pserver.
+// (x, ...) {pserver, names, phase} -> nothing. Adds values to the next request to that pserver,
+// which takes them as the inputs `names` of its block `phase`.
 inline constexpr const char* kSend = "send";
-// () {pserver, frozen?} -> variables of that pserver, of the same names, after the next exchange.
+// () {pserver, frozen?} -> that pserver's variables of the same names, after the next exchange.
 inline constexpr const char* kRecv = "recv";
 // (ids) {pserver, table} -> their rows, after the next exchange.
 inline constexpr const char* kPrefetch = "prefetch";
 // () -> nothing. Sends one request to each pserver that has any, and waits for the replies.
 inline constexpr const char* kExchange = "exchange";
-// (x, ...) {names} -> each summed over the trainers in this step. The gradient passes through.
+// (x, ...) {pserver, names, phase} -> each summed over the trainers in this step: a send, a recv
+// and an exchange in one op, so that the gradient can pass through.
 inline constexpr const char* kReduce = "reduce";
 // () {phases, grad_to_block, prefetch} -> nothing. Attaches the program's blocks to the host.
 inline constexpr const char* kListenAndServe = "listen_and_serve";

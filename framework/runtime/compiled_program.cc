@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 
@@ -14,6 +17,26 @@ Names input_names(const Program& program) {
     if (var.role == Role::kInput) names.push_back(var.name);
   }
   return names;
+}
+
+bool is_finite(const Value& value) {
+  return !value.data.defined() || value.data.dtype() != DType::kFloat32 ||
+         std::ranges::all_of(value.data.read<float>(), [](float x) { return std::isfinite(x); });
+}
+
+void check_outputs_finite(KernelContext& context, const Op& op) {
+  for (int output = 0; output < context.outputs(); ++output) {
+    if (is_finite(context.output(output))) continue;
+    const std::string call =
+        fmt::format("{} = {}({})", op.outputs[output], op.type, fmt::join(op.inputs, ", "));
+    for (int input = 0; input < context.inputs(); ++input) {
+      if (is_finite(context.input(input))) continue;
+      throw NotFinite(fmt::format("{}'{}' holds NaN or infinity, which first enters {}",
+                                  context.input_var(input).role == Role::kInput ? "input " : "",
+                                  op.inputs[input], call));
+    }
+    throw NotFinite(fmt::format("NaN or infinity is first made by {}", call));
+  }
 }
 
 }  // namespace
@@ -100,7 +123,15 @@ void CompiledProgram::check_present(const Instruction& instruction, const Scope&
 }
 
 bool CompiledProgram::run(int block, Scope& scope, const RunOptions& options) const {
-  for (const Instruction& instruction : blocks_.at(block)) {
+  size_t next_op = 0;
+  return resume(block, next_op, scope, options);
+}
+
+bool CompiledProgram::resume(int block, size_t& next_op, Scope& scope,
+                             const RunOptions& options) const {
+  const std::vector<Instruction>& instructions = blocks_.at(block);
+  while (next_op < instructions.size()) {
+    const Instruction& instruction = instructions[next_op++];
     KernelContext context(program_, instruction.operands, scope.values_,
                           scope.scratch_[instruction.scratch], options);
     try {
@@ -112,13 +143,14 @@ bool CompiledProgram::run(int block, Scope& scope, const RunOptions& options) co
       const Op& op = *instruction.operands.op;
       fail("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
     }
-    if (context.stopped()) return false;
     for (int i = 0; i < context.outputs(); ++i) {
       context.output(i).kind = context.output_var(i).type.kind;
     }
+    if (options.trace_non_finite) check_outputs_finite(context, *instruction.operands.op);
     for (const int var : instruction.last_uses) {
       if (!kept_[var]) scope.values_[var] = Value();
     }
+    if (context.stopped()) return false;
   }
   return true;
 }

@@ -30,8 +30,10 @@ class CompiledProgram {
   // may be left out. Returns the number of samples, or 0 if no input has a batch axis.
   int64_t bind(const Feed& feed, Scope& scope) const;
 
-  // Returns false if an op ended the step early.
+  // Returns false if an op stopped the block.
   bool run(int block, Scope& scope, const RunOptions& options = {}) const;
+  // The same from `next_op` on, which it advances, so that a stopped block can go on later.
+  bool resume(int block, size_t& next_op, Scope& scope, const RunOptions& options) const;
 
  private:
   struct Instruction {

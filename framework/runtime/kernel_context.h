@@ -66,7 +66,7 @@ class KernelContext {
     return *static_cast<T*>(scratch_->get());
   }
 
-  // Skips the rest of the step.
+  // Hands control back to whoever runs the block, once this kernel returns.
   void stop() { stopped_ = true; }
   [[nodiscard]] bool stopped() const { return stopped_; }
 

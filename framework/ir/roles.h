@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string_view>
+
+// What the transpiler writes into the programs of a plan, and what runs them relies on.
+namespace cleave {
+
+// The blocks of a trainer program, in the order in which one batch passes through them.
+inline constexpr std::string_view kPrepareBlock = "prepare";  // from the feed to distinct ids
+inline constexpr std::string_view kPullBlock = "pull";        // parameters and rows
+inline constexpr std::string_view kComputeBlock = "compute";  // forward and backward
+inline constexpr std::string_view kReportBlock = "report";    // what only a fetch needs
+inline constexpr std::string_view kPushBlock = "push";        // queues the gradients
+inline constexpr std::string_view kFlushBlock = "flush";      // sends them, if no pull follows
+
+// The first block of a pserver program, and its phases. Each phase is a block that runs once every
+// trainer in the step has sent its inputs. All programs have the last.
+inline constexpr std::string_view kServeBlock = "serve";
+inline constexpr std::string_view kReducePhase = "reduce";
+inline constexpr std::string_view kMeasurePhase = "measure";
+inline constexpr std::string_view kStepPhase = "step";
+
+// Both kinds of program have these attributes, and `trainer` or `pserver`, their own number:
+//   plan         the fingerprint, which differs if the source or any option does
+//   mode         "sync" or "async"
+//   trainers, pservers, and max_lead if there is one
+
+}  // namespace cleave

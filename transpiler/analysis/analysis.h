@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string>
+
+#include "framework/ir/op_def.h"
+#include "framework/ir/program.h"
+#include "transpiler/analysis/batch_flow.h"
+#include "transpiler/analysis/layout.h"
+#include "transpiler/analysis/merging.h"
+#include "transpiler/analysis/updates.h"
+#include "transpiler/options.h"
+
+namespace cleave {
+
+// All that the passes of every role must agree on.
+struct Analysis {
+  // Throws, with the op and the reason, if the program cannot be distributed exactly.
+  Analysis(Program program, const PlanOptions& options, const OpRegistry& registry);
+
+  [[nodiscard]] bool reduces() const {
+    return options.merges() && merging.rule == MergeRule::kReduce;
+  }
+  // Whether the measures are of merged gradients, so that only the pservers can take them.
+  [[nodiscard]] bool relays_measures() const {
+    return options.merges() && !updates.measures.empty();
+  }
+  [[nodiscard]] bool trains(std::string_view name) const {
+    return source.var(name).trainable() && source.has_var(grad_name(name));
+  }
+  // What a trainer calls its own part of a value that the pservers merge.
+  [[nodiscard]] std::string from_trainer(const std::string& name, int trainer) const {
+    return options.merges() ? name + ".trainer_" + std::to_string(trainer) : name;
+  }
+
+  Program source;
+  PlanOptions options;
+  const OpRegistry* registry;
+  BatchFlow flow;
+  Merging merging;
+  Updates updates;
+  Layout layout;
+  Attrs plan_attrs;  // the options and the fingerprint
+};
+
+inline std::string on_pserver(const std::string& name, int pserver) {
+  return name + ".pserver_" + std::to_string(pserver);
+}
+
+// A value of the joined batches.
+inline std::string over_all(const std::string& name) { return name + "@ALL"; }
+
+// The samples in a trainer's batch, which the reduce phase adds up with the batch sums.
+inline constexpr const char* kSamplesVar = "@SAMPLES";
+
+}  // namespace cleave

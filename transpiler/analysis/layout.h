@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "framework/ir/program.h"
+#include "transpiler/options.h"
+
+namespace cleave {
+
+// Consecutive rows of a dense parameter, which one pserver owns together with their slots.
+struct Slice {
+  std::string parameter;
+  std::string suffix;  // ".block1", or empty if the parameter stays whole
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  int64_t bytes = 0;  // with the slots
+  int pserver = 0;
+
+  [[nodiscard]] std::string name() const { return parameter + suffix; }
+};
+
+// The slices of each dense parameter, in order. Tables, and state that is no parameter's slot, are
+// on every pserver.
+using Layout = std::map<std::string, std::vector<Slice>, std::less<>>;
+
+Layout find_layout(const Program& source, const PlanOptions& options);
+
+// Fluid's rule: the number of rows in each of at most `most` blocks.
+Ints slice_rows(const Shape& shape, int most, int64_t min_block_size);
+
+// The part of the slice's parameter, or of one of its slots, that goes with the slice.
+Var slice_variable(const Program& source, const Var& whole, const Slice& slice);
+
+// The optimizer state of each parameter and table that has any.
+std::map<std::string, std::vector<const Var*>, std::less<>> slots_by_parameter(const Program& source);
+
+int64_t bytes_of(const Type& static_type);
+
+}  // namespace cleave

@@ -1,0 +1,170 @@
+#include "transpiler/analysis/merging.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "framework/base/error.h"
+#include "framework/ir/autodiff.h"
+#include "framework/ir/structural_ops.h"
+
+namespace cleave {
+namespace {
+
+// How a value of the joined batches follows from the trainers' own values v_t.
+struct Form {
+  enum Kind : uint8_t {
+    kSame,  // v = v_t, which also makes it a mean over any normaliser
+    kSum,   // v = sum of v_t
+    kMean,  // v = sum of (n_t / N) v_t
+    kOther,
+  } kind = kOther;
+  std::string normaliser;  // of a mean, as Forms::key gives it
+
+  bool operator==(const Form&) const = default;
+};
+
+Form add(const Form& a, const Form& b) {
+  if (a == b || (a.kind == Form::kMean && b.kind == Form::kSame)) return a;
+  return a.kind == Form::kSame && b.kind == Form::kMean ? b : Form{};
+}
+
+const std::string& first_per_sample_input(const BatchFlow& flow, const std::string& name) {
+  return *std::ranges::find(flow.writer(name)->inputs, Flow::kPerSample,
+                            [&](const std::string& input) { return flow.of(input); });
+}
+
+class Forms {
+ public:
+  Forms(const Program& source, const BatchFlow& flow, const Summary& summary,
+        const OpRegistry& registry)
+      : source_(&source), flow_(&flow), registry_(&registry) {
+    for (const Objective& objective : objectives_of(source)) {
+      active_.merge(active_variables(source, source.ops(kForwardBlock), objective, registry));
+    }
+    for (const std::string& name : summary.shared) forms_[name] = {.kind = Form::kSame};
+    for (const std::string& name : summary.sums) forms_[name] = {.kind = Form::kSum};
+    // Such a value is only accepted as a trainer's own, and is then averaged over the samples.
+    for (const std::string& name : summary.opaque) {
+      forms_[name] = {.kind = Form::kMean, .normaliser = ops::kCount};
+    }
+    for (const Op& op : summary.finishing) {
+      for (const std::string& output : op.outputs) forms_[output] = form_of(op);
+    }
+  }
+
+  [[nodiscard]] const Form& of(const std::string& name) const { return forms_.at(name); }
+
+  [[nodiscard]] bool is_mean(const Op& op) const {
+    return op.type == ops::kNormalize && of(op.inputs[0]).kind == Form::kSum &&
+           of(op.inputs[1]).kind == Form::kSum && source_->var(op.inputs[1]).type == dense({});
+  }
+
+  // Equal for normalisers that are sure to be equal, such as the sums of one weight in two means.
+  [[nodiscard]] std::string key(const std::string& normaliser) {
+    const Op& op = *flow_->writer(normaliser);
+    if (op.type == ops::kCount) return ops::kCount;
+    const auto is_twin = [&](const Op* other) {
+      return other->type == op.type && other->inputs == op.inputs && other->attrs == op.attrs;
+    };
+    const auto twin = std::ranges::find_if(normaliser_ops_, is_twin);
+    return "=" + (twin == normaliser_ops_.end() ? normaliser_ops_.emplace_back(&op) : *twin)
+                     ->outputs.front();
+  }
+
+ private:
+  Form form_of(const Op& op) {
+    if (is_mean(op)) {
+      // A gradient through the normaliser needs the others' totals.
+      if (active_.contains(op.inputs[1])) return {};
+      return {.kind = Form::kMean, .normaliser = key(op.inputs[1])};
+    }
+    const OpDef& def = registry_->at(op.type);
+    if (def.has(kLinear)) {
+      Form form = of(op.inputs[0]);
+      for (const std::string& input : op.inputs) form = add(form, of(input));
+      return form;
+    }
+    const auto varies = [&](const std::string& name) { return of(name).kind != Form::kSame; };
+    const auto varying = std::ranges::find_if(op.inputs, varies);
+    if (std::ranges::count_if(op.inputs, varies) == 1 &&
+        (def.has(kMultilinear) || (def.has(kLinearInFirst) && varying == op.inputs.begin()))) {
+      return of(*varying);
+    }
+    return {};
+  }
+
+  const Program* source_;
+  const BatchFlow* flow_;
+  const OpRegistry* registry_;
+  std::set<std::string> active_;
+  std::map<std::string, Form> forms_;
+  std::vector<const Op*> normaliser_ops_;
+};
+
+// A batch sum that no mean divides has its samples counted.
+std::vector<Normaliser> find_normalisers(const Names& losses, const BatchFlow& flow, Forms& forms) {
+  std::vector<Normaliser> normalisers;
+  std::set<std::string> keys;
+  std::set<std::string> seen;
+  const auto visit = [&](const auto& self, const std::string& name) -> void {
+    if (flow.of(name) == Flow::kShared || !seen.insert(name).second) return;
+    const Op& op = *flow.writer(name);
+    if (flow.of(name) != Flow::kFinished) {
+      if (keys.insert(ops::kCount).second) {
+        normalisers.push_back({.name = first_per_sample_input(flow, name), .counted = true});
+      }
+    } else if (!forms.is_mean(op)) {
+      for (const std::string& input : op.inputs) self(self, input);
+    } else if (keys.insert(forms.key(op.inputs[1])).second) {
+      normalisers.push_back({.name = op.inputs[1]});
+    }
+  };
+  for (const std::string& loss : losses) visit(visit, loss);
+  return normalisers;
+}
+
+}  // namespace
+
+Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegistry& registry) {
+  Merging merging;
+  for (const Objective& objective : objectives_of(source)) merging.losses.push_back(objective.loss);
+  const Summary summary = flow.summarize(merging.losses);
+  Forms forms(source, flow, summary, registry);
+  merging.normalisers = find_normalisers(merging.losses, flow, forms);
+  if (merging.losses.empty()) return merging;
+
+  Form form = forms.of(merging.losses[0]);
+  for (const std::string& loss : merging.losses) form = add(form, forms.of(loss));
+  if (form.kind == Form::kSum) merging.rule = MergeRule::kSum;
+  if (form.kind == Form::kOther && summary.opaque.empty()) merging.rule = MergeRule::kReduce;
+  return merging;
+}
+
+void append_weight(Program& program, std::string_view block, const Merging& merging,
+                   const OpRegistry& registry) {
+  const auto append = [&](const char* type, Names inputs, const char* name, Attrs attrs = {}) {
+    append_op(program, block, {type, std::move(inputs), {name}, std::move(attrs)}, registry);
+    return name;
+  };
+  const bool alone = merging.normalisers.size() == 1;
+  Names parts;
+  for (const auto& [name, counted] : merging.normalisers) {
+    parts.push_back(counted ? append(ops::kCount, {name}, alone ? kWeightVar : "@COUNT") : name);
+  }
+  if (parts.empty()) {
+    append(ops::kFill, {}, kWeightVar, {{"shape", Ints{}}, {"value", 1.0}});
+  } else if (parts[0] != kWeightVar) {
+    append(alone ? ops::kIdentity : ops::kSum, parts, kWeightVar);
+  }
+}
+
+void append_count(Program& program, std::string_view block, const BatchFlow& flow,
+                  const std::string& batch_sum, const std::string& name,
+                  const OpRegistry& registry) {
+  append_op(program, block, {ops::kCount, {first_per_sample_input(flow, batch_sum)}, {name}},
+            registry);
+}
+
+}  // namespace cleave

@@ -1,0 +1,138 @@
+#include "transpiler/analysis/updates.h"
+
+#include <algorithm>
+#include <set>
+
+#include "framework/ir/prune.h"
+#include "transpiler/analysis/refusal.h"
+
+namespace cleave {
+namespace {
+
+bool contains(const Names& names, const std::string& name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// Follows the update block op by op.
+class Sorter {
+ public:
+  Sorter(const Program& source, const OpRegistry& registry, Updates& updates)
+      : source_(&source), registry_(&registry), updates_(&updates) {}
+
+  void sort(const Op& op) {
+    for (const std::string& input : op.inputs) check_available(op, input);
+    if (registry_->at(op.type).has(kSumsRows)) {
+      sort_measure(op);
+    } else if (const std::string* owner = updates_->owner_of(op)) {
+      sort_owned(op, *owner);
+    } else {
+      sort_scalar(op);
+    }
+  }
+
+ private:
+  void check_available(const Op& op, const std::string& input) const {
+    if (updates_->owners.contains(input) || scalars_.contains(input) ||
+        source_->var(input).role == Role::kState) {
+      return;
+    }
+    refuse(op, fmt::format("an update runs on a pserver, which does not have '{}'", input));
+  }
+
+  void sort_measure(const Op& op) {
+    for (const std::string& input : op.inputs) {
+      if (!updates_->owners.contains(input)) refuse(op, "it must sum gradients alone");
+    }
+    updates_->measures.push_back(op.outputs[0]);
+    scalars_.insert(op.outputs[0]);
+  }
+
+  void sort_owned(const Op& op, const std::string& owner) {
+    if (!contains(updates_->trained, owner)) {
+      refuse(op, fmt::format("'{}' has no gradient, so no step updates it", owner));
+    }
+    for (const std::string& input : op.inputs) {
+      const auto at = updates_->owners.find(input);
+      const bool scalar = source_->var(input).type.shape.rank() == 0;
+      if (at == updates_->owners.end()) {
+        if (!scalar) refuse(op, fmt::format("'{}' is not a scalar or sliced with it", input));
+        read_by_owned_.insert(input);
+      } else if (at->second != owner) {
+        refuse(op, fmt::format("'{}' and '{}' may be on different pservers", owner, at->second));
+      } else if (!scalar && !registry_->at(op.type).has(kRowWise)) {
+        refuse(op, "a row of its result depends on other rows, which other pservers may hold");
+      }
+    }
+    for (const std::string& output : op.outputs) {
+      if (source_->var(output).persistent() && !updates_->owners.contains(output)) {
+        refuse(op, fmt::format("every slice of '{}' would update '{}' again", owner, output));
+      }
+      updates_->owners.try_emplace(output, owner);
+    }
+  }
+
+  void sort_scalar(const Op& op) {
+    for (const std::string& output : op.outputs) {
+      // A pserver runs all such ops before any parameter's.
+      if (read_by_owned_.contains(output)) {
+        refuse(op, fmt::format("it changes '{}' after a parameter's update has read it", output));
+      }
+      scalars_.insert(output);
+    }
+  }
+
+  const Program* source_;
+  const OpRegistry* registry_;
+  Updates* updates_;
+  std::set<std::string> scalars_;
+  std::set<std::string> read_by_owned_;
+};
+
+// A trainer may be the one to run these, and it has only the gradients.
+void check_measuring(const Program& source, const Updates& updates) {
+  for (const Op& op : updates.measuring) {
+    for (const std::string& input : op.inputs) {
+      if (source.var(input).persistent() || contains(updates.measures, input)) {
+        refuse(op, fmt::format("a sum over all gradients cannot depend on '{}'", input));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+const std::string* Updates::owner_of(const Op& op) const {
+  if (op.outputs.size() == 1 && contains(measures, op.outputs[0])) return nullptr;
+  for (const std::string& input : op.inputs) {
+    if (const auto at = owners.find(input); at != owners.end()) return &at->second;
+  }
+  return nullptr;
+}
+
+Updates find_updates(const Program& source, const OpRegistry& registry) {
+  Updates updates;
+  for (const Var& var : source.vars()) {
+    if (var.role == Role::kParameter) {
+      updates.owners[var.name] = var.name;
+      if (!var.trainable() || !source.has_var(grad_name(var.name))) continue;
+      updates.trained.push_back(var.name);
+      updates.owners[grad_name(var.name)] = var.name;
+    } else if (var.role == Role::kState && var.attrs.has("slot_of")) {
+      updates.owners[var.name] = var.attrs.get<std::string>("slot_of");
+    }
+  }
+  const std::vector<Op>& ops = source.ops(kUpdateBlock);
+  Sorter sorter(source, registry, updates);
+  for (const Op& op : ops) sorter.sort(op);
+
+  updates.measuring = ops_needed_for(ops, updates.measures);
+  check_measuring(source, updates);
+  for (const Op& op : ops) {
+    if (std::ranges::find(updates.measuring, op) != updates.measuring.end()) continue;
+    const std::string* owner = updates.owner_of(op);
+    (owner == nullptr ? updates.scalar : updates.of_parameter[*owner]).push_back(op);
+  }
+  return updates;
+}
+
+}  // namespace cleave

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "framework/ir/attrs.h"
+
+namespace cleave {
+
+enum class Mode : uint8_t { kSync, kAsync };
+
+// How the blocks of dense parameters are dealt to pservers.
+enum class Placement : uint8_t { kBalanced, kRoundRobin, kHash };
+
+inline constexpr int kMaxTrainers = 65536;
+inline constexpr int kMaxPservers = 4096;
+
+struct PlanOptions {
+  int trainers = 1;
+  int pservers = 1;
+  Mode mode = Mode::kSync;
+  Placement placement = Placement::kBalanced;
+  // A parameter is cut only into blocks of about this many elements or more.
+  int64_t min_block_size = 8192;
+  // Async only: no trainer gets more than this many steps ahead of the slowest active one.
+  std::optional<int64_t> max_lead;
+
+  // Whether a step has several trainers' gradients to merge.
+  [[nodiscard]] bool merges() const { return mode == Mode::kSync && trainers > 1; }
+};
+
+// Throws if an option is out of range.
+void check_options(const PlanOptions& options);
+Attrs to_attrs(const PlanOptions& options);
+
+std::string_view to_string(Mode mode);
+std::string_view to_string(Placement placement);
+// These throw, listing the choices.
+Mode parse_mode(std::string_view text);
+Placement parse_placement(std::string_view text);
+
+}  // namespace cleave
