@@ -1,6 +1,6 @@
 add_subdirectory(data)
 
 cleave_layer(cleave
-  PUBLIC cleave_framework cleave_operators
+  PUBLIC cleave_framework cleave_operators cleave_transpiler cleave_rpc
   EXCLUDE data/)
 add_library(Cleave::cleave ALIAS cleave)

@@ -37,7 +37,8 @@ void check_options(const PlanOptions& options) {
   if (!options.max_lead) return;
   if (options.mode == Mode::kSync) fail("max_lead needs async mode: no sync trainer runs ahead");
   if (*options.max_lead < 1) {
-    fail("max_lead must be 1 or more, not {}; for no lead at all, use sync mode", *options.max_lead);
+    fail("max_lead must be 1 or more, not {}; for no lead at all, use sync mode",
+         *options.max_lead);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "transpiler/analysis/analysis.h"
 
 #include <algorithm>
+#include <array>
 
 #include "framework/base/hash.h"
 #include "framework/ir/autodiff.h"
@@ -110,6 +111,19 @@ Analysis::Analysis(Program program, const PlanOptions& options, const OpRegistry
   std::string identity = to_text(source);
   for (const auto& [name, value] : plan_attrs) identity += name + to_text(value);
   plan_attrs.set("plan", fmt::format("{:016x}", hash_bytes(identity)));
+}
+
+std::set<int> Analysis::pservers_of(const Op& measure) const {
+  std::set<int> pservers;
+  for (const std::string& gradient : measure.inputs) {
+    const std::string& owner = updates.owners.at(gradient);
+    if (source.var(owner).is_table()) {
+      for (int pserver = 0; pserver < options.pservers; ++pserver) pservers.insert(pserver);
+    } else {
+      for (const Slice& slice : slices(owner)) pservers.insert(slice.pserver);
+    }
+  }
+  return pservers;
 }
 
 }  // namespace cleave

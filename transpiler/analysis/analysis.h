@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "framework/ir/op_def.h"
@@ -31,6 +32,12 @@ struct Analysis {
   [[nodiscard]] std::string from_trainer(const std::string& name, int trainer) const {
     return options.merges() ? name + ".trainer_" + std::to_string(trainer) : name;
   }
+
+  [[nodiscard]] const std::vector<Slice>& slices(const std::string& parameter) const {
+    return layout.at(parameter);
+  }
+  // The pservers that own some of the gradients that a measure sums.
+  [[nodiscard]] std::set<int> pservers_of(const Op& measure) const;
 
   Program source;
   PlanOptions options;

@@ -1,6 +1,7 @@
 #include "transpiler/analysis/layout.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
@@ -50,12 +51,16 @@ int64_t bytes_of(const Type& static_type) {
   return static_type.shape.elements() * static_cast<int64_t>(size_of(static_type.dtype));
 }
 
+std::string slice_name(const Var& whole, const Slice& slice) {
+  const bool named_after = whole.name.starts_with(slice.parameter + ".");
+  return std::string(whole.name)
+      .insert(named_after ? slice.parameter.size() : whole.name.size(), slice.suffix);
+}
+
 Var slice_variable(const Program& source, const Var& whole, const Slice& slice) {
   if (slice.suffix.empty()) return whole;
   Var var = whole;
-  // w.sum becomes w.block0.sum.
-  const bool named_after = whole.name.starts_with(slice.parameter + ".");
-  var.name.insert(named_after ? slice.parameter.size() : whole.name.size(), slice.suffix);
+  var.name = slice_name(whole, slice);
   var.attrs.set("slice_of", whole.name);
   const Shape& shape = whole.type.shape;
   if (shape.rank() == 0) return var;  // each slice has its own copy of a counter

@@ -33,9 +33,12 @@ Ints slice_rows(const Shape& shape, int most, int64_t min_block_size);
 
 // The part of the slice's parameter, or of one of its slots, that goes with the slice.
 Var slice_variable(const Program& source, const Var& whole, const Slice& slice);
+// Its name: w.sum becomes w.block0.sum.
+std::string slice_name(const Var& whole, const Slice& slice);
 
 // The optimizer state of each parameter and table that has any.
-std::map<std::string, std::vector<const Var*>, std::less<>> slots_by_parameter(const Program& source);
+std::map<std::string, std::vector<const Var*>, std::less<>> slots_by_parameter(
+    const Program& source);
 
 int64_t bytes_of(const Type& static_type);
 

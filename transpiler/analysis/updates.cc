@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "framework/ir/prune.h"
 #include "transpiler/analysis/refusal.h"
 
 namespace cleave {
@@ -23,7 +22,7 @@ class Sorter {
     for (const std::string& input : op.inputs) check_available(op, input);
     if (registry_->at(op.type).has(kSumsRows)) {
       sort_measure(op);
-    } else if (const std::string* owner = updates_->owner_of(op)) {
+    } else if (const std::string* owner = owner_of(op)) {
       sort_owned(op, *owner);
     } else {
       sort_scalar(op);
@@ -31,6 +30,15 @@ class Sorter {
   }
 
  private:
+  // Null if the op belongs to no one parameter.
+  [[nodiscard]] const std::string* owner_of(const Op& op) const {
+    for (const std::string& input : op.inputs) {
+      const auto at = updates_->owners.find(input);
+      if (at != updates_->owners.end()) return &at->second;
+    }
+    return nullptr;
+  }
+
   void check_available(const Op& op, const std::string& input) const {
     if (updates_->owners.contains(input) || scalars_.contains(input) ||
         source_->var(input).role == Role::kState) {
@@ -41,9 +49,13 @@ class Sorter {
 
   void sort_measure(const Op& op) {
     for (const std::string& input : op.inputs) {
-      if (!updates_->owners.contains(input)) refuse(op, "it must sum gradients alone");
+      // A trainer may be the one to take the sum, and it has only the gradients.
+      const auto owner = updates_->owners.find(input);
+      if (owner == updates_->owners.end() || input != grad_name(owner->second)) {
+        refuse(op, fmt::format("it can only sum gradients as they come, not '{}'", input));
+      }
     }
-    updates_->measures.push_back(op.outputs[0]);
+    updates_->measures.push_back(op);
     scalars_.insert(op.outputs[0]);
   }
 
@@ -69,6 +81,7 @@ class Sorter {
       }
       updates_->owners.try_emplace(output, owner);
     }
+    updates_->of_parameter[owner].push_back(op);
   }
 
   void sort_scalar(const Op& op) {
@@ -79,6 +92,7 @@ class Sorter {
       }
       scalars_.insert(output);
     }
+    updates_->scalar.push_back(op);
   }
 
   const Program* source_;
@@ -88,26 +102,7 @@ class Sorter {
   std::set<std::string> read_by_owned_;
 };
 
-// A trainer may be the one to run these, and it has only the gradients.
-void check_measuring(const Program& source, const Updates& updates) {
-  for (const Op& op : updates.measuring) {
-    for (const std::string& input : op.inputs) {
-      if (source.var(input).persistent() || contains(updates.measures, input)) {
-        refuse(op, fmt::format("a sum over all gradients cannot depend on '{}'", input));
-      }
-    }
-  }
-}
-
 }  // namespace
-
-const std::string* Updates::owner_of(const Op& op) const {
-  if (op.outputs.size() == 1 && contains(measures, op.outputs[0])) return nullptr;
-  for (const std::string& input : op.inputs) {
-    if (const auto at = owners.find(input); at != owners.end()) return &at->second;
-  }
-  return nullptr;
-}
 
 Updates find_updates(const Program& source, const OpRegistry& registry) {
   Updates updates;
@@ -121,17 +116,8 @@ Updates find_updates(const Program& source, const OpRegistry& registry) {
       updates.owners[var.name] = var.attrs.get<std::string>("slot_of");
     }
   }
-  const std::vector<Op>& ops = source.ops(kUpdateBlock);
   Sorter sorter(source, registry, updates);
-  for (const Op& op : ops) sorter.sort(op);
-
-  updates.measuring = ops_needed_for(ops, updates.measures);
-  check_measuring(source, updates);
-  for (const Op& op : ops) {
-    if (std::ranges::find(updates.measuring, op) != updates.measuring.end()) continue;
-    const std::string* owner = updates.owner_of(op);
-    (owner == nullptr ? updates.scalar : updates.of_parameter[*owner]).push_back(op);
-  }
+  for (const Op& op : source.ops(kUpdateBlock)) sorter.sort(op);
   return updates;
 }
 

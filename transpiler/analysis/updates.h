@@ -15,15 +15,11 @@ struct Updates {
   Names trained;
   // The parameter that each parameter, slot and gradient belongs to, and all that is made of them.
   std::map<std::string, std::string, std::less<>> owners;
-  // Sums over the rows of all gradients, such as a global norm, and the ops that lead to them.
-  Names measures;
-  std::vector<Op> measuring;
+  // Sums over the rows of all gradients, such as a global norm.
+  std::vector<Op> measures;
   // The rest: what every pserver runs once a step, and what runs on each slice of a parameter.
   std::vector<Op> scalar;
   std::map<std::string, std::vector<Op>, std::less<>> of_parameter;
-
-  // Null if the op belongs to no one parameter.
-  [[nodiscard]] const std::string* owner_of(const Op& op) const;
 };
 
 // Throws if an op would give another result on slices than on the whole.

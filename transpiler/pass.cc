@@ -1,0 +1,47 @@
+#include "transpiler/pass.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/ir/verifier.h"
+
+namespace cleave {
+
+void Target::append(Program& program, std::string_view block, Op op) const {
+  append_op(program, block, std::move(op), *analysis->registry);
+}
+
+Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
+                   const Target& target, const PassObserver& observer) {
+  for (const NamedPass& pass : passes) {
+    const std::string name = fmt::format("{} {}: {}", role, target.number, pass.name);
+    try {
+      program = pass.rewrite(std::move(program), target);
+      verify(program, *target->registry);
+    } catch (const Error& error) {
+      fail("cannot transpile for {}: {}", name, error.what());
+    }
+    if (observer) observer(name, program);
+  }
+  return program;
+}
+
+Program change_variables(const Program& program,
+                         const std::function<std::optional<Var>(Var)>& change) {
+  Program result;
+  result.attrs = program.attrs;
+  result.blocks = program.blocks;
+  for (const Var& var : program.vars()) {
+    if (std::optional<Var> changed = change(var)) result.add_var(std::move(*changed));
+  }
+  return result;
+}
+
+void order_blocks(Program& program, std::initializer_list<std::string_view> names) {
+  for (const std::string_view name : names) program.block(name);
+  std::ranges::stable_sort(program.blocks, {}, [&](const Block& block) {
+    return std::ranges::find(names, block.name) - names.begin();
+  });
+}
+
+}  // namespace cleave

@@ -1,0 +1,109 @@
+#include "transpiler/plan.h"
+
+#include <array>
+
+#include "framework/base/error.h"
+#include "framework/ir/prune.h"
+#include "framework/ir/structural_ops.h"
+#include "framework/ir/verifier.h"
+#include "transpiler/pserver/passes.h"
+#include "transpiler/trainer/passes.h"
+
+namespace cleave {
+namespace {
+
+constexpr std::array<NamedPass, 8> kTrainerPasses{{
+    {"drop_updates", trainer_passes::drop_updates},
+    {"count_weight", trainer_passes::count_weight},
+    {"prefetch_rows", trainer_passes::prefetch_rows},
+    {"receive_parameters", trainer_passes::receive_parameters},
+    {"reduce_batch_sums", trainer_passes::reduce_batch_sums},
+    {"derive_gradients", trainer_passes::derive_gradients},
+    {"send_gradients", trainer_passes::send_gradients},
+    {"defer_reports", trainer_passes::defer_reports},
+}};
+
+constexpr std::array kInferencePasses{kTrainerPasses[0], kTrainerPasses[2], kTrainerPasses[3]};
+
+constexpr std::array<NamedPass, 6> kPserverPasses{{
+    {"hold_variables", pserver_passes::hold_variables},
+    {"add_up_batch_sums", pserver_passes::add_up_batch_sums},
+    {"merge_gradients", pserver_passes::merge_gradients},
+    {"apply_updates", pserver_passes::apply_updates},
+    {"serve_rows", pserver_passes::serve_rows},
+    {"listen_and_serve", pserver_passes::listen_and_serve},
+}};
+
+}  // namespace
+
+Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registry,
+           const PassObserver& observer)
+    : analysis_(std::make_shared<Analysis>(std::move(source), options, registry)) {
+  // What only a pass can find wrong, such as a name that is taken, is refused here too.
+  std::ignore = trainer_program(0, observer);
+  std::ignore = pserver_program(0, observer);
+}
+
+Target Plan::target(const char* role, int number, int count) const {
+  if (number < 0 || number >= count) {
+    fail("the plan's {}s are numbered from 0 to {}, not {}", role, count - 1, number);
+  }
+  return {analysis_.get(), number};
+}
+
+Program Plan::trainer_program(int trainer, const PassObserver& observer) const {
+  return run_passes(source(), kTrainerPasses, "trainer",
+                    target("trainer", trainer, options().trainers), observer);
+}
+
+Program Plan::pserver_program(int pserver, const PassObserver& observer) const {
+  return run_passes(source(), kPserverPasses, "pserver",
+                    target("pserver", pserver, options().pservers), observer);
+}
+
+Program Plan::inference_program(const Names& fetch) const {
+  Program pruned = change_variables(source(), [](Var var) {
+    var.attrs.erase("minimizes");
+    return var;
+  });
+  pruned.blocks = {
+      {std::string(kForwardBlock), ops_needed_for(source().ops(kForwardBlock), fetch)}};
+  return run_passes(std::move(pruned), kInferencePasses, "trainer", {analysis_.get(), 0}, {});
+}
+
+bool Plan::trains_table(const std::string& table) const {
+  if (!source().has_var(table) || !source().var(table).is_table()) {
+    fail("the program has no table '{}'", table);
+  }
+  return analysis_->trains(table);
+}
+
+Names Plan::trainer_side_table_grad_list(const std::string& table, int trainer) const {
+  const Target role = target("trainer", trainer, options().trainers);
+  return trains_table(table) ? trainer_passes::table_grad_list(role, table) : Names();
+}
+
+Names Plan::pserver_side_table_grad_list(const std::string& table, int pserver) const {
+  const Target role = target("pserver", pserver, options().pservers);
+  return trains_table(table) ? pserver_passes::table_grad_list(role, table) : Names();
+}
+
+Program local_program(Program source, const OpRegistry& registry) {
+  verify(source, registry);
+  if (source.ops(kUpdateBlock).empty()) return source;
+  const BatchFlow flow(source, source.ops(kForwardBlock), registry);
+  const Merging merging = find_merging(source, flow, registry);
+  order_blocks(source, {kForwardBlock, kBackwardBlock, kUpdateBlock});
+  append_weight(source, kBackwardBlock, merging, registry);
+  Op check{ops::kCheckFinite, {kWeightVar}};
+  for (const Var& var : source.vars()) {
+    if (var.trainable() && source.has_var(grad_name(var.name))) {
+      check.inputs.push_back(grad_name(var.name));
+    }
+  }
+  append_op(source, kBackwardBlock, std::move(check), registry);
+  append_op(source, kBackwardBlock, {ops::kSkipIfZero, {kWeightVar}}, registry);
+  return source;
+}
+
+}  // namespace cleave

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "framework/ir/op_def.h"
+#include "framework/ir/program.h"
+#include "transpiler/pass.h"
+
+namespace cleave {
+
+// A program for each role of a job. It holds no addresses, and is the same in every process.
+// Each program is made when it is asked for. Copies are cheap, and threads can share one.
+class Plan {
+ public:
+  // Throws, with the op and the reason, if the program cannot be distributed exactly.
+  // The observer sees the passes of trainer 0 and pserver 0. The registry must outlive the plan.
+  Plan(Program source, const PlanOptions& options, const OpRegistry& registry,
+       const PassObserver& observer = {});
+
+  [[nodiscard]] const Analysis& analysis() const { return *analysis_; }
+  [[nodiscard]] const Program& source() const { return analysis_->source; }
+  [[nodiscard]] const PlanOptions& options() const { return analysis_->options; }
+
+  [[nodiscard]] Program trainer_program(int trainer, const PassObserver& observer = {}) const;
+  [[nodiscard]] Program pserver_program(int pserver, const PassObserver& observer = {}) const;
+  // The blocks prepare, pull and compute of a trainer that wants only these forward values.
+  [[nodiscard]] Program inference_program(const Names& fetch) const;
+
+  // One name for each pserver.
+  [[nodiscard]] Names trainer_side_table_grad_list(const std::string& table, int trainer) const;
+  // One name for each trainer, and none in async mode.
+  [[nodiscard]] Names pserver_side_table_grad_list(const std::string& table, int pserver) const;
+
+ private:
+  [[nodiscard]] Target target(const char* role, int number, int count) const;
+  [[nodiscard]] bool trains_table(const std::string& table) const;
+
+  std::shared_ptr<const Analysis> analysis_;
+};
+
+// The source as one executor runs it, block after block: like a distributed step, it checks its
+// gradients first and changes nothing if the normaliser is 0.
+Program local_program(Program source, const OpRegistry& registry);
+
+}  // namespace cleave
