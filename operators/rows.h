@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <type_traits>
 
 namespace cleave {
 
@@ -39,6 +40,18 @@ void for_each_piece(int64_t width, Step step) {
   if ((width & 4) != 0) step(Lanes<4>{}, width & ~7);
   if ((width & 2) != 0) step(Lanes<2>{}, width & ~3);
   if ((width & 1) != 0) step(Lanes<1>{}, width & ~1);
+}
+
+// Calls loop(width), with a constant for the commonest widths so that each row is straight code.
+template <typename Loop>
+void with_width(int64_t width, Loop loop) {
+  if (width == 16) {
+    loop(std::integral_constant<int64_t, 16>{});
+  } else if (width == 1) {
+    loop(std::integral_constant<int64_t, 1>{});
+  } else {
+    loop(width);
+  }
 }
 
 inline void zero_row(float* to, int64_t width) {

@@ -1,0 +1,206 @@
+#include "operators/math/embedding.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "framework/ir/structural_ops.h"
+#include "framework/storage/id_index.h"
+#include "framework/storage/table.h"
+#include "operators/math/families.h"
+#include "operators/rows.h"
+#include "operators/simd.h"
+
+namespace cleave::math {
+namespace {
+
+// rows[positions[i]] += from[i], except for -1.
+void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions,
+                  const float* from) {
+  vectorized([=] {
+    with_width(width, [=](auto size) {
+      const float* next = from;
+      for (const int64_t position : positions) {
+        if (position >= 0) add_row(rows + (position * size), next, size);
+        next += size;
+      }
+    });
+  });
+}
+
+// Checks that the last input has a row for each id of input 1, and returns those ids.
+std::span<const int64_t> ids_with_gradient(const KernelContext& op, int64_t width) {
+  expect_like(op, 2, op.input(1), appended(shape_of(op, 1), width));
+  return op.input(1).data.read<int64_t>();
+}
+
+Type lookup_type(const ShapeContext& op) {
+  const Type& source = op.input(0);
+  if (source.kind != VarKind::kTable) {
+    if (!float_input(op, 0).shape.is_static() || source.shape.rank() != 2) {
+      fail("'{}' must be a table, or a matrix of known shape", op.input_var(0).name);
+    }
+    if (op.input_var(0).padding_id()) fail("only a table can have a padding id");
+  }
+  const Type& ids = array_input(op, 1, DType::kInt64);
+  return {.kind = ids.kind, .shape = appended(ids.shape, source.shape[1])};
+}
+
+void lookup(KernelContext& op) {
+  const Var& var = op.input_var(0);
+  const Value& source = op.input(0);
+  const int64_t bound = var.type.shape[0];
+  const int64_t width = var.type.shape[1];
+  const auto ids = op.input(1).data.read<int64_t>();
+  const auto padding = var.padding_id();
+  check_ids(ids, var.name, bound, padding);
+  float* out = make_output(op, op.input(1), appended(shape_of(op, 1), width));
+  if (!var.is_table()) {
+    gather_rows(out, source.data, ids, std::ssize(ids), 0);
+    return;
+  }
+  const bool zeros = !op.options().training && bound < 0 && var.trainable();
+  source.table->read(ids, source.column,
+                     zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue,
+                     {out, ids.size() * width});
+  for (int64_t i = 0; padding && i < std::ssize(ids); ++i) {
+    if (ids[i] == *padding) zero_row(out + (i * width), width);
+  }
+}
+
+constexpr OpDef kLookup{
+    .name = ops::kLookup,
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kLinearInFirst,
+    .infer = [](ShapeContext& op) { op.add_output(lookup_type(op)); },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("lookup_grad", {g.input(0), g.input(1), g.grad()}));
+        },
+    .kernel = lookup,
+};
+
+void lookup_grad(KernelContext& op) {
+  struct Scratch {
+    IdIndex index;
+    std::vector<int64_t> positions;
+  };
+  auto& [index, positions] = op.scratch<Scratch>();
+  const Var& var = op.input_var(0);
+  const int64_t width = var.type.shape[1];
+  const auto ids = ids_with_gradient(op, width);
+  const auto padding = var.padding_id();
+  check_ids(ids, var.name, var.type.shape[0], padding);
+  index.reset(std::ssize(ids));
+  positions.resize(ids.size());
+  std::ranges::transform(ids, positions.begin(),
+                         [&](int64_t id) { return id == padding ? -1 : index.insert(id); });
+  scatter_rows(make_zeros(op, {}, {index.size(), width}), width, positions, read(op, 2));
+  std::ranges::copy(index.ids(), op.output().index.reset<int64_t>({index.size()}).begin());
+}
+
+// (table or matrix, ids, the lookup's gradient) -> sparse rows, in order of first appearance.
+constexpr OpDef kLookupGrad{
+    .name = "lookup_grad",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .traits = kSumsBatch,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 2, lookup_type(op));
+          op.add_output({.kind = VarKind::kSparseRows, .shape = op.input(0).shape});
+        },
+    .kernel = lookup_grad,
+};
+
+constexpr OpDef kGather{
+    .name = ops::kGather,
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kLinearInFirst,
+    .infer = [](ShapeContext& op) { op.add_output(gathered_type(op, 0, 1)); },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("gather_grad", {g.input(0), g.input(1), g.grad()}));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          const Tensor& rows = op.input(0).data;
+          const auto positions = op.input(1).data.read<int64_t>();
+          check_positions(positions, rows.rows());
+          float* out = make_output(op, op.input(1), appended(shape_of(op, 1), rows.row_size()));
+          gather_rows(out, rows, positions, std::ssize(positions), 0);
+        },
+};
+
+// (rows, positions, the gather's gradient) -> the gradient of the rows.
+constexpr OpDef kGatherGrad{
+    .name = "gather_grad",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .traits = kSumsBatch,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 2, gathered_type(op, 0, 1));
+          op.add_output(op.input(0));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          const Shape& shape = shape_of(op, 0);
+          const auto positions = ids_with_gradient(op, shape[1]);
+          check_positions(positions, shape[0]);
+          scatter_rows(make_zeros(op, {}, shape), shape[1], positions, read(op, 2));
+        },
+};
+
+constexpr std::array kOps{&kLookup, &kLookupGrad, &kGather, &kGatherGrad};
+
+}  // namespace
+
+Type gathered_type(const ShapeContext& op, int rows, int positions) {
+  const Shape& shape = float_input(op, rows).shape;
+  if (shape.rank() != 2 || shape.has_batch() || shape[1] < 0) {
+    fail("'{}' must be rows of a known width, with no batch axis", op.input_var(rows).name);
+  }
+  const Type& type = array_input(op, positions, DType::kInt64);
+  return {.kind = type.kind, .shape = appended(type.shape, shape[1])};
+}
+
+void check_positions(std::span<const int64_t> positions, int64_t rows) {
+  uint64_t highest = 0;  // of the positions plus one, among which a negative one is huge
+  vectorized([=, &highest] {
+    uint64_t most = 0;
+    for (const uint64_t position : positions) most = std::max(most, position + 1);
+    highest = most;
+  });
+  if (std::cmp_greater(highest, rows)) {
+    fail("the position {} is outside {} rows", static_cast<int64_t>(highest - 1), rows);
+  }
+}
+
+void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positions, int64_t group,
+                 int64_t gap) {
+  const float* from = rows.read<float>().data();
+  const int64_t width = rows.row_size();
+  vectorized([=] {
+    with_width(width, [=](auto size) {
+      float* next = to;
+      for (int64_t first = 0; first < std::ssize(positions); first += group) {
+        if (first > 0) next += gap;
+        for (const int64_t position : positions.subspan(first, group)) {
+          if (position >= 0) {
+            copy_row(next, from + (position * size), size);
+          } else {
+            zero_row(next, size);
+          }
+          next += size;
+        }
+      }
+    });
+  });
+}
+
+Family embedding_ops() { return kOps; }
+
+}  // namespace cleave::math

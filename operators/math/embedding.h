@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "operators/math/operands.h"
+
+// What gather shares with the fused ops that read rows.
+namespace cleave::math {
+
+// The type of the rows of one input at the ids or positions of another.
+Type gathered_type(const ShapeContext& op, int rows, int positions);
+
+// Throws unless each position is -1 or one of the rows.
+void check_positions(std::span<const int64_t> positions, int64_t rows);
+
+// to[i] = rows[positions[i]], or zeros for -1. After each `group` of rows, `gap` floats of `to` are
+// left alone.
+void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positions, int64_t group,
+                 int64_t gap);
+
+}  // namespace cleave::math

@@ -1,0 +1,232 @@
+#include "operators/math/product.h"
+
+#include <array>
+
+#include "operators/math/broadcast.h"
+#include "operators/math/families.h"
+
+namespace cleave::math {
+namespace {
+
+// An input with all axes but the last as rows.
+Matrix as_matrix(const KernelContext& op, int input) {
+  const Shape& shape = shape_of(op, input);
+  return {.data = read(op, input), .rows = leading_rows(shape), .columns = shape.back()};
+}
+
+void expect_inner_lengths(int64_t a, int64_t b) {
+  if (a != b) fail("the inner lengths differ: {} and {}", to_string(Shape{a}), to_string(Shape{b}));
+}
+
+const Type& vectors_input(const ShapeContext& op, int input) {
+  const Type& type = float_input(op, input);
+  if (type.shape.rank() == 0 || type.shape.back() < 0) {
+    fail("the last axis of '{}' must have a known length", op.input_var(input).name);
+  }
+  return type;
+}
+
+Attrs transposing(bool a, bool b) {
+  Attrs attrs;
+  if (a) attrs.set("transpose_a", true);
+  if (b) attrs.set("transpose_b", true);
+  return attrs;
+}
+
+// ([..., k], static [k, n]) {transpose_b?} -> [..., n]
+constexpr OpDef kMatmul{
+    .name = "matmul",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kMultilinear,
+    .infer = [](ShapeContext& op) { op.add_output(matmul_type(op)); },
+    .gradient =
+        [](GradBuilder& g) {
+          const bool transposed = g.attrs().flag("transpose_b");
+          g.add_grad(0, g.emit("matmul", {g.grad(), g.input(1)}, transposing(false, !transposed)));
+          g.add_grad(1, g.emit("outer_sum", transposed ? Names{g.grad(), g.input(0)}
+                                                       : Names{g.input(0), g.grad()}));
+        },
+    .kernel = [](KernelContext& op) { matmul(op, {}); },
+};
+
+// ([..., m], [..., n]) -> [m, n], the sum of the outer products of their rows.
+constexpr OpDef kOuterSum{
+    .name = "outer_sum",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kSumsBatch | kMultilinear,
+    .infer =
+        [](ShapeContext& op) {
+          const Type& a = vectors_input(op, 0);
+          const int64_t n = vectors_input(op, 1).shape.back();
+          expect_type(op, 1, with_shape(a, with_last(a.shape, n)));
+          op.add_output(dense({a.shape.back(), n}));
+        },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("matmul", {g.input(1), g.grad()}, transposing(false, true)));
+          g.add_grad(1, g.emit("matmul", {g.input(0), g.grad()}));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          const Matrix a = as_matrix(op, 0);
+          const Matrix b = as_matrix(op, 1);
+          expect_like(op, 1, op.input(0), with_last(shape_of(op, 0), b.columns));
+          multiply(a.transposed(), b, make_output(op, {}, {a.columns, b.columns}),
+                   op.scratch<Tensor>());
+        },
+};
+
+// Matrices in the last two axes of a shape.
+struct Stack {
+  Stack(const Shape& shape, bool transposed)
+      : leading(subshape(shape, 0, shape.rank() - 2)),
+        first(Matrix{.rows = shape[shape.rank() - 2], .columns = shape.back()}.transposed(
+            transposed)) {}
+
+  [[nodiscard]] Matrix at(const float* data, int64_t index) const {
+    Matrix matrix = first;
+    matrix.data = data + (index * first.rows * first.columns);
+    return matrix;
+  }
+
+  Shape leading;
+  Matrix first;
+};
+
+void infer_batch_matmul(ShapeContext& op) {
+  for (int i = 0; i < 2; ++i) {
+    const Shape& shape = float_input(op, i).shape;
+    if (is_ragged(op.input(i))) fail("lists must be pooled or padded first");
+    if (shape.rank() < 2 || !subshape(shape, shape.rank() - 2, shape.rank()).is_static()) {
+      fail("the last two axes of '{}' must have known lengths", op.input_var(i).name);
+    }
+  }
+  const Stack a(op.input(0).shape, op.attrs().flag("transpose_a"));
+  const Stack b(op.input(1).shape, op.attrs().flag("transpose_b"));
+  expect_inner_lengths(a.first.columns, b.first.rows);
+  const Shape leading = broadcast(a.leading, b.leading);
+  op.add_output(dense(appended(appended(leading, a.first.rows), b.first.columns)));
+}
+
+void batch_matmul_gradient(GradBuilder& g) {
+  const bool flip_a = g.attrs().flag("transpose_a");
+  const bool flip_b = g.attrs().flag("transpose_b");
+  const auto product = [&](const std::string& a, bool flip, const std::string& b, bool flop) {
+    return g.emit("batch_matmul", {a, b}, transposing(flip, flop));
+  };
+  const std::string da = flip_a ? product(g.input(1), flip_b, g.grad(), true)
+                                : product(g.grad(), false, g.input(1), !flip_b);
+  const std::string db = flip_b ? product(g.grad(), true, g.input(0), flip_a)
+                                : product(g.input(0), !flip_a, g.grad(), false);
+  g.add_grad(0, sum_to(g, da, g.type_of(g.input(0))));
+  g.add_grad(1, sum_to(g, db, g.type_of(g.input(1))));
+}
+
+void batch_matmul(KernelContext& op) {
+  const Stack a(shape_of(op, 0), op.attrs().flag("transpose_a"));
+  const Stack b(shape_of(op, 1), op.attrs().flag("transpose_b"));
+  const Shape leading = broadcast(a.leading, b.leading);
+  const float* left = read(op, 0);
+  const float* right = read(op, 1);
+  float* out = make_output(op, {}, appended(appended(leading, a.first.rows), b.first.columns));
+  auto& scratch = op.scratch<Tensor>();
+  const Walk walk(leading, broadcast_strides(a.leading, leading),
+                  broadcast_strides(b.leading, leading));
+  walk.for_each_run([&](int64_t at, int64_t in_a, int64_t in_b) {
+    for (int64_t i = 0; i < walk.run_length(); ++i) {
+      multiply(a.at(left, in_a + (i * walk.step_a())), b.at(right, in_b + (i * walk.step_b())),
+               out + ((at + i) * a.first.rows * b.first.columns), scratch);
+    }
+  });
+}
+
+// ([..., m, k], [..., k, n]) {transpose_a?, transpose_b?} -> [..., m, n], with broadcasting.
+constexpr OpDef kBatchMatmul{
+    .name = "batch_matmul",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kMultilinear,
+    .infer = infer_batch_matmul,
+    .gradient = batch_matmul_gradient,
+    .kernel = batch_matmul,
+};
+
+const Type& samples_input(const ShapeContext& op, int input) {
+  const Type& type = vectors_input(op, input);
+  expect_type(op, input, dense({kBatch, type.shape.back()}));
+  return type;
+}
+
+// ([batch, k], [batch, k]) -> [batch, ?]: each sample of the first with every one of the second.
+constexpr OpDef kPairwiseDot{
+    .name = "pairwise_dot",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kMixesSamples | kMultilinear,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 1, samples_input(op, 0));
+          op.add_output(dense({kBatch, kDynamic}));
+        },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("pairwise_dot_grad", {g.grad(), g.input(1)}));
+          g.add_grad(1,
+                     g.emit("pairwise_dot_grad", {g.grad(), g.input(0)}, transposing(true, false)));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          expect_shape(op, 1, shape_of(op, 0));
+          const Matrix a = as_matrix(op, 0);
+          multiply(a, as_matrix(op, 1).transposed(), make_output(op, {}, {a.rows, a.rows}),
+                   op.scratch<Tensor>());
+        },
+};
+
+// ([batch, ?], [batch, k]) {transpose_a?} -> their product.
+constexpr OpDef kPairwiseDotGrad{
+    .name = "pairwise_dot_grad",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kMixesSamples | kMultilinear,
+    .infer =
+        [](ShapeContext& op) {
+          std::ignore = op.attrs().flag("transpose_a");
+          expect_type(op, 0, dense({kBatch, kDynamic}));
+          op.add_output(samples_input(op, 1));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          const Matrix b = as_matrix(op, 1);
+          expect_shape(op, 0, {b.rows, b.rows});
+          multiply(as_matrix(op, 0).transposed(op.attrs().flag("transpose_a")), b,
+                   make_output(op, op.input(1)), op.scratch<Tensor>());
+        },
+};
+
+constexpr std::array kOps{&kMatmul, &kOuterSum, &kBatchMatmul, &kPairwiseDot, &kPairwiseDotGrad};
+
+}  // namespace
+
+Type matmul_type(const ShapeContext& op) {
+  const Type& a = vectors_input(op, 0);
+  const Shape& b = float_input(op, 1).shape;
+  if (b.rank() != 2 || !b.is_static()) {
+    fail("'{}' must be a matrix of known shape", op.input_var(1).name);
+  }
+  const bool transposed = op.attrs().flag("transpose_b");
+  expect_inner_lengths(a.shape.back(), b[transposed ? 1 : 0]);
+  return with_shape(a, with_last(a.shape, b[transposed ? 0 : 1]));
+}
+
+void matmul(KernelContext& op, const Epilogue& epilogue) {
+  const Matrix b = as_matrix(op, 1).transposed(op.attrs().flag("transpose_b"));
+  float* out = make_output(op, op.input(0), with_last(shape_of(op, 0), b.columns));
+  multiply(as_matrix(op, 0), b, out, op.scratch<Tensor>(), epilogue);
+}
+
+Family product_ops() { return kOps; }
+
+}  // namespace cleave::math

@@ -1,0 +1,134 @@
+#include <algorithm>
+#include <array>
+
+#include "operators/math/broadcast.h"
+#include "operators/math/families.h"
+#include "operators/math/operands.h"
+#include "operators/rows.h"
+#include "operators/simd.h"
+
+namespace cleave::math {
+namespace {
+
+// `first_axis` is the type's axis that the shape starts with.
+Shape reduced(const Shape& shape, const Ints& axes, bool keepdims, int first_axis = 0) {
+  Shape result;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (!std::ranges::binary_search(axes, axis + first_axis)) {
+      result.push_back(shape[axis]);
+    } else if (keepdims) {
+      result.push_back(1);
+    }
+  }
+  return result;
+}
+
+Type sum_type(const ShapeContext& op, int input) {
+  const Type& type = float_input(op, input);
+  const auto& axes = op.attrs().get<Ints>("axes");
+  int64_t previous = -1;
+  for (const int64_t axis : axes) {
+    if (axis < 0 || axis >= type.shape.rank()) fail("there is no axis {}", axis);
+    if (axis <= previous) fail("the axes must be distinct and in order");
+    if (is_ragged(type) && axis < 2) fail("lists must be pooled before axis {} is summed", axis);
+    previous = axis;
+  }
+  finite_attr(op, "scale", 1);
+  return with_shape(type, reduced(type.shape, axes, op.attrs().flag("keepdims")));
+}
+
+// A value beside its sum, which is operand `a` of the walk.
+struct Sum {
+  Sum(const Value& x, const Attrs& attrs)
+      : shape(shape_for(x, attrs, attrs.flag("keepdims"))),
+        walk(x.data.shape(), broadcast_strides(shape_for(x, attrs, true), x.data.shape()), {}),
+        scale(static_cast<float>(attrs.get_or("scale", 1.0))) {}
+
+  static Shape shape_for(const Value& x, const Attrs& attrs, bool keepdims) {
+    return reduced(x.data.shape(), attrs.get<Ints>("axes"), keepdims, -data_axis(x, 0));
+  }
+
+  Shape shape;
+  Walk walk;
+  float scale;
+};
+
+// In double, since a run may be a whole batch.
+float sum_of(const float* x, int64_t length) {
+  std::array<double, 4> sums{};
+  int64_t i = 0;
+  for (; i + 4 <= length; i += 4) {
+    for (int lane = 0; lane < 4; ++lane) sums[lane] += x[i + lane];
+  }
+  for (; i < length; ++i) sums[0] += x[i];
+  return static_cast<float>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+void reduce_sum(KernelContext& op) {
+  const Sum sum(op.input(0), op.attrs());
+  const float* x = read(op, 0);
+  float* out = make_zeros(op, op.input(0), sum.shape);
+  const int64_t size = sum.shape.elements();
+  vectorized([=, walk = sum.walk, scale = sum.scale] {
+    walk.for_each_run([&](int64_t at, int64_t in_sum, int64_t /*unused*/) {
+      if (walk.step_a() == 0) {
+        out[in_sum] += sum_of(x + at, walk.run_length());
+      } else {
+        add_row(out + in_sum, x + at, walk.run_length());
+      }
+    });
+    if (scale == 1) return;
+    for (int64_t i = 0; i < size; ++i) out[i] *= scale;
+  });
+}
+
+// (x) {axes, keepdims?, scale?} -> scale times the sum along the axes.
+constexpr OpDef kReduceSum{
+    .name = "reduce_sum",
+    .traits = kSumsBatch | kLinear,
+    .infer = [](ShapeContext& op) { op.add_output(sum_type(op, 0)); },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("reduce_sum_grad", {g.grad(), g.input(0)}, g.attrs()));
+        },
+    .kernel = reduce_sum,
+};
+
+void spread(KernelContext& op) {
+  const Sum sum(op.input(1), op.attrs());
+  expect_like(op, 0, op.input(1), sum.shape);
+  const float* dy = read(op, 0);
+  float* dx = make_output(op, op.input(1));
+  vectorized([=, walk = sum.walk, scale = sum.scale] {
+    walk.for_each_run([&](int64_t at, int64_t in_sum, int64_t /*unused*/) {
+      float* __restrict to = dx + at;
+      if (walk.step_a() == 0) {
+        std::fill_n(to, walk.run_length(), dy[in_sum] * scale);
+      } else {
+        for (int64_t i = 0; i < walk.run_length(); ++i) to[i] = dy[in_sum + i] * scale;
+      }
+    });
+  });
+}
+
+// (the sum's gradient, x) {as reduce_sum} -> that gradient, spread over the shape of x.
+constexpr OpDef kReduceSumGrad{
+    .name = "reduce_sum_grad",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kLinearInFirst,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 0, sum_type(op, 1));
+          op.add_output(op.input(1));
+        },
+    .kernel = spread,
+};
+
+constexpr std::array kOps{&kReduceSum, &kReduceSumGrad};
+
+}  // namespace
+
+Family reduction_ops() { return kOps; }
+
+}  // namespace cleave::math

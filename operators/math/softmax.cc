@@ -1,0 +1,174 @@
+// Ops over classes, which are the last axis.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "operators/math/families.h"
+#include "operators/math/operands.h"
+
+namespace cleave::math {
+namespace {
+
+const Type& classes_input(const ShapeContext& op, int input) {
+  const Type& type = float_input(op, input);
+  const int rank = type.shape.rank();
+  if (rank == 0 || type.shape.back() == kBatch || (is_ragged(type) && rank == 2)) {
+    fail("the last axis of '{}' cannot be the batch or a list", op.input_var(input).name);
+  }
+  return type;
+}
+
+Type per_row(const Type& type, DType dtype) {
+  return {type.kind, dtype, subshape(type.shape, 0, type.shape.rank() - 1)};
+}
+
+Shape per_row(const Shape& shape) { return subshape(shape, 0, shape.rank() - 1); }
+
+std::string row_sums(GradBuilder& g, const std::string& x) {
+  const Ints last{g.type_of(x).shape.rank() - 1};
+  return g.emit("reduce_sum", {x}, {{"axes", last}, {"keepdims", true}});
+}
+
+void softmax(KernelContext& op) {
+  const bool masked = op.inputs() == 2;
+  if (masked) expect_like(op, 1, op.input(0), shape_of(op, 0));
+  const int64_t size = op.input(0).data.size();
+  const int64_t classes = shape_of(op, 0).back();
+  const float* x = read(op, 0);
+  const float* mask = masked ? read(op, 1) : nullptr;
+  float* y = make_output(op, op.input(0));
+  const auto counts = [=](int64_t i) { return !masked || mask[i] != 0; };
+  for (int64_t first = 0, end = classes; first < size; first = end, end += classes) {
+    float highest = std::numeric_limits<float>::lowest();
+    for (int64_t i = first; i < end; ++i) {
+      if (counts(i)) highest = std::max(highest, x[i]);
+    }
+    double total = 0;
+    for (int64_t i = first; i < end; ++i) total += y[i] = counts(i) ? std::exp(x[i] - highest) : 0;
+    if (total == 0) continue;
+    for (int64_t i = first; i < end; ++i) y[i] /= static_cast<float>(total);
+  }
+}
+
+// (x, mask?) -> probabilities; 0 where the mask is 0, even if that is a whole row.
+constexpr OpDef kSoftmax{
+    .name = "softmax",
+    .max_inputs = 2,
+    .infer =
+        [](ShapeContext& op) {
+          if (op.inputs() == 2) expect_type(op, 1, op.input(0));
+          op.add_output(classes_input(op, 0));
+        },
+    .gradient =
+        [](GradBuilder& g) {
+          const std::string mean = row_sums(g, g.emit("multiply", {g.grad(), g.output()}));
+          g.add_grad(0, g.emit("multiply", {g.output(), g.emit("subtract", {g.grad(), mean})}));
+        },
+    .kernel = softmax,
+};
+
+void log_softmax(KernelContext& op) {
+  const int64_t size = op.input(0).data.size();
+  const int64_t classes = shape_of(op, 0).back();
+  const float* x = read(op, 0);
+  float* y = make_output(op, op.input(0));
+  for (int64_t first = 0, end = classes; first < size; first = end, end += classes) {
+    const float highest = *std::max_element(x + first, x + end);
+    double total = 0;
+    for (int64_t i = first; i < end; ++i) total += std::exp(x[i] - highest);
+    const auto log_total = static_cast<float>(std::log(total));
+    for (int64_t i = first; i < end; ++i) y[i] = (x[i] - highest) - log_total;
+  }
+}
+
+constexpr OpDef kLogSoftmax{
+    .name = "log_softmax",
+    .infer = [](ShapeContext& op) { op.add_output(classes_input(op, 0)); },
+    .gradient =
+        [](GradBuilder& g) {
+          const std::string shares =
+              g.emit("multiply", {g.emit("exp", {g.output()}), row_sums(g, g.grad())});
+          g.add_grad(0, g.emit("subtract", {g.grad(), shares}));
+        },
+    .kernel = log_softmax,
+};
+
+// Calls visit(row, position in input 0) for the class that input 1 gives each row.
+template <typename Visit>
+void for_each_picked(const KernelContext& op, Visit visit) {
+  const int64_t classes = shape_of(op, 0).back();
+  expect_like(op, 1, op.input(0), per_row(shape_of(op, 0)));
+  int64_t row = 0;
+  for (const int64_t label : op.input(1).data.read<int64_t>()) {
+    if (label < 0 || label >= classes) fail("the class {} is outside 0 to {}", label, classes - 1);
+    visit(row, (row * classes) + label);
+    ++row;
+  }
+}
+
+Type picked_type(const ShapeContext& op) {
+  expect_type(op, 1, per_row(classes_input(op, 0), DType::kInt64));
+  return per_row(op.input(0), DType::kFloat32);
+}
+
+// ([..., classes], int64[...]) -> [...], each row's element of that class.
+constexpr OpDef kPick{
+    .name = "pick",
+    .min_inputs = 2,
+    .max_inputs = 2,
+    .traits = kLinearInFirst,
+    .infer = [](ShapeContext& op) { op.add_output(picked_type(op)); },
+    .gradient =
+        [](GradBuilder& g) {
+          g.add_grad(0, g.emit("pick_grad", {g.input(0), g.input(1), g.grad()}));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          const float* x = read(op, 0);
+          float* out = make_output(op, op.input(1));
+          for_each_picked(op, [=](int64_t row, int64_t at) { out[row] = x[at]; });
+        },
+};
+
+constexpr OpDef kPickGrad{
+    .name = "pick_grad",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 2, picked_type(op));
+          op.add_output(op.input(0));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          expect_like(op, 2, op.input(1), shape_of(op, 1));
+          const float* dy = read(op, 2);
+          float* dx = make_zeros(op, op.input(0), shape_of(op, 0));
+          for_each_picked(op, [=](int64_t row, int64_t at) { dx[at] = dy[row]; });
+        },
+};
+
+// ([..., classes]) -> int64[...], the first of each row's highest.
+constexpr OpDef kArgmax{
+    .name = "argmax",
+    .infer = [](ShapeContext& op) { op.add_output(per_row(classes_input(op, 0), DType::kInt64)); },
+    .kernel =
+        [](KernelContext& op) {
+          const Shape shape = per_row(shape_of(op, 0));
+          const int64_t classes = shape_of(op, 0).back();
+          const float* x = read(op, 0);
+          auto* out = make_output<int64_t>(op, op.input(0), shape);
+          for (int64_t row = 0, rows = shape.elements(); row < rows; ++row, x += classes) {
+            out[row] = std::max_element(x, x + classes) - x;
+          }
+        },
+};
+
+constexpr std::array kOps{&kSoftmax, &kLogSoftmax, &kPick, &kPickGrad, &kArgmax};
+
+}  // namespace
+
+Family softmax_ops() { return kOps; }
+
+}  // namespace cleave::math
