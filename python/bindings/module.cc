@@ -9,6 +9,7 @@ namespace cleave::python {
 // One for each file of this folder. A class must be bound before a default argument uses it.
 void bind_program(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
+void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
 
 namespace {
@@ -52,6 +53,7 @@ NB_MODULE(_core, module) {
   python::bind_errors(module);
   python::bind_program(module);
   python::bind_checkpoint(module);
+  python::bind_nn(module);
   python::bind_optim(module);
   python::construct_through_init(module);
 }

@@ -6,6 +6,8 @@ from cleave._arguments import ArgumentError as ArgumentError
 # isort: split
 from cleave import _core
 from cleave import init as init
+from cleave import models as models
+from cleave import nn as nn
 from cleave import optim as optim
 from cleave._core import Checkpoint as Checkpoint
 from cleave._core import Error as Error

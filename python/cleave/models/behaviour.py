@@ -1,0 +1,95 @@
+"""Models of what a user does next: attention over a history, and retrieval."""
+
+from collections.abc import Sequence
+
+import cleave
+from cleave import nn, optim
+from cleave._core import Error, Program, Variable
+from cleave.models.features import Features, Inputs
+from cleave.models.layers import finish, hidden_layers, require_one_output
+
+
+def din(
+    features: Features,
+    *,
+    dim: int = 16,
+    hidden: Sequence[int] = (128, 64),
+    attention: Sequence[int] = (32,),
+    history: int = 50,
+    optimizer: optim.Optimizer | None = None,
+    seed: int = 0,
+) -> Program:
+    """Deep Interest Network: the last `history` items of a list, weighed by their fit to a target.
+
+    `features.targets` says which column each history belongs to.
+    """
+    if not features.targets:
+        raise Error("din needs a list that shares its ids with a categorical column, its target")
+    with Program(seed=seed) as program:
+        inputs = Inputs(features)
+        table = cleave.table("emb", dim)
+        columns = nn.lookup(table, inputs.ids)
+        parts = [columns]
+        for name, ids in inputs.lists.items():
+            if name not in features.targets:
+                parts.append(inputs.pooled(table, name))
+                continue
+            rows = nn.lookup(table, ids, weights=inputs.list_weights.get(name))
+            past, mask = nn.pad(rows, history, keep_last=True)
+            target = nn.take(columns, 1, [features.targets[name]] * history)
+            pairs = nn.concat([past, target, past - target, past * target], axis=2)
+            x = hidden_layers(pairs, attention, f"{name}.attention")
+            scores = nn.flatten(nn.linear(x, 1, bias=False, name=f"{name}.score"))
+            parts.append(nn.expand_dims(nn.softmax(scores, mask=mask), 1) @ past)
+        x = hidden_layers(inputs.with_dense(*parts), hidden)
+        output = nn.linear(x, features.outputs, name="out")
+        finish(output, features, optimizer or optim.Adagrad(0.01))
+    return program
+
+
+def two_tower(
+    features: Features,
+    *,
+    dim: int = 16,
+    hidden: Sequence[int] = (64,),
+    temperature: float = 0.1,
+    optimizer: optim.Optimizer | None = None,
+    seed: int = 0,
+) -> Program:
+    """Retrieval: unit vectors "query" and "item", whose dot product is the "prediction".
+
+    The last categorical column is the item, and all other columns describe the query. Each sample
+    is a match, and the other items of its trainer's batch are its negatives. In a binary task,
+    only the samples labelled 1 are matches.
+    """
+    require_one_output("two_tower", features)
+    if not features.categorical or features.fields + features.numeric < 2:
+        raise Error("two_tower needs a categorical column for the item, and one for the query")
+    if not temperature > 0:
+        raise Error(f"the temperature must be above 0, got {temperature}")
+
+    def tower(x: Variable, name: str) -> Variable:
+        x = nn.linear(hidden_layers(x, hidden, f"{name}.fc"), dim, name=f"{name}.out")
+        length = nn.sqrt(nn.sum(nn.square(x), axis=1, keepdims=True) + 1e-6)
+        return nn.divide(x, length, name=name)
+
+    with Program(seed=seed, batch_scope="trainer") as program:
+        inputs = Inputs(features)
+        table = cleave.table("emb", dim, init=cleave.init.normal(0, 0.1))
+        last = features.categorical - 1
+        parts = [nn.lookup(table, nn.slice(inputs.ids, 1, 0, last))] if last else []
+        parts += [inputs.pooled(table, name) for name in inputs.lists]
+        query = tower(inputs.with_dense(*parts), "query")
+        item = tower(nn.lookup(table, inputs.column(last)), "item")
+        nn.sum(query * item, axis=1, keepdims=True, name="prediction")
+
+        weight = cleave.input("weight", [None, 1]) if features.weighted else None
+        if features.task == "binary":
+            label = cleave.input("label", [None, 1])
+            weight = label if weight is None else label * weight
+        logits = nn.matmul(query, item, transpose_b=True) / temperature
+        own = nn.sample_index(query)
+        nn.accuracy(logits, own, weight=weight)
+        loss = nn.mean(nn.softmax_cross_entropy(logits, own), weight=weight, name="loss")
+        (optimizer or optim.Adagrad(0.05)).minimize(loss)
+    return program

@@ -1,0 +1,122 @@
+"""What a model is given: a description of the data, and the inputs declared from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import cleave
+from cleave import nn
+from cleave._core import Error, Variable
+
+TASKS = ("binary", "regression", "multiclass")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The columns of the data, and the inputs that carry them. An empty input is left out.
+
+    Attributes:
+        categorical: the width of the int64 input "ids".
+        numeric: the width of the input "dense".
+        lists: names of int64 inputs with a list of ids per sample.
+        weighted_lists: those of `lists` that come with a value per id, as "NAME.weights".
+        targets: for a list that is a history, the column of "ids" that it is a history of.
+        weighted: whether each sample has a "weight".
+        task: what "label" is: "binary" (0 or 1), "regression" or "multiclass" (int64).
+        classes: the number of classes of a multiclass task.
+    """
+
+    categorical: int = 0
+    numeric: int = 0
+    lists: Sequence[str] = ()
+    weighted_lists: Sequence[str] = ()
+    targets: Mapping[str, int] = field(default_factory=dict)
+    weighted: bool = False
+    task: str = "binary"
+    classes: int = 0
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS:
+            raise Error(f"the task must be one of {', '.join(TASKS)}, got {self.task!r}")
+        if self.task == "multiclass" and self.classes < 2:
+            raise Error(f"a multiclass task needs at least 2 classes, got {self.classes}")
+        if min(self.categorical, self.numeric) < 0:
+            raise Error("a number of columns cannot be negative")
+        if not (self.fields or self.numeric):
+            raise Error("there are no features: no categorical, numeric or list column")
+        for name in (*self.weighted_lists, *self.targets):
+            if name not in self.lists:
+                raise Error(f"{name!r} is not one of the lists")
+        for name, column in self.targets.items():
+            if not 0 <= column < self.categorical:
+                raise Error(f"the target of {name!r} is column {column}, which 'ids' lacks")
+
+    @property
+    def fields(self) -> int:
+        """How many columns are looked up in a table."""
+        return self.categorical + len(self.lists)
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model gives for each sample."""
+        return self.classes if self.task == "multiclass" else 1
+
+
+CRITEO = Features(categorical=26, numeric=13)
+
+
+class Inputs:
+    """Declares the inputs for some features in the current program."""
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+        self._ids = self._declare("ids", features.categorical, "int64")
+        self.dense = self._declare("dense", features.numeric, "float32")
+        self.lists = {name: cleave.input(name, [None, None], "int64") for name in features.lists}
+        self.list_weights = {
+            name: cleave.input(f"{name}.weights", [None, None]) for name in features.weighted_lists
+        }
+
+    @staticmethod
+    def _declare(name: str, width: int, dtype: str) -> Variable | None:
+        return cleave.input(name, [None, width], dtype) if width else None
+
+    @property
+    def ids(self) -> Variable:
+        """The categorical columns, [batch, categorical]."""
+        if self._ids is None:
+            raise Error("this model needs a categorical column")
+        return self._ids
+
+    def column(self, index: int) -> Variable:
+        """One categorical column, [batch]."""
+        return nn.reshape(nn.take(self.ids, 1, [index]), [None])
+
+    def pooled(self, table: Variable, name: str) -> Variable:
+        """One list as [batch, dim]: the weighted sum of its rows, or with no weights their mean."""
+        weights = self.list_weights.get(name)
+        pool = "mean" if weights is None else "sum"
+        return nn.lookup(table, self.lists[name], pool=pool, weights=weights)
+
+    def embed(self, table: Variable) -> Variable:
+        """A row for each categorical column and each list, [batch, fields, dim]."""
+        if not self.features.fields:
+            raise Error("this model needs a categorical or a list column")
+        parts = [nn.lookup(table, self.ids)] if self.features.categorical else []
+        parts += [nn.expand_dims(self.pooled(table, name), 1) for name in self.lists]
+        return join(parts, axis=1)
+
+    def with_dense(self, *parts: Variable) -> Variable:
+        """The parts, flattened, and then the numeric columns: [batch, width]."""
+        flat = [part if len(part.shape) == 2 else nn.flatten(part) for part in parts]
+        return join(flat if self.dense is None else [*flat, self.dense], axis=1)
+
+    def vector(self, dim: int) -> Variable:
+        """All features side by side, with rows from a new table "emb" if there are any ids."""
+        if not self.features.fields:
+            return self.with_dense()
+        return self.with_dense(self.embed(cleave.table("emb", dim)))
+
+
+def join(parts: Sequence[Variable], axis: int) -> Variable:
+    """Concatenates, unless there is only one part."""
+    return parts[0] if len(parts) == 1 else nn.concat(parts, axis=axis)

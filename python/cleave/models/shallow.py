@@ -1,0 +1,77 @@
+"""Linear models and factorisations."""
+
+from dataclasses import replace
+
+import cleave
+from cleave import nn, optim
+from cleave._core import Error, Program
+from cleave.models.features import CRITEO, Features, Inputs
+from cleave.models.layers import finish, linear_terms, require_one_output, second_order
+
+
+def linear_regression(
+    features: Features, *, optimizer: optim.Optimizer | None = None, seed: int = 0
+) -> Program:
+    """Least squares. The label is taken as a number, even if it is always 0 or 1."""
+    require_one_output("linear regression", features)
+    features = replace(features, task="regression")
+    with Program(seed=seed) as program:
+        finish(linear_terms(Inputs(features)), features, optimizer or optim.Adagrad(0.5))
+    return program
+
+
+def logistic_regression(
+    features: Features = CRITEO, *, optimizer: optim.Optimizer | None = None, seed: int = 0
+) -> Program:
+    """A linear classifier, of two classes or more."""
+    if features.task == "regression":
+        raise Error("logistic regression needs a label of classes; for numbers there is 'linear'")
+    with Program(seed=seed) as program:
+        finish(linear_terms(Inputs(features)), features, optimizer or optim.Adagrad(0.05))
+    return program
+
+
+def fm(
+    features: Features = CRITEO,
+    *,
+    dim: int = 16,
+    optimizer: optim.Optimizer | None = None,
+    seed: int = 0,
+) -> Program:
+    """A factorisation machine: a linear model, plus a dot product for each pair of ids."""
+    require_one_output("fm", features)
+    with Program(seed=seed) as program:
+        inputs = Inputs(features)
+        table = cleave.table("emb", dim)
+        output = second_order(inputs, table, inputs.embed(table)) + linear_terms(inputs)
+        finish(output, features, optimizer or optim.Adagrad(0.02))
+    return program
+
+
+def matrix_factorization(
+    features: Features, *, dim: int = 16, optimizer: optim.Optimizer | None = None, seed: int = 0
+) -> Program:
+    """The dot product of a user's row and an item's, plus a bias for each and a common one.
+
+    The two categorical columns are the user and the item. Numeric columns add a linear term.
+    """
+    require_one_output("matrix factorization", features)
+    if features.categorical != 2 or features.lists:
+        raise Error(
+            "matrix factorization needs two categorical columns, a user and an item, and no list; "
+            f"got {features.categorical} and {len(features.lists)} lists. 'fm' takes any number"
+        )
+    with Program(seed=seed) as program:
+        inputs = Inputs(features)
+        user, item = inputs.column(0), inputs.column(1)
+        users = nn.lookup(cleave.table("user", dim), user)
+        items = nn.lookup(cleave.table("item", dim), item)
+        output = nn.sum(users * items, axis=1, keepdims=True)
+        output += nn.lookup(cleave.table("user_bias", 1, init=0), user)
+        output += nn.lookup(cleave.table("item_bias", 1, init=0), item)
+        # The common bias has the furthest to go: to the mean rating.
+        output += cleave.parameter("bias", [1], rate_multiplier=20)
+        if inputs.dense is not None:
+            output += nn.linear(inputs.dense, 1, bias=False, init=0, name="linear")
+        finish(output, features, optimizer or optim.Adagrad(0.05))
+    return program
