@@ -115,7 +115,7 @@ def _relay(pipe: IO[bytes], handle: LineHandler) -> None:
     # If our own reader has gone, closing the pipe passes that on, as in a shell's pipeline.
     with (
         contextlib.suppress(BrokenPipeError),
-        io.TextIOWrapper(pipe, errors="replace", newline="") as lines,  # type: ignore[type-var]
+        io.TextIOWrapper(pipe, errors="replace", newline="") as lines,
     ):
         for line in lines:
             handle(line if line.endswith(("\n", "\r")) else line + "\n")

@@ -13,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text = cleave.status(args.address)
+    text = cleave.status(args.address)  # type: ignore[attr-defined, unused-ignore]
     print(json.dumps({"status": text}) if args.json else text.rstrip("\n"))
