@@ -1,16 +1,20 @@
 #include "transpiler/plan.h"
 
+#include <algorithm>
 #include <array>
 
 #include "framework/base/error.h"
 #include "framework/ir/prune.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/ir/verifier.h"
+#include "transpiler/inspect/plan_verifier.h"
 #include "transpiler/pserver/passes.h"
 #include "transpiler/trainer/passes.h"
 
 namespace cleave {
 namespace {
+
+constexpr int kMostPairsVerified = 64;
 
 constexpr std::array<NamedPass, 8> kTrainerPasses{{
     {"drop_updates", trainer_passes::drop_updates},
@@ -39,9 +43,27 @@ constexpr std::array<NamedPass, 6> kPserverPasses{{
 Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registry,
            const PassObserver& observer)
     : analysis_(std::make_shared<Analysis>(std::move(source), options, registry)) {
-  // What only a pass can find wrong, such as a name that is taken, is refused here too.
-  std::ignore = trainer_program(0, observer);
-  std::ignore = pserver_program(0, observer);
+  if (observer) {
+    std::ignore = trainer_program(0, observer);
+    std::ignore = pserver_program(0, observer);
+  }
+  if (options.trainers * options.pservers <= kMostPairsVerified) {
+    verify();
+    return;
+  }
+  // A small plan of the same program shows what only a pass can find wrong.
+  PlanOptions small = options;
+  small.trainers = std::min(options.trainers, 2);
+  small.pservers = std::min(options.pservers, 2);
+  std::ignore = Plan(this->source(), small, registry);
+}
+
+void Plan::verify() const {
+  std::vector<Program> trainers(options().trainers);
+  std::vector<Program> pservers(options().pservers);
+  for (int i = 0; i < options().trainers; ++i) trainers[i] = trainer_program(i);
+  for (int i = 0; i < options().pservers; ++i) pservers[i] = pserver_program(i);
+  verify_plan(source(), trainers, pservers);
 }
 
 Target Plan::target(const char* role, int number, int count) const {

@@ -32,6 +32,10 @@ class Plan {
   // One name for each trainer, and none in async mode.
   [[nodiscard]] Names pserver_side_table_grad_list(const std::string& table, int pserver) const;
 
+  // Makes every role's program, and throws unless they fit together: see verify_plan. The
+  // constructor has done that if trainers x pservers is at most 64.
+  void verify() const;
+
  private:
   [[nodiscard]] Target target(const char* role, int number, int count) const;
   [[nodiscard]] bool trains_table(const std::string& table) const;

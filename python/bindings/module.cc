@@ -11,6 +11,7 @@ void bind_program(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
+void bind_plan(nb::module_& module);
 
 namespace {
 
@@ -55,5 +56,6 @@ NB_MODULE(_core, module) {
   python::bind_checkpoint(module);
   python::bind_nn(module);
   python::bind_optim(module);
+  python::bind_plan(module);
   python::construct_through_init(module);
 }

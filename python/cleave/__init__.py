@@ -14,6 +14,9 @@ from cleave._core import Error as Error
 from cleave._core import NotFinite as NotFinite
 from cleave._core import Program as Program
 from cleave._core import Variable as Variable
+from cleave._core import verify_plan as verify_plan
+from cleave.plan import Plan as Plan
+from cleave.plan import transpile as transpile
 from cleave.program import input as input
 from cleave.program import parameter as parameter
 from cleave.program import table as table
