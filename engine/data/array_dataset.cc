@@ -1,0 +1,81 @@
+#include "engine/data/array_dataset.h"
+
+#include <algorithm>
+
+namespace cleave::data {
+namespace {
+
+Value gather(const Value& all, std::span<const int64_t> places) {
+  const bool ragged = all.kind == VarKind::kRagged;
+  const auto starts = ragged ? all.index.read<int64_t>() : std::span<const int64_t>();
+  const auto start_of = [&](int64_t place) { return ragged ? starts[place] : place; };
+  std::vector<int64_t> offsets{0};
+  for (const int64_t place : places) {
+    offsets.push_back(offsets.back() + start_of(place + 1) - start_of(place));
+  }
+  Tensor data(all.data.dtype(), all.data.shape().with_rows(offsets.back()));
+  const size_t row_bytes = data.row_size() * size_of(data.dtype());
+  const std::byte* from = all.data.bytes().data();
+  std::byte* to = data.writable_bytes().data();
+  for (const int64_t place : places) {
+    to = std::copy(from + (start_of(place) * row_bytes), from + (start_of(place + 1) * row_bytes),
+                   to);
+  }
+  if (!ragged) return data;
+  return Value::ragged(std::move(data), Tensor::of<int64_t>({std::ssize(offsets)}, offsets));
+}
+
+uint64_t hash_of(const Tensor& tensor, uint64_t seed) {
+  const std::span<const std::byte> bytes = tensor.bytes();
+  return hash_bytes({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, seed);
+}
+
+}  // namespace
+
+ArrayDataset::ArrayDataset(Feed samples, const Order& order)
+    : samples_(std::move(samples)), order_(order) {
+  order_.check();
+  if (samples_.empty()) fail("a dataset needs at least one array");
+  const auto& [first_name, first] = *samples_.begin();
+  count_ = first.samples();
+  for (const auto& [name, value] : samples_) {
+    if (value.data.shape().rank() == 0 || value.kind == VarKind::kSparseRows) {
+      fail("'{}' must have one entry per sample", name);
+    }
+    if (value.samples() != count_) {
+      fail("'{}' has {} samples, but '{}' has {}", name, value.samples(), first_name, count_);
+    }
+  }
+  start({});
+}
+
+void ArrayDataset::start(const Pass& pass) {
+  check(pass);
+  Random random(order_.seed, pass.epoch);
+  places_ = order_.places(count_, random);
+  std::erase_if(places_, [&](int64_t place) { return !order_.includes(0, place); });
+  world_size_ = pass.world_size;
+  next_batch_ = (std::min(pass.first_batch, count_) * pass.world_size) + pass.rank;
+}
+
+std::optional<Feed> ArrayDataset::next() {
+  const int64_t size = std::min(order_.batch_size, count_);
+  const int64_t first = next_batch_ * size;
+  if (first >= std::ssize(places_)) return std::nullopt;
+  next_batch_ += world_size_;
+  const auto places = std::span(places_).subspan(first, std::min(size, std::ssize(places_) - first));
+  Feed batch;
+  for (const auto& [name, value] : samples_) batch[name] = gather(value, places);
+  return batch;
+}
+
+std::string ArrayDataset::identity() const {
+  uint64_t hash = hash_bytes(order_.describe());
+  for (const auto& [name, value] : samples_) {
+    hash = hash_of(value.data, hash_bytes(name + to_string(value.data.shape()), hash));
+    if (value.kind == VarKind::kRagged) hash = hash_of(value.index, hash);
+  }
+  return fmt::format("{:016x}", hash);
+}
+
+}  // namespace cleave::data

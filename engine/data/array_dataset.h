@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/data/batch_source.h"
+#include "engine/data/order.h"
+
+namespace cleave::data {
+
+// Batches cut from one feed that holds every sample. A shuffle covers all of them.
+class ArrayDataset final : public BatchSource {
+ public:
+  ArrayDataset(Feed samples, const Order& order);
+
+  void start(const Pass& pass) override;
+  std::optional<Feed> next() override;
+  [[nodiscard]] std::string identity() const override;
+
+ private:
+  Feed samples_;
+  Order order_;
+  int64_t count_ = 0;
+  std::vector<int64_t> places_;
+  int64_t next_batch_ = 0;
+  int world_size_ = 1;
+};
+
+}  // namespace cleave::data

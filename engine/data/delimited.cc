@@ -1,0 +1,130 @@
+#include "engine/data/delimited.h"
+
+#include <algorithm>
+
+namespace cleave::data {
+namespace {
+
+constexpr size_t kNone = std::string_view::npos;
+
+// The quote that closes a cell whose content starts at `start`.
+size_t closing_quote(std::string_view text, size_t start) {
+  size_t quote = text.find('"', start);
+  while (quote != kNone && quote + 1 < text.size() && text[quote + 1] == '"') {
+    quote = text.find('"', quote + 2);
+  }
+  return quote;
+}
+
+std::string_view unescape(std::span<char> content) {
+  size_t size = 0;
+  for (size_t i = 0; i < content.size(); ++i) {
+    content[size++] = content[i];
+    if (content[i] == '"') ++i;
+  }
+  return {content.data(), size};
+}
+
+// An empty row of a table is a sample, with every value missing.
+class Table final : public Delimited {
+ public:
+  Table() : Delimited(',') {}
+  [[nodiscard]] bool is_blank(std::string_view /*text*/) const override { return false; }
+};
+
+}  // namespace
+
+void Delimited::split_quoted(std::string& text, Cells& cells) const {
+  const std::string_view all = text;
+  const auto skip_padding = [&](size_t i) {
+    while (i < all.size() && pads(all[i])) ++i;
+    return i;
+  };
+  cells.clear();
+  for (size_t start = 0; start <= all.size();) {
+    start = skip_padding(start);
+    if (separator_ == ' ' && start == all.size()) break;
+    const bool opens = start < all.size() && all[start] == '"';
+    const size_t quote = opens ? closing_quote(all, start + 1) : start;
+    if (quote == kNone) reject("the quote in field {} is never closed", cells.size() + 1);
+    size_t end = quote;
+    while (end < all.size() && !separates(all[end])) ++end;
+    // A cell such as "Alfie" (1966) is not a quoted one.
+    const bool quoted = opens && skip_padding(quote + 1) >= end;
+    cells.push_back(trim(quoted ? unescape(std::span(text).subspan(start + 1, quote - start - 1))
+                                : all.substr(start, end - start)));
+    start = end + 1;
+  }
+}
+
+void Delimited::split_any(std::string& text, Cells& cells) {
+  if (text.find('"') != kNone) {
+    split_quoted(text, cells);
+    return;
+  }
+  if (separator_ == ' ') {
+    split_words(text, cells);
+    return;
+  }
+  // Cells' lengths cannot be predicted, so the separators are found without a branch.
+  if (ends_.size() <= text.size()) ends_.resize(text.size() + 1);
+  const std::string_view all = text;
+  const char separator = separator_;
+  uint32_t* ends = ends_.data();
+  size_t count = 0;
+  for (uint32_t i = 0; i < all.size(); ++i) {
+    ends[count] = i;
+    count += static_cast<size_t>(all[i] == separator);
+  }
+  ends[count++] = all.size();
+  cells.resize(count);
+  for (size_t i = 0, start = 0; i < count; start = ends[i++] + 1) {
+    cells[i] = {all.data() + start, ends[i] - start};
+  }
+  if (all.find(' ') != kNone || (separator != '\t' && all.find('\t') != kNone)) {
+    for (std::string_view& cell : cells) cell = trim(cell);
+  }
+}
+
+void Delimited::split(std::string& text, Cells& cells) {
+  split_any(text, cells);
+  if (cells.size() < columns.size()) {
+    reject("expected {} fields, got {}: the line ends before column {} ({})", width, cells.size(),
+           cells.size() + 1, columns[cells.size()]);
+  }
+  const auto spare = std::span(cells).subspan(columns.size());
+  if (cells.size() > width || !std::ranges::all_of(spare, &std::string_view::empty)) {
+    reject("expected {} fields, got {}: field {} belongs to no column", columns.size(),
+           cells.size(), columns.size() + 1);
+  }
+}
+
+bool Delimited::ends_in_quotes(std::string_view line, bool inside) const {
+  if (line.find('"') == kNone) return inside;
+  for (size_t i = 0; i < line.size(); ++i) {
+    if (!inside) {
+      while (i < line.size() && pads(line[i])) ++i;
+      inside = i < line.size() && line[i] == '"';
+      i += static_cast<size_t>(inside);
+    }
+    if (inside) i = closing_quote(line, i);
+    if (i == kNone) return true;
+    inside = false;
+    while (i < line.size() && !separates(line[i])) ++i;
+  }
+  return false;
+}
+
+bool Delimited::is_blank(std::string_view text) const {
+  return std::ranges::all_of(text, [&](char c) { return separates(c) || pads(c) || c == '"'; });
+}
+
+std::unique_ptr<Layout> table_layout(Names columns) {
+  auto layout = std::make_unique<Table>();
+  layout->format = "parquet";
+  layout->width = columns.size();
+  layout->columns = std::move(columns);
+  return layout;
+}
+
+}  // namespace cleave::data

@@ -1,0 +1,335 @@
+// Finds the separator, the header and the columns' names from a file's first lines.
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "engine/data/delimited.h"
+
+namespace cleave::data {
+namespace {
+
+constexpr size_t kMostTitleRows = 20;
+
+struct Row {
+  Names cells;
+  int64_t line = 0;
+  int64_t last_line = 0;
+
+  [[nodiscard]] size_t filled() const { return cells.size() - std::ranges::count(cells, ""); }
+};
+
+// The first lines as they read with one separator.
+struct Reading {
+  char separator = ',';
+  std::vector<Row> rows;
+  size_t width = 0;  // the commonest number of cells
+  size_t rows_of_that_width = 0;
+
+  [[nodiscard]] bool plausible() const { return width > 1 && 2 * rows_of_that_width >= rows.size(); }
+};
+
+Reading read_with(char separator, Lines lines) {
+  Delimited splitter(separator);
+  Reading reading{.separator = separator};
+  std::map<size_t, size_t> counts;
+  Cells cells;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    Record record = lines[i];
+    bool open = splitter.ends_in_quotes(record.text, false);
+    while (open && ++i < lines.size()) {
+      record.text += '\n' + lines[i].text;
+      open = splitter.ends_in_quotes(lines[i].text, true);
+    }
+    if (open || splitter.is_blank(record.text)) continue;
+    splitter.split_any(record.text, cells);
+    reading.rows.push_back({{cells.begin(), cells.end()}, record.line, lines[i].line});
+    ++counts[cells.size()];
+  }
+  for (const auto [width, count] : counts) {
+    if (count < reading.rows_of_that_width) continue;
+    reading.width = width;
+    reading.rows_of_that_width = count;
+  }
+  return reading;
+}
+
+Reading find_separator(Lines lines) {
+  Reading best;
+  for (const char separator : {'\t', ';', ',', '|'}) {
+    Reading reading = read_with(separator, lines);
+    if (!reading.plausible()) continue;
+    if (separator == ',' && best.separator == ';' && best.width >= reading.width &&
+        best.rows_of_that_width == reading.rows_of_that_width && best.width <= 2) {
+      fail("both ';' and ',' could separate the columns; say which with --separator");
+    }
+    const bool as_regular = reading.rows_of_that_width == best.rows_of_that_width;
+    if (reading.rows_of_that_width > best.rows_of_that_width ||
+        (as_regular && best.separator == ';' && reading.width > best.width + 1)) {
+      best = std::move(reading);
+    }
+  }
+  if (best.plausible()) return best;
+  Reading spaced = read_with(' ', lines);
+  return spaced.plausible() ? spaced : read_with(',', lines);
+}
+
+bool is_number(std::string_view cell) { return parse_number(cell) || parse_number(cell, ','); }
+bool is_text(std::string_view cell) { return !is_missing(cell) && !is_number(cell); }
+
+bool is_hash(std::string_view cell) {
+  return cell.size() == 8 && cell.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+// Tells titles, the header and data apart.
+class Top {
+ public:
+  Top(const Reading& reading, const Expected& expected) : rows_(reading.rows) {
+    width_ = reading.width;
+    for (const Names* names : {&expected.names, &expected.columns}) {
+      for (const std::string& name : *names) {
+        if (is_text(name) && name != "last") known_.insert(column_key(name));
+      }
+    }
+    std::vector<int> lead(width_);
+    for (const Row& row : std::span(rows_).subspan(rows_.size() / 2)) {
+      for (size_t i = 0; i < width_ && row.cells.size() == width_; ++i) {
+        // A hash is all digits by chance.
+        const bool hash = is_hash(row.cells[i]) && row.cells[i].find('e') != std::string::npos;
+        lead[i] += is_text(row.cells[i]) || hash ? -3 : static_cast<int>(is_number(row.cells[i]));
+      }
+    }
+    for (size_t i = 0; i < width_; ++i) {
+      if (lead[i] > 0) numeric_.push_back(i);
+    }
+  }
+
+  // The header's row, if there is one. `certain` says that there is.
+  [[nodiscard]] std::optional<size_t> header(bool certain) const {
+    std::optional<size_t> by_look;
+    for (size_t i = 0; i < std::min(rows_.size(), kMostTitleRows); ++i) {
+      const Row& row = rows_[i];
+      if (!spans_the_table(row)) continue;
+      if (has_known_names(row)) return i;
+      const size_t words = words_among_numbers(row);
+      if (words == 0 && !numeric_.empty()) break;
+      if (!by_look && words > 0 && words == numbers_filled(row)) by_look = i;
+    }
+    if (by_look) return by_look;
+    const auto first = std::ranges::find_if(rows_, [&](auto& row) { return spans_the_table(row); });
+    if (first == rows_.end()) return certain ? std::optional<size_t>(0) : std::nullopt;
+    if (certain) return first - rows_.begin();
+    if (could_be_header(*first)) {
+      fail("line {} could be a header or data; say which with --header or --no-header", first->line);
+    }
+    return std::nullopt;
+  }
+
+  // With no header to go by, only a lone text is a title. Anything else may be a damaged sample.
+  [[nodiscard]] size_t first_sample() const {
+    size_t i = 0;
+    while (i + 1 < rows_.size() && width_ > 2 && rows_[i].filled() == 1 &&
+           is_text(rows_[i].cells[0]) &&
+           (rows_[i].cells.size() == 1 || words_among_numbers(rows_[i]) > 0)) {
+      ++i;
+    }
+    return i;
+  }
+
+ private:
+  // Titles and notes fill a cell or two, even where a spreadsheet has padded them.
+  [[nodiscard]] bool spans_the_table(const Row& row) const {
+    return row.cells.size() + 1 >= width_ && row.filled() >= std::min<size_t>(width_, 3) &&
+           (row.cells.size() >= width_ || 2 * row.filled() > width_);
+  }
+
+  [[nodiscard]] bool has_known_names(const Row& row) const {
+    const size_t count = std::ranges::count_if(
+        row.cells, [&](const std::string& cell) { return known_.contains(column_key(cell)); });
+    // A column named "click" may also hold that word.
+    return count > 0 && 2 * count >= std::min(known_.size(), row.cells.size()) && !recurs(row);
+  }
+
+  [[nodiscard]] bool recurs(const Row& row) const {
+    return std::ranges::any_of(rows_, [&](const Row& other) {
+      if (other.line <= row.line || other.cells == row.cells) return false;
+      for (size_t i = 0; i < std::min(row.cells.size(), other.cells.size()); ++i) {
+        if (is_text(row.cells[i]) && row.cells[i] == other.cells[i] &&
+            words_among_numbers(row) == 0) {
+          return true;
+        }
+      }
+      return false;
+    });
+  }
+
+  [[nodiscard]] size_t words_among_numbers(const Row& row) const {
+    return std::ranges::count_if(
+        numeric_, [&](size_t i) { return i < row.cells.size() && is_text(row.cells[i]); });
+  }
+
+  [[nodiscard]] size_t numbers_filled(const Row& row) const {
+    return std::ranges::count_if(
+        numeric_, [&](size_t i) { return i < row.cells.size() && !is_missing(row.cells[i]); });
+  }
+
+  [[nodiscard]] bool could_be_header(const Row& row) const {
+    if (numeric_.empty()) return !recurs(row) && row.filled() == row.cells.size();
+    // This is how pandas heads columns that have no names.
+    bool counts_up = row.cells.size() >= 3;
+    for (size_t i = 0; i < row.cells.size(); ++i) counts_up &= row.cells[i] == std::to_string(i);
+    return counts_up || words_among_numbers(row) > 1;
+  }
+
+  std::span<const Row> rows_;
+  size_t width_;
+  std::set<std::string> known_;
+  std::vector<size_t> numeric_;
+};
+
+// Whether a column is empty from top to bottom.
+bool is_empty(std::span<const Row> rows, size_t column) {
+  return std::ranges::all_of(
+      rows, [&](const Row& row) { return column >= row.cells.size() || row.cells[column].empty(); });
+}
+
+Names numbered(size_t count) {
+  Names names;
+  for (size_t i = 1; i <= count; ++i) names.push_back(std::to_string(i));
+  return names;
+}
+
+bool has_criteo_features(const Names& columns) {
+  std::set<std::string> keys;
+  for (const std::string& column : columns) keys.insert(column_key(column));
+  return columns.size() <= criteo_columns().size() + 1 &&
+         std::ranges::all_of(std::span(criteo_columns()).subspan(1),
+                             [&](auto& name) { return keys.contains(column_key(name)); });
+}
+
+bool looks_like_criteo(std::span<const Row> rows, size_t width, const Expected& expected) {
+  if (width != criteo_columns().size()) return false;
+  const auto is_criteo_name = [](auto& name) {
+    return find_column(criteo_columns(), name).value_or(0) > 0;
+  };
+  if (std::ranges::any_of(expected.names, is_criteo_name)) return true;
+  const size_t fitting = std::ranges::count_if(rows, [&](const Row& row) {
+    if (row.cells.size() != width) return false;
+    const auto hashes = std::span(row.cells).last(kCriteoCategories);
+    return std::ranges::any_of(hashes, is_hash) &&
+           std::ranges::all_of(hashes, [](auto& cell) { return cell.empty() || is_hash(cell); }) &&
+           std::ranges::none_of(std::span(row.cells).first(1 + kCriteoCounts), is_text);
+  });
+  return 2 * fitting > rows.size();
+}
+
+// The names that fit this many fields: all of them, or all but the label.
+std::optional<Names> fit(Names names, std::string_view label, size_t width, bool last_is_empty) {
+  if (names.size() == width || (names.size() + 1 == width && last_is_empty)) return names;
+  const std::optional<int> place = label.empty() ? std::nullopt : find_column(names, label);
+  if (!place || names.size() != width + 1) return std::nullopt;
+  names.erase(names.begin() + *place);
+  return names;
+}
+
+Names header_names(Names cells, std::span<const Row> samples, size_t width) {
+  while (!cells.empty() && cells.back().empty() && is_empty(samples, cells.size() - 1)) {
+    cells.pop_back();
+  }
+  if (cells.size() < width && !is_empty(samples, cells.size()) && samples.size() > 1) {
+    fail("the header has {} fields and the lines below it have {}; name the columns with --columns",
+         cells.size(), width);
+  }
+  if (!cells.empty() && cells[0].starts_with('#') && cells[0].size() > 1) {
+    cells[0] = trim(cells[0].substr(1));  // as NumPy writes a header
+  }
+  for (size_t i = 0; i < cells.size(); ++i) {
+    if (cells[i].empty()) cells[i] = fmt::format("unnamed {}", i + 1);
+  }
+  return cells;
+}
+
+Names column_names(const Row* header, std::span<const Row> samples, size_t width,
+                   const ReadOptions& options, const Expected& expected) {
+  const bool last_is_empty = is_empty(samples, width - 1);
+  if (!options.columns.empty()) {
+    if (auto names = fit(options.columns, expected.label, width, last_is_empty)) return *names;
+    fail("--columns has {} names, and the lines have {} fields", options.columns.size(), width);
+  }
+  const bool by_place = expected.columns == numbered(expected.columns.size());
+  if (header != nullptr && (expected.columns.empty() || !by_place)) {
+    return header_names(header->cells, samples, width);
+  }
+  if (options.format == "criteo" ||
+      (expected.columns.empty() && looks_like_criteo(samples, width, expected))) {
+    if (auto names = fit(criteo_columns(), "label", width, last_is_empty)) return *names;
+    fail("line {}: expected Criteo's 40 fields (label, I1 to I13, C1 to C26), got {}",
+         samples.empty() ? 1 : samples[0].line, width);
+  }
+  if (expected.columns.empty()) return numbered(width);
+  if (auto names = fit(expected.columns, expected.label, width, last_is_empty)) return *names;
+  fail("expected {} fields ({}), got {}; name this file's columns with --columns",
+       expected.columns.size(), listed(expected.columns), width);
+}
+
+// Where semicolons separate, 2,5 is how much of the world writes 2.5. But 1,234 could be either.
+char find_decimal(std::span<const Row> rows) {
+  bool comma = false;
+  for (const Row& row : rows) {
+    for (const std::string& cell : row.cells) {
+      if (cell.find('.') != std::string::npos && parse_number(cell)) return '.';
+      const size_t mark = cell.find(',');
+      comma |= mark != std::string::npos && cell.size() - mark != 4 && parse_number(cell, ',');
+    }
+  }
+  return comma ? ',' : '.';
+}
+
+}  // namespace
+
+const Names& criteo_columns() {
+  static const Names columns = [] {
+    Names names{"label"};
+    for (int i = 1; i <= kCriteoCounts; ++i) names.push_back(fmt::format("I{}", i));
+    for (int i = 1; i <= kCriteoCategories; ++i) names.push_back(fmt::format("C{}", i));
+    return names;
+  }();
+  return columns;
+}
+
+std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options,
+                                         const Expected& expected) {
+  std::string separator = options.separator;
+  if (lines.size() > 1 && lines[0].text.size() == 5 && lines[0].text.starts_with("sep=")) {
+    if (separator.empty()) separator = lines[0].text.back();  // Excel's convention
+    lines = lines.subspan(1);
+  }
+  const Reading reading = separator.empty() ? find_separator(lines) : read_with(separator[0], lines);
+  auto layout = std::make_unique<Delimited>(reading.separator);
+  layout->first_line = lines[0].line;
+  if (reading.rows.empty()) return layout;
+
+  Expected known = expected;
+  const Names& given = options.format == "criteo" ? criteo_columns() : options.columns;
+  known.names.insert(known.names.end(), given.begin(), given.end());
+  const Top top(reading, known);
+  const std::optional<size_t> header =
+      options.header == false ? std::nullopt : top.header(options.header.has_value());
+  const auto samples = std::span(reading.rows).subspan(header ? *header + 1 : top.first_sample());
+  layout->first_line = header ? reading.rows[*header].last_line + 1 : samples[0].line;
+  layout->columns = column_names(header ? &reading.rows[*header] : nullptr, samples, reading.width,
+                                 options, expected);
+  layout->width = std::max(reading.width, layout->columns.size());
+  layout->format = has_criteo_features(layout->columns) ? "criteo" : "csv";
+  if (options.format == "criteo" && layout->format != "criteo") {
+    fail("expected Criteo's columns (label, I1 to I13, C1 to C26), got {}", listed(layout->columns));
+  }
+  if (!options.decimal.empty()) {
+    layout->decimal = options.decimal[0];
+  } else if (reading.separator == ';') {
+    layout->decimal = find_decimal(samples);
+  }
+  return layout;
+}
+
+}  // namespace cleave::data

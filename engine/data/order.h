@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "engine/data/batch_source.h"
+#include "framework/base/error.h"
+#include "framework/base/hash.h"
+
+namespace cleave::data {
+
+// SplitMix64. Saved positions depend on the order of samples, so it is not left to the standard
+// library, whose shuffles and distributions differ between versions.
+class Random {
+ public:
+  Random(uint64_t seed, uint64_t stream) : state_(mix_bits(mix_bits(seed) + stream)) {}
+
+  uint64_t bits() { return mix_bits(state_ += 0x9E3779B97F4A7C15ULL); }
+  uint64_t below(uint64_t bound) { return bits() % bound; }
+  double uniform() { return static_cast<double>(bits() >> 11U) * 0x1p-53; }
+
+ private:
+  uint64_t state_;
+};
+
+enum class Split : uint8_t { kAll, kTrain, kTest };
+
+// Which samples a pass holds, in which order, and who gets them.
+//
+// The samples are put in order and cut into batches, and batch b goes to trainer b % trainers. So
+// the batches of one step, joined, are the same samples for any number of trainers.
+struct Order {
+  int64_t batch_size = 256;
+  // Samples that are held and drawn from at random; 0 for none. The files are shuffled too.
+  int64_t shuffle_buffer = 0;
+  uint64_t seed = 0;
+  Split split = Split::kAll;
+  double test_fraction = 0;
+  // Deals out whole files instead of batches, so that no trainer reads what it does not use.
+  bool shard_files = false;
+
+  void check() const {
+    if (batch_size < 1) fail("batch_size must be at least 1, got {}", batch_size);
+    if (shuffle_buffer < 0) fail("shuffle must not be negative, got {}", shuffle_buffer);
+    if (split != Split::kAll && !(test_fraction > 0 && test_fraction < 1)) {
+      fail("test_fraction must be between 0 and 1, got {}", test_fraction);
+    }
+  }
+
+  // The split goes by a sample's place alone, so it is the same for every seed.
+  [[nodiscard]] bool includes(uint64_t source, uint64_t sample) const {
+    return split == Split::kAll ||
+           (Random(source, sample).uniform() < test_fraction) == (split == Split::kTest);
+  }
+
+  [[nodiscard]] double share() const {
+    return split == Split::kAll ? 1 : split == Split::kTest ? test_fraction : 1 - test_fraction;
+  }
+
+  // 0 to count - 1, shuffled if asked.
+  [[nodiscard]] std::vector<int64_t> places(int64_t count, Random& random) const {
+    std::vector<int64_t> places(count);
+    std::iota(places.begin(), places.end(), 0);
+    for (int64_t i = count; i > 1 && shuffle_buffer > 0; --i) {
+      std::swap(places[i - 1], places[random.below(i)]);
+    }
+    return places;
+  }
+
+  [[nodiscard]] std::string describe() const {
+    return fmt::format("{} {} {} {} {}", batch_size, shuffle_buffer, shuffle_buffer > 0 ? seed : 0,
+                       split == Split::kTest ? -share() : share(), shard_files);
+  }
+};
+
+inline void check(const Pass& pass) {
+  if (pass.rank < 0 || pass.rank >= pass.world_size || pass.first_batch < 0) {
+    fail("there is no batch {} for trainer {} of {}", pass.first_batch, pass.rank, pass.world_size);
+  }
+}
+
+}  // namespace cleave::data

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "framework/ir/attrs.h"
+
+namespace cleave::data {
+
+// How files are laid out. What is left empty is found from each file's name and first lines; where
+// those are ambiguous, the error names the option to set.
+struct ReadOptions {
+  std::string format;     // csv, tsv, criteo, libsvm, libffm, slot or parquet
+  std::string separator;  // one character; " " stands for any run of spaces and tabs
+  std::optional<bool> header;
+  Names columns;               // the columns' names, in place of a header's
+  std::string decimal;         // "." or ","
+  std::string list_separator;  // between the entries of a list in one cell
+  std::string slot_order;      // "slot:value" or "value:slot"
+  std::string encoding;        // UTF-8 if empty
+  int64_t skip_rows = 0;       // lines at the top of each file that are not read
+  bool skip_bad_lines = false;
+};
+
+}  // namespace cleave::data
