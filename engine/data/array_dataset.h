@@ -19,6 +19,9 @@ class ArrayDataset final : public BatchSource {
   std::optional<Feed> next() override;
   [[nodiscard]] std::string identity() const override;
 
+  // Samples in a pass over all trainers.
+  [[nodiscard]] int64_t rows() const { return std::ssize(places_); }
+
  private:
   Feed samples_;
   Order order_;

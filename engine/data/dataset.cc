@@ -1,5 +1,7 @@
 #include "engine/data/dataset.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <condition_variable>
@@ -8,6 +10,7 @@
 #include <mutex>
 #include <stop_token>
 #include <thread>
+#include <tuple>
 
 #include "engine/data/batch_builder.h"
 #include "engine/data/record_reader.h"
@@ -167,7 +170,11 @@ class Dataset::ReadAhead {
   explicit ReadAhead(Reader& reader)
       : thread_([this, &reader](const std::stop_token& stop) { run(reader, stop); }) {}
 
+  // A child of fork() has a copy of this object, but not its thread.
+  [[nodiscard]] bool inherited() const { return process_ != getpid(); }
+
   std::optional<Batch> next() {
+    if (inherited()) fail("a pass over a dataset cannot go on in a forked process; start it there");
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !ready_.empty() || ended_; });
     if (ready_.empty()) {
@@ -199,6 +206,7 @@ class Dataset::ReadAhead {
     changed_.notify_all();
   }
 
+  pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Batch> ready_;
@@ -217,11 +225,21 @@ Dataset::Dataset(Sources sources, Schema schema, std::vector<Input> inputs, cons
   Reader(*this, {}).open_next();
 }
 
-Dataset::~Dataset() = default;
+Dataset::~Dataset() { end_pass(); }
+
+void Dataset::end_pass() {
+  if (ahead_ && ahead_->inherited()) {
+    // Its locks may be held by a thread that will never run here.
+    std::ignore = ahead_.release();
+    std::ignore = reader_.release();
+  }
+  ahead_.reset();
+  reader_.reset();
+}
 
 void Dataset::start(const Pass& pass) {
   check(pass);
-  ahead_.reset();
+  end_pass();
   skipped_ = 0;
   reader_ = std::make_unique<Reader>(*this, pass);
   if (std::ranges::none_of(sources_, &Source::is_table)) {

@@ -40,6 +40,8 @@ class Dataset final : public BatchSource {
   class Reader;
   class ReadAhead;
 
+  void end_pass();
+
   Sources sources_;
   Schema schema_;
   std::vector<Input> inputs_;

@@ -97,6 +97,12 @@ ReadOptions read_options_of(const Json& json) {
 
 std::string_view to_string(Task task) { return kTaskNames[static_cast<size_t>(task)]; }
 
+void Schema::read_with(const ReadOptions& options) {
+  read = options;
+  if (options.list_separator.empty()) return;
+  for (Column& column : columns) column.list_separator = options.list_separator[0];
+}
+
 Names Schema::names() const {
   Names names;
   for (const Column& column : columns) names.push_back(column.name);
@@ -210,6 +216,11 @@ std::vector<Input> fit_to(const Program& program, const std::vector<Input>& inpu
     }
     input.type = wanted;
     fitted.push_back(std::move(input));
+  }
+  if (fitted.empty() && !inputs.empty()) {
+    Names names;
+    for (const Input& input : inputs) names.push_back(input.name);
+    fail("the program has none of the inputs that the data fills: {}", listed(names));
   }
   return fitted;
 }

@@ -57,6 +57,9 @@ struct Schema {
   Names classes;  // a label becomes its place here
   ReadOptions read;
 
+  // For files that are laid out differently from the first.
+  void read_with(const ReadOptions& options);
+
   [[nodiscard]] Names names() const;
   [[nodiscard]] std::vector<Column> with_role(ColumnRole role) const;
   // "ids", "dense", one named after each list and, if labelled, "label" and "weight".

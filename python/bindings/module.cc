@@ -12,6 +12,7 @@ void bind_checkpoint(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_data(nb::module_& module);
 
 namespace {
 
@@ -57,5 +58,6 @@ NB_MODULE(_core, module) {
   python::bind_nn(module);
   python::bind_optim(module);
   python::bind_plan(module);
+  python::bind_data(module);
   python::construct_through_init(module);
 }

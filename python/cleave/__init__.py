@@ -15,6 +15,11 @@ from cleave._core import NotFinite as NotFinite
 from cleave._core import Program as Program
 from cleave._core import Variable as Variable
 from cleave._core import verify_plan as verify_plan
+from cleave.data import Dataset as Dataset
+from cleave.data import Schema as Schema
+from cleave.data import dataset as dataset
+from cleave.data import hash as hash
+from cleave.data import write_click_logs as write_click_logs
 from cleave.plan import Plan as Plan
 from cleave.plan import transpile as transpile
 from cleave.program import input as input

@@ -1,0 +1,105 @@
+"""What the columns of some data mean."""
+
+import json
+from typing import Any, Unpack
+
+from cleave import _core
+from cleave.data import _options
+from cleave.data._sources import Data, sources_of
+from cleave.data.batches import Dataset
+
+
+class Schema:
+    """The role of each column and its scaling, so that new files are read as the first were.
+
+    Its datasets fill the inputs "ids", "dense", "label" and "weight", and one named after each
+    list. `str(schema)` says what was decided.
+
+    Attributes:
+        label: the label's column.
+        weight: the column of the samples' weights, or None.
+        categorical: the columns of "ids".
+        numeric: the columns of "dense"; one with several numbers counts once for each.
+        lists: the columns that are lists of categories.
+        weighted_lists: those of `lists` that have a number for each entry, in "NAME.weights".
+        targets: for a list that shares its ids with a categorical column, that column's place.
+        task: "binary", "multiclass" or "regression".
+        classes: the label's values; a label is fed as its place here.
+    """
+
+    def __init__(self, compiled: _core.Schema) -> None:
+        self._compiled = compiled
+        saved = json.loads(compiled.to_json())
+
+        def having(role: str) -> dict[str, Any]:
+            return {each["name"]: each for each in saved["columns"] if each["role"] == role}
+
+        self.label: str | None = next(iter(having("label")), None)
+        self.weight: str | None = next(iter(having("weight")), None)
+        self.categorical = tuple(having("categorical"))
+        self.numeric = tuple(
+            name if column["width"] == 1 else f"{name}[{i}]"
+            for name, column in having("numeric").items()
+            for i in range(column["width"])
+        )
+        self.lists = tuple(having("list"))
+        self.weighted_lists = tuple(
+            name for name in self.lists if f"{name}.weights" in having("number list")
+        )
+        hashed_as = [column["hashed_as"] for column in having("categorical").values()]
+        self.targets = {
+            name: hashed_as.index(column["hashed_as"])
+            for name, column in having("list").items()
+            if column["hashed_as"] and column["hashed_as"] in hashed_as
+        }
+        self.task: str = saved["task"]
+        self.classes: tuple[str, ...] = tuple(saved["classes"])
+
+    @staticmethod
+    def infer(paths: Data, **options: Unpack[_options.InferOptions]) -> "Schema":
+        """Looks at the start of the data, and decides what the options leave open."""
+        _options.check_names(options, _options.InferOptions)
+        roles = _options.fill(_core.Roles(), options)
+        read = _options.fill(_core.ReadOptions(), options)
+        return Schema(_core.infer_schema(sources_of(paths), roles, read))
+
+    def dataset(
+        self,
+        paths: Data,
+        *,
+        labelled: bool = True,
+        keep: _options.Columns = (),
+        **options: Unpack[_options.BatchOptions],
+    ) -> Dataset:
+        """Batches of this or other data with these columns, in any order and format.
+
+        Args:
+            paths: files, folders or globs; a pandas frame, an Arrow table or an array.
+            labelled: if false, the label and the weight are not read, and need not be there.
+            keep: columns whose cells each feed also has, under "keep", as one list of str each.
+            options: `batch_size`, `shuffle`, `seed`, and the others of docs/data.md.
+        """
+        _options.check_names(options, _options.BatchOptions)
+        sources = sources_of(paths)
+        order = _options.order_of(options)
+        read = _options.fill(self._compiled.read_options(), options)
+        kept = {f"keep {i}": column for i, column in enumerate(_options.names(keep, "keep"))}
+        return Dataset(
+            lambda program: _core.schema_dataset(
+                sources, self._compiled, read, order, labelled, kept, program
+            ),
+            list(kept),
+        )
+
+    def to_json(self) -> str:
+        return self._compiled.to_json()
+
+    @staticmethod
+    def from_json(text: str) -> "Schema":
+        return Schema(_core.Schema.from_json(text))
+
+    def __str__(self) -> str:
+        return self._compiled.describe()
+
+    def __repr__(self) -> str:
+        return f"<cleave.Schema with the label {self.label!r} ({self.task})>"

@@ -1,0 +1,162 @@
+"""Each format gives the values that it holds."""
+
+import gzip
+import math
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xxhash
+from sklearn.datasets import dump_svmlight_file
+from sklearn.metrics import roc_auc_score
+
+import cleave
+from support.feeds import inferred, joined
+
+FRAME = pd.DataFrame(
+    {
+        "click": [1, 0, 0, 1],
+        "site": ["a.com", 'say "hi", twice', None, "naïve\nsite"],
+        "user_id": pd.array([7, None, 7, 260], "Int64"),
+        "price": [0.5, -2.25, None, 1e6],
+    }
+)
+SAMPLES = {
+    "ids": [
+        [cleave.hash(site, "site"), cleave.hash(user, "user_id")]
+        for site, user in [("a.com", 7), ('say "hi", twice', ""), ("", 7), ("naïve\nsite", 260)]
+    ],
+    "dense": [[0.5], [-2.25], [0], [1e6]],
+    "label": [[1], [0], [0], [1]],
+}
+CSV = FRAME.to_csv(index=False).encode()
+
+
+def signed(number):
+    return number - (number >> 63 << 64)
+
+
+def test_the_hash_is_the_documented_one():
+    seed = xxhash.xxh3_64_intdigest("userid")
+    assert cleave.hash("Zoë", "User_ID") == signed(xxhash.xxh3_64_intdigest("Zoë", seed))
+    assert cleave.hash("x", "a") != cleave.hash("x", "b")
+    assert len({cleave.hash(same) for same in [260, 260.0, "260", " 260.00", "2.6e+02"]}) == 1
+    assert len({cleave.hash(other) for other in ["1e2", "100", "0100", "a", "A"]}) == 5
+    assert cleave.hash([[None, 1]], "c").tolist() == [[cleave.hash("", "c"), cleave.hash("1", "c")]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.tsv", FRAME.to_csv(index=False, sep="\t")),
+        ("a.csv.gz", gzip.compress(CSV)),
+        ("two-members.gz", gzip.compress(CSV[:30]) + gzip.compress(CSV[30:])),
+        ("a.csv.zst", pa.compress(CSV, "zstd", asbytes=True)),
+        ("with-index.csv", FRAME.to_csv()),
+        ("floats.csv", FRAME.astype({"user_id": float, "click": float}).to_csv(index=False)),
+        ("a.parquet", FRAME.to_parquet()),
+        ("with-index.parquet", FRAME.set_axis([9, 3, 5, 4]).to_parquet()),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_files(save, name, content):
+    assert inferred(save(name, content)) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        FRAME,
+        FRAME.astype({"site": "category", "user_id": float, "click": bool, "price": "float32"}),
+        pa.Table.from_pandas(FRAME),
+        {name: FRAME[name].to_numpy(object, na_value=None) for name in FRAME},
+    ],
+)
+def test_tables_in_memory(table):
+    assert inferred(table) == SAMPLES
+
+
+def test_a_matrix_has_numbered_columns():
+    matrix = np.random.default_rng(0).normal(size=(5000, 3)).astype(np.float32)
+    samples = inferred(matrix, label="last")
+    np.testing.assert_array_equal(np.hstack([samples["dense"], samples["label"]]), matrix)
+
+
+def test_arrow_lists_are_lists_or_vectors(tmp_path):
+    columns = {"label": [1, 0, 1], "seen": [["a b", "c"], [], ["c"]], "at": [[0.5, 1]] * 2 + [None]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=2)
+    samples = inferred(tmp_path / "a.parquet")
+    assert samples["seen"] == [cleave.hash(each, "seen").tolist() for each in columns["seen"]]
+    assert samples["dense"] == [[0.5, 1], [0.5, 1], [0, 0]]
+
+
+def test_libsvm_as_scikit_learn_writes_it(tmp_path):
+    path = str(tmp_path / "train.txt")
+    dump_svmlight_file(np.array([[0, 1.5, 2], [0, 0, 0], [3, 0, 0]]), [1, -1, 1], path, comment="hi")
+    assert inferred(path, ids="features") == {
+        "label": [[1], [0], [1]],
+        "features": [[1, 2], [], [0]],
+        "features.weights": [[1.5, 2], [], [3]],
+    }
+
+
+def test_libffm_keeps_fields_apart(save):
+    path = save("train.txt", "1 0:5:0.5 1:5:1\n0 1:5:2\n")
+    first, second = cleave.hash(["0:5", "1:5"], "features").tolist()
+    assert cleave.Schema.infer(path).weighted_lists == ("features",)
+    assert inferred(path) == {
+        "label": [[1], [0]],
+        "features": [[first, second], [second]],
+        "features.weights": [[0.5, 1], [2]],
+    }
+
+
+def test_slots_that_repeat_are_lists_or_vectors(save):
+    path = save("a.txt", "click:1 x:0.5 x:2 u:9 seen:4 seen:5 \nu:8 click:0 x:1 x:0.25\n")
+    assert inferred(path, ids=["u", "seen"]) == {
+        "label": [[1], [0]],
+        "dense": [[0.5, 2], [1, 0.25]],
+        "ids": [[9], [8]],
+        "seen": [[4, 5], []],
+    }
+
+
+def test_criteo(save):
+    cells = ["1", "-3", "", *map(str, range(11)), "", *(f"{i:08x}" for i in range(25))]
+    path = save("day_0.gz", gzip.compress(("\t".join(cells) + "\n").encode()))
+    (feed,) = cleave.Schema.infer(path).dataset(path)
+    assert feed["label"].tolist() == [[1]]
+    np.testing.assert_allclose(feed["dense"], [[-math.log(4), 0, *np.log1p(range(11))]], rtol=1e-6)
+    assert feed["ids"].tolist() == [[cleave.hash(c, f"C{i}") for i, c in enumerate(cells[14:], 1)]]
+
+
+def test_folders_and_globs_are_read_in_the_order_of_their_names(save, tmp_path):
+    for name, number in [("b.csv", 3), ("a/2.csv", 2), ("a/1.csv", 1), ("_done", 8), (".x", 9)]:
+        save(f"logs/{name}", f"x,y\n{number},0\n")
+
+    def read(paths):
+        return joined(cleave.dataset(paths, inputs={"x": "x"}))["x"]
+
+    assert read(tmp_path / "logs") == [[1], [2], [3]]
+    assert read([tmp_path / "logs/b.csv", tmp_path / "logs/*/*.csv"]) == [[3], [1], [2]]
+    with pytest.raises(cleave.Error, match=r"\*\.tsv: no such file"):
+        read(tmp_path / "logs/*.tsv")
+
+
+def test_click_logs_hold_a_signal_that_carries_over_to_another_seed(tmp_path):
+    cleave.write_click_logs(tmp_path / "train.tsv.gz", 20_000, seed=1)
+    best = cleave.write_click_logs(tmp_path / "test.tsv", 5000, seed=2)
+    train, test = (
+        pd.read_csv(tmp_path / name, sep="\t", header=None) for name in ["train.tsv.gz", "test.tsv"]
+    )
+    assert train.shape == (20_000, 40)
+    rate = train[0].mean()
+    score = 0
+    for column in range(14, 40):
+        clicks = train.groupby(column)[0]
+        lift = (clicks.sum() - rate * clicks.size()) / (clicks.size() + 100)
+        score += test[column].map(lift).fillna(0)
+    assert 0.7 < roc_auc_score(test[0], score) < best < 0.9

@@ -1,0 +1,139 @@
+"""Sharding, shuffling and resuming use each sample once."""
+
+import os
+import shutil
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import cleave
+from support.feeds import joined
+
+ROWS = 103
+
+
+def numbers(feeds):
+    return [int(row[0]) for row in joined(feeds).get("n", [])]
+
+
+def rows(values):
+    return "n,label\n" + "".join(f"{value},0\n" for value in values)
+
+
+@pytest.fixture(params=["one file", "three files", "frame", "arrays"])
+def make(request, save):
+    """make(**options) is a dataset of the numbers below ROWS."""
+    if request.param == "arrays":
+        return lambda **options: cleave.dataset({"n": np.arange(ROWS)[:, None]}, **options)
+    data = {
+        "one file": save("all.csv", rows(range(ROWS))),
+        "three files": [
+            save("0.csv", rows(range(90))),
+            save("1.csv", ""),
+            save("2.csv", rows(range(90, ROWS))),
+        ],
+        "frame": pd.DataFrame({"n": range(ROWS)}),
+    }[request.param]
+    return lambda **options: cleave.dataset(data, inputs={"n": "n"}, **options)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, 10])
+@pytest.mark.parametrize("trainers", [1, 3, 20])
+def test_each_sample_goes_to_exactly_one_trainer(make, shuffle, trainers):
+    data = make(batch_size=8, shuffle=shuffle)
+    shares = [numbers(data.batches(rank, trainers, epoch=2)) for rank in range(trainers)]
+    assert sorted(number for share in shares for number in share) == list(range(ROWS))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 8
+    assert data.estimated_rows == ROWS
+
+
+def test_a_step_has_the_same_samples_for_any_number_of_trainers(make):
+    alone = make(batch_size=12, shuffle=True)
+    shared = make(batch_size=4, shuffle=True)
+    steps = zip(alone, *(shared.batches(rank, 3) for rank in range(3)), strict=False)
+    assert [numbers([whole]) == numbers(parts) for whole, *parts in steps] == [True] * 8
+
+
+def test_the_shuffle_depends_on_the_seed_and_the_epoch_alone(make):
+    def order(seed, epoch):
+        return numbers(make(shuffle=True, seed=seed).batches(epoch=epoch))
+
+    assert numbers(make()) == list(range(ROWS))
+    assert order(1, 0) == order(1, 0)
+    assert len({tuple(order(seed, epoch)) for seed in [1, 2] for epoch in [0, 1]}) == 4
+
+
+def test_a_shuffle_puts_any_sample_anywhere(save):
+    data = cleave.dataset(save("a.csv", rows(range(4))), inputs={"n": "n"}, shuffle=True)
+    assert len({tuple(numbers(data.batches(epoch=epoch))) for epoch in range(200)}) == 24
+
+
+@pytest.mark.parametrize("used", [0, 2, 7, 50])
+def test_a_resumed_pass_gives_the_batches_that_were_left(make, used):
+    whole = list(make(batch_size=8, shuffle=20).batches(1, 2, epoch=3))
+    rest = make(batch_size=8, shuffle=20).batches(1, 2, epoch=3, first_batch=used)
+    assert numbers(rest) == numbers(whole[used:])
+
+
+def test_a_split_is_the_same_for_every_seed(make):
+    train = numbers(make(test_fraction=0.3, split="train", shuffle=True, seed=5))
+    test = numbers(make(test_fraction=0.3, split="test"))
+    assert sorted(train + test) == list(range(ROWS))
+    assert 18 < len(test) < 44
+
+
+def test_whole_files_can_be_dealt_out(save):
+    paths = [save(f"{i}.csv", rows(range(10 * i, 10 * i + 10))) for i in range(3)]
+    data = cleave.dataset(paths, inputs={"n": "n"}, batch_size=4, shard_files=True)
+    assert numbers(data.batches(0, 2)) == [*range(10), *range(20, 30)]
+    assert numbers(data.batches(1, 2, first_batch=1)) == [*range(14, 20)]
+
+
+def test_the_identity_follows_the_options(make):
+    changes = [{}, {"batch_size": 9}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
+    assert len({make(**change).identity for change in changes}) == len(changes)
+    assert make().identity == make().identity
+
+
+def test_the_identity_follows_the_content_and_not_the_path(save, tmp_path):
+    def identity(path, column="n"):
+        return cleave.dataset(path, inputs={"n": column}).identity
+
+    path = save("a.csv", rows([1, 2]))
+    assert identity(path) == identity(shutil.copy(path, tmp_path / "b.csv"))
+    assert identity(path) != identity(path, "label")
+    assert identity(path) != identity(save("c.csv", rows([1, 3])))
+
+
+def test_ragged_arrays_stay_with_their_samples():
+    lists = [[i] * (i % 3) for i in range(10)]
+    arrays = {"n": np.arange(10), "seen": cleave.Ragged.from_lists(lists)}
+    samples = joined(cleave.dataset(arrays, batch_size=4, shuffle=True))
+    assert samples["seen"] == [lists[n] for n in samples["n"]] != lists
+
+
+def test_an_abandoned_pass_leaves_no_thread(save):
+    data = cleave.dataset(save("a.csv", rows(range(1000))), inputs={"n": "n"}, batch_size=1)
+    next(iter(data))
+    threads = len(os.listdir("/proc/self/task"))  # noqa: PTH208
+    for _ in range(20):
+        next(iter(data))
+    assert len(os.listdir("/proc/self/task")) < threads + 5  # noqa: PTH208
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_start_its_own_pass(save):
+    data = cleave.dataset(save("a.csv", rows(range(ROWS))), inputs={"n": "n"}, batch_size=1)
+    source = data.batch_source()
+    source.next()
+    threading.Event().wait(0.05)  # until the reader waits for room
+    if (child := os.fork()) == 0:
+        try:
+            source.start(0, 0, 1, 0)
+            os._exit(len(list(iter(source.next, None))))
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == ROWS
+    assert numbers(iter(source.next, None)) == list(range(1, ROWS))
