@@ -63,7 +63,8 @@ std::optional<Feed> ArrayDataset::next() {
   const int64_t first = next_batch_ * size;
   if (first >= std::ssize(places_)) return std::nullopt;
   next_batch_ += world_size_;
-  const auto places = std::span(places_).subspan(first, std::min(size, std::ssize(places_) - first));
+  const auto places =
+      std::span(places_).subspan(first, std::min(size, std::ssize(places_) - first));
   Feed batch;
   for (const auto& [name, value] : samples_) batch[name] = gather(value, places);
   return batch;

@@ -36,8 +36,12 @@ double required_number_in(std::string_view cell, char decimal, std::string_view 
 
 float scaled(std::optional<double> number, const Column& column) {
   if (!number) return 0;
-  return static_cast<float>(((column.log ? signed_log(*number) : *number) - column.center) /
-                            column.spread);
+  const double value =
+      ((column.log ? signed_log(*number) : *number) - column.center) / column.spread;
+  if (std::abs(value) > std::numeric_limits<float>::max()) {
+    reject("{} is beyond the range of float32 once it is scaled", *number);
+  }
+  return static_cast<float>(value);
 }
 
 int64_t id_in(std::string_view cell, const Column& column, uint64_t seed) {

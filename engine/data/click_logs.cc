@@ -18,8 +18,9 @@ namespace cleave::data {
 namespace {
 
 constexpr std::array<double, kCriteoCategories> kCardinalities{
-    40, 24, 200'000, 50'000, 300, 20, 12'000, 600, 3,       30'000, 5'000, 200'000, 3'000,
-    27, 15'000, 100'000, 10, 5'000, 2'000, 4,  150'000, 18, 15,     60'000, 100,   40'000};
+    40,     24,    200'000, 50'000, 300, 20,     12'000,  600,   3,
+    30'000, 5'000, 200'000, 3'000,  27,  15'000, 100'000, 10,    5'000,
+    2'000,  4,     150'000, 18,     15,  60'000, 100,     40'000};
 constexpr double kMissingShare = 0.1;
 constexpr double kBaseLogit = -1.6;
 

@@ -78,8 +78,8 @@ class Dataset::Reader {
   std::optional<Batch> next(const std::stop_token& stop = {}) {
     while (true) {
       const int64_t number = batches_++;
-      const bool wanted = number % pass_.world_size == pass_.rank &&
-                          number / pass_.world_size >= pass_.first_batch;
+      const bool wanted =
+          number % pass_.world_size == pass_.rank && number / pass_.world_size >= pass_.first_batch;
       int64_t samples = 0;
       int64_t skipped = 0;
       for (; samples < order_.batch_size && !stop.stop_requested() && draw(); ++samples) {

@@ -26,7 +26,9 @@ struct Reading {
   size_t width = 0;  // the commonest number of cells
   size_t rows_of_that_width = 0;
 
-  [[nodiscard]] bool plausible() const { return width > 1 && 2 * rows_of_that_width >= rows.size(); }
+  [[nodiscard]] bool plausible() const {
+    return width > 1 && 2 * rows_of_that_width >= rows.size();
+  }
 };
 
 Reading read_with(char separator, Lines lines) {
@@ -46,7 +48,7 @@ Reading read_with(char separator, Lines lines) {
     reading.rows.push_back({{cells.begin(), cells.end()}, record.line, lines[i].line});
     ++counts[cells.size()];
   }
-  for (const auto [width, count] : counts) {
+  for (const auto& [width, count] : counts) {
     if (count < reading.rows_of_that_width) continue;
     reading.width = width;
     reading.rows_of_that_width = count;
@@ -120,7 +122,8 @@ class Top {
     if (first == rows_.end()) return certain ? std::optional<size_t>(0) : std::nullopt;
     if (certain) return first - rows_.begin();
     if (could_be_header(*first)) {
-      fail("line {} could be a header or data; say which with --header or --no-header", first->line);
+      fail("line {} could be a header or data; say which with --header or --no-header",
+           first->line);
     }
     return std::nullopt;
   }
@@ -189,8 +192,9 @@ class Top {
 
 // Whether a column is empty from top to bottom.
 bool is_empty(std::span<const Row> rows, size_t column) {
-  return std::ranges::all_of(
-      rows, [&](const Row& row) { return column >= row.cells.size() || row.cells[column].empty(); });
+  return std::ranges::all_of(rows, [&](const Row& row) {
+    return column >= row.cells.size() || row.cells[column].empty();
+  });
 }
 
 Names numbered(size_t count) {
@@ -304,7 +308,8 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
     if (separator.empty()) separator = lines[0].text.back();  // Excel's convention
     lines = lines.subspan(1);
   }
-  const Reading reading = separator.empty() ? find_separator(lines) : read_with(separator[0], lines);
+  const Reading reading =
+      separator.empty() ? find_separator(lines) : read_with(separator[0], lines);
   auto layout = std::make_unique<Delimited>(reading.separator);
   layout->first_line = lines[0].line;
   if (reading.rows.empty()) return layout;
@@ -322,7 +327,8 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
   layout->width = std::max(reading.width, layout->columns.size());
   layout->format = has_criteo_features(layout->columns) ? "criteo" : "csv";
   if (options.format == "criteo" && layout->format != "criteo") {
-    fail("expected Criteo's columns (label, I1 to I13, C1 to C26), got {}", listed(layout->columns));
+    fail("expected Criteo's columns (label, I1 to I13, C1 to C26), got {}",
+         listed(layout->columns));
   }
   if (!options.decimal.empty()) {
     layout->decimal = options.decimal[0];

@@ -132,7 +132,8 @@ bool has_value_first(Lines lines) {
     }
   }
   const auto could_be_slot = [](std::string_view text) {
-    return !parse_number(text) || static_cast<uint64_t>(parse_id(text).value_or(-1)) < kBeyondAnySlot;
+    return !parse_number(text) ||
+           static_cast<uint64_t>(parse_id(text).value_or(-1)) < kBeyondAnySlot;
   };
   const auto is_number = [](std::string_view text) { return parse_number(text).has_value(); };
   if (!std::ranges::all_of(sides[1], could_be_slot)) return false;

@@ -163,9 +163,10 @@ void choose_task(Schema& schema, const Profile& label, const Roles& roles, bool 
          shown(label.name), Profile::kMostClasses);
   }
   if (classes.size() < 2 || (schema.task == Task::kBinary && classes.size() > 2)) {
-    fail("a {} task cannot have the classes {} of the label {}; list them with --classes, or pass "
-         "another --task",
-         to_string(schema.task), listed(classes), shown(label.name));
+    fail(
+        "a {} task cannot have the classes {} of the label {}; list them with --classes, or pass "
+        "another --task",
+        to_string(schema.task), listed(classes), shown(label.name));
   }
   schema.classes = std::move(classes);
 }
@@ -211,8 +212,8 @@ class Inference {
   [[nodiscard]] bool criteo() const { return sample_.format == "criteo"; }
 
   [[nodiscard]] int place_of(const std::string& name) const {
-    const auto place = sample_.format == "slot" ? find_column(names_, name)
-                                                : find_column_or_place(names_, name);
+    const auto place =
+        sample_.format == "slot" ? find_column(names_, name) : find_column_or_place(names_, name);
     if (place) return *place;
     const bool numbered = !names_.empty() && names_[0] == "1" && sample_.format != "slot";
     fail("{} has no column {}. Its columns are {}{}", source_, shown(name), listed(names_),
@@ -338,9 +339,10 @@ Schema infer_schema(const Sources& sources, const Roles& roles, const ReadOption
     if (role != ColumnRole::kIgnored) schema.columns[place] = inference.column_as(place, role);
   }
   if (schema.inputs(false).empty()) {
-    fail("{} has no column to learn from besides the label. If its columns were not told apart, "
-         "pass --separator",
-         sources[0].name);
+    fail(
+        "{} has no column to learn from besides the label. If its columns were not told apart, "
+        "pass --separator",
+        sources[0].name);
   }
   return schema;
 }
@@ -373,8 +375,8 @@ Selection select_columns(const Sources& sources, const InputColumns& inputs, con
   for (const auto& [name, columns] : inputs) {
     ColumnRole role = ColumnRole::kLabel;
     if (columns.size() > 1 || inference.place_of(columns[0]) != label) {
-      role = program != nullptr ? role_for(program->var(name).type)
-                                : common_role(inference, columns);
+      role =
+          program != nullptr ? role_for(program->var(name).type) : common_role(inference, columns);
     }
     std::vector<Column> parts;
     for (const std::string& column : columns) {

@@ -54,8 +54,9 @@ std::string place_in(const Source& source, int64_t line) {
 
 void check_text(std::string_view text) {
   if (!is_utf8(text)) {
-    reject("this is not UTF-8 text; if it is text, name its encoding, as in --encoding cp1252 or "
-           "--encoding utf-16");
+    reject(
+        "this is not UTF-8 text; if it is text, name its encoding, as in --encoding cp1252 or "
+        "--encoding utf-16");
   }
 }
 

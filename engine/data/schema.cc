@@ -174,8 +174,11 @@ std::string Schema::describe() const {
 }
 
 std::string Schema::to_json() const {
-  Json json{{"version", kVersion}, {"task", to_string(task)},  {"classes", classes},
-            {"read", json_of(read)}, {"columns", Json::array()}};
+  Json json{{"version", kVersion},
+            {"task", to_string(task)},
+            {"classes", classes},
+            {"read", json_of(read)},
+            {"columns", Json::array()}};
   for (const Column& column : columns) json["columns"].push_back(json_of(column));
   return json.dump(1);
 }

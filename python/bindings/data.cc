@@ -127,7 +127,8 @@ nb::object next_batch(BatchSource& source) {
     const nb::gil_scoped_release released;
     return source.next();
   }();
-  return batch ? to_python(*batch) : nb::none();
+  if (!batch) return nb::none();
+  return to_python(*batch);
 }
 
 void bind_options(nb::module_& module) {

@@ -39,8 +39,8 @@ def signed(number):
 
 
 def test_the_hash_is_the_documented_one():
-    seed = xxhash.xxh3_64_intdigest("userid")
-    assert cleave.hash("Zoë", "User_ID") == signed(xxhash.xxh3_64_intdigest("Zoë", seed))
+    seed = xxhash.xxh3_64_intdigest(b"userid")
+    assert cleave.hash("Zoë", "User_ID") == signed(xxhash.xxh3_64_intdigest("Zoë".encode(), seed))
     assert cleave.hash("x", "a") != cleave.hash("x", "b")
     assert len({cleave.hash(same) for same in [260, 260.0, "260", " 260.00", "2.6e+02"]}) == 1
     assert len({cleave.hash(other) for other in ["1e2", "100", "0100", "a", "A"]}) == 5
@@ -95,7 +95,9 @@ def test_arrow_lists_are_lists_or_vectors(tmp_path):
 
 def test_libsvm_as_scikit_learn_writes_it(tmp_path):
     path = str(tmp_path / "train.txt")
-    dump_svmlight_file(np.array([[0, 1.5, 2], [0, 0, 0], [3, 0, 0]]), [1, -1, 1], path, comment="hi")
+    dump_svmlight_file(
+        np.array([[0, 1.5, 2], [0, 0, 0], [3, 0, 0]]), [1, -1, 1], path, comment="hi"
+    )
     assert inferred(path, ids="features") == {
         "label": [[1], [0], [1]],
         "features": [[1, 2], [], [0]],

@@ -26,8 +26,8 @@ FILES = {
     "libffm/bigdata.tr.txt": ({}, "binary", 200, 0, 0, 1),
     "libffm/bigdata.te.txt": ({}, "binary", 200, 0, 0, 1),
     "paddlerec-slot/sample_train.txt": ({}, "binary", 80, 13, 26, 0),
-    "tiny-parquet/train.parquet": ({}, "binary", 100, 7, 7, 0),
-    "tiny-parquet/valid.parquet": ({}, "binary", 100, 7, 7, 0),
+    "tiny-parquet/train.parquet": ({}, "binary", 100, 6, 8, 0),
+    "tiny-parquet/valid.parquet": ({}, "binary", 100, 6, 8, 0),
     "sequences/din_sample_data.txt": (DIN, "binary", 100, 0, 2, 2),
     "sequences/bst_paddle_train.txt": ({}, "binary", 99, 0, 4, 3),
     "mnist/mnist_5k.csv.gz": ({"label": "last"}, "multiclass", 5000, 784, 0, 0),
@@ -58,7 +58,7 @@ def test_labelled_files(shared_data, name):
     ],
 )
 def test_other_files(shared_data, name, column, rows):
-    with pytest.raises(cleave.Error, match="--label|--separator"):
+    with pytest.raises(cleave.Error, match=r"--label|--separator"):
         cleave.Schema.infer(shared_data(name))
     assert count(cleave.dataset(shared_data(name), inputs={"x": column})) == rows
 

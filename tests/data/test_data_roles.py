@@ -104,7 +104,7 @@ def test_a_program_decides_what_its_inputs_take(log):
     assert feed["label"].tolist() == LOG.clicked.tolist()
     with pytest.raises(cleave.Error, match=r"input 'x' is .*2.*, but its columns give .*1"):
         cleave.dataset(log, inputs={"x": "age"}).batch_source(program)
-    with pytest.raises(cleave.Error, match="no input 'z'. Its inputs are x, y, label"):
+    with pytest.raises(cleave.Error, match=r"no input 'z'\. Its inputs are x, y, label"):
         cleave.dataset(log, inputs={"z": "age"}).batch_source(program)
 
 

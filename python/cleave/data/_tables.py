@@ -39,14 +39,16 @@ def _text(column: Any) -> Any:
         entries = _text(column.flatten()).fill_null("nan")
         marked = pc.binary_join_element_wise(_ENTRY_MARK, entries, "")
         joined = pc.binary_join(pa.ListArray.from_arrays(np.r_[0, lengths.cumsum()], marked), "")
-        return pc.if_else(pc.equal(joined, ""), _ENTRY_MARK, joined)
+        return pc.if_else(column.is_null(), None, pc.if_else(lengths == 0, _ENTRY_MARK, joined))
     if pa.types.is_floating(column.type):
         column = column.cast(pa.float32()) if column.type == pa.float16() else column
         column = pc.if_else(pc.is_nan(column), None, column)
     try:
         return column.cast(pa.string())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # structs, maps and raw bytes
-        return pa.array([None if cell is None else repr(cell) for cell in column.to_pylist()], "str")
+        return pa.array(
+            [None if cell is None else repr(cell) for cell in column.to_pylist()], "str"
+        )
 
 
 def _csv(name: str, pieces: Callable[[], Iterable[Any]]) -> Iterator[bytes]:

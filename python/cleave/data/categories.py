@@ -18,7 +18,7 @@ def _cell(value: object) -> str:
 
 
 @overload
-def hash(value: str | float | None, column: str = "") -> int: ...  # type: ignore[overload-overlap]
+def hash(value: str | float | None, column: str = "") -> int: ...
 @overload
 def hash(value: Sequence[Any] | NDArray[Any], column: str = "") -> NDArray[np.int64]: ...
 def hash(value: Any, column: str = "") -> int | NDArray[np.int64]:
