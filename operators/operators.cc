@@ -18,6 +18,7 @@ void add_operators(OpRegistry& registry) {
   registry.add(math::softmax_ops());
   registry.add(math::source_ops());
   registry.add(math::metric_ops());
+  registry.add(math::fused_ops());
   add_step_ops(registry);
   add_merging_ops(registry);
   add_routing_ops(registry);

@@ -19,5 +19,6 @@ Family list_ops();
 Family softmax_ops();
 Family source_ops();
 Family metric_ops();
+Family fused_ops();
 
 }  // namespace cleave::math

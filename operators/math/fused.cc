@@ -1,0 +1,106 @@
+// The ops that `fuse` makes of several others.
+#include <algorithm>
+#include <array>
+
+#include "operators/math/embedding.h"
+#include "operators/math/families.h"
+#include "operators/math/product.h"
+
+namespace cleave::math {
+namespace {
+
+// (x, w, bias) {transpose_b?, relu?} -> x w + bias, through a ReLU if asked.
+constexpr OpDef kLinearLayer{
+    .name = "linear",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .infer =
+        [](ShapeContext& op) {
+          const Type type = matmul_type(op);
+          expect_type(op, 2, dense({type.shape.back()}));
+          std::ignore = op.attrs().flag("relu");
+          op.add_output(type);
+        },
+    .kernel =
+        [](KernelContext& op) {
+          matmul(op, {.bias = read(op, 2), .relu = op.attrs().flag("relu")});
+        },
+};
+
+// (x, w, gate) {transpose_b?} -> x w where the gate is above 0, and otherwise 0.
+constexpr OpDef kGatedMatmul{
+    .name = "gated_matmul",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 2, matmul_type(op));
+          op.add_output(op.input(2));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          expect_like(op, 2, op.input(0), with_last(shape_of(op, 0), shape_of(op, 2).back()));
+          matmul(op, {.gate = read(op, 2)});
+        },
+};
+
+bool is_gather(const Attrs& attrs, int input) {
+  return std::ranges::count(attrs.get<Ints>("gathers"), input) > 0;
+}
+
+void infer_gather_concat(ShapeContext& op) {
+  int64_t total = 0;
+  for (int i = 0; i < op.inputs(); ++i) {
+    Type part = float_input(op, i);
+    if (is_gather(op.attrs(), i)) {
+      if (++i == op.inputs()) fail("the last rows have no positions");
+      part = gathered_type(op, i - 1, i);
+    }
+    const Shape& shape = part.shape;
+    if (shape.rank() < 2 || shape[0] != kBatch || !subshape(shape, 1, shape.rank()).is_static()) {
+      fail("'{}' must have the batch axis, and then known lengths", op.input_var(i).name);
+    }
+    if (__builtin_add_overflow(total, shape.row_size(), &total)) fail("the result is too large");
+  }
+  op.add_output(dense({kBatch, total}));
+}
+
+void gather_concat(KernelContext& op) {
+  const int64_t samples = op.input(op.inputs() - 1).samples();
+  const int64_t total = op.output_var().type.shape[1];
+  float* out = make_output(op, {}, {samples, total});
+  int64_t column = 0;
+  for (int i = 0; i < op.inputs(); ++i) {
+    const Tensor* rows = is_gather(op.attrs(), i) ? &op.input(i++).data : nullptr;
+    const Tensor& part = op.input(i).data;
+    expect_shape(op, i, part.shape().with_rows(samples));
+    if (samples == 0) continue;
+    int64_t width = part.row_size();
+    if (rows == nullptr) {
+      copy_runs(reinterpret_cast<std::byte*>(out + column), total, part.bytes().data(), width,
+                samples, width, DType::kFloat32);
+    } else {
+      width *= rows->row_size();
+      check_positions(part.read<int64_t>(), rows->rows());
+      gather_rows(out + column, *rows, part.read<int64_t>(), part.row_size(), total - width);
+    }
+    column += width;
+  }
+}
+
+// (parts...) {gathers} -> [batch, n]: the parts flattened, side by side. An input whose place is in
+// `gathers` is rows, and makes one part with the positions that follow it.
+constexpr OpDef kGatherConcat{
+    .name = "gather_concat",
+    .max_inputs = kAnyNumber,
+    .infer = infer_gather_concat,
+    .kernel = gather_concat,
+};
+
+constexpr std::array kOps{&kLinearLayer, &kGatedMatmul, &kGatherConcat};
+
+}  // namespace
+
+Family fused_ops() { return kOps; }
+
+}  // namespace cleave::math
