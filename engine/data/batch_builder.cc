@@ -195,9 +195,9 @@ double BatchBuilder::label_of(std::string_view cell, Binding& binding) const {
   if (zero_or_one_) {
     if (number == 1) return 1;
     if (number == 0 || number == -1) {
-      // Beside 0, -1 more likely means "unknown" than "no".
+      // Beside 0, -1 more likely means "unknown" than "no". Neither line is the bad one, to skip.
       if (number == 0 ? binding.saw_minus_one_label : binding.saw_zero_label) {
-        reject("the labels mix 0 and -1");
+        fail("the labels of {} mix 0 and -1; write all negatives alike", binding.source->name);
       }
       (number == 0 ? binding.saw_zero_label : binding.saw_minus_one_label) = true;
       return 0;

@@ -122,6 +122,11 @@ class Top {
     if (first == rows_.end()) return certain ? std::optional<size_t>(0) : std::nullopt;
     if (certain) return first - rows_.begin();
     if (could_be_header(*first)) {
+      if (width_ == 1) {
+        fail(
+            "the lines do not divide into columns. Pass --separator or, if there is just one "
+            "column, --header or --no-header");
+      }
       fail("line {} could be a header or data; say which with --header or --no-header",
            first->line);
     }

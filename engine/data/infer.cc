@@ -135,6 +135,12 @@ Task infer_task(const Profile& label, const Names& classes) {
   if (!holds_numbers(label)) return classes.size() <= 2 ? Task::kBinary : Task::kMulticlass;
   if (label.fractions > 0 || column_key(label.name) == "rating") return Task::kRegression;
   if (classes.size() <= 2) return Task::kBinary;
+  if (classes == Names{"-1", "0", "1"}) {
+    fail(
+        "the values of the label {} mix 0 and -1 with 1. If that is meant, pass --task multiclass "
+        "or --task regression",
+        shown(label.name));
+  }
   const bool numbered_from_0 = label.plain.least == 0 && label.plain.most < kMostInferredClasses &&
                                label.plain.most + 1 == static_cast<double>(classes.size());
   return numbered_from_0 ? Task::kMulticlass : Task::kRegression;
@@ -148,7 +154,7 @@ void choose_task(Schema& schema, const Profile& label, const Roles& roles, bool 
         is_within(classes, {"false", "true"})) {
       classes = {"0", "1"};
       schema.task = Task::kBinary;
-    } else {
+    } else if (roles.task.empty()) {
       schema.task = infer_task(label, classes);
     }
   } else {

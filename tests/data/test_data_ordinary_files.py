@@ -1,0 +1,138 @@
+"""A file as people save it reads as a clean one does, or the message says what to pass."""
+
+import gzip
+
+import pyarrow as pa
+import pytest
+
+import cleave
+from support.feeds import inferred, joined
+
+CLEAN = "click,user_id,city,price\n1,260,Köln,2.5\n0,7,New York,-4\n0,260,Oslo,\n1,8,Oslo,1200\n"
+HEADER, BODY = CLEAN.split("\n", 1)
+SAMPLES = {
+    "label": [[1], [0], [0], [1]],
+    "ids": [
+        [cleave.hash(user, "user_id"), cleave.hash(city, "city")]
+        for user, city in [(260, "Köln"), (7, "New York"), (260, "Oslo"), (8, "Oslo")]
+    ],
+    "dense": [[2.5], [-4], [0], [1200]],
+}
+SPELLINGS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "spaces around cells": CLEAN.replace(",", " , "),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no final newline": CLEAN.rstrip(),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "header in words": "Click, User ID ,CITY,Price\n" + BODY,
+    "commented header": "# " + CLEAN,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "title": "Clicks of May\n\n" + CLEAN,
+    "padded titles": "Clicks,,,\nExported,2024-05-01,,\n,,,\n" + CLEAN,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "floats": CLEAN.replace("260", "260.0").replace("\n1,", "\n1.0,").replace("1200", "1.2E+03"),
+    "signs": CLEAN.replace("\n0,", "\n-1,"),
+    "word for missing": CLEAN.replace("Oslo,\n", "Oslo,N/A\n"),
+}
+
+
+@pytest.mark.parametrize("text", SPELLINGS.values(), ids=SPELLINGS)
+def test_spellings_of_one_file(save, text):
+    path = save("other.csv", text)
+    schema = cleave.Schema.infer(save("clean.csv", CLEAN), scaling="none")
+    assert inferred(path) == SAMPLES
+    assert joined(schema.dataset(path)) == SAMPLES
+
+
+def test_a_later_file_needs_no_header(save):
+    schema = cleave.Schema.infer(save("train.csv", CLEAN), scaling="none")
+    assert joined(schema.dataset(save("test.csv", BODY))) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("content", "advice", "options"),
+    [
+        (CLEAN.encode("cp1252"), "line 2: .* --encoding", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), "line 1: .* --encoding", {"encoding": "utf-16"}),
+        (BODY, "--columns", {"columns": HEADER.split(",")}),
+        (CLEAN.replace(",", "^"), "--separator", {"separator": "^"}),
+        (CLEAN.replace("2.5", '"2,5"'), "--decimal", {"decimal": ","}),
+    ],
+    ids=["cp1252", "utf-16", "no header", "carets", "decimal comma"],
+)
+def test_the_message_names_the_option_that_helps(save, content, advice, options):
+    path = save("a.csv", content)
+    with pytest.raises(cleave.Error, match=advice):
+        inferred(path, label="click")
+    assert inferred(path, label="click", **options) == SAMPLES
+
+
+@pytest.mark.parametrize("price", ['"1,200"', "$1200", "12 %"])
+def test_dressed_numbers_do_not_pass_for_categories(save, price):
+    with pytest.raises(cleave.Error, match="price"):
+        inferred(save("a.csv", CLEAN.replace("1200", price)))
+
+
+def test_a_first_line_that_could_be_either_is_asked_about(save):
+    path = save("a.csv", "answer,word\nyes,a\nno,b\n")
+    with pytest.raises(cleave.Error, match="--header or --no-header"):
+        inferred(path, label=1)
+    assert len(inferred(path, label=1, header=True)["label"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("1,2.5,7", "1,2.5", r": expected 3 fields, got 2"),
+        ("1,2.5,7", "1,2.5,7,7", r": expected 3 fields, got 4"),
+        ("1,2.5,7", "1,two,7", r", column 2 \(x\): expected a number, got 'two'"),
+        ("1,2.5,7", "1,1e39,7", r", column 2 \(x\): '1e39' is beyond the range"),
+        ("1,2.5,7", f"1,2.5,{2**64}", r", column 3 \(u\): expected an id"),
+        ("1,2.5,7", ",2.5,7", r", column 1 \(label\): the label is missing"),
+        ("label:1 x:2.5 u:7", "label:1 x:2.5 7", r", field 3: expected slot:value"),
+        ("label:1 x:2.5 u:7", "label:1 x:? u:z", r", slot u: expected an id"),
+        ("1 3:2.5", "1 3:two", r", field 2: expected index:value"),
+        ("1 0:3:2.5", "1 3:1", r", field 2: expected field:index:value"),
+    ],
+)
+def test_a_bad_line_is_placed_or_on_request_counted(save, good, bad, message):
+    path = save("a.txt", "\n".join([good] * 6 + [bad] + [good] * 3))
+    options = {"columns": ["label", "x", "u"]} if "," in good else {}
+    schema = cleave.Schema.infer(path, ids="u" if "7" in good else None, **options)
+    with pytest.raises(cleave.Error, match=r"a\.txt, line 7" + message):
+        list(schema.dataset(path, shuffle=True))
+
+    data = schema.dataset(path, batch_size=4, skip_bad_lines=True)
+    samples = joined(data)
+    assert data.skipped == 1
+    assert all(values == [values[0]] * 9 for values in samples.values())
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lambda text: pa.compress(text, "zstd", True)])
+def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
+    path = save("a.csv.z", compress((CLEAN + BODY * 1000).encode())[:-6])
+    with pytest.raises(cleave.Error, match=r"a\.csv\.z is cut short"):
+        inferred(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no samples"),
+        (HEADER, "no samples|--header"),
+        (CLEAN + '1,5,"Oslo,3\n' + BODY, "line 6: a quote opens and is never closed"),
+        (CLEAN + "-1,5,Oslo,3\n", "mix 0 and -1"),
+        (CLEAN.replace("city", "price"), "both named 'price'"),
+        (b"PAR1 and nothing more", "cannot read"),
+    ],
+    ids=["empty", "header only", "open quote", "three labels", "twin columns", "parquet"],
+)
+def test_what_cannot_be_read_is_refused(save, content, message):
+    with pytest.raises(cleave.Error, match=message):
+        inferred(save("a.csv", content))
