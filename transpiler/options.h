@@ -28,6 +28,8 @@ struct PlanOptions {
 
   // Whether a step has several trainers' gradients to merge.
   [[nodiscard]] bool merges() const { return mode == Mode::kSync && trainers > 1; }
+  // Whether it is cheap to make and verify every role's program.
+  [[nodiscard]] bool is_small() const { return trainers * pservers <= 64; }
 };
 
 // Throws if an option is out of range.

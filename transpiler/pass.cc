@@ -17,7 +17,9 @@ Program run_passes(Program program, std::span<const NamedPass> passes, std::stri
     const std::string name = fmt::format("{} {}: {}", role, target.number, pass.name);
     try {
       program = pass.rewrite(std::move(program), target);
-      verify(program, *target->registry);
+      if (target->options.is_small() || observer || &pass == &passes.back()) {
+        verify(program, *target->registry);
+      }
     } catch (const Error& error) {
       fail("cannot transpile for {}: {}", name, error.what());
     }

@@ -29,7 +29,7 @@ struct NamedPass {
 // Sees the program after each pass, which is named like "trainer 0: prefetch_rows".
 using PassObserver = std::function<void(const std::string& pass, const Program& program)>;
 
-// Verifies the program after each pass.
+// Verifies the program after each pass; in a large plan that nobody observes, after the last.
 Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
                    const Target& target, const PassObserver& observer);
 

@@ -14,8 +14,6 @@
 namespace cleave {
 namespace {
 
-constexpr int kMostPairsVerified = 64;
-
 constexpr std::array<NamedPass, 8> kTrainerPasses{{
     {"drop_updates", trainer_passes::drop_updates},
     {"count_weight", trainer_passes::count_weight},
@@ -47,7 +45,7 @@ Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registr
     std::ignore = trainer_program(0, observer);
     std::ignore = pserver_program(0, observer);
   }
-  if (options.trainers * options.pservers <= kMostPairsVerified) {
+  if (options.is_small()) {
     verify();
     return;
   }

@@ -21,6 +21,8 @@ inline constexpr const char* kNormalize = "normalize";
 inline constexpr const char* kScaleGradient = "scale_gradient";
 // (x, ...) -> nothing. Throws NotFinite, naming the variable, if a dense or sparse input is not.
 inline constexpr const char* kCheckFinite = "check_finite";
+// (weights) -> nothing. Throws, naming the variable, if a float32 element is negative.
+inline constexpr const char* kCheckWeights = "check_weights";
 // (n) -> nothing. Ends the step here if the float32 scalar is 0.
 inline constexpr const char* kSkipIfZero = "skip_if_zero";
 // (counter) -> the int64 scalar plus one, in place.

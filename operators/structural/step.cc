@@ -102,6 +102,23 @@ constexpr OpDef kCheckFinite{
         },
 };
 
+constexpr OpDef kCheckWeights{
+    .name = ops::kCheckWeights,
+    .traits = kHasEffect,
+    .infer = kCheckFinite.infer,
+    .kernel =
+        [](KernelContext& op) {
+          for (const float weight : op.input(0).data.read<float>()) {
+            if (weight < 0) {
+              fail(
+                  "'{}' holds {}, but the weights of a mean in a loss cannot be negative; "
+                  "sum(x * weights) / sum(weights) takes any",
+                  op.input_var(0).name, weight);
+            }
+          }
+        },
+};
+
 constexpr OpDef kSkipIfZero{
     .name = ops::kSkipIfZero,
     .traits = kHasEffect,
@@ -137,7 +154,8 @@ void expect_scalar(const ShapeContext& op, int input, DType dtype) {
 }
 
 void add_step_ops(OpRegistry& registry) {
-  registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kSkipIfZero, &kIncrement});
+  registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kCheckWeights, &kSkipIfZero,
+                          &kIncrement});
 }
 
 }  // namespace cleave

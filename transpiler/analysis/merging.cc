@@ -58,7 +58,9 @@ class Forms {
 
   [[nodiscard]] bool is_mean(const Op& op) const {
     return op.type == ops::kNormalize && of(op.inputs[0]).kind == Form::kSum &&
-           of(op.inputs[1]).kind == Form::kSum && source_->var(op.inputs[1]).type == dense({});
+           flow_->of(op.inputs[1]) == Flow::kBatchSum &&
+           flow_->writer(op.inputs[1])->inputs.size() == 1 &&
+           source_->var(op.inputs[1]).type == dense({});
   }
 
   // Equal for normalisers that are sure to be equal, such as the sums of one weight in two means.
@@ -139,6 +141,9 @@ Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegis
   for (const std::string& loss : merging.losses) form = add(form, forms.of(loss));
   if (form.kind == Form::kSum) merging.rule = MergeRule::kSum;
   if (form.kind == Form::kOther && summary.opaque.empty()) merging.rule = MergeRule::kReduce;
+  if (form.kind == Form::kMean && form.normaliser != ops::kCount) {
+    merging.sample_weights = flow.writer(merging.normalisers.at(0).name)->inputs[0];
+  }
   return merging;
 }
 
@@ -148,6 +153,9 @@ void append_weight(Program& program, std::string_view block, const Merging& merg
     append_op(program, block, {type, std::move(inputs), {name}, std::move(attrs)}, registry);
     return name;
   };
+  if (merging.sample_weights) {
+    append_op(program, block, {ops::kCheckWeights, {*merging.sample_weights}}, registry);
+  }
   const bool alone = merging.normalisers.size() == 1;
   Names parts;
   for (const auto& [name, counted] : merging.normalisers) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,9 @@ struct Merging {
   Names losses;
   // Distinct. Their sum is a step's weight, which is 1 if there are none.
   std::vector<Normaliser> normalisers;
+  // What the one normaliser of kWeighted adds up, unless it counts. Were some negative, a trainer's
+  // part could be 0 although its samples matter.
+  std::optional<std::string> sample_weights;
 };
 
 Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegistry& registry);

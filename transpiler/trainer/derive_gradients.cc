@@ -39,11 +39,13 @@ Program derive_gradients(Program program, const Target& trainer) {
   Op check{ops::kCheckFinite, {kWeightVar}};
   for (const std::string& name : trainer->updates.trained) check.inputs.push_back(grad_name(name));
   append(std::move(check));
-  return change_variables(program, [](Var var) {
-    var.attrs.erase("minimizes");
-    var.attrs.erase(kRowsOf);
-    return var;
-  });
+  for (const Objective& objective : objectives) {
+    for (const std::string& target : objective.targets) {
+      program.var_attrs(target).erase("minimizes");
+      program.var_attrs(target).erase(kRowsOf);
+    }
+  }
+  return program;
 }
 
 }  // namespace cleave::trainer_passes
