@@ -22,8 +22,10 @@ std::optional<double> number_in(std::string_view cell, char decimal) {
   if (const auto truth = parse_bool(cell)) return *truth;
   const char other = decimal == '.' ? ',' : '.';
   if (parse_number(cell, other)) {
-    reject("expected a number, got {}; if '{}' is its decimal mark, pass --decimal {}", shown(cell),
-           other, other);
+    reject(
+        "expected a number, got {}; pass --decimal {} if that is its decimal mark, or else write "
+        "it without the '{}'",
+        shown(cell), other, other);
   }
   reject("expected a number, got {}", shown(cell));
 }
@@ -101,9 +103,9 @@ Binding BatchBuilder::bind(const Source& source, std::shared_ptr<Layout> layout)
   return binding;
 }
 
-void BatchBuilder::add(std::string& text, Binding& binding) {
-  check_text(text);
-  binding.layout->split(text, cells_);
+void BatchBuilder::add(Record& record, Binding& binding) {
+  check(record);
+  binding.layout->split(record.text, cells_);
   size_t i = 0;
   try {
     for (; i < fields_.size(); ++i) add_cell(fields_[i], cells_[binding.places[i]], binding);

@@ -30,7 +30,7 @@ class BatchBuilder {
   // Throws if the file lacks a column.
   [[nodiscard]] Binding bind(const Source& source, std::shared_ptr<Layout> layout) const;
   // Adds one sample or, if it throws BadLine, nothing.
-  void add(std::string& text, Binding& binding);
+  void add(Record& record, Binding& binding);
   // The samples since the last call.
   Feed finish();
 

@@ -129,7 +129,7 @@ class Dataset::Reader {
 
   bool parse() {
     try {
-      builder_.add(current_.record.text, *current_.binding);
+      builder_.add(current_.record, *current_.binding);
       return true;
     } catch (const BadLine& error) {
       if (dataset_.schema_.read.skip_bad_lines) return false;

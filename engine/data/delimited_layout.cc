@@ -217,14 +217,15 @@ bool has_criteo_features(const Names& columns) {
 }
 
 bool looks_like_criteo(std::span<const Row> rows, size_t width, const Expected& expected) {
-  if (width != criteo_columns().size()) return false;
+  const size_t columns = criteo_columns().size();
+  if (width != columns && (width != columns + 1 || !is_empty(rows, columns))) return false;
   const auto is_criteo_name = [](auto& name) {
     return find_column(criteo_columns(), name).value_or(0) > 0;
   };
   if (std::ranges::any_of(expected.names, is_criteo_name)) return true;
   const size_t fitting = std::ranges::count_if(rows, [&](const Row& row) {
     if (row.cells.size() != width) return false;
-    const auto hashes = std::span(row.cells).last(kCriteoCategories);
+    const auto hashes = std::span(row.cells).subspan(1 + kCriteoCounts, kCriteoCategories);
     return std::ranges::any_of(hashes, is_hash) &&
            std::ranges::all_of(hashes, [](auto& cell) { return cell.empty() || is_hash(cell); }) &&
            std::ranges::none_of(std::span(row.cells).first(1 + kCriteoCounts), is_text);
@@ -258,10 +259,16 @@ Names header_names(Names cells, std::span<const Row> samples, size_t width) {
   return cells;
 }
 
+bool has_only(const Row& header, const Names& names) {
+  return std::ranges::all_of(header.cells,
+                             [&](auto& cell) { return find_column(names, cell).has_value(); });
+}
+
 Names column_names(const Row* header, std::span<const Row> samples, size_t width,
                    const ReadOptions& options, const Expected& expected) {
   const bool last_is_empty = is_empty(samples, width - 1);
-  if (!options.columns.empty()) {
+  // A header that has the given names knows their order in this file best.
+  if (!options.columns.empty() && (header == nullptr || !has_only(*header, options.columns))) {
     if (auto names = fit(options.columns, expected.label, width, last_is_empty)) return *names;
     fail("--columns has {} names, and the lines have {} fields", options.columns.size(), width);
   }

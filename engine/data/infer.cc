@@ -268,7 +268,9 @@ class Inference {
     if (const auto found = given_.find(place); found != given_.end()) return found->second;
     const Profile& profile = sample_.columns[place];
     if (have_ids_.contains(place)) {
-      const bool list = profile.lists + cells_with(profile, '|') > 0;
+      // As ids, "12 345" is two of them.
+      const bool list = profile.lists + cells_with(profile, '|') > 0 ||
+                        (profile.dressed_numbers > 0 && cells_with(profile, ' ') > 0);
       return list ? ColumnRole::kList : ColumnRole::kCategorical;
     }
     return infer_role(profile, sample_);

@@ -15,6 +15,7 @@ namespace cleave::data {
 struct Record {
   std::string text;
   int64_t line = 0;
+  bool is_total = false;  // a spreadsheet's last row, which adds up the others
 };
 
 // What is known of the columns before a file is opened. It helps to tell a header from data, and

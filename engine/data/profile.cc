@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMostSources = 16;
 constexpr int64_t kMostBytes = 32 << 20;
+constexpr size_t kLongestNumber = 24;
 constexpr std::string_view kDigits = "0123456789";
 
 bool consists_of(std::string_view text, std::string_view characters) {
@@ -17,7 +18,13 @@ bool consists_of(std::string_view text, std::string_view characters) {
 }
 
 // A number written for people: with grouped thousands, another decimal mark, a currency or a unit.
-bool is_dressed_number(std::string_view cell) {
+bool is_dressed_number(std::string text) {
+  for (const std::string_view no_break_space : {"\u00A0", "\u202F"}) {
+    for (size_t at = 0; (at = text.find(no_break_space, at)) != std::string::npos;) {
+      text.replace(at, no_break_space.size(), " ");
+    }
+  }
+  const std::string_view cell = text;
   const size_t first = cell.find_first_of(kDigits);
   if (first == std::string_view::npos) return false;
   const size_t last = cell.find_last_of(kDigits);
@@ -32,9 +39,8 @@ bool is_dressed_number(std::string_view cell) {
   std::string bare;
   for (size_t i = 0; i < digits.size(); ++i) {
     const size_t run = std::min(digits.find_first_not_of(kDigits, i + 1), digits.size()) - i - 1;
-    const bool groups = run == 3 && (i <= 3 || bare.size() < i) &&
-                        (consists_of(digits.substr(i, 1), ",.'") ||
-                         (digits[i] == ' ' && digits.find_first_of(",.") != std::string::npos));
+    const bool groups =
+        run == 3 && (i <= 3 || bare.size() < i) && consists_of(digits.substr(i, 1), ",.' ");
     if (!groups) bare += digits[i];
   }
   return consists_of(bare, "0123456789.,") && (parse_number(bare) || parse_number(bare, ','));
@@ -56,7 +62,7 @@ void add_text(Profile& profile, std::string_view cell) {
   for (const char separator : {'|', ',', ';', ' '}) {
     if (cell.find(separator) != std::string_view::npos) ++profile.cells_with[separator];
   }
-  if (is_dressed_number(cell)) {
+  if (cell.size() <= kLongestNumber && is_dressed_number(std::string(cell))) {
     if (profile.dressed_numbers++ == 0) profile.dressed_example = cell;
   } else if (cell.find_first_of(" ,;") != std::string_view::npos &&
              consists_of(cell, "0123456789 ,;")) {
@@ -158,7 +164,7 @@ Sample take_sample(const Sources& sources, const ReadOptions& read, Expected exp
          rows < most_rows / shares && bytes < kMostBytes / shares && reader.next(record); ++rows) {
       bytes += std::ssize(record.text);
       try {
-        check_text(record.text);
+        check(record);
         layout->split(record.text, cells);
       } catch (const BadLine& error) {
         if (first_fault.empty()) {

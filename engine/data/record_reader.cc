@@ -36,6 +36,22 @@ std::string format_by_name(const std::string& name) {
   return extension == ".slot" ? "slot" : "";
 }
 
+void check_text(std::string_view text) {
+  if (!is_utf8(text)) {
+    reject(
+        "this is not UTF-8 text; if it is text, name its encoding, as in --encoding cp1252 or "
+        "--encoding utf-16");
+  }
+}
+
+bool starts_with_total(std::string_view text) {
+  if (text.starts_with('"')) text.remove_prefix(1);
+  if (text.empty() || text[0] <= '9') return false;
+  text = text.substr(0, 16);
+  const std::string word = column_key(text.substr(0, text.find_first_of(",;|\t\"")));
+  return word == "total" || word == "totals" || word == "grandtotal" || word == "sum";
+}
+
 }  // namespace
 
 void check(const ReadOptions& options) {
@@ -52,12 +68,9 @@ std::string place_in(const Source& source, int64_t line) {
   return fmt::format("{}, {} {}", source.name, source.is_table() ? "row" : "line", line);
 }
 
-void check_text(std::string_view text) {
-  if (!is_utf8(text)) {
-    reject(
-        "this is not UTF-8 text; if it is text, name its encoding, as in --encoding cp1252 or "
-        "--encoding utf-16");
-  }
+void check(const Record& record) {
+  check_text(record.text);
+  if (record.is_total) reject("this last line is a total, not a sample; remove it");
 }
 
 RecordReader::RecordReader(const Source& source, const ReadOptions& options,
@@ -118,7 +131,22 @@ bool RecordReader::next(Record& record) {
       open = layout_->ends_in_quotes(more.text, true);
     }
   } while (layout_->is_blank(record.text));
-  if (source_.is_table()) record.line = ++records_;
+  record.is_total = false;
+  if (source_.is_table()) {
+    record.line = ++records_;
+  } else if (!saw_total_ && starts_with_total(record.text)) {
+    saw_total_ = true;  // anywhere but last, the word is a category
+    record.is_total = only_blank_lines_follow();
+  }
+  return true;
+}
+
+bool RecordReader::only_blank_lines_follow() {
+  for (Record line; next_line(line);) {
+    if (layout_->is_blank(line.text)) continue;
+    first_lines_.push_front(std::move(line));
+    return false;
+  }
   return true;
 }
 

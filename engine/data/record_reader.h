@@ -18,8 +18,8 @@ void check(const ReadOptions& options);
 // "train.csv, line 7", for messages.
 std::string place_in(const Source& source, int64_t line);
 
-// Throws BadLine unless the text is UTF-8.
-void check_text(std::string_view text);
+// Throws BadLine unless the record is UTF-8 text that may be a sample.
+void check(const Record& record);
 
 // The samples of one source, as text, without its titles, header and blank lines.
 class RecordReader {
@@ -35,6 +35,7 @@ class RecordReader {
 
  private:
   void find_layout(ReadOptions options, const Expected& expected);
+  bool only_blank_lines_follow();
   bool next_line(Record& line);
   bool read_line(Record& line);
   bool refill();
@@ -51,6 +52,7 @@ class RecordReader {
   int64_t bytes_ = 0;
   int64_t lines_ = 0;
   int64_t records_ = 0;
+  bool saw_total_ = false;
 };
 
 }  // namespace cleave::data

@@ -126,9 +126,10 @@ def test_slots_that_repeat_are_lists_or_vectors(save):
     }
 
 
-def test_criteo(save):
+@pytest.mark.parametrize("end", ["\n", "\t\r\n"])
+def test_criteo(save, end):
     cells = ["1", "-3", "", *map(str, range(11)), "", *(f"{i:08x}" for i in range(25))]
-    path = save("day_0.gz", gzip.compress(("\t".join(cells) + "\n").encode()))
+    path = save("day_0.gz", gzip.compress(("\t".join(cells) + end).encode()))
     (feed,) = cleave.Schema.infer(path).dataset(path)
     assert feed["label"].tolist() == [[1]]
     np.testing.assert_allclose(feed["dense"], [[-math.log(4), 0, *np.log1p(range(11))]], rtol=1e-6)

@@ -73,10 +73,25 @@ def test_the_message_names_the_option_that_helps(save, content, advice, options)
     assert inferred(path, label="click", **options) == SAMPLES
 
 
-@pytest.mark.parametrize("price", ['"1,200"', "$1200", "12 %"])
+@pytest.mark.parametrize("price", ['"1,200"', "1 200", "1\u00a0200", "$1200", "12 %"])
 def test_dressed_numbers_do_not_pass_for_categories(save, price):
     with pytest.raises(cleave.Error, match="price"):
         inferred(save("a.csv", CLEAN.replace("1200", price)))
+
+
+def test_a_header_outranks_the_saved_order_of_columns(save):
+    schema = cleave.Schema.infer(save("a.csv", BODY), columns=HEADER.split(","), scaling="none")
+    backwards = "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
+    assert joined(schema.dataset(save("b.csv", backwards))) == SAMPLES
+
+
+def test_a_row_of_totals_is_no_sample(save):
+    text = "shop,rating\nNorth,2\nTotal,3\nSouth,4\n"
+    assert len(inferred(save("a.csv", text), header=True)["label"]) == 3
+    path = save("b.csv", text.replace("Total", "East") + "Total,9\n\n")
+    with pytest.raises(cleave.Error, match="line 5: this last line is a total"):
+        inferred(path)
+    assert inferred(path, skip_bad_lines=True)["label"] == [[2], [3], [4]]
 
 
 def test_a_first_line_that_could_be_either_is_asked_about(save):
