@@ -1,5 +1,6 @@
 #include "engine/data/batch_builder.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -8,6 +9,26 @@
 
 namespace cleave::data {
 namespace {
+
+// Most numbers in logs are a few digits, and need no more than this. Otherwise -1.
+int64_t count_in(std::string_view cell) {
+  if (cell.empty() || cell.size() > 15) return -1;
+  int64_t count = 0;
+  for (const char c : cell) {
+    if (c < '0' || c > '9') return -1;
+    count = (10 * count) + (c - '0');
+  }
+  return count;
+}
+
+double log_of_count(int64_t count) {
+  static const auto logs = [] {
+    std::array<double, 1024> table{};
+    for (size_t i = 0; i < table.size(); ++i) table[i] = signed_log(i);
+    return table;
+  }();
+  return count < std::ssize(logs) ? logs[count] : signed_log(count);
+}
 
 // Nothing if the cell is missing.
 std::optional<double> number_in(std::string_view cell, char decimal) {
@@ -36,12 +57,18 @@ double required_number_in(std::string_view cell, char decimal, std::string_view 
   return *number;
 }
 
-float scaled(std::optional<double> number, const Column& column) {
-  if (!number) return 0;
-  const double value =
-      ((column.log ? signed_log(*number) : *number) - column.center) / column.spread;
+float scaled_number_in(std::string_view cell, char decimal, const Column& column) {
+  double value = 0;
+  if (const int64_t count = count_in(cell); count >= 0) {
+    value = column.log ? log_of_count(count) : count;
+  } else if (const std::optional<double> number = number_in(cell, decimal)) {
+    value = column.log ? signed_log(*number) : *number;
+  } else {
+    return 0;
+  }
+  value = (value - column.center) / column.spread;
   if (std::abs(value) > std::numeric_limits<float>::max()) {
-    reject("{} is beyond the range of float32 once it is scaled", *number);
+    reject("{} is beyond the range of float32 once it is scaled", shown(cell));
   }
   return static_cast<float>(value);
 }
@@ -108,7 +135,20 @@ void BatchBuilder::add(Record& record, Binding& binding) {
   binding.layout->split(record.text, cells_);
   size_t i = 0;
   try {
-    for (; i < fields_.size(); ++i) add_cell(fields_[i], cells_[binding.places[i]], binding);
+    for (; i < fields_.size(); ++i) {
+      const Field& field = fields_[i];
+      const Column& column = *field.column;
+      const std::string_view cell = cells_[binding.places[i]];
+      // The two commonest kinds of cell are spared the general function.
+      const bool single = !has_marked_entries(cell);
+      if (single && column.role == ColumnRole::kCategorical && !column.hashed_as.empty()) {
+        field.values->ids.push_back(category_id(cell, field.seed));
+      } else if (single && column.role == ColumnRole::kNumeric && column.width == 1) {
+        field.values->floats.push_back(scaled_number_in(cell, binding.layout->decimal, column));
+      } else {
+        add_cell(field, cell, binding);
+      }
+    }
   } catch (const BadLine& error) {
     for (Values& values : values_) {
       const auto kept = static_cast<size_t>(values.offsets.back());
@@ -138,11 +178,7 @@ void BatchBuilder::add_cell(const Field& field, std::string_view cell, Binding& 
       values.ids.push_back(id_in(cell, column, field.seed));
       break;
     case ColumnRole::kNumeric:
-      if (column.width > 1 || has_marked_entries(cell)) {
-        add_numbers(field, cell, decimal);
-      } else {
-        values.floats.push_back(scaled(number_in(cell, decimal), column));
-      }
+      add_numbers(field, cell, decimal);
       break;
     case ColumnRole::kList:
       split_list(cell, column.list_separator, entries_);
@@ -185,7 +221,7 @@ void BatchBuilder::add_numbers(const Field& field, std::string_view cell, char d
     reject("expected {} numbers, got {}", column.width, entries_.size());
   }
   for (const auto entry : entries_) {
-    field.values->floats.push_back(scaled(number_in(entry, decimal), column));
+    field.values->floats.push_back(scaled_number_in(entry, decimal, column));
   }
 }
 

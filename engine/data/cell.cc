@@ -8,6 +8,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <memory>
 #include <span>
 
@@ -17,6 +18,28 @@ namespace cleave::data {
 namespace {
 
 constexpr double kLargestExactInteger = 9007199254740992.0;
+
+// Text is looked at eight bytes at a time.
+constexpr size_t kWordBytes = sizeof(uint64_t);
+constexpr uint64_t kLowBits = 0x0101010101010101;
+constexpr uint64_t kHighBits = 0x8080808080808080;
+
+uint64_t word_at(std::string_view text) {
+  uint64_t word = 0;
+  std::memcpy(&word, text.data(), kWordBytes);
+  return word;
+}
+
+bool has_zero_byte(uint64_t word) { return ((word - kLowBits) & ~word & kHighBits) != 0; }
+
+bool is_ascii_without_nul(std::string_view text) {
+  uint64_t bits = 0;
+  for (; text.size() >= kWordBytes; text.remove_prefix(kWordBytes)) {
+    bits |= word_at(text) | (word_at(text) - kLowBits);
+  }
+  for (const unsigned char c : text) bits |= c | (c - 1U);
+  return (bits & kHighBits) == 0;
+}
 
 template <typename T>
 std::optional<T> parse_integer(std::string_view text) {
@@ -30,9 +53,12 @@ std::optional<T> parse_integer(std::string_view text) {
 // A column with gaps passes through floats in most tools, which then write 260 as 260.0 or 2.6e+02.
 // Hexadecimal such as 12e34567 has neither a point nor a plus.
 bool may_be_float(std::string_view cell) {
-  bool found = false;
-  for (const char c : cell) found |= static_cast<int>(c == '.') | static_cast<int>(c == '+');
-  return found;
+  for (; cell.size() >= kWordBytes; cell.remove_prefix(kWordBytes)) {
+    const uint64_t word = word_at(cell);
+    if (has_zero_byte(word ^ (kLowBits * '.')) || has_zero_byte(word ^ (kLowBits * '+')))
+      return true;
+  }
+  return std::ranges::any_of(cell, [](char c) { return c == '.' || c == '+'; });
 }
 
 std::string without_float_spelling(std::string_view cell) {
@@ -48,6 +74,12 @@ std::string without_float_spelling(std::string_view cell) {
     return std::to_string(static_cast<int64_t>(*number));
   }
   return std::string(cell);
+}
+
+[[gnu::noinline]] int64_t respelled_id(std::string_view cell, uint64_t column_seed) {
+  if (may_be_float(cell)) return hash_bytes(without_float_spelling(cell), column_seed);
+  if (const auto truth = parse_bool(cell)) cell = *truth ? "true" : "false";
+  return hash_bytes(cell, column_seed);
 }
 
 std::string_view without_quotes(std::string_view text) {
@@ -104,8 +136,11 @@ bool is_missing(std::string_view cell) {
 }
 
 std::optional<bool> parse_bool(std::string_view cell) {
-  if (cell.size() == 4 && lower_case(cell) == "true") return true;
-  if (cell.size() == 5 && lower_case(cell) == "false") return false;
+  const auto spells = [&](std::string_view word) {
+    return std::ranges::equal(cell, word, {}, [](char c) { return c | ' '; });
+  };
+  if (spells("true")) return true;
+  if (spells("false")) return false;
   return std::nullopt;
 }
 
@@ -154,16 +189,13 @@ std::string class_key(std::string_view cell) {
 uint64_t column_seed(std::string_view column) { return hash_bytes(column_key(column)); }
 
 int64_t category_id(std::string_view cell, uint64_t column_seed) {
-  if (may_be_float(cell)) return hash_bytes(without_float_spelling(cell), column_seed);
-  if (const auto truth = parse_bool(cell)) cell = *truth ? "true" : "false";
+  const bool may_be_bool = cell.size() == 4 || cell.size() == 5;
+  if (may_be_bool || may_be_float(cell)) return respelled_id(cell, column_seed);
   return hash_bytes(cell, column_seed);
 }
 
 bool is_utf8(std::string_view text) {
-  // Only NUL and bytes beyond ASCII set the top bit.
-  unsigned char bits = 0;
-  for (const unsigned char c : text) bits |= c | static_cast<unsigned char>(c - 1);
-  if (bits < 0x80) return true;
+  if (is_ascii_without_nul(text)) return true;
   if (text.find('\0') != std::string_view::npos) return false;
 
   thread_local const std::unique_ptr<void, int (*)(iconv_t)> converter(

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <condition_variable>
 #include <deque>
@@ -19,6 +20,7 @@ namespace cleave::data {
 namespace {
 
 constexpr size_t kMostShuffleBytes = size_t{256} << 20U;
+constexpr size_t kCacheLineBytes = 64;
 constexpr size_t kBatchesAhead = 4;
 constexpr int64_t kRowsForAnEstimate = 50'000;
 
@@ -122,9 +124,23 @@ class Dataset::Reader {
       current_ = std::move(buffer_.back());
       buffer_.pop_back();
     }
-    const size_t place = random_.below(buffer_.size() + 1);
+    const size_t place = next_place();
     if (place < buffer_.size()) std::swap(current_, buffer_[place]);
     return true;
+  }
+
+  // A place in the buffer, or the one just past it. The buffer is far larger than the cache, so
+  // draws are made two turns early: first the entry is fetched, and then its text.
+  size_t next_place() {
+    const size_t places = buffer_.size() + 1;
+    const size_t place = draws_[0] % places;
+    draws_ = {draws_[1], draws_[2], random_.bits()};
+    __builtin_prefetch(buffer_.data() + (draws_[2] % places));
+    if (const size_t next = draws_[0] % places; next < buffer_.size()) {
+      const std::string& text = buffer_[next].record.text;
+      for (size_t i = 0; i < text.size(); i += kCacheLineBytes) __builtin_prefetch(&text[i]);
+    }
+    return place;
   }
 
   bool parse() {
@@ -159,6 +175,7 @@ class Dataset::Reader {
   bool has_ahead_ = false;
 
   std::vector<Held> buffer_;
+  std::array<uint64_t, 3> draws_{random_.bits(), random_.bits(), random_.bits()};
   size_t buffer_bytes_ = 0;
   bool filled_ = false;
   Held current_;

@@ -1,11 +1,35 @@
 #include "engine/data/delimited.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
+#include <bit>
 
 namespace cleave::data {
 namespace {
 
 constexpr size_t kNone = std::string_view::npos;
+
+constexpr size_t kBlockBytes = 64;
+
+// A bit for each of the first 64 bytes that is `wanted`. Cells' lengths cannot be predicted, so a
+// branch for each byte would be slow.
+uint64_t places_of(char wanted, std::string_view text) {
+  const size_t size = std::min(text.size(), kBlockBytes);
+  uint64_t places = 0;
+  size_t i = 0;
+#ifdef __x86_64__
+  for (; i + sizeof(__m128i) <= size; i += sizeof(__m128i)) {
+    const __m128i part = _mm_loadu_si128(reinterpret_cast<const __m128i*>(text.data() + i));
+    const uint64_t bits = _mm_movemask_epi8(_mm_cmpeq_epi8(part, _mm_set1_epi8(wanted)));
+    places |= bits << i;
+  }
+#endif
+  for (; i < size; ++i) places |= static_cast<uint64_t>(text[i] == wanted) << i;
+  return places;
+}
 
 // The quote that closes a cell whose content starts at `start`.
 size_t closing_quote(std::string_view text, size_t start) {
@@ -66,21 +90,18 @@ void Delimited::split_any(std::string& text, Cells& cells) {
     split_words(text, cells);
     return;
   }
-  // Cells' lengths cannot be predicted, so the separators are found without a branch.
-  if (ends_.size() <= text.size()) ends_.resize(text.size() + 1);
   const std::string_view all = text;
   const char separator = separator_;
-  uint32_t* ends = ends_.data();
-  size_t count = 0;
-  for (uint32_t i = 0; i < all.size(); ++i) {
-    ends[count] = i;
-    count += static_cast<size_t>(all[i] == separator);
+  cells.clear();
+  size_t start = 0;
+  for (size_t block = 0; block < all.size(); block += kBlockBytes) {
+    for (uint64_t found = places_of(separator, all.substr(block)); found != 0; found &= found - 1) {
+      const size_t end = block + std::countr_zero(found);
+      cells.emplace_back(all.data() + start, end - start);
+      start = end + 1;
+    }
   }
-  ends[count++] = all.size();
-  cells.resize(count);
-  for (size_t i = 0, start = 0; i < count; start = ends[i++] + 1) {
-    cells[i] = {all.data() + start, ends[i] - start};
-  }
+  cells.push_back(all.substr(start));
   if (all.find(' ') != kNone || (separator != '\t' && all.find('\t') != kNone)) {
     for (std::string_view& cell : cells) cell = trim(cell);
   }

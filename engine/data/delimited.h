@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "engine/data/layout.h"
 
@@ -31,7 +29,6 @@ class Delimited : public Layout {
   void split_quoted(std::string& text, Cells& cells) const;
 
   char separator_;
-  std::vector<uint32_t> ends_;
 };
 
 }  // namespace cleave::data

@@ -4,11 +4,13 @@
 #include <cmath>
 
 #include "engine/data/record_reader.h"
+#include "framework/base/hash.h"
 
 namespace cleave::data {
 namespace {
 
 constexpr size_t kMostSources = 16;
+constexpr int64_t kCriteoRows = 10'000;  // its roles are known
 constexpr int64_t kMostBytes = 32 << 20;
 constexpr size_t kLongestNumber = 24;
 constexpr std::string_view kDigits = "0123456789";
@@ -73,7 +75,8 @@ void add_text(Profile& profile, std::string_view cell) {
 void add_cell(Profile& profile, std::string_view cell, char decimal, Cells& entries) {
   const bool missing = is_missing(cell);
   // "None" and "NA" are fair names for a class.
-  if (!cell.empty() && profile.spelling.size() <= Profile::kMostClasses) {
+  if (!cell.empty() && profile.spelling.size() <= Profile::kMostClasses &&
+      profile.spelled.insert(hash_bytes(cell)).second) {
     const auto number = decimal == '.' ? std::nullopt : parse_number(cell, decimal);
     const std::string key = number ? fmt::format("{}", *number) : class_key(cell);
     profile.spelling.try_emplace(key, cell);
@@ -153,6 +156,7 @@ Sample take_sample(const Sources& sources, const ReadOptions& read, Expected exp
     if (!layout) continue;
     const bool first = sample.columns.empty();
     if (first) sample.format = layout->format;
+    if (sample.format == "criteo") most_rows = std::min(most_rows, kCriteoRows);
     std::vector<int> places;
     place_new_columns(*layout, first, sample, places);
 

@@ -44,6 +44,7 @@ struct Profile {
   bool repeats = false;
   std::unordered_set<uint64_t> seen;            // until one repeats
   std::map<std::string, std::string> spelling;  // by class_key, until there are too many
+  std::unordered_set<uint64_t> spelled;         // the cells that `spelling` has seen
   Moments plain;
   Moments logged;
 };
