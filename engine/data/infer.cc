@@ -86,7 +86,7 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample) {
   if (amounts) return ColumnRole::kNumeric;
   const bool unnamed = column_key(profile.name).starts_with("unnamed");  // a frame's index
   if (holds_numbers(profile) && profile.codes == 0 && sample.format != "slot" &&
-      !names_a_category(profile.name) && !(unnamed && !profile.repeats)) {
+      !names_a_category(profile.name) && (!unnamed || profile.repeats)) {
     return ColumnRole::kNumeric;
   }
   const bool key = !profile.repeats && sample.format != "slot" &&

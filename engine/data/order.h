@@ -44,7 +44,8 @@ struct Order {
   void check() const {
     if (batch_size < 1) fail("batch_size must be at least 1, got {}", batch_size);
     if (shuffle_buffer < 0) fail("shuffle must not be negative, got {}", shuffle_buffer);
-    if (split != Split::kAll && !(test_fraction > 0 && test_fraction < 1)) {
+    const bool is_fraction = test_fraction > 0 && test_fraction < 1;
+    if (split != Split::kAll && !is_fraction) {
       fail("test_fraction must be between 0 and 1, got {}", test_fraction);
     }
   }

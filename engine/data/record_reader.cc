@@ -26,7 +26,7 @@ void check_character(std::string_view option, const std::string& value) {
   }
 }
 
-std::string format_by_name(const std::string& name) {
+std::string_view format_by_name(const std::string& name) {
   std::filesystem::path path = lower_case(name);
   if (path.extension() == ".gz" || path.extension() == ".zst") path = path.stem();
   const std::string extension = path.extension();
