@@ -115,8 +115,9 @@ void Delimited::split(std::string& text, Cells& cells) {
   }
   const auto spare = std::span(cells).subspan(columns.size());
   if (cells.size() > width || !std::ranges::all_of(spare, &std::string_view::empty)) {
-    reject("expected {} fields, got {}: field {} belongs to no column", columns.size(),
-           cells.size(), columns.size() + 1);
+    reject("expected {} fields, got {}: field {} belongs to no column{}", columns.size(),
+           cells.size(), columns.size() + 1,
+           cells.size() == width ? "; name all columns with --columns" : "");
   }
 }
 

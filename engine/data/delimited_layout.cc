@@ -282,7 +282,10 @@ Names column_names(const Row* header, std::span<const Row> samples, size_t width
     fail("line {}: expected Criteo's 40 fields (label, I1 to I13, C1 to C26), got {}",
          samples.empty() ? 1 : samples[0].line, width);
   }
-  if (expected.columns.empty()) return numbered(width);
+  if (expected.columns.empty()) {
+    const bool ends_with_separator = last_is_empty && width > 1 && samples.size() > 1;
+    return numbered(ends_with_separator ? width - 1 : width);
+  }
   if (auto names = fit(expected.columns, expected.label, width, last_is_empty)) return *names;
   fail("expected {} fields ({}), got {}; name this file's columns with --columns",
        expected.columns.size(), listed(expected.columns), width);

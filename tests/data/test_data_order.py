@@ -1,8 +1,10 @@
 """Sharding, shuffling and resuming use each sample once."""
 
+import gzip
 import os
 import shutil
-import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -117,10 +119,10 @@ def test_ragged_arrays_stay_with_their_samples():
 def test_an_abandoned_pass_leaves_no_thread(save):
     data = cleave.dataset(save("a.csv", rows(range(1000))), inputs={"n": "n"}, batch_size=1)
     next(iter(data))
-    threads = len(os.listdir("/proc/self/task"))  # noqa: PTH208
+    threads = len(list(Path("/proc/self/task").iterdir()))
     for _ in range(20):
         next(iter(data))
-    assert len(os.listdir("/proc/self/task")) < threads + 5  # noqa: PTH208
+    assert len(list(Path("/proc/self/task").iterdir())) < threads + 5
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -128,7 +130,7 @@ def test_a_forked_child_can_start_its_own_pass(save):
     data = cleave.dataset(save("a.csv", rows(range(ROWS))), inputs={"n": "n"}, batch_size=1)
     source = data.batch_source()
     source.next()
-    threading.Event().wait(0.05)  # until the reader waits for room
+    time.sleep(0.05)  # until the reader waits for room
     if (child := os.fork()) == 0:
         try:
             source.start(0, 0, 1, 0)
@@ -137,3 +139,17 @@ def test_a_forked_child_can_start_its_own_pass(save):
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == ROWS
     assert numbers(iter(source.next, None)) == list(range(1, ROWS))
+
+
+def test_memory_does_not_grow_with_the_file(save):
+    text = gzip.compress((f"7,{'x' * 997}\n" * 10_000).encode())
+    path = save("a.csv.gz", gzip.compress(b"n,note\n") + text * 30)  # 300 MB
+    data = cleave.dataset(path, inputs={"n": "n"}, batch_size=10_000, shuffle=1000)
+
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    before = resident_bytes()
+    sizes = [resident_bytes() for _ in data]
+    assert len(sizes) == 30
+    assert max(sizes) - before < 30e6

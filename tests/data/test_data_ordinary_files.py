@@ -79,6 +79,13 @@ def test_dressed_numbers_do_not_pass_for_categories(save, price):
         inferred(save("a.csv", CLEAN.replace("1200", price)))
 
 
+def test_a_separator_at_the_end_of_each_line_makes_no_last_column(save):
+    text = "2.5,1,\n3,0,\n" * 150
+    assert inferred(save("a.csv", text), label="last")["label"] == [[1], [0]] * 150
+    with pytest.raises(cleave.Error, match=r"line 301: .* --columns"):
+        inferred(save("b.csv", text + "4,1,x\n"), label="last")
+
+
 def test_a_header_outranks_the_saved_order_of_columns(save):
     schema = cleave.Schema.infer(save("a.csv", BODY), columns=HEADER.split(","), scaling="none")
     backwards = "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
