@@ -121,7 +121,6 @@ Variable Builder::table(std::string_view name, int64_t dim, const TableOptions& 
     Var var = parameter_var(type, init.value_or(init::normal(0, 0.01)), trainable, rate_multiplier);
     if (padding_id) var.attrs.set("padding_id", *padding_id);
     if (admit_after != 1) var.attrs.set("admit_after", admit_after);
-    if (expire_after.value_or(0) < 0)
     if (expire_after) var.attrs.set("expire_after", *expire_after);
     return var;
   });
