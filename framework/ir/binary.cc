@@ -53,7 +53,7 @@ void encode(const Op& op, proto::Op* out) {
 }
 
 // Checked here, so that no message ever quotes bytes that are not text.
-const std::string& text(const std::string& bytes) {
+std::string text(std::string bytes) {
   if (utf8_prefix(bytes) != bytes.size()) fail("the program has a string that is not UTF-8");
   return bytes;
 }

@@ -1,6 +1,7 @@
 #include "framework/ir/prune.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 namespace cleave {
@@ -12,10 +13,10 @@ std::vector<Op> ops_needed_for(std::span<const Op> ops, const Names& wanted, con
     return needed.contains(name) && !given.contains(name);
   };
   std::vector<Op> kept;
-  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
-    if (std::ranges::none_of(op->outputs, is_needed)) continue;
-    needed.insert(op->inputs.begin(), op->inputs.end());
-    kept.push_back(*op);
+  for (const Op& op : std::views::reverse(ops)) {
+    if (std::ranges::none_of(op.outputs, is_needed)) continue;
+    needed.insert(op.inputs.begin(), op.inputs.end());
+    kept.push_back(op);
   }
   std::ranges::reverse(kept);
   return kept;

@@ -19,7 +19,7 @@ int64_t Admission::take(int64_t id) {
 int64_t Admission::add(int64_t id, int64_t steps) {
   if (shards_.empty()) {
     shards_.resize(kLogicalShards);
-    bytes_ = shards_.size() * sizeof(shards_[0]);
+    bytes_ = shards_.size() * sizeof(decltype(shards_)::value_type);
   }
   steps += take(id);
   std::vector<Counter>& shard = shards_[shard_of(id)];

@@ -38,7 +38,7 @@ float centered(uint32_t bits) {
 
 // Splits off the exponent so that the rest is near 1, where the series for atanh is short.
 float logarithm(float x) {
-  constexpr int32_t kSqrtHalf = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  constexpr auto kSqrtHalf = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
   const int32_t exponent = (std::bit_cast<int32_t>(x) - kSqrtHalf) >> 23;
   const auto rest = std::bit_cast<float>(std::bit_cast<int32_t>(x) - (exponent * (1 << 23)));
   const float s = (rest - 1) / (rest + 1);

@@ -250,7 +250,8 @@ constexpr OpDef kBucketize{
           if (boundaries.empty()) fail("there must be at least one boundary");
           double previous = -std::numeric_limits<double>::infinity();
           for (const double boundary : boundaries) {
-            if (!(boundary > previous && std::abs(boundary) <= std::numeric_limits<float>::max())) {
+            if (std::isnan(boundary) || boundary <= previous ||
+                std::abs(boundary) > std::numeric_limits<float>::max()) {
               fail("the boundaries must be finite and rise, but {} follows {}", boundary, previous);
             }
             previous = boundary;

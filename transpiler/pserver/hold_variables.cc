@@ -25,7 +25,7 @@ std::vector<Optimized> optimized_by(const Target& pserver) {
 
 Program hold_variables(Program program, const Target& pserver) {
   Program held;
-  held.attrs = program.attrs;
+  held.attrs = std::move(program.attrs);
   for (const auto& [name, value] : pserver->plan_attrs) held.attrs.set(name, value);
   held.attrs.set("pserver", int64_t{pserver.number});
   held.block(kServeBlock);

@@ -17,8 +17,8 @@ bool looks_up_table(const Program& program, const Op& op) {
 
 // The outputs of the lookups that add to their table's gradient. The ids of any other must stay
 // out of it, or momentum and decay would move their rows.
-std::set<std::string> find_trained_lookups(Program trial, const Target& trainer) {
-  const std::vector<Op> forward = trial.ops(kComputeBlock);
+std::set<std::string> find_trained_lookups(const Program& trial, const Target& trainer) {
+  const std::vector<Op>& forward = trial.ops(kComputeBlock);
   std::vector<Objective> objectives;
   for (const Op& op : forward) {
     if (!looks_up_table(trial, op) || !trainer->trains(op.inputs[0])) continue;
