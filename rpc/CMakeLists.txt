@@ -1,1 +1,4 @@
-cleave_layer(cleave_rpc PUBLIC cleave_framework Threads::Threads PRIVATE cleave_grpc)
+cleave_layer(cleave_rpc
+  PUBLIC cleave_framework Threads::Threads protobuf::libprotobuf-lite
+  PRIVATE cleave_grpc)
+target_include_directories(cleave_rpc SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/generated)

@@ -1,0 +1,169 @@
+#include "rpc/protocol/codec.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "framework/base/error.h"
+
+namespace cleave {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the wire is little-endian");
+
+// With overlap, a push follows its prefetch by two requests.
+constexpr size_t kRecentMessages = 2;
+constexpr size_t kLengthBytes = sizeof(uint32_t);
+
+bool is_id_list(const Tensor& tensor) {
+  constexpr int64_t kWorthNaming = 8;
+  return tensor.dtype() == DType::kInt64 && tensor.shape().rank() == 1 &&
+         tensor.size() >= kWorthNaming;
+}
+
+}  // namespace
+
+std::optional<uint32_t> RecentIds::find(const Tensor& tensor) const {
+  if (!is_id_list(tensor)) return std::nullopt;
+  const auto same = std::ranges::find_if(lists_, [&](const Tensor& list) {
+    return std::ranges::equal(list.read<int64_t>(), tensor.read<int64_t>());
+  });
+  return same == lists_.end() ? std::nullopt : std::optional<uint32_t>(same - lists_.begin());
+}
+
+const Tensor& RecentIds::at(uint32_t number) const {
+  if (number >= lists_.size()) fail("there is no recent list of ids number {}", number);
+  return lists_[number];
+}
+
+void RecentIds::add(const Tensor& tensor) {
+  if (!is_id_list(tensor)) return;
+  lists_.push_back(tensor);
+  ++added_;
+}
+
+void RecentIds::end_message() {
+  if (added_ == 0) return;
+  lists_per_message_.push_back(std::exchange(added_, 0));
+  if (lists_per_message_.size() <= kRecentMessages) return;
+  lists_.erase(lists_.begin(), lists_.begin() + static_cast<ptrdiff_t>(lists_per_message_.front()));
+  lists_per_message_.pop_front();
+}
+
+std::vector<Piece> Encoder::encode(const Packet& packet) {
+  wire::Frame frame;
+  *frame.mutable_control() = packet.control;
+  std::vector<Piece> pieces(1);
+  size_t room = kPieceBytes;
+  const auto add = [&](const Tensor& tensor, wire::TensorSpec& spec) {
+    if (const auto number = recent_.find(tensor)) {
+      spec.set_same_as(*number);
+      return;
+    }
+    recent_.add(tensor);
+    spec.set_dtype(static_cast<uint32_t>(tensor.dtype()));
+    spec.mutable_dims()->Add(tensor.shape().begin(), tensor.shape().end());
+    for (std::span<const std::byte> left = tensor.bytes(); !left.empty();) {
+      if (room == 0) {
+        pieces.emplace_back();
+        room = kPieceBytes;
+      }
+      const size_t size = std::min(room, left.size());
+      pieces.back().chunks.push_back({tensor, left.first(size)});
+      left = left.subspan(size);
+      room -= size;
+    }
+  };
+  if (packet.message) {
+    *frame.mutable_header() = packet.message->header;
+    for (const Value& value : packet.message->values) {
+      wire::ValueSpec& spec = *frame.add_values();
+      spec.set_kind(static_cast<uint32_t>(value.kind));
+      add(value.data, *spec.mutable_data());
+      if (value.kind != VarKind::kDense) add(value.index, *spec.mutable_index());
+    }
+    recent_.end_message();
+  }
+  std::string& head = pieces.front().head;
+  head.resize(kLengthBytes);
+  frame.AppendToString(&head);
+  const auto length = static_cast<uint32_t>(head.size() - kLengthBytes);
+  std::memcpy(head.data(), &length, kLengthBytes);
+  return pieces;
+}
+
+Tensor Decoder::make_tensor(const wire::TensorSpec& spec, size_t& total_bytes) {
+  if (spec.has_same_as()) return recent_.at(spec.same_as());
+  if (spec.dtype() > static_cast<uint32_t>(DType::kByte)) fail("no dtype is {}", spec.dtype());
+  const auto dtype = static_cast<DType>(spec.dtype());
+  const Shape shape(std::span(spec.dims().data(), spec.dims().size()));
+  if (!shape.is_static()) fail("a length is negative");
+  // An axis of length 0 must not hide others whose product overflows.
+  size_t bytes = size_of(dtype);
+  for (const int64_t length : shape) {
+    if (std::cmp_greater(length, (kMaxMessageBytes - total_bytes) / bytes)) {
+      fail("a message can have at most {} GiB", kMaxMessageBytes >> 30U);
+    }
+    bytes *= std::max<int64_t>(length, 1);
+  }
+  Tensor tensor(dtype, shape);
+  total_bytes += tensor.bytes().size();
+  if (tensor.size() > 0) unfilled_.push_back(tensor.writable_bytes());
+  recent_.add(tensor);
+  return tensor;
+}
+
+void Decoder::start_packet() {
+  wire::Frame frame;
+  if (!frame.ParseFromArray(head_.data() + kLengthBytes,
+                            static_cast<int>(head_.size() - kLengthBytes))) {
+    fail("the header cannot be parsed");
+  }
+  head_.clear();
+  packet_ = {.control = frame.control()};
+  if (!frame.has_header()) return;
+  auto message = std::make_shared<Message>();
+  message->header.Swap(frame.mutable_header());
+  size_t total_bytes = 0;
+  for (const wire::ValueSpec& spec : frame.values()) {
+    if (spec.kind() >= static_cast<uint32_t>(VarKind::kTable)) fail("no kind is {}", spec.kind());
+    Value& value = message->values.emplace_back(make_tensor(spec.data(), total_bytes));
+    value.kind = static_cast<VarKind>(spec.kind());
+    if (value.kind != VarKind::kDense) value.index = make_tensor(spec.index(), total_bytes);
+  }
+  recent_.end_message();
+  packet_->message = std::move(message);
+}
+
+void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& packets) {
+  const auto take = [&](size_t wanted) {
+    const auto taken = bytes.first(std::min(wanted, bytes.size()));
+    bytes = bytes.subspan(taken.size());
+    return taken;
+  };
+  const auto fill_head = [&](size_t size) {
+    if (head_.size() >= size) return true;
+    const auto taken = take(size - head_.size());
+    head_.append(reinterpret_cast<const char*>(taken.data()), taken.size());
+    return head_.size() == size;
+  };
+  while (!bytes.empty()) {
+    if (packet_) {
+      std::span<std::byte>& space = unfilled_.front();
+      const auto taken = take(space.size());
+      std::memcpy(space.data(), taken.data(), taken.size());
+      space = space.subspan(taken.size());
+      if (space.empty()) unfilled_.pop_front();
+    } else {
+      if (!fill_head(kLengthBytes)) return;
+      uint32_t length = 0;
+      std::memcpy(&length, head_.data(), kLengthBytes);
+      if (length > kMaxHeaderBytes) fail("a header can have at most {} bytes", kMaxHeaderBytes);
+      if (!fill_head(kLengthBytes + length)) return;
+      start_packet();
+    }
+    if (packet_ && unfilled_.empty()) packets.push_back(*std::exchange(packet_, std::nullopt));
+  }
+}
+
+}  // namespace cleave

@@ -1,0 +1,211 @@
+#include "rpc/protocol/commands.h"
+
+#include <algorithm>
+
+#include "framework/ir/binary.h"
+#include "framework/storage/checkpoint_reader.h"
+#include "framework/storage/table.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Runner {
+ public:
+  Runner(const Message& request, Shard& shard, Ledger& ledger,
+         const std::optional<fs::path>& storage, Message& reply)
+      : command_(&request.header.request().command()),
+        values_(request.values),
+        shard_(&shard),
+        ledger_(&ledger),
+        storage_(&storage),
+        reply_(reply.header.mutable_reply()),
+        answers_(&reply.values) {}
+
+  void run() {
+    switch (command_->verb()) {
+      case wire::Command::STATE:
+        list_positions();
+        break;
+      case wire::Command::READ:
+        values_.empty() ? read_slices() : read_rows();
+        break;
+      case wire::Command::WRITE:
+        values_.size() == 2 ? write_rows() : write_slice();
+        break;
+      case wire::Command::ROW_COUNT:
+        reply_->add_counts(table().table->size());
+        break;
+      case wire::Command::SAVE:
+        reply_->add_texts(write_shard(shard_->scope(), shard_->place(), folder(), save_name()));
+        break;
+      case wire::Command::COMMIT:
+        commit();
+        break;
+      case wire::Command::DISCARD:
+        discard_save(folder(), save_name());
+        break;
+      case wire::Command::FIND:
+        find();
+        break;
+      case wire::Command::CHECK:
+        check_checkpoint(folder(), parse_binary(bytes(0)), shard_->place(), only());
+        break;
+      case wire::Command::LOAD:
+        load();
+        break;
+      default:
+        fail("there is no such command");
+    }
+  }
+
+ private:
+  [[nodiscard]] const Tensor& tensor(size_t number, const Type& type) const {
+    if (number >= values_.size()) fail("the command lacks a value");
+    check_value(values_[number], type);
+    return values_[number].data;
+  }
+  [[nodiscard]] std::string_view bytes(size_t number) const {
+    return tensor(number, dense({kDynamic}, DType::kByte)).as_bytes_view();
+  }
+  [[nodiscard]] std::span<const int64_t> ids(size_t number) const {
+    return tensor(number, dense({kDynamic}, DType::kInt64)).read<int64_t>();
+  }
+  [[nodiscard]] Value& table() const {
+    if (!shard_->program().var(command_->name()).is_table()) {
+      fail("'{}' is not a table", command_->name());
+    }
+    return shard_->scope().at(command_->name());
+  }
+  [[nodiscard]] std::optional<Names> only() const {
+    if (!command_->partial()) return std::nullopt;
+    return Names(command_->only().begin(), command_->only().end());
+  }
+  [[nodiscard]] const std::string& save_name() const {
+    const std::string& name = command_->name();
+    if (name.empty() || name[0] == '.' || name.find('/') != std::string::npos) {
+      fail("'{}' cannot be the name of a save", name);
+    }
+    return name;
+  }
+
+  [[nodiscard]] fs::path folder() const {
+    if (command_->folder().find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
+    if (!*storage_) return command_->folder();
+    const fs::path root = fs::weakly_canonical(fs::absolute(**storage_) / ".") / "";
+    fs::path folder = fs::weakly_canonical(root / command_->folder());
+    if (!(folder / "").native().starts_with(root.native())) {
+      fail("{} is outside the pserver's storage, {}", folder.native(), root.native());
+    }
+    return folder;
+  }
+
+  void list_positions() {
+    for (const DataPosition& position : ledger_->positions) {
+      wire::Position& listed = *reply_->add_positions();
+      listed.set_source(position.source);
+      listed.set_epoch(position.epoch);
+      listed.set_batch(position.batch);
+      listed.set_rank(position.rank);
+      listed.set_world_size(position.world_size);
+    }
+  }
+
+  [[nodiscard]] bool is_named_slice(const Var& var) const {
+    return var.persistent() && !var.is_table() && var.whole_name() == command_->name();
+  }
+
+  void read_slices() {
+    for (const Var& var : shard_->program().vars()) {
+      if (!is_named_slice(var)) continue;
+      reply_->add_counts(var.first_row());
+      answers_->push_back(shard_->scope().at(var.name));
+    }
+  }
+
+  void write_slice() {
+    for (const Var& var : shard_->program().vars()) {
+      if (is_named_slice(var) && var.first_row() == command_->first_row()) {
+        shard_->scope().at(var.name) = tensor(0, var.type);
+      }
+    }
+  }
+
+  void read_rows() {
+    const Value& column = table();
+    const auto wanted = ids(0);
+    Tensor rows;
+    column.table->read(wanted, column.column, Table::Missing::kInitialValue,
+                       rows.reset<float>({std::ssize(wanted), column.table->width(column.column)}));
+    answers_->emplace_back(std::move(rows));
+  }
+
+  void write_rows() {
+    const Value& column = table();
+    const auto written = ids(1);
+    const int64_t width = column.table->width(column.column);
+    const float* from = tensor(0, dense({std::ssize(written), width})).read<float>().data();
+    std::vector<float*> rows(written.size());
+    column.table->find_or_create(written, rows);
+    for (float* row : rows) {
+      std::copy_n(std::exchange(from, from + width), width,
+                  row + column.table->offset(column.column));
+    }
+  }
+
+  void commit() {
+    const CheckpointInfo info{.save_name = save_name(),
+                              .source = parse_binary(bytes(0)),
+                              .step = shard_->step(),
+                              .positions = ledger_->positions,
+                              .samples = ledger_->samples};
+    std::vector<std::string> records;
+    for (size_t i = 1; i < values_.size(); ++i) records.emplace_back(bytes(i));
+    commit_checkpoint(folder(), info, records, command_->keep());
+    ledger_->saved_step = info.step;
+  }
+
+  void find() {
+    if (command_->may_be_missing() && !has_checkpoint(folder())) return;
+    const auto [save, manifest] = find_save(folder());
+    reply_->add_texts(save.native());
+    answers_->emplace_back(Tensor::of_bytes(to_binary(read_save_info(save, manifest).source)));
+  }
+
+  void load() {
+    const fs::path save = folder();
+    const CheckpointInfo info = read_checkpoint_info(save);
+    try {
+      load_shard(shard_->scope(), shard_->place(), save, only());
+    } catch (const std::exception& error) {
+      throw StateLost(fmt::format("loading stopped half-way: {}", error.what()));
+    }
+    if (!command_->partial()) *ledger_ = {info.samples, info.step, info.positions};
+  }
+
+  const wire::Command* command_;
+  std::span<const Value> values_;
+  Shard* shard_;
+  Ledger* ledger_;
+  const std::optional<fs::path>* storage_;
+  wire::Reply* reply_;
+  std::vector<Value>* answers_;
+};
+
+}  // namespace
+
+void Ledger::record(DataPosition position) {
+  std::erase_if(positions, [&](const DataPosition& old) {
+    return old.source == position.source &&
+           (old.rank == position.rank || old.world_size != position.world_size);
+  });
+  positions.push_back(std::move(position));
+}
+
+void run_command(const Message& request, Shard& shard, Ledger& ledger,
+                 const std::optional<std::filesystem::path>& storage, Message& reply) {
+  Runner(request, shard, ledger, storage, reply).run();
+}
+
+}  // namespace cleave

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "framework/base/error.h"
+#include "rpc/protocol/shard.h"
+
+namespace cleave {
+
+// What a checkpoint needs to know of a plan's run besides its values. Pserver 0's counts.
+struct Ledger {
+  int64_t samples = 0;
+  int64_t saved_step = 0;
+  std::vector<DataPosition> positions;  // the most recent last
+
+  void record(DataPosition position);
+};
+
+// A command failed half-way, so that the pserver's values are no longer those of any step.
+class StateLost : public Error {
+ public:
+  using Error::Error;
+};
+
+// Carries out a command and fills in its reply. With `storage`, no path outside it is touched.
+// Unless it throws StateLost, a command that throws has changed no value.
+void run_command(const Message& request, Shard& shard, Ledger& ledger,
+                 const std::optional<std::filesystem::path>& storage, Message& reply);
+
+}  // namespace cleave

@@ -1,0 +1,395 @@
+#include "rpc/protocol/host.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "framework/ir/binary.h"
+#include "rpc/protocol/description.h"
+
+namespace cleave {
+namespace {
+
+using SeatState = Seats::State;
+
+constexpr Seconds kGrace = 3;
+
+// The job cannot go on, and the pserver is not to blame.
+class JobMismatch : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace
+
+Host::Host(Network& network, HostOptions options, const OpRegistry& registry)
+    : network_(&network),
+      options_(std::move(options)),
+      registry_(&registry),
+      knows_place_(options_.pservers > 1 || options_.program),
+      seats_(network),
+      rendezvous_(network, options_.address,
+                  options_.index == 0 && !options_.program ? options_.pservers : 1),
+      progress_at_(network.now()),
+      reported_at_(progress_at_) {
+  if (options_.rendezvous.empty()) return;
+  Message message;
+  wire::Registration& registration = *message.header.mutable_registration();
+  registration.set_pserver(options_.index);
+  registration.set_pservers(options_.pservers);
+  registration.set_address(options_.address);
+  coordinator_ = network.connect(options_.rendezvous);
+  network.send(coordinator_, std::move(message));
+}
+
+std::string Host::name() const {
+  return knows_place_ ? fmt::format("pserver {} ({})", options_.index, options_.address)
+                      : fmt::format("the pserver at {}", options_.address);
+}
+
+void Host::handle(LinkEvent event) {
+  if (ended_) {
+    if (!failure_.empty()) network_->send(event.link, failure_message(failure_));
+    network_->close(event.link);
+    if (event.message && event.message->header.request().has_hello()) --latecomers_;
+    return;
+  }
+  try {
+    if (event.message) {
+      dispatch(event.link, std::move(*event.message));
+    } else {
+      on_lost(event.link, event.reason);
+    }
+    advance();
+  } catch (const JobMismatch& error) {
+    network_->send(event.link, failure_message(error.what()));
+    network_->close(event.link);
+    end(error.what());
+    --latecomers_;
+  } catch (const std::exception& error) {
+    end(fmt::format("{}: {}", name(), error.what()));
+  }
+}
+
+void Host::dispatch(Link link, Message message) {
+  const wire::Header& header = message.header;
+  const std::optional<int> rank = seats_.rank_on(link);
+  if (header.has_request()) {
+    serve(link, std::move(message));
+  } else if (header.has_failure()) {
+    if (rank || link == coordinator_ || rendezvous_.has_pserver_on(link)) {
+      end(header.failure().empty() ? "the job failed" : header.failure());
+    }
+  } else if (header.has_goodbye() && rank) {
+    seats_.give_up(*rank, SeatState::kLeft);
+    for (const auto& [number, plan] : plans_) plan->leave(*rank);
+    progress_at_ = network_->now();
+  } else if (header.has_registration()) {
+    try {
+      rendezvous_.add(link, header.registration());
+      progress_at_ = network_->now();
+    } catch (const Error& error) {
+      network_->send(link, failure_message(fmt::format("{} refused: {}", name(), error.what())));
+      network_->close(link);
+    }
+  }
+}
+
+void Host::serve(Link link, Message request) {
+  const wire::Request& header = request.header.request();
+  Message message;
+  wire::Reply& reply = *message.header.mutable_reply();
+  reply.set_id(header.id());
+  try {
+    if (header.has_locate()) {
+      rendezvous_.locate(link, header.id());
+      return;
+    }
+    if (header.has_status()) {
+      reply.add_texts(describe_status());
+    } else if (header.has_probe()) {
+      reply.add_texts(describe_wait());
+      reply.set_idle_seconds(network_->now() - progress_at_);
+    } else if (header.has_hello()) {
+      seat(link, header.hello());
+    } else if (const std::optional<int> rank = seats_.rank_on(link)) {
+      const bool answered = serve_trainer(*rank, request, message);
+      progress_at_ = network_->now();
+      if (!answered) return;
+    } else {
+      fail("only a trainer of the job can ask that");
+    }
+  } catch (const StateLost&) {
+    throw;
+  } catch (const JobMismatch&) {
+    throw;
+  } catch (const std::exception& error) {
+    message.values.clear();
+    reply.set_error(error.what());
+  }
+  network_->send(link, std::move(message));
+}
+
+void Host::seat(Link link, const wire::Hello& hello) {
+  if (hello.rank() >= hello.trainers() || hello.trainers() > kMaxProcesses ||
+      (seats_.size() > 0 && std::cmp_greater_equal(hello.rank(), seats_.size()) &&
+       seats_.count(SeatState::kVacant) == 0)) {
+    fail("a job of {} trainers has no trainer {}",
+         seats_.size() > 0 ? seats_.size() : hello.trainers(), hello.rank());
+  }
+  if (hello.pserver() >= hello.pservers() || hello.pservers() > kMaxProcesses) {
+    fail("there is no pserver {} of {}", hello.pserver(), hello.pservers());
+  }
+  if (seats_.rank_on(link)) fail("this connection already is a trainer's");
+  const auto rank = static_cast<int>(hello.rank());
+  const bool in_range = rank < seats_.size();
+  if (in_range && seats_.state(rank) == SeatState::kTaken && goes_on_without(rank) &&
+      !network_->health(seats_.link(rank)).connected) {
+    lose(rank, "was restarted");
+  }
+  if (in_range && (seats_.state(rank) == SeatState::kTaken || seats_.state(rank) == SeatState::kLeft)) {
+    fail("the job already has a trainer {}", rank);
+  }
+  // The job still needs this trainer, and cannot have it.
+  if (seats_.size() > 0 && std::cmp_not_equal(hello.trainers(), seats_.size())) {
+    throw JobMismatch(fmt::format("the trainer count differs: trainer {} has {}, but the job has {}",
+                                  rank, hello.trainers(), seats_.size()));
+  }
+  if (knows_place_ && (std::cmp_not_equal(hello.pserver(), options_.index) ||
+                       std::cmp_not_equal(hello.pservers(), options_.pservers))) {
+    throw JobMismatch(fmt::format(
+        "the pserver order or count differs: trainer {} takes {} of {} for pserver {} of {}", rank,
+        name(), options_.pservers, hello.pserver(), hello.pservers()));
+  }
+  knows_place_ = true;
+  options_.index = static_cast<int>(hello.pserver());
+  options_.pservers = static_cast<int>(hello.pservers());
+  seats_.resize(static_cast<int>(hello.trainers()));
+  seats_.take(rank, link);
+  if (options_.program) {
+    std::string description = describe_plan(options_.program->attrs);
+    try {
+      add_plan(0, *std::exchange(options_.program, std::nullopt), std::move(description));
+    } catch (const std::exception& error) {
+      throw StateLost(error.what());
+    }
+  }
+  progress_at_ = network_->now();
+}
+
+ServedPlan& Host::plan_of(int rank, uint64_t number) {
+  const auto plan = plans_.find(number);
+  if (plan == plans_.end() || !plan->second->has_member(rank)) {
+    fail("trainer {} has not joined plan {}", rank, number);
+  }
+  return *plan->second;
+}
+
+bool Host::serve_trainer(int rank, Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  if (header.has_join()) {
+    join(rank, request, reply);
+    return true;
+  }
+  ServedPlan& plan = plan_of(rank, header.plan());
+  if (header.has_position()) {
+    const wire::Position& position = header.position();
+    plan.ledger().record({position.source(), rank, seats_.size(),
+                          std::max<int64_t>(position.epoch(), 0),
+                          std::max<int64_t>(position.batch(), 0)});
+  }
+  if (header.has_exchange() || header.has_meet()) {
+    plan.post(rank, std::move(request));
+    return false;
+  }
+  if (header.has_leave()) {
+    plan.leave(rank);
+  } else if (header.has_command()) {
+    run_command(request, plan.shard(), plan.ledger(), options_.storage, reply);
+    if (stop_at_) stop_at_ = network_->now() + kGrace;
+  } else {
+    fail("the request is of no known kind");
+  }
+  plan.fill(*reply.header.mutable_reply()->mutable_progress());
+  return true;
+}
+
+void Host::join(int rank, const Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  wire::Reply& answer = *reply.header.mutable_reply();
+  if (!plans_.contains(header.plan())) {
+    if (request.values.size() != 2) {
+      answer.set_needs_program(true);
+      return;
+    }
+    add_plan(header.plan(), parse_binary(request.values[0].data.as_bytes_view()),
+             std::string(request.values[1].data.as_bytes_view()));
+  }
+  ServedPlan& plan = *plans_.at(header.plan());
+  if (plan.fingerprint() != header.join().fingerprint()) {
+    answer.set_mismatch(true);
+    reply.values.emplace_back(Tensor::of_bytes(plan.description()));
+    return;
+  }
+  answer.set_returning(plan.join(rank, header.join()));
+  if (answer.returning()) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
+  plan.fill(*answer.mutable_progress());
+}
+
+void Host::add_plan(uint64_t number, Program program, std::string description) {
+  auto plan = std::make_unique<ServedPlan>(
+      std::move(program), std::move(description), seats_.size(), *registry_,
+      [this](int rank, Message reply) { network_->send(seats_.link(rank), std::move(reply)); });
+  const ShardPlace place = plan->shard().place();
+  if (place.pserver != options_.index || place.pservers != options_.pservers) {
+    fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
+         options_.index, options_.pservers);
+  }
+  for (int rank = 0; rank < seats_.size(); ++rank) {
+    if (seats_.state(rank) == SeatState::kLeft) plan->leave(rank);
+    if (seats_.state(rank) == SeatState::kLost) plan->lose(rank);
+  }
+  if (options_.memory_limit) plan->watch_memory([this] { return check_memory(); });
+  plans_[number] = std::move(plan);
+}
+
+std::string Host::check_memory() const {
+  int64_t bytes = 0;
+  for (const auto& [number, plan] : plans_) bytes += plan->shard().table_bytes();
+  if (!options_.memory_limit || bytes <= *options_.memory_limit) return {};
+  Names tables;
+  for (const auto& [number, plan] : plans_) {
+    std::ranges::move(plan->shard().describe_tables(), std::back_inserter(tables));
+  }
+  return fmt::format("{} has reached its memory limit of {} bytes: {}. The job can still save",
+                     name(), *options_.memory_limit, fmt::join(tables, ", "));
+}
+
+bool Host::goes_on_without(int rank) const {
+  return std::ranges::any_of(plans_, [&](const auto& at) { return at.second->has_member(rank); }) &&
+         std::ranges::none_of(plans_, [](const auto& at) { return at.second->is_sync(); });
+}
+
+void Host::on_lost(Link link, const std::string& reason) {
+  rendezvous_.forget(link);
+  if (link == coordinator_ && seats_.size() == 0) {
+    end(fmt::format("pserver 0 ({}) {}", options_.rendezvous, reason));
+  }
+  const std::optional<int> rank = seats_.rank_on(link);
+  if (!rank) return;
+  const bool is_last = seats_.count(SeatState::kLost) + 1 == seats_.size();
+  if (goes_on_without(*rank) && !is_last) {
+    lose(*rank, reason);
+  } else {
+    end(fmt::format("trainer {} {}", *rank, reason));
+  }
+}
+
+void Host::lose(int rank, const std::string& reason) {
+  seats_.give_up(rank, SeatState::kLost);
+  for (const auto& [number, plan] : plans_) plan->lose(rank);
+  progress_at_ = network_->now();
+  if (options_.index != 0) return;
+  Message warning;
+  warning.header.set_warning(fmt::format(
+      "trainer {} {}. The job goes on without it: part of its last batch may have been applied, "
+      "and its unread data is skipped unless it returns",
+      rank, reason));
+  seats_.send_to_all(warning);
+  if (!options_.embedded) network_->report(warning.header.warning());
+}
+
+void Host::advance() {
+  if (ended_) return;
+  for (const auto& [number, plan] : plans_) plan->advance();
+  // A plan whose trainers are only lost keeps its values for their return.
+  if (seats_.count(SeatState::kLost) == 0) {
+    std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
+  }
+  if (seats_.size() > 0 && seats_.count(SeatState::kVacant) + seats_.count(SeatState::kTaken) == 0) {
+    end("");
+  }
+}
+
+std::string Host::describe_wait() const {
+  Names waits;
+  for (const auto& [number, plan] : plans_) {
+    std::string wait = plan->describe_wait([&](int rank) { return seats_.condition(rank); });
+    if (!wait.empty()) waits.push_back(std::move(wait));
+  }
+  if (!waits.empty()) return fmt::format("{}", fmt::join(waits, "; "));
+  Names missing = rendezvous_.missing();
+  if (missing.empty()) missing = seats_.vacancies();
+  if (!missing.empty()) return fmt::format("it awaits {}, which never came", fmt::join(missing, ", "));
+  if (seats_.size() > 0) return {};
+  if (coordinator_ != 0 && !network_->health(coordinator_).ever_connected) {
+    return fmt::format("it awaits pserver 0 ({}), which never came", options_.rendezvous);
+  }
+  return "it awaits its first trainer, which never came";
+}
+
+std::string Host::describe_status() const {
+  const std::string wait = describe_wait();
+  std::string text = fmt::format("{}: last progress {:.1f} s ago; {}\n", name(),
+                                 network_->now() - progress_at_, wait.empty() ? "nobody waits" : wait);
+  for (size_t pserver = 1; pserver < rendezvous_.addresses().size(); ++pserver) {
+    const std::string& address = rendezvous_.addresses()[pserver];
+    if (!address.empty()) text += fmt::format("pserver {} is at {}\n", pserver, address);
+  }
+  for (const auto& [number, plan] : plans_) {
+    text += fmt::format("plan {} ({}) is at step {}\n", number, plan->is_sync() ? "sync" : "async",
+                        plan->shard().step());
+    for (const std::string& table : plan->shard().describe_tables()) text += "  " + table + "\n";
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      text += fmt::format("  trainer {} {}\n", rank, plan->describe_member(rank));
+    }
+  }
+  return text;
+}
+
+// A trainer that waits reports and times out by itself. What is left is a job that never starts.
+void Host::tick() {
+  const Seconds now = network_->now();
+  if (stop_at_ && now >= *stop_at_) end(stop_reason_);
+  const bool starting = seats_.size() == 0 || seats_.count(SeatState::kVacant) > 0;
+  if (ended_ || !starting || options_.embedded) return;
+  const Seconds idle = now - progress_at_;
+  if (idle >= options_.limits.timeout) {
+    end(fmt::format("{} gave up after {:g} s without progress: {}", name(), options_.limits.timeout,
+                    describe_wait()));
+  } else if (std::min(idle, now - reported_at_) >= options_.limits.stall) {
+    reported_at_ = now;
+    network_->report(fmt::format("{} has waited {:.0f} s: {}", name(), idle, describe_wait()));
+  }
+}
+
+void Host::stop(const std::string& reason) {
+  if (stop_at_) return;
+  stop_reason_ = fmt::format("{} {}", name(), reason);
+  stop_at_ = network_->now();
+  for (const auto& [number, plan] : plans_) {
+    plan->halt(stop_reason_);
+    if (plan->saves()) stop_at_ = network_->now() + kGrace;
+  }
+}
+
+// Trainers that are still starting would otherwise wait for a pserver that has been and gone.
+bool Host::ended() const {
+  return ended_ && (latecomers_ <= 0 || network_->now() >= stop_at_.value_or(0));
+}
+
+void Host::end(const std::string& failure) {
+  if (std::exchange(ended_, true)) return;
+  failure_ = failure;
+  if (!stop_at_) {
+    stop_at_ = network_->now() + kGrace;
+    latecomers_ = seats_.count(SeatState::kVacant);
+  }
+  if (!failure.empty()) seats_.send_to_all(failure_message(failure));
+  if (!failure.empty()) network_->send(coordinator_, failure_message(failure));
+  for (int rank = 0; rank < seats_.size(); ++rank) network_->close(seats_.link(rank));
+  network_->close(coordinator_);
+  rendezvous_.dismiss(failure);
+}
+
+}  // namespace cleave

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "rpc/protocol/host_options.h"
+#include "rpc/protocol/rendezvous.h"
+#include "rpc/protocol/seats.h"
+#include "rpc/protocol/served_plan.h"
+
+namespace cleave {
+
+// A pserver process, as a state machine: it seats one job's trainers, serves the plans that they
+// bring, and ends when they have left or the job has failed. No message makes it throw.
+class Host {
+ public:
+  Host(Network& network, HostOptions options, const OpRegistry& registry);
+
+  void handle(LinkEvent event);
+  // Does what is due by now.
+  void tick();
+  // Fails the job, after a few seconds' grace for a last checkpoint if the trainers take one.
+  void stop(const std::string& reason);
+
+  [[nodiscard]] bool ended() const;
+  // The job's first error, or empty.
+  [[nodiscard]] const std::string& failure() const { return failure_; }
+
+ private:
+  [[nodiscard]] std::string name() const;
+  [[nodiscard]] ServedPlan& plan_of(int rank, uint64_t number);
+  [[nodiscard]] bool goes_on_without(int rank) const;
+  [[nodiscard]] std::string describe_wait() const;
+  [[nodiscard]] std::string describe_status() const;
+  [[nodiscard]] std::string check_memory() const;
+
+  void dispatch(Link link, Message message);
+  void serve(Link link, Message request);
+  // False if the reply is left to someone else.
+  bool serve_trainer(int rank, Message& request, Message& reply);
+  void seat(Link link, const wire::Hello& hello);
+  void join(int rank, const Message& request, Message& reply);
+  void add_plan(uint64_t number, Program program, std::string description);
+  void on_lost(Link link, const std::string& reason);
+  void lose(int rank, const std::string& reason);
+  void advance();
+  void end(const std::string& failure);
+
+  Network* network_;
+  HostOptions options_;
+  const OpRegistry* registry_;
+  bool knows_place_;
+  Seats seats_;
+  Rendezvous rendezvous_;
+  Link coordinator_ = 0;
+  std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
+  Seconds progress_at_;
+  Seconds reported_at_;
+  std::optional<Seconds> stop_at_;
+  std::string stop_reason_;
+  bool ended_ = false;
+  int latecomers_ = 0;
+  std::string failure_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "framework/ir/program.h"
+#include "rpc/protocol/limits.h"
+
+namespace cleave {
+
+struct HostOptions {
+  // Where others reach this pserver.
+  std::string address;
+  // These matter only to a rendezvous. Otherwise the first trainer says which pserver this is.
+  int index = 0;
+  int pservers = 1;
+  std::string rendezvous;  // pserver 0's address, for all others
+  // The job's first plan, if the trainers do not bring it.
+  std::optional<Program> program;
+  // The only folder in which checkpoints may be.
+  std::optional<std::filesystem::path> storage;
+  // Steps stop once the tables take this many bytes.
+  std::optional<int64_t> memory_limit;
+  TimeLimits limits;
+  // In a trainer's own process, which does the reporting and the timing out.
+  bool embedded = false;
+};
+
+}  // namespace cleave

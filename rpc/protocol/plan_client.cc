@@ -1,0 +1,254 @@
+#include "rpc/protocol/plan_client.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/ir/binary.h"
+#include "rpc/protocol/description.h"
+
+namespace cleave {
+namespace {
+
+wire::Exchange& exchange_of(Message& request) {
+  return *request.header.mutable_request()->mutable_exchange();
+}
+
+}  // namespace
+
+PlanClient::PlanClient(Session& session, const JoinOptions& options)
+    : session_(&session),
+      plan_(session.number_plan()),
+      sync_(options.plan_attrs.get<std::string>("mode") == "sync") {
+  try {
+    join(options);
+  } catch (const Error& error) {
+    session.abort_and_throw(error.what());
+  }
+}
+
+void PlanClient::join(const JoinOptions& options) {
+  Message request;
+  wire::Join& join = *request.header.mutable_request()->mutable_join();
+  join.set_fingerprint(options.plan_attrs.get<std::string>("plan"));
+  join.set_roll_call(options.roll_call);
+  join.set_saves(options.saves);
+  std::string description;
+  const auto describe = [&]() -> const std::string& {
+    if (!description.empty()) return description;
+    description = describe_plan(options.plan_attrs);
+    return options.source_text ? description += options.source_text() : description;
+  };
+
+  std::vector<std::pair<int, Message>> requests;
+  requests.reserve(session_->pservers());
+  for (int pserver = 0; pserver < session_->pservers(); ++pserver) {
+    requests.emplace_back(pserver, request);
+  }
+  // The first round asks who has the program already, and the second brings it to the others.
+  for (int round = 0; round < 2; ++round) {
+    const std::vector<Message> replies = ask(requests, "joining the plan");
+    const auto asked = std::exchange(requests, {});
+    for (size_t i = 0; i < replies.size(); ++i) {
+      const wire::Reply& reply = replies[i].header.reply();
+      const int pserver = asked[i].first;
+      if (reply.mismatch()) {
+        fail("the plan of trainer {} differs from the job's: {}", session_->rank(),
+             first_difference(describe(), replies[i].values.at(0).data.as_bytes_view()));
+      }
+      returning_ |= reply.returning();
+      if (!reply.needs_program()) continue;
+      if (!options.pserver_program) {
+        fail("{} has no program: run plan.pserver_program({}) there with an Executor, or train "
+             "with a Trainer, which brings it",
+             session_->name_of(pserver), pserver);
+      }
+      requests.emplace_back(pserver, request).second.values = {
+          Tensor::of_bytes(to_binary(options.pserver_program(pserver))),
+          Tensor::of_bytes(describe())};
+    }
+  }
+}
+
+Session::Ticket PlanClient::post(int pserver, Message request) {
+  wire::Request& header = *request.header.mutable_request();
+  header.set_plan(plan_);
+  if (pserver == 0 && position_) {
+    header.mutable_position()->set_source(position_->source);
+    header.mutable_position()->set_epoch(position_->epoch);
+    header.mutable_position()->set_batch(position_->batch);
+    position_.reset();
+  }
+  return session_->post(pserver, std::move(request));
+}
+
+std::string PlanClient::note(std::span<const Session::Ticket> tickets,
+                             std::span<const Message> replies) {
+  std::string error;
+  for (size_t i = 0; i < replies.size(); ++i) {
+    const wire::Reply& reply = replies[i].header.reply();
+    if (error.empty() && !reply.error().empty()) {
+      error = fmt::format("{}: {}", session_->name_of(tickets[i].pserver), reply.error());
+    }
+    const std::string halt = progress_.halt().empty() ? reply.progress().halt() : progress_.halt();
+    if (tickets[i].pserver == 0 && reply.has_progress()) progress_ = reply.progress();
+    progress_.set_halt(halt);
+  }
+  return error;
+}
+
+std::vector<Message> PlanClient::ask(std::vector<std::pair<int, Message>> requests,
+                                     const std::string& call) {
+  finish_exchange();
+  std::vector<Session::Ticket> tickets;
+  tickets.reserve(requests.size());
+  for (auto& [pserver, request] : requests) tickets.push_back(post(pserver, std::move(request)));
+  std::vector<Message> replies = session_->wait(tickets, call);
+  if (const std::string error = note(tickets, replies); !error.empty()) throw Error(error);
+  return replies;
+}
+
+void PlanClient::add_pushes(const Outbox& outbox) {
+  std::map<int, wire::Push*> pushes;
+  for (const Outbox::Send& send : outbox.sends) {
+    Message& request = parts_[send.pserver].request;
+    wire::Push*& push = pushes[send.pserver];
+    if (push == nullptr) push = exchange_of(request).add_pushes();
+    exchange_of(request).set_phase(outbox.phase);
+    push->add_names(*send.name);
+    request.values.push_back(send.value);
+    pushing_ = true;
+  }
+}
+
+// Replicas ask for the same values, which travel once.
+void PlanClient::add_recvs(const Outbox& outbox) {
+  for (const Outbox::Recv& recv : outbox.recvs) {
+    if (const auto kept = frozen_.find(recv.var->name); recv.frozen && kept != frozen_.end()) {
+      *recv.answer = kept->second;
+      continue;
+    }
+    Part& part = parts_[recv.pserver];
+    const auto same = std::ranges::find_if(
+        part.answers, [&](const Part::Answer& other) { return other.var->name == recv.var->name; });
+    if (same != part.answers.end()) {
+      same->places.push_back(recv.answer);
+      continue;
+    }
+    exchange_of(part.request).add_recvs(recv.var->name);
+    part.answers.push_back({recv.var, recv.frozen, {recv.answer}});
+  }
+}
+
+void PlanClient::add_prefetches(const Outbox& outbox) {
+  for (const Outbox::Prefetch& prefetch : outbox.prefetches) {
+    Part& part = parts_[prefetch.pserver];
+    exchange_of(part.request).add_prefetches(*prefetch.table);
+    part.request.values.emplace_back(prefetch.ids);
+    part.answers.push_back({prefetch.var, false, {prefetch.answer}});
+  }
+}
+
+void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, const ExchangeOptions& options) {
+  finish_exchange();
+  parts_.clear();
+  pushing_ = false;
+  for (const Outbox* outbox : outboxes) add_pushes(*outbox);
+  for (const Outbox* outbox : outboxes) add_recvs(*outbox);
+  for (const Outbox* outbox : outboxes) add_prefetches(*outbox);
+  for (Outbox* outbox : outboxes) outbox->clear();
+  if (!parts_.empty() && parts_.rbegin()->first >= session_->pservers()) {
+    fail("the job has no pserver {}", parts_.rbegin()->first);
+  }
+  for (auto& [pserver, part] : parts_) {
+    wire::Exchange& exchange = exchange_of(part.request);
+    exchange.set_inference(options.inference);
+    exchange.set_samples(options.samples);
+    exchange.set_stop(options.stop);
+    exchange.set_report(options.report);
+    under_way_.push_back(post(pserver, std::move(part.request)));
+  }
+}
+
+void PlanClient::deliver(const Part& part, const Message& reply) {
+  if (reply.values.size() != part.answers.size()) fail("a reply has the wrong number of values");
+  for (size_t i = 0; i < part.answers.size(); ++i) {
+    const Part::Answer& answer = part.answers[i];
+    check_value(reply.values[i], answer.var->type);
+    for (Value* place : answer.places) *place = reply.values[i];
+    if (answer.frozen) frozen_[answer.var->name] = reply.values[i];
+  }
+}
+
+void PlanClient::finish_exchange() {
+  if (under_way_.empty()) return;
+  const std::vector<Session::Ticket> tickets = std::exchange(under_way_, {});
+  const std::vector<Message> replies = session_->wait(
+      tickets, pushing_ ? fmt::format("step {}", progress_.step() + 1) : "a pull");
+  if (const std::string error = note(tickets, replies); !error.empty()) {
+    // Other pservers may have taken their part of the push.
+    if (pushing_) session_->abort_and_throw(error);
+    throw Error(error);
+  }
+  for (size_t i = 0; i < tickets.size(); ++i) deliver(parts_.at(tickets[i].pserver), replies[i]);
+}
+
+PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
+                                      std::vector<Value> values, bool to_first_only) {
+  Message request;
+  wire::Meet& meet = *request.header.mutable_request()->mutable_meet();
+  meet.set_call(call);
+  meet.set_urgency(static_cast<int>(urgency));
+  meet.set_to_first_only(to_first_only);
+  meet.set_ends_pass(urgency == Urgency::kEndOfPass);
+  // A sync pserver must know who sits out. An async one takes pushes as they come.
+  std::vector<std::pair<int, Message>> requests;
+  requests.reserve(session_->pservers());
+  for (int pserver = 0; pserver < (sync_ ? session_->pservers() : 1); ++pserver) {
+    requests.emplace_back(pserver, request);
+  }
+  requests[0].second.values = std::move(values);
+  finish_exchange();
+  // The others may write or load meanwhile.
+  frozen_.clear();
+  const Message reply = std::move(ask(std::move(requests), call)[0]);
+
+  Gathered gathered;
+  std::span<const Value> left = reply.values;
+  const wire::Reply& header = reply.header.reply();
+  for (int i = 0; i < std::min(header.ranks_size(), header.counts_size()); ++i) {
+    const size_t count = std::min<size_t>(header.counts(i), left.size());
+    gathered[static_cast<int>(header.ranks(i))].assign(left.begin(), left.first(count).end());
+    left = left.subspan(count);
+  }
+  return gathered;
+}
+
+std::string PlanClient::jointly(const std::string& call, Urgency urgency, std::vector<Value> values,
+                                const std::function<std::string(const Gathered&)>& lead) {
+  const Gathered gathered = meet(call, urgency, std::move(values), true);
+  const int leader = gathered.empty() ? 0 : gathered.begin()->first;
+  std::vector<Value> outcome;
+  if (leader == session_->rank()) {
+    try {
+      outcome = {Tensor::of_bytes(lead(gathered)), Tensor::of_bytes("")};
+    } catch (const std::exception& error) {
+      if (!session_->is_open()) throw;
+      outcome = {Tensor::of_bytes(""), Tensor::of_bytes(error.what())};
+    }
+  }
+  outcome = meet(call, Urgency::kConclusion, std::move(outcome))[leader];
+  if (outcome.size() != 2) fail("trainer {} was lost while it led {}", leader, call);
+  if (outcome[1].data.size() > 0) throw Error(std::string(outcome[1].data.as_bytes_view()));
+  return std::string(outcome[0].data.as_bytes_view());
+}
+
+void PlanClient::leave() {
+  std::vector<std::pair<int, Message>> requests(session_->pservers());
+  for (int pserver = 0; auto& [to, request] : requests) {
+    to = pserver++;
+    request.header.mutable_request()->mutable_leave();
+  }
+  ask(std::move(requests), "leaving the plan");
+}
+
+}  // namespace cleave

@@ -1,0 +1,180 @@
+#include "rpc/protocol/remote_state.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/ir/binary.h"
+#include "framework/storage/sharding.h"
+
+namespace cleave::remote {
+namespace {
+
+using Requests = std::vector<std::pair<int, Message>>;
+
+wire::Command& command_of(Message& request) {
+  return *request.header.mutable_request()->mutable_command();
+}
+
+Message command(wire::Command::Verb verb, const std::string& name,
+                const std::filesystem::path& folder = {}) {
+  Message request;
+  command_of(request).set_verb(verb);
+  command_of(request).set_name(name);
+  command_of(request).set_folder(folder.native());
+  return request;
+}
+
+Requests to_all(const PlanClient& client, const Message& request) {
+  Requests requests;
+  for (int pserver = 0; pserver < client.session().pservers(); ++pserver) {
+    requests.emplace_back(pserver, request);
+  }
+  return requests;
+}
+
+// For each pserver, the places in the list of the ids that it owns.
+std::vector<Ints> places_by_owner(const PlanClient& client, std::span<const int64_t> ids) {
+  std::vector<Ints> places(client.session().pservers());
+  for (int64_t place = 0; const int64_t id : ids) {
+    places[owner_of(id, client.session().pservers())].push_back(place++);
+  }
+  return places;
+}
+
+template <typename T>
+Tensor pick(std::span<const T> rows, const Shape& shape, const Ints& places) {
+  Tensor picked;
+  auto next = picked.reset<T>(shape.with_rows(std::ssize(places))).begin();
+  const int64_t width = shape.row_size();
+  for (const int64_t place : places) {
+    next = std::ranges::copy(rows.subspan(place * width, width), next).out;
+  }
+  return picked;
+}
+
+}  // namespace
+
+Tensor read(PlanClient& client, const std::string& name) {
+  // Copies on several pservers are equal, and count once.
+  std::map<int64_t, Tensor> by_first_row;
+  for (const Message& reply : client.ask(to_all(client, command(wire::Command::READ, name)), "read")) {
+    for (size_t i = 0; const int64_t first_row : reply.header.reply().counts()) {
+      by_first_row.try_emplace(first_row, reply.values.at(i++).data);
+    }
+  }
+  if (by_first_row.empty()) fail("no pserver holds '{}'", name);
+  std::vector<Tensor> slices;
+  slices.reserve(by_first_row.size());
+  for (const auto& [first_row, slice] : by_first_row) slices.push_back(slice);
+  return concat_rows(slices);
+}
+
+Tensor read_rows(PlanClient& client, const std::string& table, std::span<const int64_t> ids) {
+  const std::vector<Ints> places = places_by_owner(client, ids);
+  Requests requests = to_all(client, command(wire::Command::READ, table));
+  for (auto& [pserver, request] : requests) request.values = {pick(ids, {0}, places[pserver])};
+  const std::vector<Message> replies = client.ask(std::move(requests), "read");
+
+  const int64_t width = replies[0].values.at(0).data.row_size();
+  Tensor rows;
+  float* out = rows.reset<float>({std::ssize(ids), width}).data();
+  for (size_t pserver = 0; pserver < replies.size(); ++pserver) {
+    const Value& part = replies[pserver].values.at(0);
+    check_value(part, dense({std::ssize(places[pserver]), width}));
+    const float* row = part.data.read<float>().data();
+    for (const int64_t place : places[pserver]) {
+      std::copy_n(std::exchange(row, row + width), width, out + (place * width));
+    }
+  }
+  return rows;
+}
+
+int64_t row_count(PlanClient& client, const std::string& table) {
+  int64_t rows = 0;
+  for (const Message& reply :
+       client.ask(to_all(client, command(wire::Command::ROW_COUNT, table)), "row_count")) {
+    for (const int64_t count : reply.header.reply().counts()) rows += count;
+  }
+  return rows;
+}
+
+std::vector<DataPosition> positions(PlanClient& client) {
+  const Message reply = client.ask({{0, command(wire::Command::STATE, "")}}, "a query")[0];
+  std::vector<DataPosition> all;
+  for (const wire::Position& position : reply.header.reply().positions()) {
+    all.push_back({position.source(), static_cast<int>(position.rank()),
+                   static_cast<int>(position.world_size()), position.epoch(), position.batch()});
+  }
+  return all;
+}
+
+void write(PlanClient& client, const std::string& name, std::span<const SliceValue> slices) {
+  Requests requests;
+  for (const SliceValue& slice : slices) {
+    Message& request = requests.emplace_back(slice.pserver, command(wire::Command::WRITE, name)).second;
+    command_of(request).set_first_row(slice.first_row);
+    request.values = {slice.value};
+  }
+  client.ask(std::move(requests), "write");
+}
+
+void write_rows(PlanClient& client, const std::string& table, std::span<const int64_t> ids,
+                const Tensor& rows) {
+  const std::vector<Ints> places = places_by_owner(client, ids);
+  Requests requests = to_all(client, command(wire::Command::WRITE, table));
+  for (auto& [pserver, request] : requests) {
+    request.values = {pick(rows.read<float>(), rows.shape(), places[pserver]),
+                      pick(ids, {0}, places[pserver])};
+  }
+  client.ask(std::move(requests), "write");
+}
+
+void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep) {
+  const std::string name = new_save_name(client.progress().step());
+  try {
+    Message commit = command(wire::Command::COMMIT, name, folder);
+    command_of(commit).set_keep(keep);
+    commit.values = {Tensor::of_bytes(to_binary(source))};
+    for (const Message& reply :
+         client.ask(to_all(client, command(wire::Command::SAVE, name, folder)), "save")) {
+      for (const std::string& record : reply.header.reply().texts()) {
+        commit.values.emplace_back(Tensor::of_bytes(record));
+      }
+    }
+    client.ask({{0, commit}}, "save");
+  } catch (const Error& error) {
+    if (!client.session().is_open()) throw;
+    // A pserver that refused the folder refuses this too, for the same reason.
+    client.ask(to_all(client, command(wire::Command::DISCARD, name, folder)), "save");
+    fail("cannot save to {}: {}", folder.native(), error.what());
+  }
+}
+
+std::optional<FoundSave> find_save(PlanClient& client, const std::filesystem::path& folder,
+                                   bool may_be_missing) {
+  Message request = command(wire::Command::FIND, "", folder);
+  command_of(request).set_may_be_missing(may_be_missing);
+  const Message reply = client.ask({{0, request}}, "load")[0];
+  if (reply.header.reply().texts().empty()) return std::nullopt;
+  return FoundSave{reply.header.reply().texts(0),
+                   parse_binary(reply.values.at(0).data.as_bytes_view())};
+}
+
+void load(PlanClient& client, const FoundSave& save, const Program& source,
+          const std::optional<Names>& only) {
+  Message request = command(wire::Command::CHECK, "", save.path);
+  command_of(request).set_partial(only.has_value());
+  for (const std::string& name : only.value_or(Names())) command_of(request).add_only(name);
+  request.values = {Tensor::of_bytes(to_binary(source))};
+  client.ask(to_all(client, request), "load");
+  request.values.clear();
+  command_of(request).set_verb(wire::Command::LOAD);
+  try {
+    client.ask(to_all(client, request), "load");
+  } catch (const Error& error) {
+    // Some pservers may have loaded, and others not.
+    client.session().abort_and_throw(error.what());
+  }
+}
+
+}  // namespace cleave::remote

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rpc/protocol/plan_client.h"
+
+// A plan's parameters, tables and state, as a trainer reaches them on the pservers. The callers
+// check names and types. Whatever changes them must be called by the leader of a joint call.
+namespace cleave::remote {
+
+Tensor read(PlanClient& client, const std::string& name);
+Tensor read_rows(PlanClient& client, const std::string& table, std::span<const int64_t> ids);
+int64_t row_count(PlanClient& client, const std::string& table);
+// The most recent last.
+std::vector<DataPosition> positions(PlanClient& client);
+
+struct SliceValue {
+  int pserver = 0;
+  int64_t first_row = 0;
+  Tensor value;
+};
+
+void write(PlanClient& client, const std::string& name, std::span<const SliceValue> slices);
+void write_rows(PlanClient& client, const std::string& table, std::span<const int64_t> ids,
+                const Tensor& rows);
+
+// All pservers write in parallel, and pserver 0 commits. The folder must be absolute.
+void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep);
+
+struct FoundSave {
+  std::filesystem::path path;
+  Program source;
+};
+
+// The latest save in the folder, as pserver 0 sees it.
+std::optional<FoundSave> find_save(PlanClient& client, const std::filesystem::path& folder,
+                                   bool may_be_missing);
+// Changes nothing unless every pserver finds its share intact.
+void load(PlanClient& client, const FoundSave& save, const Program& source,
+          const std::optional<Names>& only = {});
+
+}  // namespace cleave::remote

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rpc/protocol/commands.h"
+#include "rpc/protocol/shard.h"
+
+namespace cleave {
+
+// One plan on one pserver: who takes part, what each waits in, and what can go on.
+//
+// In sync mode every decision waits until each member is in a step or a joint call. Each trainer
+// sends those to all pservers in the same order, so all pservers decide alike whatever the timing.
+class ServedPlan {
+ public:
+  using Respond = std::function<void(int rank, Message reply)>;
+
+  ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
+             Respond respond);
+
+  [[nodiscard]] Shard& shard() { return shard_; }
+  [[nodiscard]] const Shard& shard() const { return shard_; }
+  [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+  [[nodiscard]] const std::string& description() const { return description_; }
+  [[nodiscard]] bool is_sync() const { return sync_; }
+  [[nodiscard]] bool has_member(int rank) const { return members_[rank].state == State::kActive; }
+  [[nodiscard]] bool is_over() const;
+  [[nodiscard]] bool saves() const { return saves_; }
+
+  // True if the trainer takes the place of a dead one.
+  bool join(int rank, const wire::Join& join);
+  void leave(int rank);
+  void lose(int rank);
+  // Takes an exchange or a meet. Throws, having changed nothing, if it is malformed.
+  void post(int rank, Message request);
+  // Runs and answers all that can go on now. Throws StateLost if a step fails.
+  void advance();
+  // Asks the trainers to take no more steps.
+  void halt(const std::string& reason);
+  // Halts if `over_limit` gives a reason after a step.
+  void watch_memory(std::function<std::string()> over_limit) { over_limit_ = std::move(over_limit); }
+
+  void fill(wire::Progress& progress) const;
+  // Who owes what; empty if nobody waits. `condition` says how a trainer process is doing.
+  [[nodiscard]] std::string describe_wait(const std::function<std::string(int)>& condition) const;
+  [[nodiscard]] std::string describe_member(int rank) const;
+
+ private:
+  enum class State : uint8_t { kExpected, kActive, kLeft, kLost };
+
+  struct Member {
+    State state = State::kExpected;
+    std::optional<Message> request;
+    std::optional<int64_t> applied_at;  // the request's pushes are in, and only its reply is held
+    int64_t steps = 0;
+    int64_t lead = 0;  // async steps since the last joint call
+
+    [[nodiscard]] bool counts() const { return state <= State::kActive; }
+    [[nodiscard]] const wire::Exchange* exchange() const;
+    [[nodiscard]] const wire::Meet* meet() const;
+  };
+
+  [[nodiscard]] int rank_of(const Member& member) const;
+  [[nodiscard]] int64_t least_lead() const;
+  [[nodiscard]] Message reply_to(const Member& member) const;
+  void respond(Member& member, Message reply);
+  void apply(std::span<Member* const> members);
+  void answer_exchange(Member& member, bool report);
+  void advance_async();
+  void step_together();
+  void hold_meeting();
+
+  Shard shard_;
+  std::string fingerprint_;
+  std::string description_;
+  bool sync_;
+  int replicas_;
+  std::optional<int64_t> max_lead_;
+  Respond respond_;
+  std::function<std::string()> over_limit_;
+  std::vector<Member> members_;
+  Ledger ledger_;
+  bool roll_call_ = false;
+  bool saves_ = false;
+  bool stopping_ = false;
+  std::string halt_;
+};
+
+}  // namespace cleave

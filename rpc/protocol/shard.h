@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/runtime/compiled_program.h"
+#include "framework/storage/checkpoint.h"
+#include "rpc/protocol/network.h"
+
+namespace cleave {
+
+// One pserver program with its values: runs the blocks that its listen_and_serve names.
+class Shard {
+ public:
+  // Throws unless it is a well-formed pserver program.
+  Shard(Program program, const OpRegistry& registry);
+
+  [[nodiscard]] const Program& program() const { return compiled_.program(); }
+  [[nodiscard]] ShardPlace place() const { return place_; }
+  [[nodiscard]] Scope& scope() { return scope_; }
+  [[nodiscard]] int64_t step() const;
+
+  // Throws unless the names, types and sizes are those of the program.
+  void check(const wire::Exchange& exchange, std::span<const Value> values) const;
+  // Takes the push's values from the front of `values`.
+  void take(const wire::Push& push, std::span<Value>& values);
+  // Runs a phase on what was taken. The last one also runs the optimize blocks.
+  void run(const std::string& phase);
+  // What the exchange asks for.
+  std::vector<Value> answer(const wire::Exchange& exchange, std::span<const Value> values);
+
+  // The inputs that this trainer of a sync plan sends.
+  [[nodiscard]] Names inputs_from(int trainer) const;
+  [[nodiscard]] int64_t table_bytes() const;
+  // One phrase for each table, the largest first.
+  [[nodiscard]] Names describe_tables() const;
+
+ private:
+  struct Prefetch {
+    int block;
+    const Var* ids;
+    const Var* rows;
+  };
+
+  [[nodiscard]] const Prefetch& prefetch_of(const std::string& table) const;
+
+  CompiledProgram compiled_;
+  Scope scope_;
+  ShardPlace place_;
+  std::map<std::string, int, std::less<>> phases_;
+  std::vector<int> optimize_blocks_;
+  std::map<std::string, Prefetch, std::less<>> prefetches_;
+  std::vector<const Var*> tables_;
+  std::vector<int> taken_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,246 @@
+#include "rpc/protocol/switchboard.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "framework/base/hash.h"
+
+namespace cleave {
+namespace {
+
+constexpr Seconds kRedialPause = 0.1;
+constexpr Seconds kLinger = 2;
+constexpr Seconds kLeastHandshakeTime = 5;
+constexpr Seconds kLeastDead = 0.1;
+
+Seconds heartbeat_period(Seconds dead) { return std::min(1.0, dead / 10); }
+
+}  // namespace
+
+Switchboard::Switchboard(Wire& wire, Seconds dead, uint64_t seed,
+                         std::function<void(LinkEvent)> deliver)
+    : wire_(&wire), dead_(dead), seed_(seed), deliver_(std::move(deliver)) {}
+
+Link Switchboard::connect(const std::string& address) {
+  const Link link = ++last_link_;
+  Peer& peer = peers_[link] = {.link = link,
+                               .address = address,
+                               .key = mix_bits(mix_bits(seed_) + link),
+                               .dead = dead_,
+                               .last_heard = now_};
+  dial(peer);
+  return link;
+}
+
+void Switchboard::send(Link link, Message message) {
+  const auto peer = peers_.find(link);
+  if (peer == peers_.end() || peer->second.closed_at) return;
+  enqueue(peer->second, {.message = std::make_shared<Message>(std::move(message))});
+}
+
+void Switchboard::close(Link link) {
+  const auto peer = peers_.find(link);
+  if (peer == peers_.end() || peer->second.closed_at) return;
+  peer->second.closed_at = now_;
+  Packet packet;
+  packet.control.set_close(true);
+  enqueue(peer->second, std::move(packet));
+}
+
+LinkHealth Switchboard::health(Link link) const {
+  const auto at = peers_.find(link);
+  if (at == peers_.end()) return {};
+  const Peer& peer = at->second;
+  const Seconds silence = now_ - peer.last_heard;
+  return {.connected = peer.up && silence < (3 * heartbeat_period(peer.dead)) + (2 * kTick),
+          .ever_connected = peer.opened,
+          .silence = silence,
+          .last_error = peer.last_error};
+}
+
+bool Switchboard::lingers() const {
+  return std::ranges::any_of(peers_,
+                             [](const auto& entry) { return entry.second.closed_at.has_value(); });
+}
+
+Switchboard::Peer* Switchboard::peer_on(Connection connection) {
+  const auto link = links_.find(connection);
+  return link == links_.end() ? nullptr : &peers_.at(link->second);
+}
+
+void Switchboard::enqueue(Peer& peer, Packet packet) {
+  packet.control.set_sequence(++peer.sent);
+  peer.unconfirmed.push_back(packet);
+  if (peer.up) transmit(peer, std::move(packet));
+}
+
+void Switchboard::transmit(Peer& peer, Packet packet) {
+  packet.control.set_received(peer.received);
+  peer.last_sent = now_;
+  wire_->transmit(peer.connection, packet);
+}
+
+void Switchboard::send_open(Peer& peer) {
+  Packet packet;
+  wire::Open& open = *packet.control.mutable_open();
+  open.set_version(kProtocolVersion);
+  open.set_key(peer.key);
+  open.set_resume(peer.opened);
+  open.set_dead_seconds(peer.dead);
+  transmit(peer, std::move(packet));
+}
+
+void Switchboard::dial(Peer& peer) {
+  peer.connection = wire_->dial(peer.address);
+  peer.dialled_at = now_;
+  links_[peer.connection] = peer.link;
+  send_open(peer);
+}
+
+void Switchboard::disconnect(Peer& peer) {
+  if (links_.erase(peer.connection) > 0) wire_->hang_up(peer.connection);
+  peer.connection = 0;
+  peer.up = false;
+}
+
+void Switchboard::drop(Peer& peer, const std::string& reason) {
+  disconnect(peer);
+  const Link link = peer.link;
+  if (!peer.closed_at) deliver_({.link = link, .reason = reason});
+  peers_.erase(link);
+}
+
+void Switchboard::on_accepted(Connection connection) { strays_[connection] = now_ + dead_; }
+
+void Switchboard::on_heard(Connection connection) {
+  if (Peer* peer = peer_on(connection)) peer->last_heard = now_;
+}
+
+void Switchboard::on_broken(Connection connection, const std::string& reason, bool for_good) {
+  strays_.erase(connection);
+  Peer* peer = peer_on(connection);
+  if (peer == nullptr) return;
+  peer->last_error = reason;
+  // A peer that cannot be redialled to hear the last words has most likely ended already.
+  const bool has_ended = peer->closed_at && !peer->up;
+  links_.erase(connection);
+  disconnect(*peer);
+  if (for_good || has_ended) drop(*peer, reason);
+}
+
+void Switchboard::on_packet(Connection connection, const Packet& packet) {
+  Peer* peer = peer_on(connection);
+  if (peer == nullptr) {
+    if (packet.control.has_open() && strays_.contains(connection)) answer(connection, packet);
+    return;
+  }
+  peer->last_heard = now_;
+  if (!packet.control.refusal().empty()) {
+    drop(*peer, packet.control.refusal());
+  } else if (peer->up) {
+    receive(*peer, packet);
+  } else if (packet.control.has_open()) {
+    come_up(*peer, packet.control);
+  }
+}
+
+void Switchboard::answer(Connection connection, const Packet& packet) {
+  const wire::Open& open = packet.control.open();
+  auto known = std::ranges::find_if(peers_, [&](const auto& entry) {
+    return entry.second.address.empty() && entry.second.key == open.key();
+  });
+  Packet refusal;
+  if (open.version() != kProtocolVersion) {
+    refusal.control.set_refusal(fmt::format("speaks protocol version {}, but this process speaks {}",
+                                            kProtocolVersion, open.version()));
+  } else if (open.resume() && known == peers_.end()) {
+    refusal.control.set_refusal(
+        "no longer knows this process: it was restarted and is a new process that has lost its "
+        "state, or it gave this one up for dead");
+  }
+  if (!refusal.control.refusal().empty()) {
+    strays_[connection] = now_ + kLinger;
+    wire_->transmit(connection, refusal);
+    return;
+  }
+  if (known == peers_.end()) {
+    const Link link = ++last_link_;
+    known = peers_.emplace(link, Peer{.link = link, .key = open.key(), .dead = dead_}).first;
+  }
+  Peer& peer = known->second;
+  disconnect(peer);
+  strays_.erase(connection);
+  peer.connection = connection;
+  peer.last_heard = now_;
+  links_[connection] = peer.link;
+  send_open(peer);
+  come_up(peer, packet.control);
+}
+
+void Switchboard::come_up(Peer& peer, const wire::Control& control) {
+  if (control.open().dead_seconds() >= kLeastDead) {
+    peer.dead = std::min(peer.dead, control.open().dead_seconds());
+  }
+  peer.up = peer.opened = true;
+  peer.last_error.clear();
+  for (const Packet& packet : peer.unconfirmed) {
+    if (packet.control.sequence() > control.received()) transmit(peer, packet);
+  }
+}
+
+void Switchboard::receive(Peer& peer, const Packet& packet) {
+  const wire::Control& control = packet.control;
+  while (!peer.unconfirmed.empty() &&
+         peer.unconfirmed.front().control.sequence() <= control.received()) {
+    peer.unconfirmed.pop_front();
+  }
+  if (control.sequence() > peer.received + 1) {
+    drop(peer, "skipped a message");
+    return;
+  }
+  const bool is_new = control.sequence() == peer.received + 1;
+  if (is_new) ++peer.received;
+  if (is_new && control.close()) {
+    // The peer hangs up once it has this confirmation.
+    transmit(peer, {});
+    links_.erase(peer.connection);
+    strays_[peer.connection] = now_ + kLinger;
+    drop(peer, "closed the connection");
+  } else if (peer.closed_at) {
+    if (peer.unconfirmed.empty()) drop(peer, "");
+  } else if (is_new && packet.message) {
+    deliver_({.link = peer.link, .message = *packet.message});
+  }
+}
+
+void Switchboard::tick(Seconds now) {
+  now_ = now;
+  for (auto at = peers_.begin(); at != peers_.end();) tick((at++)->second);
+  std::erase_if(strays_, [&](const auto& stray) {
+    if (now_ < stray.second) return false;
+    wire_->hang_up(stray.first);
+    return true;
+  });
+}
+
+void Switchboard::tick(Peer& peer) {
+  const Seconds silence = now_ - peer.last_heard;
+  if (peer.closed_at && now_ > *peer.closed_at + kLinger) {
+    drop(peer, "");
+    return;
+  }
+  if (peer.opened && silence > peer.dead) {
+    drop(peer, fmt::format("is dead: it has answered no heartbeat for {:g} s{}", peer.dead,
+                           peer.last_error.empty() ? "" : " (" + peer.last_error + ")"));
+    return;
+  }
+  if (peer.up && now_ >= peer.last_sent + heartbeat_period(peer.dead)) transmit(peer, {});
+  if (peer.address.empty()) return;
+  // A connection can break without a word, and a new one is often quicker than TCP's retries.
+  const Seconds patience = peer.opened ? peer.dead / 3 : kLeastHandshakeTime;
+  if (std::min(silence, now_ - peer.dialled_at) > patience) disconnect(peer);
+  if (peer.connection == 0 && now_ >= peer.dialled_at + kRedialPause) dial(peer);
+}
+
+}  // namespace cleave

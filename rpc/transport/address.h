@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+namespace cleave {
+
+struct Address {
+  std::string host;  // a name, or an IP address without brackets
+  int port = 0;
+
+  // Throws unless the text is host:port, with an IPv6 address in brackets.
+  static Address parse(const std::string& text);
+
+  [[nodiscard]] std::string text() const;
+  // With the host as one IP address, IPv4 if it has one. Throws if it has none.
+  [[nodiscard]] Address resolved() const;
+  // These two need a resolved address.
+  [[nodiscard]] bool is_loopback() const;
+  [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  // This machine's IP address on the route to it. Sends nothing.
+  [[nodiscard]] std::string own_host_towards() const;
+  // Throws, with the system's reason, unless a listener could bind it now.
+  void check_free() const;
+};
+
+}  // namespace cleave

@@ -1,0 +1,384 @@
+#include "rpc/transport/grpc_network.h"
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <openssl/crypto.h>
+
+#include <chrono>
+#include <map>
+#include <random>
+#include <thread>
+
+#include "framework/base/error.h"
+#include "rpc/protocol/codec.h"
+#include "rpc/protocol/switchboard.h"
+#include "rpc/transport/address.h"
+
+namespace cleave {
+namespace {
+
+constexpr const char* kMethod = "/cleave.Pserver/Link";
+constexpr const char* kTokenKey = "cleave-token-bin";
+constexpr int kMaxPieceBytes = kPieceBytes + kMaxHeaderBytes + 1024;
+// Time in which this process itself stood still must not count against its peers.
+constexpr Seconds kLongestStride = 0.25;
+
+constexpr std::array<std::pair<const char*, int>, 5> kBothEnds{{
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxPieceBytes},
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxPieceBytes},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 2 * kMaxPieceBytes},
+    {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
+    {GRPC_ARG_ENABLE_CHANNELZ, 0},
+}};
+
+grpc::ByteBuffer to_buffer(Piece piece) {
+  constexpr size_t kWorthSharing = 2048;
+  std::vector<grpc::Slice> slices;
+  std::string& copied = piece.head;
+  for (Piece::Chunk& chunk : piece.chunks) {
+    if (chunk.bytes.size() < kWorthSharing) {
+      copied.append(reinterpret_cast<const char*>(chunk.bytes.data()), chunk.bytes.size());
+      continue;
+    }
+    if (!copied.empty()) slices.emplace_back(std::exchange(copied, {}));
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): gRPC only reads it.
+    slices.emplace_back(const_cast<std::byte*>(chunk.bytes.data()), chunk.bytes.size(),
+                        [](void* owner) { std::default_delete<Buffer>()(static_cast<Buffer*>(owner)); },
+                        std::make_unique<Buffer>(chunk.tensor.buffer()).release());
+  }
+  if (!copied.empty()) slices.emplace_back(copied);
+  return {slices.data(), slices.size()};
+}
+
+// One call, from either end. It lives until gRPC has handed back every tag.
+struct Stream {
+  enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
+  struct Tag {
+    Stream* stream;
+    Operation operation;
+  };
+
+  Tag* begin(Operation operation) {
+    ++unfinished;
+    return &tags.at(operation);
+  }
+
+  Connection connection = 0;
+  std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
+  int unfinished = 0;
+  bool started = false;
+  bool writing = false;
+  bool ending = false;
+  bool finishing = false;
+
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<grpc::ClientContext> client_context;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client;
+  std::unique_ptr<grpc::GenericServerContext> server_context;
+  std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server;
+  grpc::Status status;
+
+  Encoder encoder;
+  Decoder decoder;
+  std::deque<grpc::ByteBuffer> unwritten;
+  grpc::ByteBuffer incoming;
+};
+
+// Callers write from their own thread. Reading and heartbeats are left to a thread of its own.
+class GrpcNetwork final : public RealNetwork, private Wire {
+ public:
+  explicit GrpcNetwork(GrpcOptions options)
+      : options_(std::move(options)),
+        switchboard_(*this, options_.dead, draw_seed(),
+                     [this](LinkEvent event) { arrived_.push_back(std::move(event)); }) {
+    if (options_.listen.empty()) {
+      queue_ = std::make_unique<grpc::CompletionQueue>();
+    } else {
+      listen();
+    }
+    thread_ = std::thread([this] { poll(); });
+  }
+  GrpcNetwork(const GrpcNetwork&) = delete;
+  GrpcNetwork& operator=(const GrpcNetwork&) = delete;
+
+  ~GrpcNetwork() override {
+    std::unique_lock lock(mutex_);
+    polled_.wait(lock, [&] { return !switchboard_.lingers(); });
+    stopping_ = true;
+    for (const auto& [connection, stream] : streams_) cancel(*stream);
+    lock.unlock();
+    if (server_) server_->Shutdown(std::chrono::system_clock::now());
+    lock.lock();
+    polled_.wait(lock, [&] { return streams_.empty(); });
+    lock.unlock();
+    queue_->Shutdown();
+    thread_.join();
+  }
+
+  Link connect(const std::string& address) override {
+    const std::scoped_lock lock(mutex_);
+    return switchboard_.connect(address);
+  }
+  void send(Link link, Message message) override {
+    const std::scoped_lock lock(mutex_);
+    switchboard_.send(link, std::move(message));
+  }
+  void close(Link link) override {
+    const std::scoped_lock lock(mutex_);
+    switchboard_.close(link);
+  }
+  LinkHealth health(Link link) override {
+    const std::scoped_lock lock(mutex_);
+    return switchboard_.health(link);
+  }
+  Traffic traffic() override {
+    const std::scoped_lock lock(mutex_);
+    return traffic_;
+  }
+  [[nodiscard]] std::string address() const override { return address_; }
+
+ private:
+  static uint64_t draw_seed() {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>()(device);
+  }
+
+  void listen() {
+    Address::parse(options_.listen).check_free();
+    Address bound = Address::parse(options_.listen).resolved();
+    auto credentials = grpc::InsecureServerCredentials();
+    if (!options_.certificate.empty()) {
+      grpc::SslServerCredentialsOptions tls(
+          options_.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+      tls.pem_root_certs = options_.authority;
+      tls.pem_key_cert_pairs.push_back({options_.key, options_.certificate});
+      credentials = grpc::SslServerCredentials(tls);
+    }
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(bound.text(), credentials, &bound.port);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    for (const auto& [name, value] : kBothEnds) builder.AddChannelArgument(name, value);
+    builder.RegisterAsyncGenericService(&service_);
+    std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+    server_queue_ = queue.get();
+    queue_ = std::move(queue);
+    server_ = builder.BuildAndStart();
+    if (!server_ || bound.port == 0) {
+      fail("cannot listen on {}: the address is taken{}", options_.listen,
+           options_.certificate.empty() ? "" : ", or the TLS certificate or key is not valid");
+    }
+    address_ = bound.text();
+    await_call();
+  }
+
+  Stream& add_stream() {
+    Stream& stream = *(streams_[++last_connection_] = std::make_unique<Stream>());
+    stream.connection = last_connection_;
+    return stream;
+  }
+
+  void await_call() {
+    Stream& stream = add_stream();
+    stream.server_context = std::make_unique<grpc::GenericServerContext>();
+    stream.server =
+        std::make_unique<grpc::GenericServerAsyncReaderWriter>(stream.server_context.get());
+    service_.RequestCall(stream.server_context.get(), stream.server.get(), server_queue_,
+                         server_queue_, stream.begin(Stream::kStart));
+  }
+
+  // Each try has a channel of its own, so gRPC's backoff never delays it.
+  Connection dial(const std::string& address) override {
+    grpc::ChannelArguments arguments;
+    for (const auto& [name, value] : kBothEnds) arguments.SetInt(name, value);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+    const auto credentials =
+        options_.authority.empty() && options_.certificate.empty()
+            ? grpc::InsecureChannelCredentials()
+            : grpc::SslCredentials({options_.authority, options_.key, options_.certificate});
+    Stream& stream = add_stream();
+    stream.channel = grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+    stream.client_context = std::make_unique<grpc::ClientContext>();
+    stream.client_context->AddMetadata(kTokenKey, options_.token);
+    stream.client = grpc::GenericStub(stream.channel)
+                        .PrepareCall(stream.client_context.get(), kMethod, queue_.get());
+    stream.client->StartCall(stream.begin(Stream::kStart));
+    return stream.connection;
+  }
+
+  void transmit(Connection connection, const Packet& packet) override {
+    const auto at = streams_.find(connection);
+    if (at == streams_.end() || at->second->ending) return;
+    Stream& stream = *at->second;
+    for (Piece& piece : stream.encoder.encode(packet)) {
+      stream.unwritten.push_back(to_buffer(std::move(piece)));
+      traffic_.sent += static_cast<int64_t>(stream.unwritten.back().Length());
+    }
+    write_next(stream);
+  }
+
+  void hang_up(Connection connection) override {
+    if (const auto at = streams_.find(connection); at != streams_.end()) cancel(*at->second);
+  }
+
+  static void cancel(Stream& stream) {
+    stream.ending = true;
+    if (stream.client) stream.client_context->TryCancel();
+    if (stream.server && stream.started) stream.server_context->TryCancel();
+  }
+
+  static void write_next(Stream& stream) {
+    if (!stream.started || stream.writing || stream.ending || stream.unwritten.empty()) return;
+    stream.writing = true;
+    void* tag = stream.begin(Stream::kWrite);
+    stream.client ? stream.client->Write(stream.unwritten.front(), tag)
+                  : stream.server->Write(stream.unwritten.front(), tag);
+    stream.unwritten.pop_front();
+  }
+
+  static void read_next(Stream& stream) {
+    if (stream.ending) return;
+    void* tag = stream.begin(Stream::kRead);
+    stream.client ? stream.client->Read(&stream.incoming, tag)
+                  : stream.server->Read(&stream.incoming, tag);
+  }
+
+  [[nodiscard]] bool has_token(const grpc::GenericServerContext& context) const {
+    const auto token = context.client_metadata().find(kTokenKey);
+    return token != context.client_metadata().end() &&
+           token->second.size() == options_.token.size() &&
+           CRYPTO_memcmp(token->second.data(), options_.token.data(), options_.token.size()) == 0;
+  }
+
+  void on_started(Stream& stream) {
+    stream.started = true;
+    if (stream.server && !stopping_) {
+      await_call();
+      if (has_token(*stream.server_context)) {
+        switchboard_.on_accepted(stream.connection);
+      } else {
+        stream.status = {grpc::StatusCode::UNAUTHENTICATED,
+                         "refused the token, so it serves another job (see CLEAVE_TOKEN)"};
+        stream.ending = true;
+      }
+    }
+    read_next(stream);
+    write_next(stream);
+  }
+
+  void on_read(Stream& stream) {
+    if (stream.ending) return;
+    std::vector<grpc::Slice> slices;
+    std::vector<Packet> packets;
+    try {
+      if (!stream.incoming.Dump(&slices).ok()) fail("it is empty");
+      for (const grpc::Slice& slice : slices) {
+        traffic_.received += static_cast<int64_t>(slice.size());
+        stream.decoder.decode(std::as_bytes(std::span(slice.begin(), slice.size())), packets);
+      }
+    } catch (const std::exception& error) {
+      stream.status = {grpc::StatusCode::INVALID_ARGUMENT,
+                       fmt::format("got a message that it cannot take: {}", error.what())};
+      switchboard_.on_broken(stream.connection,
+                             fmt::format("sent a message that cannot be taken: {}", error.what()),
+                             true);
+      stream.client ? cancel(stream) : void(stream.ending = true);
+      return;
+    }
+    switchboard_.on_heard(stream.connection);
+    for (const Packet& packet : packets) switchboard_.on_packet(stream.connection, packet);
+    read_next(stream);
+  }
+
+  void on_completed(const Stream::Tag& tag, bool ok) {
+    Stream& stream = *tag.stream;
+    --stream.unfinished;
+    if (tag.operation == Stream::kWrite) stream.writing = false;
+    if (!ok) {
+      stream.ending = true;
+    } else if (tag.operation == Stream::kStart) {
+      on_started(stream);
+    } else if (tag.operation == Stream::kRead) {
+      on_read(stream);
+    } else if (tag.operation == Stream::kWrite) {
+      write_next(stream);
+    }
+    if (stream.ending && stream.unfinished == 0) finish(stream);
+  }
+
+  void finish(Stream& stream) {
+    if (!std::exchange(stream.finishing, true) && (stream.client || stream.started)) {
+      void* tag = stream.begin(Stream::kFinish);
+      stream.client ? stream.client->Finish(&stream.status, tag)
+                    : stream.server->Finish(stream.status, tag);
+      return;
+    }
+    const grpc::StatusCode code = stream.status.error_code();
+    // What follows the last colon is the cause; the rest is gRPC's account of its own tries.
+    const std::string text = stream.status.error_message();
+    const bool refused =
+        code == grpc::StatusCode::UNAUTHENTICATED || code == grpc::StatusCode::INVALID_ARGUMENT;
+    const size_t colon = refused ? std::string::npos : text.rfind(": ");
+    const Connection connection = stream.connection;
+    streams_.erase(connection);
+    switchboard_.on_broken(connection,
+                           text.empty()                 ? "the connection broke"
+                           : colon == std::string::npos ? text
+                                                        : text.substr(colon + 2),
+                           refused);
+  }
+
+  void poll() {
+    Seconds clock = 0;
+    Seconds looked_at = now();
+    while (true) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto status = queue_->AsyncNext(
+          &tag, &ok,
+          gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                       gpr_time_from_millis(static_cast<int64_t>(kTick * 500), GPR_TIMESPAN)));
+      if (status == grpc::CompletionQueue::SHUTDOWN) return;
+      std::unique_lock lock(mutex_);
+      if (status == grpc::CompletionQueue::GOT_EVENT) on_completed(*static_cast<Stream::Tag*>(tag), ok);
+      if (const Seconds stride = now() - looked_at; stride >= kTick / 4 && !stopping_) {
+        looked_at += stride;
+        switchboard_.tick(clock += std::min(stride, kLongestStride));
+      }
+      std::vector<LinkEvent> events = std::exchange(arrived_, {});
+      lock.unlock();
+      // Outside the lock, which the thread that this wakes will want at once.
+      for (LinkEvent& event : events) deliver(std::move(event));
+      polled_.notify_all();
+    }
+  }
+
+  GrpcOptions options_;
+  std::string address_;
+  grpc::AsyncGenericService service_;
+  std::unique_ptr<grpc::CompletionQueue> queue_;
+  grpc::ServerCompletionQueue* server_queue_ = nullptr;
+  std::unique_ptr<grpc::Server> server_;
+
+  std::mutex mutex_;
+  std::condition_variable polled_;
+  Switchboard switchboard_;
+  std::vector<LinkEvent> arrived_;
+  std::map<Connection, std::unique_ptr<Stream>> streams_;
+  Connection last_connection_ = 0;
+  Traffic traffic_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options) {
+  return std::make_unique<GrpcNetwork>(options);
+}
+
+}  // namespace cleave
