@@ -11,6 +11,7 @@ void bind_program(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
+void bind_trainer(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_data(nb::module_& module);
 
@@ -59,5 +60,6 @@ NB_MODULE(_core, module) {
   python::bind_optim(module);
   python::bind_plan(module);
   python::bind_data(module);
+  python::bind_trainer(module);
   python::construct_through_init(module);
 }

@@ -15,16 +15,26 @@ from cleave._core import NotFinite as NotFinite
 from cleave._core import Program as Program
 from cleave._core import Variable as Variable
 from cleave._core import verify_plan as verify_plan
+from cleave._membership import disconnect as disconnect
+from cleave.cluster import Cluster as Cluster
+from cleave.cluster import serve as serve
+from cleave.cluster import status as status
 from cleave.data import Dataset as Dataset
 from cleave.data import Schema as Schema
 from cleave.data import dataset as dataset
 from cleave.data import hash as hash
 from cleave.data import write_click_logs as write_click_logs
+from cleave.executor import Executor as Executor
 from cleave.plan import Plan as Plan
 from cleave.plan import transpile as transpile
 from cleave.program import input as input
 from cleave.program import parameter as parameter
 from cleave.program import table as table
+from cleave.trainer import Event as Event
+from cleave.trainer import Stats as Stats
+from cleave.trainer import Trainer as Trainer
+from cleave.trainer import TrainResult as TrainResult
+from cleave.trainer import WarmStart as WarmStart
 from cleave.values import Ragged as Ragged
 from cleave.values import SparseRows as SparseRows
 

@@ -54,7 +54,7 @@ std::vector<Piece> Encoder::encode(const Packet& packet) {
   wire::Frame frame;
   *frame.mutable_control() = packet.control;
   std::vector<Piece> pieces(1);
-  size_t room = kPieceBytes;
+  size_t room = kWirePieceBytes;
   const auto add = [&](const Tensor& tensor, wire::TensorSpec& spec) {
     if (const auto number = recent_.find(tensor)) {
       spec.set_same_as(*number);
@@ -66,7 +66,7 @@ std::vector<Piece> Encoder::encode(const Packet& packet) {
     for (std::span<const std::byte> left = tensor.bytes(); !left.empty();) {
       if (room == 0) {
         pieces.emplace_back();
-        room = kPieceBytes;
+        room = kWirePieceBytes;
       }
       const size_t size = std::min(room, left.size());
       pieces.back().chunks.push_back({tensor, left.first(size)});

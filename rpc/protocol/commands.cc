@@ -46,6 +46,9 @@ class Runner {
       case wire::Command::DISCARD:
         discard_save(folder(), save_name());
         break;
+      case wire::Command::HAS_SAVE:
+        reply_->add_counts(has_checkpoint(folder()) ? 1 : 0);
+        break;
       case wire::Command::FIND:
         find();
         break;
@@ -167,9 +170,8 @@ class Runner {
   }
 
   void find() {
-    if (command_->may_be_missing() && !has_checkpoint(folder())) return;
     const auto [save, manifest] = find_save(folder());
-    reply_->add_texts(save.native());
+    answers_->emplace_back(Tensor::of_bytes(save.native()));
     answers_->emplace_back(Tensor::of_bytes(to_binary(read_save_info(save, manifest).source)));
   }
 

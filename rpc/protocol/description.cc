@@ -33,7 +33,8 @@ std::string first_difference(std::string_view own, std::string_view of_job) {
   while (!own.empty() && !of_job.empty()) {
     const std::string_view mine = take_line(own);
     const std::string_view theirs = take_line(of_job);
-    if (mine != theirs) return fmt::format("it has `{:.300}` where the job has `{:.300}`", mine, theirs);
+    if (mine != theirs)
+      return fmt::format("it has `{:.300}` where the job has `{:.300}`", mine, theirs);
   }
   return "it was made from another program";
 }

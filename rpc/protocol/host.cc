@@ -147,13 +147,15 @@ void Host::seat(Link link, const wire::Hello& hello) {
       !network_->health(seats_.link(rank)).connected) {
     lose(rank, "was restarted");
   }
-  if (in_range && (seats_.state(rank) == SeatState::kTaken || seats_.state(rank) == SeatState::kLeft)) {
+  if (in_range &&
+      (seats_.state(rank) == SeatState::kTaken || seats_.state(rank) == SeatState::kLeft)) {
     fail("the job already has a trainer {}", rank);
   }
   // The job still needs this trainer, and cannot have it.
   if (seats_.size() > 0 && std::cmp_not_equal(hello.trainers(), seats_.size())) {
-    throw JobMismatch(fmt::format("the trainer count differs: trainer {} has {}, but the job has {}",
-                                  rank, hello.trainers(), seats_.size()));
+    throw JobMismatch(
+        fmt::format("the trainer count differs: trainer {} has {}, but the job has {}", rank,
+                    hello.trainers(), seats_.size()));
   }
   if (knows_place_ && (std::cmp_not_equal(hello.pserver(), options_.index) ||
                        std::cmp_not_equal(hello.pservers(), options_.pservers))) {
@@ -306,7 +308,8 @@ void Host::advance() {
   if (seats_.count(SeatState::kLost) == 0) {
     std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
   }
-  if (seats_.size() > 0 && seats_.count(SeatState::kVacant) + seats_.count(SeatState::kTaken) == 0) {
+  if (seats_.size() > 0 &&
+      seats_.count(SeatState::kVacant) + seats_.count(SeatState::kTaken) == 0) {
     end("");
   }
 }
@@ -320,7 +323,8 @@ std::string Host::describe_wait() const {
   if (!waits.empty()) return fmt::format("{}", fmt::join(waits, "; "));
   Names missing = rendezvous_.missing();
   if (missing.empty()) missing = seats_.vacancies();
-  if (!missing.empty()) return fmt::format("it awaits {}, which never came", fmt::join(missing, ", "));
+  if (!missing.empty())
+    return fmt::format("it awaits {}, which never came", fmt::join(missing, ", "));
   if (seats_.size() > 0) return {};
   if (coordinator_ != 0 && !network_->health(coordinator_).ever_connected) {
     return fmt::format("it awaits pserver 0 ({}), which never came", options_.rendezvous);
@@ -330,8 +334,9 @@ std::string Host::describe_wait() const {
 
 std::string Host::describe_status() const {
   const std::string wait = describe_wait();
-  std::string text = fmt::format("{}: last progress {:.1f} s ago; {}\n", name(),
-                                 network_->now() - progress_at_, wait.empty() ? "nobody waits" : wait);
+  std::string text =
+      fmt::format("{}: last progress {:.1f} s ago; {}\n", name(), network_->now() - progress_at_,
+                  wait.empty() ? "nobody waits" : wait);
   for (size_t pserver = 1; pserver < rendezvous_.addresses().size(); ++pserver) {
     const std::string& address = rendezvous_.addresses()[pserver];
     if (!address.empty()) text += fmt::format("pserver {} is at {}\n", pserver, address);

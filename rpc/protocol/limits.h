@@ -21,6 +21,6 @@ inline constexpr Seconds kTick = 0.05;
 inline constexpr uint32_t kMaxProcesses = 65536;  // of either role
 inline constexpr size_t kMaxHeaderBytes = size_t{4} << 20U;
 inline constexpr size_t kMaxMessageBytes = size_t{64} << 30U;
-inline constexpr size_t kPieceBytes = size_t{2} << 20U;
+inline constexpr size_t kWirePieceBytes = size_t{2} << 20U;
 
 }  // namespace cleave

@@ -4,6 +4,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/binary.h"
+#include "framework/ir/roles.h"
 #include "rpc/protocol/description.h"
 
 namespace cleave {
@@ -58,9 +59,10 @@ void PlanClient::join(const JoinOptions& options) {
       returning_ |= reply.returning();
       if (!reply.needs_program()) continue;
       if (!options.pserver_program) {
-        fail("{} has no program: run plan.pserver_program({}) there with an Executor, or train "
-             "with a Trainer, which brings it",
-             session_->name_of(pserver), pserver);
+        fail(
+            "{} has no program: run plan.pserver_program({}) there with an Executor, or train "
+            "with a Trainer, which brings it",
+            session_->name_of(pserver), pserver);
       }
       requests.emplace_back(pserver, request).second.values = {
           Tensor::of_bytes(to_binary(options.pserver_program(pserver))),
@@ -116,7 +118,7 @@ void PlanClient::add_pushes(const Outbox& outbox) {
     exchange_of(request).set_phase(outbox.phase);
     push->add_names(*send.name);
     request.values.push_back(send.value);
-    pushing_ = true;
+    phase_ = outbox.phase;
   }
 }
 
@@ -151,7 +153,7 @@ void PlanClient::add_prefetches(const Outbox& outbox) {
 void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, const ExchangeOptions& options) {
   finish_exchange();
   parts_.clear();
-  pushing_ = false;
+  phase_.clear();
   for (const Outbox* outbox : outboxes) add_pushes(*outbox);
   for (const Outbox* outbox : outboxes) add_recvs(*outbox);
   for (const Outbox* outbox : outboxes) add_prefetches(*outbox);
@@ -159,6 +161,7 @@ void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, const Exchang
   if (!parts_.empty() && parts_.rbegin()->first >= session_->pservers()) {
     fail("the job has no pserver {}", parts_.rbegin()->first);
   }
+  if (!parts_.empty()) ++exchanges_;
   for (auto& [pserver, part] : parts_) {
     wire::Exchange& exchange = exchange_of(part.request);
     exchange.set_inference(options.inference);
@@ -183,12 +186,13 @@ void PlanClient::finish_exchange() {
   if (under_way_.empty()) return;
   const std::vector<Session::Ticket> tickets = std::exchange(under_way_, {});
   const std::vector<Message> replies = session_->wait(
-      tickets, pushing_ ? fmt::format("step {}", progress_.step() + 1) : "a pull");
+      tickets, phase_.empty() ? "a pull" : fmt::format("step {}", progress_.step() + 1));
   if (const std::string error = note(tickets, replies); !error.empty()) {
     // Other pservers may have taken their part of the push.
-    if (pushing_) session_->abort_and_throw(error);
+    if (!phase_.empty()) session_->abort_and_throw(error);
     throw Error(error);
   }
+  if (phase_ == kStepPhase) last_step_ = progress_;
   for (size_t i = 0; i < tickets.size(); ++i) deliver(parts_.at(tickets[i].pserver), replies[i]);
 }
 
@@ -243,12 +247,10 @@ std::string PlanClient::jointly(const std::string& call, Urgency urgency, std::v
 }
 
 void PlanClient::leave() {
-  std::vector<std::pair<int, Message>> requests(session_->pservers());
-  for (int pserver = 0; auto& [to, request] : requests) {
-    to = pserver++;
-    request.header.mutable_request()->mutable_leave();
-  }
-  ask(std::move(requests), "leaving the plan");
+  Message request;
+  request.header.mutable_request()->set_plan(plan_);
+  request.header.mutable_request()->mutable_leave();
+  session_->tell_all(request);
 }
 
 }  // namespace cleave

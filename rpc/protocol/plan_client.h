@@ -54,6 +54,9 @@ class PlanClient {
   [[nodiscard]] bool is_returning() const { return returning_; }
   // As of pserver 0's last reply, with any pserver's reason to halt.
   [[nodiscard]] const wire::Progress& progress() const { return progress_; }
+  // As of its reply to this trainer's last step.
+  [[nodiscard]] const wire::Progress& last_step() const { return last_step_; }
+  [[nodiscard]] int64_t exchanges() const { return exchanges_; }
   // Sent with the next request to pserver 0.
   void set_position(DataPosition position) { position_ = std::move(position); }
 
@@ -100,11 +103,13 @@ class PlanClient {
   bool sync_;
   bool returning_ = false;
   wire::Progress progress_;
+  wire::Progress last_step_;
   std::optional<DataPosition> position_;
   std::map<std::string, Value> frozen_;
   std::map<int, Part> parts_;
   std::vector<Session::Ticket> under_way_;
-  bool pushing_ = false;
+  std::string phase_;
+  int64_t exchanges_ = 0;
 };
 
 }  // namespace cleave

@@ -57,7 +57,8 @@ Tensor pick(std::span<const T> rows, const Shape& shape, const Ints& places) {
 Tensor read(PlanClient& client, const std::string& name) {
   // Copies on several pservers are equal, and count once.
   std::map<int64_t, Tensor> by_first_row;
-  for (const Message& reply : client.ask(to_all(client, command(wire::Command::READ, name)), "read")) {
+  for (const Message& reply :
+       client.ask(to_all(client, command(wire::Command::READ, name)), "read")) {
     for (size_t i = 0; const int64_t first_row : reply.header.reply().counts()) {
       by_first_row.try_emplace(first_row, reply.values.at(i++).data);
     }
@@ -111,7 +112,8 @@ std::vector<DataPosition> positions(PlanClient& client) {
 void write(PlanClient& client, const std::string& name, std::span<const SliceValue> slices) {
   Requests requests;
   for (const SliceValue& slice : slices) {
-    Message& request = requests.emplace_back(slice.pserver, command(wire::Command::WRITE, name)).second;
+    Message& request =
+        requests.emplace_back(slice.pserver, command(wire::Command::WRITE, name)).second;
     command_of(request).set_first_row(slice.first_row);
     request.values = {slice.value};
   }
@@ -129,7 +131,8 @@ void write_rows(PlanClient& client, const std::string& table, std::span<const in
   client.ask(std::move(requests), "write");
 }
 
-void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep) {
+void save(PlanClient& client, const std::filesystem::path& folder, const Program& source,
+          int keep) {
   const std::string name = new_save_name(client.progress().step());
   try {
     Message commit = command(wire::Command::COMMIT, name, folder);
@@ -150,14 +153,15 @@ void save(PlanClient& client, const std::filesystem::path& folder, const Program
   }
 }
 
-std::optional<FoundSave> find_save(PlanClient& client, const std::filesystem::path& folder,
-                                   bool may_be_missing) {
-  Message request = command(wire::Command::FIND, "", folder);
-  command_of(request).set_may_be_missing(may_be_missing);
-  const Message reply = client.ask({{0, request}}, "load")[0];
-  if (reply.header.reply().texts().empty()) return std::nullopt;
-  return FoundSave{reply.header.reply().texts(0),
-                   parse_binary(reply.values.at(0).data.as_bytes_view())};
+bool has_save(PlanClient& client, const std::filesystem::path& folder) {
+  const Message reply = client.ask({{0, command(wire::Command::HAS_SAVE, "", folder)}}, "load")[0];
+  return std::ranges::count(reply.header.reply().counts(), 1) > 0;
+}
+
+FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder) {
+  const Message reply = client.ask({{0, command(wire::Command::FIND, "", folder)}}, "load")[0];
+  return {reply.values.at(0).data.as_bytes_view(),
+          parse_binary(reply.values.at(1).data.as_bytes_view())};
 }
 
 void load(PlanClient& client, const FoundSave& save, const Program& source,

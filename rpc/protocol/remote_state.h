@@ -36,9 +36,9 @@ struct FoundSave {
   Program source;
 };
 
-// The latest save in the folder, as pserver 0 sees it.
-std::optional<FoundSave> find_save(PlanClient& client, const std::filesystem::path& folder,
-                                   bool may_be_missing);
+// These two look at the folder as pserver 0 sees it.
+bool has_save(PlanClient& client, const std::filesystem::path& folder);
+FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder);
 // Changes nothing unless every pserver finds its share intact.
 void load(PlanClient& client, const FoundSave& save, const Program& source,
           const std::optional<Names>& only = {});

@@ -17,7 +17,8 @@ void Rendezvous::add(Link link, const wire::Registration& registration) {
          registration.pserver(), registration.pservers());
   }
   std::string& address = addresses_[registration.pserver()];
-  if (!address.empty()) fail("the job already has pserver {} ({})", registration.pserver(), address);
+  if (!address.empty())
+    fail("the job already has pserver {} ({})", registration.pserver(), address);
   address = registration.address();
   pservers_.push_back(link);
   answer();
@@ -47,7 +48,8 @@ void Rendezvous::answer() {
   for (const auto& [link, request] : std::exchange(asking_, {})) {
     Message message;
     message.header.mutable_reply()->set_id(request);
-    for (const std::string& address : addresses_) message.header.mutable_reply()->add_texts(address);
+    for (const std::string& address : addresses_)
+      message.header.mutable_reply()->add_texts(address);
     network_->send(link, std::move(message));
   }
 }

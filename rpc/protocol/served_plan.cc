@@ -251,14 +251,14 @@ std::string ServedPlan::describe_wait(const std::function<std::string(int)>& con
   const bool held_by_lead = waiter->applied_at.has_value();
   Names debts;
   for (const Member& member : members_) {
-    if (!member.counts() || member.request || (held_by_lead && member.lead > least_lead())) continue;
+    if (!member.counts() || member.request || (held_by_lead && member.lead > least_lead()))
+      continue;
     if (stepping && !sync_ && !held_by_lead && member.state != State::kExpected) continue;
     const int rank = rank_of(member);
     const Names owed = stepping && sync_ ? shard_.inputs_from(rank * replicas_) : Names();
-    debts.push_back(fmt::format("{}trainer {}, which {}{}",
-                                owed.empty() ? "" : join_some(owed, ", ") + " from ", rank,
-                                condition(rank),
-                                member.state == State::kExpected ? " and has not joined" : ""));
+    debts.push_back(fmt::format(
+        "{}trainer {}, which {}{}", owed.empty() ? "" : join_some(owed, ", ") + " from ", rank,
+        condition(rank), member.state == State::kExpected ? " and has not joined" : ""));
   }
   const std::string call = !stepping      ? waiter->meet()->call()
                            : held_by_lead ? "max_lead"

@@ -42,7 +42,9 @@ class ServedPlan {
   // Asks the trainers to take no more steps.
   void halt(const std::string& reason);
   // Halts if `over_limit` gives a reason after a step.
-  void watch_memory(std::function<std::string()> over_limit) { over_limit_ = std::move(over_limit); }
+  void watch_memory(std::function<std::string()> over_limit) {
+    over_limit_ = std::move(over_limit);
+  }
 
   void fill(wire::Progress& progress) const;
   // Who owes what; empty if nobody waits. `condition` says how a trainer process is doing.

@@ -75,10 +75,16 @@ void Session::throw_if_ended() const {
 Session::Ticket Session::post(int pserver, Message request) {
   const std::scoped_lock lock(mutex_);
   throw_if_ended();
-  if (pserver >= pservers()) fail("the job has {} pservers, and no pserver {}", pservers(), pserver);
+  if (pserver >= pservers())
+    fail("the job has {} pservers, and no pserver {}", pservers(), pserver);
   request.header.mutable_request()->set_id(++last_id_);
   network_->send(pservers_[pserver].link, std::move(request));
   return {pserver, last_id_};
+}
+
+void Session::tell_all(const Message& request) {
+  const std::scoped_lock lock(mutex_);
+  for (const Pserver& pserver : pservers_) network_->send(pserver.link, request);
 }
 
 std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::string& call) {
@@ -105,7 +111,8 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
   }
   std::vector<Message> replies;
   replies.reserve(tickets.size());
-  for (const Ticket& ticket : tickets) replies.push_back(std::move(replies_.extract(ticket.id).mapped()));
+  for (const Ticket& ticket : tickets)
+    replies.push_back(std::move(replies_.extract(ticket.id).mapped()));
   return replies;
 }
 
@@ -136,8 +143,8 @@ void Session::take(LinkEvent event) {
     end(header.failure());
   } else if (header.has_warning()) {
     network_->report(header.warning());
-  } else if (const uint64_t id = header.reply().id(); id != pserver->probe) {
-    replies_[id] = std::move(*event.message);
+  } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
+    if (id != 0) replies_[id] = std::move(*event.message);
   } else {
     pserver->probe = 0;
     pserver->notice = fmt::format("{}", fmt::join(header.reply().texts(), ""));

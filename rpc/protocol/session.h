@@ -45,6 +45,8 @@ class Session {
   uint64_t number_plan();
 
   Ticket post(int pserver, Message request);
+  // Sends the request to every pserver, and ignores the replies. Never throws.
+  void tell_all(const Message& request);
   // The replies, in order. A long wait is reported as one in `call`, with who owes what. A wait
   // that times out or is interrupted fails the job.
   std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call);

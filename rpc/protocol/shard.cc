@@ -158,7 +158,8 @@ int64_t Shard::table_bytes() const {
 Names Shard::describe_tables() const {
   const auto rows_of = [&](const Var* table) { return scope_.at(table->name).table; };
   std::vector<const Var*> tables = tables_;
-  std::ranges::stable_sort(tables, std::greater(), [&](auto* var) { return rows_of(var)->bytes(); });
+  std::ranges::stable_sort(tables, std::greater(),
+                           [&](auto* var) { return rows_of(var)->bytes(); });
   Names phrases;
   for (const Var* table : tables) {
     phrases.push_back(fmt::format("table '{}' has {} rows in {:.1f} MiB", table->name,

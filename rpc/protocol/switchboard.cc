@@ -152,8 +152,9 @@ void Switchboard::answer(Connection connection, const Packet& packet) {
   });
   Packet refusal;
   if (open.version() != kProtocolVersion) {
-    refusal.control.set_refusal(fmt::format("speaks protocol version {}, but this process speaks {}",
-                                            kProtocolVersion, open.version()));
+    refusal.control.set_refusal(
+        fmt::format("speaks protocol version {}, but this process speaks {}", kProtocolVersion,
+                    open.version()));
   } else if (open.resume() && known == peers_.end()) {
     refusal.control.set_refusal(
         "no longer knows this process: it was restarted and is a new process that has lost its "

@@ -4,6 +4,7 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 #include <openssl/crypto.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <map>
@@ -20,7 +21,7 @@ namespace {
 
 constexpr const char* kMethod = "/cleave.Pserver/Link";
 constexpr const char* kTokenKey = "cleave-token-bin";
-constexpr int kMaxPieceBytes = kPieceBytes + kMaxHeaderBytes + 1024;
+constexpr int kMaxPieceBytes = kWirePieceBytes + kMaxHeaderBytes + 1024;
 // Time in which this process itself stood still must not count against its peers.
 constexpr Seconds kLongestStride = 0.25;
 
@@ -43,9 +44,10 @@ grpc::ByteBuffer to_buffer(Piece piece) {
     }
     if (!copied.empty()) slices.emplace_back(std::exchange(copied, {}));
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): gRPC only reads it.
-    slices.emplace_back(const_cast<std::byte*>(chunk.bytes.data()), chunk.bytes.size(),
-                        [](void* owner) { std::default_delete<Buffer>()(static_cast<Buffer*>(owner)); },
-                        std::make_unique<Buffer>(chunk.tensor.buffer()).release());
+    slices.emplace_back(
+        const_cast<std::byte*>(chunk.bytes.data()), chunk.bytes.size(),
+        [](void* owner) { std::default_delete<Buffer>()(static_cast<Buffer*>(owner)); },
+        std::make_unique<Buffer>(chunk.tensor.buffer()).release());
   }
   if (!copied.empty()) slices.emplace_back(copied);
   return {slices.data(), slices.size()};
@@ -344,7 +346,8 @@ class GrpcNetwork final : public RealNetwork, private Wire {
                        gpr_time_from_millis(static_cast<int64_t>(kTick * 500), GPR_TIMESPAN)));
       if (status == grpc::CompletionQueue::SHUTDOWN) return;
       std::unique_lock lock(mutex_);
-      if (status == grpc::CompletionQueue::GOT_EVENT) on_completed(*static_cast<Stream::Tag*>(tag), ok);
+      if (status == grpc::CompletionQueue::GOT_EVENT)
+        on_completed(*static_cast<Stream::Tag*>(tag), ok);
       if (const Seconds stride = now() - looked_at; stride >= kTick / 4 && !stopping_) {
         looked_at += stride;
         switchboard_.tick(clock += std::min(stride, kLongestStride));
@@ -378,6 +381,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 }  // namespace
 
 std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options) {
+  static const pid_t first_user = getpid();
+  if (getpid() != first_user) {
+    fail("gRPC cannot be used after a fork: start this process by spawn or exec instead");
+  }
   return std::make_unique<GrpcNetwork>(options);
 }
 

@@ -25,7 +25,8 @@ void RealNetwork::deliver(LinkEvent event) {
 }
 
 Seconds RealNetwork::now() {
-  return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch())
+      .count();
 }
 
 void RealNetwork::report(const std::string& line) {

@@ -1,0 +1,115 @@
+#include "engine/cluster.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <ranges>
+
+#include "framework/base/error.h"
+#include "rpc/protocol/limits.h"
+#include "rpc/transport/address.h"
+
+namespace cleave {
+namespace {
+
+std::string trimmed(std::string_view text) {
+  const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
+  return std::string(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
+}
+
+std::string variable(const char* name) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): Cleave never sets one.
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : trimmed(value);
+}
+
+template <typename Number>
+void read_number(const char* name, Number& number) {
+  const std::string text = variable(name);
+  if (text.empty()) return;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) {
+    fail("{} must be a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", text);
+  }
+}
+
+void check_address(const char* field, const std::string& address) {
+  try {
+    if (Address::parse(address).port == 0) fail("no one can reach port 0 of '{}'", address);
+  } catch (const Error& error) {
+    fail("{}: {}", field, error.what());
+  }
+}
+
+void check_seconds(const char* field, double seconds) {
+  constexpr double kLeast = 0.1;
+  if (std::isnan(seconds) || seconds < kLeast) {
+    fail("{} must be {} or more, not {}", field, kLeast, seconds);
+  }
+}
+
+}  // namespace
+
+Cluster Cluster::settings_from_environment() {
+  Cluster cluster;
+  cluster.token = variable("CLEAVE_TOKEN");
+  read_number("CLEAVE_STALL_SECONDS", cluster.stall_seconds);
+  read_number("CLEAVE_DEAD_SECONDS", cluster.dead_seconds);
+  read_number("CLEAVE_TIMEOUT_SECONDS", cluster.timeout_seconds);
+  cluster.tls_cert = variable("CLEAVE_TLS_CERT");
+  cluster.tls_key = variable("CLEAVE_TLS_KEY");
+  cluster.tls_ca = variable("CLEAVE_TLS_CA");
+  return cluster;
+}
+
+Cluster Cluster::from_environment() {
+  Cluster cluster = settings_from_environment();
+  cluster.rendezvous = variable("CLEAVE_RENDEZVOUS");
+  const std::string listed = cluster.rendezvous.empty() ? variable("CLEAVE_PSERVERS") : "";
+  for (const auto part : std::views::split(listed, ',')) {
+    std::string address = trimmed({part.begin(), part.end()});
+    if (!address.empty()) cluster.pservers.push_back(std::move(address));
+  }
+  read_number("CLEAVE_TRAINERS", cluster.trainers);
+  read_number("CLEAVE_RANK", cluster.rank);
+  int colocate = 0;
+  read_number("CLEAVE_COLOCATE", colocate);
+  cluster.colocate = colocate != 0;
+  if (cluster.trainers > 1 && variable("CLEAVE_RANK").empty()) {
+    fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
+  }
+  cluster.check();
+  return cluster;
+}
+
+void Cluster::check() const {
+  if (trainers < 1 || std::cmp_greater(trainers, kMaxProcesses)) {
+    fail("trainers (CLEAVE_TRAINERS) must be from 1 to {}, not {}", kMaxProcesses, trainers);
+  }
+  if (rank < 0 || rank >= trainers) {
+    fail("rank (CLEAVE_RANK) must be from 0 to {}, not {}: a job of {} has no trainer {}",
+         trainers - 1, rank, trainers, rank);
+  }
+  if (is_local() && trainers > 1) {
+    fail("{} trainers need a rendezvous (CLEAVE_RENDEZVOUS) or pservers (CLEAVE_PSERVERS)",
+         trainers);
+  }
+  if (!rendezvous.empty() && !pservers.empty()) fail("give a rendezvous or pservers, not both");
+  if (!rendezvous.empty()) check_address("rendezvous (CLEAVE_RENDEZVOUS)", rendezvous);
+  for (const std::string& address : pservers) {
+    check_address("pservers (CLEAVE_PSERVERS)", address);
+    if (std::ranges::count(pservers, address) > 1) fail("the pserver {} is listed twice", address);
+  }
+  if (colocate && !pservers.empty() && std::ssize(pservers) != trainers) {
+    fail("{} colocated trainers need as many pservers, not {}", trainers, pservers.size());
+  }
+  check_seconds("stall_seconds (CLEAVE_STALL_SECONDS)", stall_seconds);
+  check_seconds("dead_seconds (CLEAVE_DEAD_SECONDS)", dead_seconds);
+  check_seconds("timeout_seconds (CLEAVE_TIMEOUT_SECONDS)", timeout_seconds);
+  if (tls_cert.empty() != tls_key.empty()) {
+    fail("tls_cert (CLEAVE_TLS_CERT) and tls_key (CLEAVE_TLS_KEY) go together");
+  }
+}
+
+}  // namespace cleave

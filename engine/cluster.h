@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "framework/ir/attrs.h"
+
+namespace cleave {
+
+// Where a job's processes are, and this one's place among them. Addresses are host:port.
+// With no address at all, everything runs in this process.
+struct Cluster {
+  Names pservers;
+  std::string rendezvous;  // or else pserver 0, from which the others are learnt
+  int trainers = 1;        // processes
+  int rank = 0;
+  bool colocate = false;  // each trainer process holds the pserver of its own number
+  std::string token;      // by default CLEAVE_TOKEN, or else the user's token file
+  double stall_seconds = 30;
+  double dead_seconds = 30;
+  double timeout_seconds = 1800;
+  // PEM files.
+  std::filesystem::path tls_cert;
+  std::filesystem::path tls_key;
+  std::filesystem::path tls_ca;
+
+  // From the CLEAVE_ variables. An error names the variable.
+  static Cluster from_environment();
+  // The same, but with no addresses, and as the only trainer.
+  static Cluster settings_from_environment();
+
+  [[nodiscard]] bool is_local() const { return pservers.empty() && rendezvous.empty(); }
+  // Throws if a field is out of range, or the fields contradict one another.
+  void check() const;
+
+  bool operator==(const Cluster&) const = default;
+};
+
+}  // namespace cleave

@@ -1,0 +1,200 @@
+#include "engine/executor.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+
+#include "engine/all_ops.h"
+#include "engine/pserver.h"
+#include "engine/train/variables.h"
+#include "framework/storage/table.h"
+#include "rpc/protocol/remote_state.h"
+
+namespace cleave {
+namespace {
+
+struct LocalRun {
+  explicit LocalRun(const Program& given)
+      : program(given),
+        compiled(local_program(given, all_ops()), all_ops()),
+        scope(compiled.program()) {}
+
+  Feed step(const Feed& feed, const Names& fetch) {
+    for (const std::string& name : fetch) {
+      const Var& var = program.var(name);
+      if (var.is_table()) fail("'{}' is a table: read its rows instead", name);
+      if (var.role == Role::kTemporary) scope.at(name) = {};
+    }
+    compiled.keep(fetch);
+    compiled.bind(feed, scope);
+    const int64_t steps = program.has_var(kStepVar) ? scope.at(kStepVar).data.item<int64_t>() : 0;
+    RunOptions options{.random_key = random_key(program.seed(), steps, 0)};
+    try {
+      run_blocks(options);
+    } catch (const NotFinite&) {
+      options.trace_non_finite = true;
+      try {
+        run_blocks(options);
+      } catch (const NotFinite& first) {
+        throw BadBatch(fmt::format("step {}: {}. No weight was changed", steps + 1, first.what()),
+                       steps + 1, feed);
+      }
+    }
+    Feed results;
+    for (const std::string& name : fetch) {
+      if (!scope.at(name).present()) fail("'{}' has no value in this step", name);
+      results[name] = scope.at(name);
+    }
+    return results;
+  }
+
+  void run_blocks(const RunOptions& options) {
+    for (int block = 0; block < std::ssize(compiled.program().blocks); ++block) {
+      if (!compiled.run(block, scope, options)) return;
+    }
+  }
+
+  Program program;
+  CompiledProgram compiled;
+  Scope scope;
+};
+
+struct TrainerRun {
+  TrainerRun(const Program& given, Session& session)
+      : program(given), client(session, {.plan_attrs = given.attrs}) {}
+
+  Feed step(Feed feed, const Names& fetch) {
+    if (!crew || fetch != kept) {
+      crew = std::make_unique<Crew>(std::vector{program}, fetch, true, workers, client);
+      kept = fetch;
+    }
+    if (!client.progress().halt().empty()) throw Error(client.progress().halt());
+    crew->run(std::move(feed));
+    Feed results;
+    for (const std::string& name : fetch) results[name] = crew->batch().scopes[0].at(name);
+    return results;
+  }
+
+  Program program;
+  PlanClient client;
+  Workers workers{1};
+  Names kept;
+  std::unique_ptr<Crew> crew;
+};
+
+void serve_program(const Program& program, const Cluster& cluster) {
+  const int64_t pserver = program.attrs.get<int64_t>("pserver");
+  const int64_t pservers = program.attrs.get<int64_t>("pservers");
+  if (pservers != std::ssize(cluster.pservers) || pserver < 0 || pserver >= pservers) {
+    fail("the program is for pserver {} of {}, but the cluster lists {} pservers", pserver,
+         pservers, cluster.pservers.size());
+  }
+  serve({.listen = cluster.pservers[pserver], .program = program}, cluster);
+}
+
+}  // namespace
+
+struct Executor::State {
+  LocalRun& local_run(const Program& program) {
+    const auto known = std::ranges::find(local_runs, program, &LocalRun::program);
+    return known == local_runs.end() ? local_runs.emplace_back(program) : *known;
+  }
+
+  TrainerRun& trainer_run(const Program& program) {
+    const auto known = std::ranges::find(trainer_runs, program, &TrainerRun::program);
+    if (known != trainer_runs.end()) return *known;
+    if (cluster.is_local()) fail("a trainer program needs an Executor with a Cluster");
+    const int64_t trainer = program.attrs.get<int64_t>("trainer");
+    const int64_t trainers = program.attrs.get<int64_t>("trainers");
+    if (trainers != cluster.trainers) {
+      fail("the program is for {} trainers, but the cluster has {}", trainers, cluster.trainers);
+    }
+    if (job && trainer != cluster.rank) {
+      fail("this executor is trainer {}: trainer {} needs one of its own", cluster.rank, trainer);
+    }
+    cluster.rank = static_cast<int>(trainer);
+    if (!job) job = std::make_unique<Job>(cluster);
+    return trainer_runs.emplace_back(program, job->session());
+  }
+
+  std::mutex mutex;
+  pid_t process = getpid();
+  Cluster cluster;
+  std::unique_ptr<Job> job;
+  std::list<LocalRun> local_runs;
+  std::list<TrainerRun> trainer_runs;
+  bool closed = false;
+};
+
+Executor::Executor(Cluster cluster) : state_(std::make_unique<State>()) {
+  cluster.check();
+  state_->cluster = std::move(cluster);
+}
+
+Executor::~Executor() = default;
+
+Executor::State& Executor::state() {
+  if (!state_->cluster.is_local() && getpid() != state_->process) {
+    fail("this process is a fork: only its parent can use the executor");
+  }
+  return *state_;
+}
+
+Feed Executor::run(const Program& program, Feed feed, const Names& fetch) {
+  std::unique_lock lock(state().mutex);
+  if (state_->closed) fail("the executor is closed");
+  if (program.attrs.has("trainer"))
+    return state_->trainer_run(program).step(std::move(feed), fetch);
+  if (!program.attrs.has("pserver")) return state_->local_run(program).step(feed, fetch);
+  if (!feed.empty() || !fetch.empty()) fail("a pserver program takes no feed and gives no values");
+  const Cluster cluster = state_->cluster;
+  lock.unlock();
+  serve_program(program, cluster);
+  return {};
+}
+
+Tensor Executor::read(const Program& program, const std::string& name) {
+  const std::scoped_lock lock(state().mutex);
+  if (state_->closed) fail("the executor is closed");
+  if (program.attrs.has("trainer")) return remote::read(state_->trainer_run(program).client, name);
+  return state_->local_run(program).scope.at(variables::persistent(program, name, false).name).data;
+}
+
+Tensor Executor::read(const Program& program, const std::string& name,
+                      std::span<const int64_t> ids) {
+  const std::scoped_lock lock(state().mutex);
+  if (state_->closed) fail("the executor is closed");
+  if (program.attrs.has("trainer"))
+    return remote::read_rows(state_->trainer_run(program).client, name, ids);
+  const Var& var = variables::persistent(program, name, true);
+  variables::check_ids(var, ids);
+  const Value& value = state_->local_run(program).scope.at(name);
+  if (!var.is_table()) return variables::pick_rows(value.data, ids);
+  Tensor rows;
+  value.table->read(ids, value.column, Table::Missing::kInitialValue,
+                    rows.reset<float>({std::ssize(ids), var.type.shape[1]}));
+  variables::zero_padding(var, ids, rows);
+  return rows;
+}
+
+void Executor::close() {
+  if (getpid() != state_->process) return;
+  const std::scoped_lock lock(state_->mutex);
+  state_->closed = true;
+  state_->local_runs.clear();
+  state_->trainer_runs.clear();
+  if (const std::unique_ptr<Job> job = std::move(state_->job)) job->leave();
+}
+
+void Executor::abort(const std::string& cause) {
+  if (getpid() != state_->process) return;
+  {
+    const std::scoped_lock lock(state_->mutex);
+    if (state_->job) state_->job->abort(cause);
+  }
+  close();
+}
+
+}  // namespace cleave

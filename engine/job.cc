@@ -1,0 +1,111 @@
+#include "engine/job.h"
+
+#include <unistd.h>
+
+#include <exception>
+#include <vector>
+
+#include "engine/job/credentials.h"
+#include "engine/job/host_thread.h"
+#include "framework/base/error.h"
+#include "rpc/protocol/session.h"
+#include "rpc/transport/address.h"
+#include "rpc/transport/in_process.h"
+
+namespace cleave {
+namespace {
+
+std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster) {
+  HostOptions options{.index = cluster.rank, .pservers = cluster.trainers, .embedded = true};
+  std::string address =
+      cluster.pservers.empty() ? cluster.rendezvous : cluster.pservers[cluster.rank];
+  if (cluster.pservers.empty() && cluster.rank > 0) {
+    options.rendezvous = cluster.rendezvous;
+    address = Address{Address::parse(cluster.rendezvous).own_host_towards(), 0}.text();
+  }
+  return HostThread::listen(address, cluster, std::move(options));
+}
+
+}  // namespace
+
+struct Job::Parts {
+  std::vector<std::unique_ptr<HostThread>> hosts;
+  std::unique_ptr<RealNetwork> network;
+  std::unique_ptr<Session> session;
+};
+
+Job::Job(const Cluster& cluster, int local_pservers)
+    : process_(getpid()),
+      exceptions_(std::uncaught_exceptions()),
+      parts_(std::make_unique<Parts>()) {
+  cluster.check();
+  SessionOptions options{.pservers = cluster.pservers,
+                         .rendezvous = cluster.rendezvous,
+                         .rank = cluster.rank,
+                         .trainers = cluster.trainers,
+                         .limits = limits_of(cluster),
+                         .embedded = cluster.is_local()};
+  if (cluster.is_local()) {
+    constexpr int kMostThreads = 1024;
+    if (local_pservers < 1 || local_pservers > kMostThreads) {
+      fail("one process can have 1 to {} pservers, not {}", kMostThreads, local_pservers);
+    }
+    InProcessHub hub;
+    for (int pserver = 0; pserver < local_pservers; ++pserver) {
+      const std::string& name = options.pservers.emplace_back(std::to_string(pserver));
+      parts_->hosts.push_back(std::make_unique<HostThread>(
+          hub.attach(name), HostOptions{.address = "in this process", .embedded = true}));
+    }
+    parts_->network = hub.attach("trainer");
+  } else {
+    if (cluster.colocate) parts_->hosts.push_back(colocate_pserver(cluster));
+    parts_->network = make_grpc_network(grpc_options_of(cluster));
+  }
+  parts_->session = std::make_unique<Session>(*parts_->network, std::move(options));
+}
+
+Job::Job(Network& network, const SessionOptions& options)
+    : process_(getpid()),
+      exceptions_(std::uncaught_exceptions()),
+      parts_(std::make_unique<Parts>()) {
+  parts_->session = std::make_unique<Session>(network, options);
+}
+
+Job::~Job() {
+  if (is_inherited()) {
+    // Its threads stayed in the parent, and its connections are the parent's.
+    std::ignore = parts_.release();
+    return;
+  }
+  try {
+    if (std::uncaught_exceptions() > exceptions_) abort("an exception ended its work");
+    leave();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt has stopped the pserver, as asked.
+  }
+}
+
+bool Job::is_inherited() const { return getpid() != process_; }
+
+bool Job::is_open() const { return !is_inherited() && parts_->session->is_open(); }
+
+Session& Job::session() const {
+  if (is_inherited()) fail("this process is a fork: only its parent can use the job");
+  return *parts_->session;
+}
+
+std::pair<int64_t, int64_t> Job::traffic() const {
+  const Traffic traffic = parts_->network ? parts_->network->traffic() : Traffic();
+  return {traffic.sent, traffic.received};
+}
+
+void Job::leave() {
+  if (!is_open()) return;
+  session().leave();
+  for (const auto& host : parts_->hosts) host->wait();
+}
+
+void Job::abort(const std::string& cause) {
+  if (is_open()) session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
+}
+
+}  // namespace cleave

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "engine/cluster.h"
+
+namespace cleave {
+
+class Network;
+class Session;
+struct SessionOptions;
+
+// This process's place in a job, which Trainers can share or hold one after another. The pservers
+// end once every trainer process has left. It leaves when it is destroyed, or fails the job if an
+// exception is on its way up.
+class Job {
+ public:
+  // Waits until every pserver has seated this trainer. A local cluster gets that many of its own.
+  explicit Job(const Cluster& cluster, int local_pservers = 1);
+  // Over a network of the caller's, which must outlive the job.
+  Job(Network& network, const SessionOptions& options);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  // False once the job has failed or this process has left it, and in the child of a fork.
+  [[nodiscard]] bool is_open() const;
+  [[nodiscard]] bool is_inherited() const;
+  // Throws in the child of a fork.
+  [[nodiscard]] Session& session() const;
+  // The bytes that this trainer has sent and received over gRPC.
+  [[nodiscard]] std::pair<int64_t, int64_t> traffic() const;
+
+  // A colocated pserver first serves the other trainers to their end.
+  void leave();
+  // Every other process fails with "trainer N failed: " and the cause.
+  void abort(const std::string& cause);
+
+ private:
+  struct Parts;
+
+  pid_t process_;
+  int exceptions_;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "engine/cluster.h"
+#include "rpc/transport/grpc_network.h"
+
+namespace cleave {
+
+// Reads the cluster's certificates, and finds its token. The user's token file is made on first
+// use, with mode 0600, in $XDG_CONFIG_HOME/cleave or ~/.config/cleave.
+GrpcOptions grpc_options_of(const Cluster& cluster);
+
+inline TimeLimits limits_of(const Cluster& cluster) {
+  return {cluster.stall_seconds, cluster.dead_seconds, cluster.timeout_seconds};
+}
+
+}  // namespace cleave

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "engine/cluster.h"
+#include "framework/ir/program.h"
+
+namespace cleave {
+
+struct ServeOptions {
+  std::string listen = "127.0.0.1:0";
+  // For trainers that are given only a rendezvous, which is pserver 0's address.
+  int index = 0;
+  int pservers = 1;
+  std::string rendezvous;
+  // The job's first plan, if the trainers do not bring it. It says which pserver this is.
+  std::optional<Program> program;
+  // The only folder in which checkpoints may be.
+  std::optional<std::filesystem::path> storage;
+  // Steps stop once the tables take this many bytes.
+  std::optional<int64_t> memory_limit;
+  std::function<void(const std::string& address)> on_listening;
+};
+
+// Is a pserver until the job's trainers have left, or throws the job's first error.
+// Of the cluster, it uses the token, the time limits and the certificates.
+void serve(const ServeOptions& options,
+           const Cluster& cluster = Cluster::settings_from_environment());
+
+// What a running pserver is doing: who waits for whom, its tables, and each trainer's step.
+std::string status(const std::string& address,
+                   const Cluster& cluster = Cluster::settings_from_environment());
+
+}  // namespace cleave

@@ -1,0 +1,159 @@
+#include "engine/train/crew.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "engine/all_ops.h"
+#include "engine/bad_batch.h"
+#include "framework/base/hash.h"
+#include "framework/ir/roles.h"
+#include "framework/ir/verifier.h"
+#include "operators/fusion.h"
+
+namespace cleave {
+
+uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer) {
+  return mix_bits(mix_bits(mix_bits(seed) + step) + trainer);
+}
+
+Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Workers& workers,
+           PlanClient& client)
+    : training_(training), workers_(&workers), client_(&client) {
+  for (Program& program : programs) {
+    verify(program, all_ops());
+    for (const std::string& name : kept) {
+      if (!program.has_var(name)) fail("cannot fetch '{}': no trainer computes it", name);
+    }
+    programs_.emplace_back(fuse(std::move(program), kept, all_ops()), all_ops(), kept);
+    all_outboxes_.push_back(&outboxes_.emplace_back());
+  }
+}
+
+void Crew::start(Batch& batch) const { batch.next_op.assign(replicas(), 0); }
+
+bool Crew::resume(std::string_view block, Batch& batch, bool trace) {
+  const int index = programs_[0].block_index(block);
+  if (batch.next_op[0] == program().blocks[index].ops.size()) return true;
+  std::atomic<bool> ended = true;
+  workers_->run(replicas(), [&](int replica) {
+    const CompiledProgram& compiled = programs_[replica];
+    const int64_t trainer = compiled.program().attrs.get<int64_t>("trainer");
+    const RunOptions options{.training = training_,
+                             .random_key = random_key(program().seed(), batch.step, trainer),
+                             .trace_non_finite = trace,
+                             .endpoint = &outboxes_[replica]};
+    if (!compiled.resume(index, batch.next_op[replica], batch.scopes[replica], options)) {
+      ended = false;
+    }
+  });
+  return ended;
+}
+
+void Crew::run_block(std::string_view block, Batch& batch) {
+  for (start(batch); !resume(block, batch);) {
+    has_shared_ |= !outboxes_[0].sends.empty();
+    client_->begin_exchange(all_outboxes_, {.inference = !training_});
+    client_->finish_exchange();
+  }
+}
+
+void Crew::prepare(Batch& batch, Feed feed) {
+  while (std::ssize(batch.scopes) < replicas()) {
+    batch.scopes.emplace_back(programs_[batch.scopes.size()].program());
+  }
+  batch.feed = std::move(feed);
+  if (replicas() == 1) {
+    batch.samples = programs_[0].bind(batch.feed, batch.scopes[0]);
+    batch.samples_of = {batch.samples};
+  } else {
+    batch.samples = check_feed(program(), batch.feed);
+    batch.samples_of.clear();
+    for (int64_t first = 0, replica = 0; replica < replicas(); ++replica) {
+      const int64_t count = (batch.samples + replicas() - 1 - replica) / replicas();
+      Feed part = batch.feed;
+      for (auto& [name, value] : part) {
+        if (program().var(name).type.shape.has_batch()) value = slice_samples(value, first, count);
+      }
+      programs_[replica].bind(part, batch.scopes[replica]);
+      first += batch.samples_of.emplace_back(count);
+    }
+  }
+  run_block(kPrepareBlock, batch);
+}
+
+void Crew::begin_pull(Batch& batch, const ExchangeOptions& options) {
+  start(batch);
+  resume(kPullBlock, batch);
+  client_->begin_exchange(all_outboxes_, options);
+}
+
+void Crew::finish_pull(Batch& batch) {
+  client_->finish_exchange();
+  if (!resume(kPullBlock, batch)) fail("the pull block can have only one exchange");
+}
+
+void Crew::flush(Batch& batch, const ExchangeOptions& options) {
+  start(batch);
+  resume(kFlushBlock, batch);
+  client_->begin_exchange(all_outboxes_, options);
+}
+
+void Crew::drop_queued() {
+  for (Outbox& outbox : outboxes_) outbox.clear();
+}
+
+// Runs the batch again, slowly, up to the first op that gives no finite value.
+std::string Crew::trace(Batch& batch, const std::string& finding) {
+  try {
+    for (start(batch); !resume(kComputeBlock, batch, true) && outboxes_[0].sends.empty();) {
+      client_->begin_exchange(all_outboxes_, {});
+      client_->finish_exchange();
+    }
+  } catch (const NotFinite& first) {
+    drop_queued();
+    return fmt::format("{}, and so {}", first.what(), finding);
+  }
+  drop_queued();
+  return finding;
+}
+
+void Crew::compute(Batch& batch, bool report) {
+  Session& session = client_->session();
+  has_shared_ = false;
+  const auto drop_out = [&](const std::string& cause) {
+    drop_queued();
+    // The other trainers' gradients already count on this batch.
+    if (has_shared_ && session.trainers() > 1) session.abort_and_throw(cause);
+  };
+  const auto place = [&] {
+    return fmt::format("trainer {}, step {}", session.rank(), batch.step + 1);
+  };
+  try {
+    run_block(kComputeBlock, batch);
+    if (!training_) return;
+    if (report) run_block(kReportBlock, batch);
+    run_block(kPushBlock, batch);
+  } catch (const NotFinite& error) {
+    drop_queued();
+    const std::string cause = fmt::format("{}: {}", place(), trace(batch, error.what()));
+    drop_out(cause);
+    throw BadBatch(cause + ". No weight was changed", batch.step + 1, batch.feed);
+  } catch (const std::exception& error) {
+    drop_out(fmt::format("{}: {}", place(), error.what()));
+    throw;
+  }
+}
+
+void Crew::run(Feed feed) {
+  batch_.step = client_->progress().step();
+  prepare(batch_, std::move(feed));
+  begin_pull(batch_, {.inference = !training_});
+  finish_pull(batch_);
+  batch_.step = client_->progress().step();
+  compute(batch_, true);
+  if (!training_) return;
+  flush(batch_, {.samples = batch_.samples});
+  client_->finish_exchange();
+}
+
+}  // namespace cleave

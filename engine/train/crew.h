@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string_view>
+#include <vector>
+
+#include "engine/train/workers.h"
+#include "framework/runtime/compiled_program.h"
+#include "rpc/protocol/plan_client.h"
+
+namespace cleave {
+
+// What a random op draws from, in one trainer's step.
+uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer);
+
+// The replicas of one process, each with its trainer program. They pass through each block
+// together, and their exchanges travel as one.
+class Crew {
+ public:
+  // One batch on its way through the blocks. Several can be under way.
+  struct Batch {
+    Feed feed;
+    int64_t samples = 0;
+    int64_t step = 0;  // the steps applied before it, as far as is known
+    std::vector<Scope> scopes;
+    std::vector<int64_t> samples_of;
+    std::vector<size_t> next_op;
+  };
+
+  // `kept` names the values that will be read from the scopes.
+  Crew(std::vector<Program> programs, const Names& kept, bool training, Workers& workers,
+       PlanClient& client);
+
+  [[nodiscard]] int replicas() const { return static_cast<int>(programs_.size()); }
+  [[nodiscard]] const Program& program() const { return programs_[0].program(); }
+  // The batch for callers that have only one under way.
+  [[nodiscard]] Batch& batch() { return batch_; }
+
+  // Checks the feed, deals its samples to the replicas, and finds their distinct ids.
+  void prepare(Batch& batch, Feed feed);
+  // Sends what is queued, and asks for the batch's parameters and rows; or only sends.
+  void begin_pull(Batch& batch, const ExchangeOptions& options);
+  void finish_pull(Batch& batch);
+  void flush(Batch& batch, const ExchangeOptions& options);
+  // Runs compute, then report if asked, then push, which queues the gradients. If it throws,
+  // nothing is queued. Throws BadBatch for a NaN.
+  void compute(Batch& batch, bool report);
+  // All of the above for batch().
+  void run(Feed feed);
+
+ private:
+  // Returns false if the replicas have stopped for an exchange.
+  bool resume(std::string_view block, Batch& batch, bool trace = false);
+  void start(Batch& batch) const;
+  void run_block(std::string_view block, Batch& batch);
+  void drop_queued();
+  [[nodiscard]] std::string trace(Batch& batch, const std::string& finding);
+
+  std::deque<CompiledProgram> programs_;
+  bool training_;
+  Workers* workers_;
+  PlanClient* client_;
+  std::deque<Outbox> outboxes_;
+  std::vector<Outbox*> all_outboxes_;
+  bool has_shared_ = false;  // other trainers have used something of the current batch
+  Batch batch_;
+};
+
+}  // namespace cleave

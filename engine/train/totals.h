@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "framework/runtime/compiled_program.h"
+#include "framework/storage/id_index.h"
+#include "transpiler/analysis/analysis.h"
+
+namespace cleave {
+
+// Losses and metrics over any number of replicas, batches and trainers. It adds up the batch sums
+// that they are made of, in float64, and only then finishes them.
+class Totals {
+ public:
+  // No result may be per sample.
+  Totals(const Analysis& analysis, Names results);
+
+  // What `add` reads from a scope.
+  [[nodiscard]] Names needs() const;
+  void add(const Scope& scope, int64_t samples);
+  void clear();
+
+  // For another trainer to add.
+  [[nodiscard]] std::vector<Value> pack() const;
+  void add_packed(std::span<const Value> packed);
+
+  [[nodiscard]] bool empty() const { return parts_ == 0; }
+  [[nodiscard]] Feed finish() const;
+
+ private:
+  struct Total {
+    Var var;
+    Flow flow;
+    Shape shape;  // of the value, or of one of its rows if it is sparse
+    IdIndex ids;
+    std::vector<double> sums;
+
+    [[nodiscard]] bool sparse() const { return var.type.kind == VarKind::kSparseRows; }
+    void add(const Value& value, double factor);
+    [[nodiscard]] Value value(DType dtype, double factor) const;
+  };
+
+  Names results_;
+  std::vector<Total> totals_;
+  std::shared_ptr<const CompiledProgram> finishing_;
+  int64_t samples_ = 0;
+  int64_t parts_ = 0;
+};
+
+}  // namespace cleave

@@ -1,0 +1,146 @@
+#include "engine/train/trainer_state.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "framework/ir/text.h"
+#include "rpc/protocol/remote_state.h"
+
+namespace cleave {
+namespace {
+
+constexpr size_t kMostFetchers = 8;
+
+Names find_measured(const Analysis& analysis) {
+  Names names = analysis.merging.losses;
+  for (const Var& var : analysis.source.vars()) {
+    const bool is_loss = var.name == "loss" && var.type == dense({});
+    if ((is_loss || var.attrs.flag("metric")) && std::ranges::count(names, var.name) == 0) {
+      names.push_back(var.name);
+    }
+  }
+  return names;
+}
+
+Fetcher make_fetcher(TrainerState& state, const Names& fetch, bool training) {
+  const Analysis& analysis = state.plan.analysis();
+  // A prediction is of the whole batch, also where an op mixes its samples.
+  const int replicas = training ? state.options.replicas : 1;
+  Names kept;
+  Names summed;
+  for (const std::string& name : fetch) {
+    const Var& var = analysis.source.var(name);
+    const bool forward = var.role != Role::kTemporary || analysis.flow.writer(name) != nullptr;
+    if (!forward && (!training || replicas > 1)) {
+      fail("cannot fetch '{}': it is not a value of the forward pass", name);
+    }
+    (replicas == 1 || var.type.shape.has_batch() ? kept : summed).push_back(name);
+  }
+  Fetcher fetcher{.fetch = fetch, .training = training};
+  if (!summed.empty()) {
+    std::ranges::copy(fetcher.totals.emplace(analysis, summed).needs(), std::back_inserter(kept));
+  }
+  fetcher.crew = state.make_crew(kept, training, replicas);
+  return fetcher;
+}
+
+}  // namespace
+
+TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined)
+    : plan(std::move(transpiled)),
+      options(std::move(given)),
+      job(std::move(joined)),
+      client(job->session(),
+             {.plan_attrs = plan.analysis().plan_attrs,
+              .pserver_program = [&](int pserver) { return plan.pserver_program(pserver); },
+              .source_text = [&] { return to_text(source()); },
+              .roll_call = true,
+              .saves = options.checkpoint_dir.has_value()}),
+      workers(options.replicas),
+      measured(find_measured(plan.analysis())) {}
+
+std::unique_ptr<Crew> TrainerState::make_crew(const Names& kept, bool for_training, int replicas) {
+  std::vector<Program> programs;
+  programs.reserve(replicas);
+  for (int replica = 0; replica < replicas; ++replica) {
+    programs.push_back(for_training ? plan.trainer_program((session().rank() * replicas) + replica)
+                                    : plan.inference_program(kept));
+  }
+  return std::make_unique<Crew>(std::move(programs), kept, for_training, workers, client);
+}
+
+Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
+  const auto known = std::ranges::find_if(fetchers, [&](const Fetcher& fetcher) {
+    return fetcher.fetch == fetch && fetcher.training == as_step;
+  });
+  if (known == fetchers.end()) {
+    fetchers.push_front(make_fetcher(*this, fetch, as_step));
+    if (fetchers.size() > kMostFetchers) fetchers.pop_back();
+  } else {
+    fetchers.splice(fetchers.begin(), fetchers, known);
+  }
+  Fetcher& fetcher = fetchers.front();
+  fetcher.crew->run(std::move(feed));
+  const Crew::Batch& batch = fetcher.crew->batch();
+  if (as_step) note_push(batch.step);
+
+  Feed results;
+  if (fetcher.totals) {
+    fetcher.totals->clear();
+    for (size_t replica = 0; replica < batch.scopes.size(); ++replica) {
+      fetcher.totals->add(batch.scopes[replica], batch.samples_of[replica]);
+    }
+    results = fetcher.totals->finish();
+  }
+  for (const std::string& name : fetch) {
+    if (results.contains(name)) continue;
+    std::vector<Value> parts;
+    for (const Scope& scope : batch.scopes) {
+      if (!parts.emplace_back(scope.at(name)).present()) fail("the feed lacks '{}'", name);
+    }
+    results[name] = parts.size() == 1 ? parts[0] : join_samples(parts);
+  }
+  return results;
+}
+
+void TrainerState::note_push(int64_t pulled_at) {
+  const int64_t staleness = std::max<int64_t>(client.last_step().applied_at() - pulled_at, 0);
+  stats.max_staleness = std::max(stats.max_staleness, staleness);
+  stats.mean_staleness +=
+      (static_cast<double>(staleness) - stats.mean_staleness) / static_cast<double>(++pushes);
+}
+
+std::string TrainerState::jointly(
+    const std::string& call, std::vector<Value> values,
+    const std::function<std::string(const PlanClient::Gathered&)>& lead) {
+  ++changes;
+  return client.jointly(call, urgency(), std::move(values), lead);
+}
+
+bool TrainerState::is_save_due() const {
+  const wire::Progress& progress = client.progress();
+  return options.checkpoint_every && progress.step() / *options.checkpoint_every >
+                                         progress.saved_step() / *options.checkpoint_every;
+}
+
+void TrainerState::save_periodically() {
+  if (!options.checkpoint_dir) return;
+  ++changes;
+  client.jointly("a periodic save", Urgency::kPeriodicSave, {}, [&](const PlanClient::Gathered&) {
+    remote::save(client, *options.checkpoint_dir, source(), options.keep);
+    return std::string();
+  });
+}
+
+Metrics to_metrics(const Totals& totals, const Names& measured) {
+  Metrics metrics;
+  for (const std::string& name : measured) metrics[name] = std::numeric_limits<double>::quiet_NaN();
+  for (const auto& [name, value] : totals.finish()) {
+    metrics[name] = value.data.dtype() == DType::kInt64
+                        ? static_cast<double>(value.data.item<int64_t>())
+                        : value.data.item<float>();
+  }
+  return metrics;
+}
+
+}  // namespace cleave

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "engine/train/crew.h"
+#include "engine/train/totals.h"
+#include "engine/trainer.h"
+
+namespace cleave {
+
+// A crew, and what it takes to give some values of its whole batch.
+struct Fetcher {
+  Names fetch;
+  bool training = false;
+  std::unique_ptr<Crew> crew;
+  std::optional<Totals> totals;  // of those without a batch axis, if there are several replicas
+};
+
+// What the parts of an open Trainer share.
+struct TrainerState {
+  TrainerState(Plan plan, TrainerOptions options, std::shared_ptr<Job> job);
+
+  [[nodiscard]] const Program& source() const { return plan.source(); }
+  [[nodiscard]] Session& session() const { return client.session(); }
+  // From a callback of train, a call must not wait for trainers that are at the end of the pass.
+  [[nodiscard]] Urgency urgency(Urgency usual = Urgency::kOrdinary) const {
+    return inside_pass ? Urgency::kInsidePass : usual;
+  }
+
+  std::unique_ptr<Crew> make_crew(const Names& kept, bool training, int replicas);
+  // Runs one batch, as a step or not, and gives those temporaries and inputs.
+  Feed run(Feed feed, const Names& fetch, bool training);
+  // Counts the staleness of the push that was just answered.
+  void note_push(int64_t pulled_at);
+
+  // PlanClient::jointly, for a call that the user makes.
+  std::string jointly(const std::string& call, std::vector<Value> values,
+                      const std::function<std::string(const PlanClient::Gathered&)>& lead);
+  [[nodiscard]] bool is_save_due() const;
+  void save_periodically();
+
+  Plan plan;
+  TrainerOptions options;
+  std::shared_ptr<Job> job;
+  PlanClient client;
+  Workers workers;
+  // The losses and the metrics.
+  Names measured;
+  std::unique_ptr<Crew> training_crew;
+  std::unique_ptr<Crew> evaluation_crew;
+  std::list<Fetcher> fetchers;  // the most recently used first
+  // Rises whenever values that a pass has pulled ahead may be out of date.
+  int64_t changes = 0;
+  bool training = false;
+  bool inside_pass = false;
+  Stats stats;
+  int64_t pushes = 0;
+};
+
+// NaN for each of `measured` if nothing was added.
+Metrics to_metrics(const Totals& totals, const Names& measured);
+
+}  // namespace cleave

@@ -1,0 +1,206 @@
+#include "engine/train/variables.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "framework/storage/id_index.h"
+#include "rpc/protocol/remote_state.h"
+
+namespace cleave::variables {
+namespace {
+
+std::span<const std::byte> row_of(const Tensor& tensor, int64_t row) {
+  const size_t bytes = tensor.row_size() * size_of(tensor.dtype());
+  return tensor.bytes().subspan(row * bytes, bytes);
+}
+
+void set_row(Tensor& tensor, int64_t row, std::span<const std::byte> bytes) {
+  std::ranges::copy(bytes, tensor.writable_bytes().subspan(row * bytes.size()).begin());
+}
+
+void check_written(const std::string& name, const Tensor& value, const Type& type) {
+  try {
+    check_value(value, type);
+    if (type.dtype == DType::kFloat32 &&
+        !std::ranges::all_of(value.read<float>(), [](float x) { return std::isfinite(x); })) {
+      fail("the value holds NaN or infinity");
+    }
+  } catch (const Error& error) {
+    fail("cannot write '{}': {}", name, error.what());
+  }
+}
+
+void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
+  const Layout& layout = state.plan.analysis().layout;
+  std::vector<remote::SliceValue> slices;
+  const auto sliced = layout.find(var.attrs.get_or("slot_of", var.name));
+  if (sliced == layout.end()) {
+    for (int pserver = 0; pserver < state.session().pservers(); ++pserver) {
+      slices.push_back({pserver, 0, value});
+    }
+  } else {
+    for (const Slice& slice : sliced->second) {
+      const bool whole = slice.suffix.empty() || value.shape().rank() == 0;
+      slices.push_back({slice.pserver, whole ? 0 : slice.first_row,
+                        whole ? value : value.slice_rows(slice.first_row, slice.rows)});
+    }
+  }
+  remote::write(state.client, var.name, slices);
+}
+
+// The distinct ids of all trainers but the padding, and their rows.
+std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gathered) {
+  IdIndex index;
+  index.reset(0);
+  std::vector<std::span<const std::byte>> rows;
+  for (const auto& [rank, values] : gathered) {
+    const auto ids = values.at(0).data.read<int64_t>();
+    check_value(values.at(1), dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      const std::span<const std::byte> row = row_of(values[1].data, i);
+      if (ids[i] == var.padding_id()) continue;
+      const int64_t place = index.insert(ids[i]);
+      if (place == std::ssize(rows)) rows.push_back(row);
+      if (!std::ranges::equal(rows[place], row)) {
+        fail(
+            "cannot write '{}': trainer {} gives id {} a second row, which conflicts with the "
+            "first",
+            var.name, rank, ids[i]);
+      }
+    }
+  }
+  Tensor united(var.type.dtype, var.type.shape.with_rows(index.size()));
+  for (int64_t place = 0; place < index.size(); ++place) set_row(united, place, rows[place]);
+  return {Ints(index.ids().begin(), index.ids().end()), united};
+}
+
+// Empty if the variable can be loaded.
+std::string reason_to_leave(const Var& var, const Program& saved, const Names& skip) {
+  for (const std::string& pattern : skip) {
+    if (fnmatch(pattern.c_str(), var.name.c_str(), 0) == 0) return "skipped";
+  }
+  if (!saved.has_var(var.name) || saved.var(var.name).role != var.role)
+    return "not in the checkpoint";
+  const Type& type = saved.var(var.name).type;
+  return type == var.type
+             ? ""
+             : fmt::format("saved as {}, not {}", to_string(type), to_string(var.type));
+}
+
+}  // namespace
+
+const Var& persistent(const Program& program, const std::string& name, bool with_ids) {
+  const Var& var = program.var(name);
+  if (!var.persistent()) fail("'{}' is not a parameter or state: fetch it instead", name);
+  if (var.is_table() && !with_ids) fail("'{}' is a table, so it needs ids", name);
+  if (with_ids && var.type.shape.rank() == 0) fail("'{}' is one number, and has no rows", name);
+  return var;
+}
+
+void check_ids(const Var& var, std::span<const int64_t> ids) {
+  const int64_t bound = var.type.shape[0];
+  for (const int64_t id : ids) {
+    if (bound < 0 || (id >= 0 && id < bound) || id == var.padding_id()) continue;
+    fail("'{}' has {} rows, so it has no id {}", var.name, bound, id);
+  }
+}
+
+Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids) {
+  Tensor rows(whole.dtype(), whole.shape().with_rows(std::ssize(ids)));
+  for (int64_t place = 0; const int64_t id : ids) set_row(rows, place++, row_of(whole, id));
+  return rows;
+}
+
+void zero_padding(const Var& table, std::span<const int64_t> ids, Tensor& rows) {
+  const std::optional<int64_t> padding = table.padding_id();
+  for (int64_t place = 0; padding && place < std::ssize(ids); ++place) {
+    if (ids[place] != *padding) continue;
+    std::ranges::fill(rows.write<float>().subspan(place * rows.row_size(), rows.row_size()), 0.0F);
+  }
+}
+
+Tensor read_rows(TrainerState& state, const std::string& name, std::span<const int64_t> ids) {
+  const Var& var = persistent(state.source(), name, true);
+  check_ids(var, ids);
+  if (!var.is_table()) return pick_rows(remote::read(state.client, name), ids);
+  Tensor rows = remote::read_rows(state.client, name, ids);
+  zero_padding(var, ids, rows);
+  return rows;
+}
+
+void write(TrainerState& state, const std::string& name, const Tensor& value) {
+  const Var& var = persistent(state.source(), name, false);
+  check_written(name, value, var.type);
+  state.jointly(fmt::format("write('{}')", name), {}, [&](const PlanClient::Gathered&) {
+    write_slices(state, var, value);
+    return std::string();
+  });
+}
+
+void write_rows(TrainerState& state, const std::string& name, const Tensor& rows,
+                std::span<const int64_t> ids) {
+  Var var = persistent(state.source(), name, true);
+  if (var.is_table() && var.attrs.has("slot_of")) {
+    const Var& table = state.source().var(var.attrs.get<std::string>("slot_of"));
+    if (const auto padding = table.padding_id()) var.attrs.set("padding_id", *padding);
+  }
+  check_ids(var, ids);
+  check_written(name, rows, dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
+  const auto lead = [&](const PlanClient::Gathered& gathered) {
+    const auto [all_ids, all_rows] = unite(var, gathered);
+    check_ids(var, all_ids);
+    if (var.is_table()) {
+      remote::write_rows(state.client, name, all_ids, all_rows);
+    } else {
+      Tensor whole = remote::read(state.client, name);
+      for (int64_t place = 0; const int64_t id : all_ids)
+        set_row(whole, id, row_of(all_rows, place++));
+      write_slices(state, var, whole);
+    }
+    return std::string();
+  };
+  state.jointly(fmt::format("write('{}', ids)", name),
+                {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}, lead);
+}
+
+WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, const Names& skip) {
+  const Program& source = state.source();
+  // The leader tells the others in two lines a variable: its name, and any reason to leave it.
+  const auto lead = [&](const PlanClient::Gathered&) {
+    const remote::FoundSave save =
+        remote::latest_save(state.client, std::filesystem::absolute(folder));
+    std::string told;
+    Names loaded;
+    for (const Var& var : source.vars()) {
+      const bool is_slot = var.attrs.has("slot_of");
+      if (var.role != Role::kParameter && !is_slot) continue;
+      if (is_slot &&
+          !reason_to_leave(source.var(var.attrs.get<std::string>("slot_of")), save.source, skip)
+               .empty()) {
+        continue;
+      }
+      const std::string reason = reason_to_leave(var, save.source, skip);
+      if (reason.empty()) loaded.push_back(var.name);
+      told += fmt::format("{}\n{}\n", var.name, reason);
+    }
+    for (const Var& var : save.source.vars()) {
+      if (var.role != Role::kParameter || source.has_var(var.name)) continue;
+      told += fmt::format("{}\nnot in the program\n", var.name);
+    }
+    if (loaded.empty()) fail("no parameter can be loaded from {}", folder.native());
+    remote::load(state.client, save, source, loaded);
+    return told;
+  };
+  std::istringstream told(
+      state.jointly(fmt::format("warm_start('{}')", folder.native()), {}, lead));
+  WarmStart result;
+  for (std::string name, reason; std::getline(told, name) && std::getline(told, reason);) {
+    reason.empty() ? result.loaded.push_back(name) : void(result.left[name] = reason);
+  }
+  return result;
+}
+
+}  // namespace cleave::variables

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/train/trainer_state.h"
+
+// Trainer::read, write and warm_start, and the checks that Executor::read shares.
+namespace cleave::variables {
+
+// Throws unless it is a parameter or state, and can be used with or without ids as said.
+const Var& persistent(const Program& program, const std::string& name, bool with_ids);
+// Throws unless each id is the padding or within the variable's rows.
+void check_ids(const Var& var, std::span<const int64_t> ids);
+Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids);
+void zero_padding(const Var& table, std::span<const int64_t> ids, Tensor& rows);
+
+Tensor read_rows(TrainerState& state, const std::string& name, std::span<const int64_t> ids);
+void write(TrainerState& state, const std::string& name, const Tensor& value);
+void write_rows(TrainerState& state, const std::string& name, const Tensor& rows,
+                std::span<const int64_t> ids);
+WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, const Names& skip);
+
+}  // namespace cleave::variables

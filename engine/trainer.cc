@@ -1,0 +1,261 @@
+#include "engine/trainer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+
+#include "engine/train/step_loop.h"
+#include "engine/train/variables.h"
+#include "engine/transpile.h"
+#include "framework/runtime/interrupt.h"
+#include "rpc/protocol/remote_state.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxReplicas = 1024;
+
+const TrainerOptions& checked(const TrainerOptions& options) {
+  if (options.replicas < 1 || options.replicas > kMaxReplicas) {
+    fail("replicas must be from 1 to {}, not {}", kMaxReplicas, options.replicas);
+  }
+  if (options.overlap && options.mode == Mode::kSync) {
+    fail("overlap needs async mode: a sync step reads the result of the one before");
+  }
+  if (options.checkpoint_every && !options.checkpoint_dir)
+    fail("checkpoint_every needs checkpoint_dir");
+  if (options.checkpoint_every.value_or(1) < 1) fail("checkpoint_every must be 1 or more");
+  if (options.keep < 1) fail("keep must be 1 or more, not {}", options.keep);
+  return options;
+}
+
+fs::path whole_path(const fs::path& folder) {
+  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
+  return fs::absolute(folder);
+}
+
+Names temporaries_among(const Program& program, const Names& fetch) {
+  Names names;
+  for (const std::string& name : fetch) {
+    if (!program.var(name).persistent()) {
+      names.push_back(name);
+    } else {
+      variables::persistent(program, name, false);
+    }
+  }
+  return names;
+}
+
+Feed run_and_read(TrainerState& state, Feed feed, const Names& fetch, bool as_step) {
+  Feed results = state.run(std::move(feed), temporaries_among(state.source(), fetch), as_step);
+  for (const std::string& name : fetch) {
+    if (!results.contains(name)) results[name] = remote::read(state.client, name);
+  }
+  return results;
+}
+
+}  // namespace
+
+struct Trainer::Shared {
+  Shared(std::shared_ptr<Job> given, const TrainerOptions& options)
+      : job(given ? std::move(given)
+                  : std::make_shared<Job>(Cluster::from_environment(), options.replicas)) {}
+
+  std::recursive_timed_mutex mutex;
+  pid_t process = getpid();
+  std::shared_ptr<Job> job;
+  std::unique_ptr<TrainerState> state;  // null once closed
+  std::atomic<bool> stop_requested = false;
+  // What can still be asked after closing.
+  wire::Progress last_progress;
+  Stats last_stats;
+};
+
+// One call's use of the trainer. A callback of train can take another on the same thread.
+class Trainer::Turn {
+ public:
+  explicit Turn(const Trainer& trainer) : shared_(trainer.shared_.get()) {
+    if (getpid() != shared_->process)
+      fail("this process is a fork: only its parent can use the trainer");
+    // The system clock, since ThreadSanitizer does not know the lock that the steady one takes.
+    const auto tick = std::chrono::duration_cast<std::chrono::milliseconds>(
+        std::chrono::duration<Seconds>(kTick));
+    while (!shared_->mutex.try_lock_until(std::chrono::system_clock::now() + tick))
+      check_interrupt();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { shared_->mutex.unlock(); }
+
+  TrainerState& operator*() const {
+    if (!shared_->state) fail("the trainer is closed");
+    return *shared_->state;
+  }
+  TrainerState* operator->() const { return &**this; }
+
+ private:
+  Shared* shared_;
+};
+
+Trainer::Trainer(Program program, const TrainerOptions& options, std::shared_ptr<Job> job)
+    : shared_(std::make_unique<Shared>(std::move(job), checked(options))),
+      replicas_(options.replicas),
+      rank_(shared_->job->session().rank()),
+      plan_(transpile(
+          std::move(program),
+          {shared_->job->session().trainers() * replicas_, shared_->job->session().pservers(),
+           options.mode, options.placement, options.min_block_size, options.max_lead})) {
+  TrainerOptions own = options;
+  if (own.checkpoint_dir) own.checkpoint_dir = whole_path(*own.checkpoint_dir);
+  shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job);
+  TrainerState& state = *shared_->state;
+  if (!own.checkpoint_dir || state.client.is_returning()) return;
+  try {
+    state.jointly("resuming", {}, [&](const PlanClient::Gathered&) {
+      if (remote::has_save(state.client, *own.checkpoint_dir)) {
+        remote::load(state.client, remote::latest_save(state.client, *own.checkpoint_dir),
+                     state.source());
+      }
+      return std::string();
+    });
+  } catch (...) {
+    state.client.leave();
+    throw;
+  }
+}
+
+Trainer::~Trainer() {
+  if (getpid() != shared_->process) {
+    std::ignore = shared_.release();  // its threads stayed in the parent
+  } else if (shared_->state && std::uncaught_exceptions() == 0) {
+    shared_->state->client.leave();
+  } else if (shared_->state) {
+    shared_->job->abort("an exception ended its work");
+  }
+}
+
+void Trainer::close() {
+  if (getpid() != shared_->process) return;
+  const Turn turn(*this);
+  if (!shared_->state) return;
+  if (turn->training) fail("a trainer cannot be closed from inside train: call stop instead");
+  shared_->last_progress = turn->client.progress();
+  shared_->last_stats = stats();
+  turn->client.leave();
+  shared_->state.reset();
+  shared_->job.reset();
+}
+
+void Trainer::abort(const std::string& cause) {
+  if (getpid() != shared_->process) return;
+  const Turn turn(*this);
+  if (shared_->state) shared_->job->abort(cause);
+  close();
+}
+
+void Trainer::stop() { shared_->stop_requested = true; }
+
+int64_t Trainer::steps() const {
+  const Turn turn(*this);
+  return (shared_->state ? turn->client.progress() : shared_->last_progress).step();
+}
+
+int64_t Trainer::samples() const {
+  const Turn turn(*this);
+  return (shared_->state ? turn->client.progress() : shared_->last_progress).samples();
+}
+
+int64_t Trainer::epoch() { return find_position(*Turn(*this), std::nullopt).epoch; }
+
+Stats Trainer::stats() const {
+  const Turn turn(*this);
+  if (!shared_->state) return shared_->last_stats;
+  Stats stats = turn->stats;
+  std::tie(stats.bytes_sent, stats.bytes_received) = turn->job->traffic();
+  stats.exchanges = turn->client.exchanges();
+  return stats;
+}
+
+Feed Trainer::step(Feed feed, const Names& fetch) {
+  const Turn turn(*this);
+  if (const std::string& halt = turn->client.progress().halt(); !halt.empty()) throw Error(halt);
+  ++turn->changes;
+  Feed results = run_and_read(*turn, std::move(feed), fetch, true);
+  if (turn->is_save_due()) turn->save_periodically();
+  return results;
+}
+
+TrainResult Trainer::train(BatchSource& batches, const TrainOptions& options) {
+  const Turn turn(*this);
+  if (options.epochs < 0) fail("epochs cannot be {}", options.epochs);
+  if (options.max_steps.value_or(0) < 0) fail("max_steps cannot be negative");
+  if (turn->training) fail("train cannot be called from inside train");
+  turn->training = true;
+  const auto end = [&] { turn->training = turn->inside_pass = shared_->stop_requested = false; };
+  try {
+    const TrainResult result = run_training(*turn, batches, options, shared_->stop_requested);
+    end();
+    return result;
+  } catch (...) {
+    end();
+    throw;
+  }
+}
+
+Metrics Trainer::evaluate(BatchSource& batches) { return run_evaluation(*Turn(*this), batches); }
+
+Feed Trainer::predict(Feed feed, const Names& fetch) {
+  return run_and_read(*Turn(*this), std::move(feed), fetch, false);
+}
+
+Tensor Trainer::read(const std::string& name) {
+  const Turn turn(*this);
+  return remote::read(turn->client, variables::persistent(turn->source(), name, false).name);
+}
+
+Tensor Trainer::read(const std::string& name, std::span<const int64_t> ids) {
+  return variables::read_rows(*Turn(*this), name, ids);
+}
+
+int64_t Trainer::row_count(const std::string& table) {
+  const Turn turn(*this);
+  if (!turn->source().var(table).is_table()) fail("'{}' is not a table", table);
+  return remote::row_count(turn->client, table);
+}
+
+void Trainer::write(const std::string& name, const Tensor& value) {
+  variables::write(*Turn(*this), name, value);
+}
+
+void Trainer::write(const std::string& name, const Tensor& rows, std::span<const int64_t> ids) {
+  variables::write_rows(*Turn(*this), name, rows, ids);
+}
+
+void Trainer::save(const fs::path& folder) {
+  const Turn turn(*this);
+  turn->jointly(fmt::format("save('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
+    remote::save(turn->client, whole_path(folder), turn->source(), turn->options.keep);
+    return std::string();
+  });
+}
+
+void Trainer::load(const fs::path& folder) {
+  const Turn turn(*this);
+  if (turn->training)
+    fail("load cannot be called from inside train, whose place in the data it would change");
+  turn->jointly(fmt::format("load('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
+    remote::load(turn->client, remote::latest_save(turn->client, whole_path(folder)),
+                 turn->source());
+    return std::string();
+  });
+}
+
+WarmStart Trainer::warm_start(const fs::path& folder, const Names& skip) {
+  return variables::warm_start(*Turn(*this), folder, skip);
+}
+
+}  // namespace cleave

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "engine/bad_batch.h"
+#include "engine/data/batch_source.h"
+#include "engine/job.h"
+#include "transpiler/plan.h"
+
+namespace cleave {
+
+struct TrainerOptions {
+  Mode mode = Mode::kSync;
+  int replicas = 1;  // threads, each of them a trainer of the plan
+  // Async only: the next step starts while the last push is under way.
+  bool overlap = false;
+  std::optional<int64_t> max_lead;
+  Placement placement = Placement::kBalanced;
+  int64_t min_block_size = PlanOptions().min_block_size;
+  // Resumes from this folder if it has a checkpoint. Saves to it every so many steps, and when
+  // `train` ends.
+  std::optional<std::filesystem::path> checkpoint_dir;
+  std::optional<int64_t> checkpoint_every;
+  int keep = 1;
+  // `train` counts a batch that gives NaN and goes on, instead of throwing BadBatch.
+  bool skip_non_finite = false;
+};
+
+using Metrics = std::map<std::string, double>;
+
+struct Event {
+  enum Kind : uint8_t { kProgress, kEpochEnd };
+
+  Kind kind = kProgress;
+  int64_t step = 0;
+  int64_t epoch = 0;    // the passes over this data that were complete before this one
+  int64_t samples = 0;  // in this call, over all trainers
+  double seconds = 0;
+  // Of the pass so far: this process's batches, and at its end every trainer's.
+  Metrics metrics;
+};
+
+struct TrainOptions {
+  int64_t epochs = 1;                // this call's passes
+  std::optional<int64_t> max_steps;  // of the job
+  // In sync mode the trainers that still step get progress events at the same steps, so the
+  // callback can make joint calls.
+  std::function<void(const Event&)> on_event;
+  double report_seconds = 0.5;
+};
+
+struct TrainResult {
+  int64_t steps = 0;    // in this call
+  int64_t samples = 0;  // in this call, over all trainers
+  double seconds = 0;
+  bool stopped = false;  // by `stop` or max_steps, before the last pass was complete
+};
+
+// Of this process.
+struct Stats {
+  int64_t bytes_sent = 0;  // over gRPC
+  int64_t bytes_received = 0;
+  int64_t exchanges = 0;
+  int64_t skipped_batches = 0;
+  // The steps that were applied between a batch's pull and its push.
+  double mean_staleness = 0;
+  int64_t max_staleness = 0;
+};
+
+struct WarmStart {
+  Names loaded;
+  std::map<std::string, std::string> left;  // with the reason
+};
+
+// Trains a program alone, on threads or as one process of a job. Thread-safe: calls take turns.
+//
+// train, evaluate, write, save, load, warm_start and, in sync mode, step are joint calls: every
+// trainer process makes them. docs/training.md says what happens when their data is uneven.
+class Trainer {
+ public:
+  // With no job, the environment says where to train.
+  explicit Trainer(Program program, const TrainerOptions& options = {},
+                   std::shared_ptr<Job> job = nullptr);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int world_size() const { return plan_.options().trainers / replicas_; }
+  // Of the job, as this trainer last heard.
+  [[nodiscard]] int64_t steps() const;
+  [[nodiscard]] int64_t samples() const;
+  // The complete passes over the data that was trained on last.
+  [[nodiscard]] int64_t epoch();
+  [[nodiscard]] Stats stats() const;
+
+  // Fetched values are of this process's batch, and parameters are read after the step.
+  Feed step(Feed feed, const Names& fetch = {});
+  TrainResult train(BatchSource& batches, const TrainOptions& options = {});
+  // Ends `train` on every trainer after the next step. Any thread can call it at any time.
+  void stop();
+  // The losses and metrics over every trainer's batches; NaN where undefined.
+  Metrics evaluate(BatchSource& batches);
+  Feed predict(Feed feed, const Names& fetch);
+
+  // A parameter, a slot or other state; or rows of one, as training would read them.
+  Tensor read(const std::string& name);
+  Tensor read(const std::string& name, std::span<const int64_t> ids);
+  int64_t row_count(const std::string& table);
+  // Trainer 0's value counts.
+  void write(const std::string& name, const Tensor& value);
+  // All trainers' rows are united; two different rows for one id are an error.
+  void write(const std::string& name, const Tensor& rows, std::span<const int64_t> ids);
+
+  void save(const std::filesystem::path& folder);
+  void load(const std::filesystem::path& folder);
+  // Loads the parameters, with their slots, that the checkpoint has with the same name and type
+  // and that match none of the glob patterns. The step count and the rates stay as they are.
+  WarmStart warm_start(const std::filesystem::path& folder, const Names& skip = {});
+
+  // Leaves the plan, so that the other trainers go on without this one.
+  void close();
+  // Fails the job, and tells every process why.
+  void abort(const std::string& cause);
+
+ private:
+  class Turn;
+  struct Shared;
+
+  std::unique_ptr<Shared> shared_;
+  int replicas_;
+  int rank_;
+  Plan plan_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,290 @@
+#include "engine/trainer.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine/executor.h"
+#include "engine/pserver.h"
+#include "framework/runtime/interrupt.h"
+#include "python/bindings/convert.h"
+
+namespace cleave::python {
+namespace {
+
+using nb::literals::operator""_a;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
+// Signal handlers run only on the main thread, and no other need wait for the GIL to learn that.
+unsigned long& main_thread() {     // NOLINT(google-runtime-int): Python's type.
+  static unsigned long ident = 0;  // NOLINT(google-runtime-int)
+  return ident;
+}
+
+void run_signal_handlers() {
+  if (PyThread_get_thread_ident() != main_thread() || !nb::is_alive()) return;
+  const nb::gil_scoped_acquire acquired;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// Any iterable of feeds.
+class IterableSource final : public BatchSource {
+ public:
+  IterableSource(const Program& program, nb::object iterable)
+      : program_(&program), iterable_(std::move(iterable)) {}
+
+  void start(const Pass& /*pass*/) override {
+    const nb::gil_scoped_acquire acquired;
+    iterator_ = nb::iter(iterable_);
+  }
+  std::optional<Feed> next() override {
+    const nb::gil_scoped_acquire acquired;
+    const nb::object feed = nb::steal(PyIter_Next(iterator_.ptr()));
+    if (feed.is_valid()) return to_feed(*program_, feed);
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    return std::nullopt;
+  }
+
+ private:
+  const Program* program_;
+  nb::object iterable_;
+  nb::object iterator_;
+};
+
+template <typename Use>
+auto with_source(const Trainer& trainer, const nb::object& batches, const Use& use) {
+  IterableSource iterable(trainer.plan().source(), batches);
+  BatchSource& source =
+      nb::isinstance<BatchSource>(batches) ? nb::cast<BatchSource&>(batches) : iterable;
+  return without_gil([&] { return use(source); });
+}
+
+// Rows come in the shape of the ids.
+template <typename Read>
+nb::object read_rows(nb::handle given, const Read& read) {
+  const Tensor ids = to_tensor(given, DType::kInt64, "ids");
+  const Tensor rows = without_gil([&] { return read(ids.read<int64_t>()); });
+  Shape shape = ids.shape();
+  for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
+  return to_python(rows.reshaped(shape));
+}
+
+void write(Trainer& self, nb::handle variable, nb::handle given, nb::handle given_ids) {
+  const std::string name = to_name(variable);
+  Tensor value = to_tensor(given, self.plan().source().var(name).type.dtype,
+                           fmt::format("the value for '{}'", name));
+  if (given_ids.is_none()) {
+    without_gil([&] { self.write(name, value); });
+    return;
+  }
+  const Tensor ids = to_tensor(given_ids, DType::kInt64, "ids");
+  const Shape& shape = value.shape();
+  if (shape.rank() >= ids.shape().rank() &&
+      std::equal(ids.shape().begin(), ids.shape().end(), shape.begin())) {
+    Shape rows{ids.size()};
+    for (int axis = ids.shape().rank(); axis < shape.rank(); ++axis) rows.push_back(shape[axis]);
+    value = value.reshaped(rows);
+  }
+  without_gil([&] { self.write(name, value, ids.read<int64_t>()); });
+}
+
+template <Feed (Trainer::*kRun)(Feed, const Names&)>
+nb::dict run_batch(Trainer& self, nb::handle batch, nb::handle fetch) {
+  Feed feed = to_feed(self.plan().source(), batch);
+  const Names names = to_names(fetch);
+  return to_python(without_gil([&] { return (self.*kRun)(std::move(feed), names); }));
+}
+
+void translate_bad_batch(const std::exception_ptr& thrown, void* type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const BadBatch& bad) {
+    const nb::object error = nb::handle(static_cast<PyObject*>(type))(bad.what());
+    error.attr("step") = bad.step();
+    error.attr("batch") = to_python(bad.batch());
+    PyErr_SetObject(static_cast<PyObject*>(type), error.ptr());
+  }
+}
+
+void bind_cluster(nb::module_& module) {
+  nb::class_<Cluster>(module, "Cluster")
+      .def(nb::init())
+      .def_static("from_environment", &Cluster::from_environment)
+      .def_static("settings_from_environment", &Cluster::settings_from_environment)
+      .def("check", &Cluster::check)
+      .def_rw("pservers", &Cluster::pservers)
+      .def_rw("rendezvous", &Cluster::rendezvous)
+      .def_rw("trainers", &Cluster::trainers)
+      .def_rw("rank", &Cluster::rank)
+      .def_rw("colocate", &Cluster::colocate)
+      .def_rw("token", &Cluster::token)
+      .def_rw("stall_seconds", &Cluster::stall_seconds)
+      .def_rw("dead_seconds", &Cluster::dead_seconds)
+      .def_rw("timeout_seconds", &Cluster::timeout_seconds)
+      .def_rw("tls_cert", &Cluster::tls_cert)
+      .def_rw("tls_key", &Cluster::tls_key)
+      .def_rw("tls_ca", &Cluster::tls_ca);
+  nb::class_<Job>(module, "Job")
+      .def(nb::init<const Cluster&, int>(), "cluster"_a, "local_pservers"_a, WithoutGil())
+      .def("is_open", &Job::is_open)
+      .def("leave", &Job::leave, WithoutGil())
+      .def("abort", &Job::abort, "cause"_a, WithoutGil());
+  module.def(
+      "serve",
+      [](const Cluster& cluster, const std::string& listen, int index, int pservers,
+         const std::string& rendezvous, const std::optional<std::filesystem::path>& storage,
+         std::optional<int64_t> memory_limit,
+         const std::function<void(const std::string&)>& on_listening) {
+        serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
+               on_listening},
+              cluster);
+      },
+      "cluster"_a, "listen"_a, "index"_a, "pservers"_a, "rendezvous"_a, "storage"_a.none(),
+      "memory_limit"_a.none(), "on_listening"_a, WithoutGil());
+  module.def("status", &status, "address"_a, "cluster"_a, WithoutGil());
+}
+
+void bind_executor(nb::module_& module) {
+  nb::class_<Executor>(module, "Executor")
+      .def(nb::init<Cluster>(), "cluster"_a)
+      .def(
+          "run",
+          [](Executor& self, const Builder& builder, nb::handle batch, nb::handle fetch) {
+            // A copy, since another thread may go on building the program.
+            const Program program = builder.program();
+            Feed feed = to_feed(program, batch);
+            const Names names = to_names(fetch);
+            return to_python(
+                without_gil([&] { return self.run(program, std::move(feed), names); }));
+          },
+          "program"_a, "feed"_a.none(), "fetch"_a.none())
+      .def(
+          "read",
+          [](Executor& self, const Builder& builder, nb::handle variable, nb::handle ids) {
+            const Program program = builder.program();
+            const std::string name = to_name(variable);
+            if (ids.is_none())
+              return to_python(without_gil([&] { return self.read(program, name); }));
+            return read_rows(ids, [&](auto flat) { return self.read(program, name, flat); });
+          },
+          "program"_a, "name"_a.none(), "ids"_a.none())
+      .def("close", &Executor::close, WithoutGil())
+      .def("abort", &Executor::abort, "cause"_a, WithoutGil());
+}
+
+void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
+               std::string_view mode, int replicas, bool overlap, std::optional<int64_t> max_lead,
+               std::string_view placement, int64_t min_block_size,
+               const std::optional<std::filesystem::path>& checkpoint_dir,
+               std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite) {
+  Program program = builder.program();
+  const TrainerOptions options{
+      parse_mode(mode), replicas,       overlap,          max_lead, parse_placement(placement),
+      min_block_size,   checkpoint_dir, checkpoint_every, keep,     skip_non_finite};
+  without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
+}
+
+nb::tuple train(Trainer& self, const nb::object& batches, int64_t epochs,
+                std::optional<int64_t> max_steps, const nb::object& on_event,
+                double report_seconds) {
+  TrainOptions options{.epochs = epochs, .max_steps = max_steps, .report_seconds = report_seconds};
+  if (!on_event.is_none()) {
+    options.on_event = [&](const Event& event) {
+      const nb::gil_scoped_acquire acquired;
+      on_event(event.kind == Event::kProgress ? "progress" : "epoch_end", event.step, event.epoch,
+               event.samples, event.seconds, event.metrics);
+    };
+  }
+  const TrainResult result =
+      with_source(self, batches, [&](BatchSource& source) { return self.train(source, options); });
+  return nb::make_tuple(result.steps, result.samples, result.seconds, result.stopped);
+}
+
+void bind_values(nb::class_<Trainer>& trainer) {
+  trainer
+      .def(
+          "read",
+          [](Trainer& self, nb::handle variable, nb::handle ids) {
+            const std::string name = to_name(variable);
+            if (ids.is_none()) return to_python(without_gil([&] { return self.read(name); }));
+            return read_rows(ids, [&](auto flat) { return self.read(name, flat); });
+          },
+          "name"_a.none(), "ids"_a.none())
+      .def("write", &write, "name"_a.none(), "value"_a.none(), "ids"_a.none())
+      .def(
+          "row_count",
+          [](Trainer& self, nb::handle table) {
+            const std::string name = to_name(table);
+            return without_gil([&] { return self.row_count(name); });
+          },
+          "table"_a.none())
+      .def("save", &Trainer::save, "folder"_a, WithoutGil())
+      .def("load", &Trainer::load, "folder"_a, WithoutGil())
+      .def(
+          "warm_start",
+          [](Trainer& self, const std::filesystem::path& folder, const Names& skip) {
+            const WarmStart result = self.warm_start(folder, skip);
+            return std::pair(result.loaded, result.left);
+          },
+          "folder"_a, "skip"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_trainer(nb::module_& module) {
+  main_thread() =
+      nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  set_interrupt_check(run_signal_handlers);
+  nb::register_exception_translator(translate_bad_batch,
+                                    nb::object(module.attr("NotFinite")).ptr());
+  bind_cluster(module);
+  bind_executor(module);
+
+  nb::class_<Trainer> trainer(module, "Trainer");
+  trainer
+      .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
+           "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
+           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a)
+      .def("rank", &Trainer::rank)
+      .def("world_size", &Trainer::world_size)
+      .def("steps", &Trainer::steps, WithoutGil())
+      .def("samples", &Trainer::samples, WithoutGil())
+      .def("epoch", &Trainer::epoch, WithoutGil())
+      .def("stats",
+           [](const Trainer& self) {
+             const Stats stats = without_gil([&] { return self.stats(); });
+             return nb::make_tuple(stats.bytes_sent, stats.bytes_received, stats.exchanges,
+                                   stats.skipped_batches, stats.mean_staleness,
+                                   stats.max_staleness);
+           })
+      .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
+      .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())
+      .def("train", &train, "batches"_a, "epochs"_a, "max_steps"_a.none(), "on_event"_a.none(),
+           "report_seconds"_a)
+      .def(
+          "evaluate",
+          [](Trainer& self, const nb::object& batches) {
+            return with_source(self, batches,
+                               [&](BatchSource& source) { return self.evaluate(source); });
+          },
+          "batches"_a)
+      .def("stop", &Trainer::stop)
+      .def("close", &Trainer::close, WithoutGil())
+      .def("abort", &Trainer::abort, "cause"_a, WithoutGil());
+  bind_values(trainer);
+}
+
+}  // namespace cleave::python

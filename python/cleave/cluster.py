@@ -1,0 +1,108 @@
+"""Where a job's processes are, and how to be or to ask one of its pservers."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from cleave import _core
+from cleave._arguments import ArgumentError
+
+Path = str | os.PathLike[str]
+
+
+def _setting(name: str, *, secret: bool = False) -> Any:
+    """A field whose default comes from the environment."""
+    return field(
+        default_factory=lambda: _read(_core.Cluster.settings_from_environment(), name),
+        repr=not secret,
+    )
+
+
+def _read(cluster: _core.Cluster, name: str) -> Any:
+    value = getattr(cluster, name)
+    # An empty C++ path arrives as ".".
+    return None if value == "" or (name.startswith("tls_") and str(value) == ".") else value
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A job's addresses, as `host:port`, and this process's place. With none, it runs alone.
+
+    The token, the time limits and the certificates default to their `CLEAVE_` variables.
+    """
+
+    pservers: Sequence[str] = ()
+    trainers: int = 1
+    rank: int = 0
+    rendezvous: str | None = None
+    colocate: bool = False
+    token: str | None = _setting("token", secret=True)
+    stall_seconds: float = _setting("stall_seconds")
+    dead_seconds: float = _setting("dead_seconds")
+    timeout_seconds: float = _setting("timeout_seconds")
+    tls_cert: Path | None = _setting("tls_cert")  # noqa: RUF009
+    tls_key: Path | None = _setting("tls_key")  # noqa: RUF009
+    tls_ca: Path | None = _setting("tls_ca")  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        listed = self.pservers.split(",") if isinstance(self.pservers, str) else self.pservers
+        if not isinstance(listed, Sequence | None):
+            raise ArgumentError(f"Cluster: pservers must be a list of addresses, not {listed!r}")
+        object.__setattr__(self, "pservers", tuple(listed or ()))
+        self.compiled().check()
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """What the `CLEAVE_` variables say."""
+        found = _core.Cluster.from_environment()
+        return cls(**{each.name: _read(found, each.name) for each in dataclasses.fields(cls)})
+
+    @property
+    def is_local(self) -> bool:
+        return not self.pservers and not self.rendezvous
+
+    def compiled(self) -> _core.Cluster:
+        """The same as the C++ side takes it."""
+        cluster = _core.Cluster()
+        for each in dataclasses.fields(self):
+            value = getattr(self, each.name)
+            try:
+                if value is not None:
+                    setattr(cluster, each.name, value)
+            except TypeError:
+                kind = type(value).__name__
+                raise ArgumentError(f"Cluster: {each.name} cannot be this {kind}") from None
+        return cluster
+
+
+def serve(
+    listen: str = "127.0.0.1:0",
+    *,
+    index: int = 0,
+    pservers: int = 1,
+    rendezvous: str | None = None,
+    storage: Path | None = None,
+    memory_limit: int | None = None,
+    on_listening: Callable[[str], object] | None = None,
+    cluster: Cluster | None = None,
+) -> None:
+    """Is a pserver until the job's trainers have left, or raises the job's first error.
+
+    Where the trainers are given only a rendezvous, which is pserver 0's address, each pserver
+    needs its `index` and the number of `pservers`, and all but the first the `rendezvous`.
+    Checkpoints can only be in `storage`. Steps stop once the tables take `memory_limit` bytes.
+    """
+
+    def tell(address: str) -> None:
+        if on_listening is not None:
+            on_listening(address)
+
+    settings = (cluster or Cluster()).compiled()
+    _core.serve(settings, listen, index, pservers, rendezvous or "", storage, memory_limit, tell)
+
+
+def status(address: str, cluster: Cluster | None = None) -> str:
+    """What a running pserver is doing: who waits for whom, its tables, and each trainer's step."""
+    return _core.status(address, (cluster or Cluster()).compiled())
