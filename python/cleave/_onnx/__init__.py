@@ -1,0 +1,1 @@
+"""The translation of programs to ONNX."""
