@@ -1,0 +1,64 @@
+"""A small instance of each ready-made model, and batches for it."""
+
+import numpy as np
+
+import cleave
+from cleave.models import Features
+
+IDS = np.random.default_rng(0).integers(-(2**63), 2**63, size=30)
+PLAIN = Features(categorical=3, numeric=2)
+RICH = Features(
+    categorical=2, numeric=2, lists=["tags", "words"], weighted_lists=["words"], weighted=True
+)
+SMALL = {"dim": 4, "hidden": [8, 6]}
+
+# The model, its features and its options.
+CASES = {
+    "linear": ("linear", Features(categorical=2, numeric=3, task="regression"), {}),
+    "logistic": ("logistic", RICH, {}),
+    "logistic of classes": ("logistic", Features(numeric=4, task="multiclass", classes=3), {}),
+    "mlp": ("mlp", Features(categorical=2, numeric=4, task="multiclass", classes=3), SMALL),
+    "fm": ("fm", RICH, {"dim": 4}),
+    "wide_deep": ("wide_deep", PLAIN, SMALL),
+    "ctr_dnn": ("ctr_dnn", PLAIN, {"dim": 16, "hidden": [16, 16, 16]}),
+    "deepfm": ("deepfm", PLAIN, {"dim": 16, "hidden": [32, 16]}),
+    "deepfm of lists": ("deepfm", RICH, SMALL),
+    "dcn": ("dcn", PLAIN, SMALL),
+    "dlrm": ("dlrm", PLAIN, SMALL | {"bottom": [5]}),
+    "mf": ("mf", Features(categorical=2, task="regression"), {"dim": 4}),
+    "din": (
+        "din",
+        Features(categorical=2, numeric=2, lists=["past", "tags"], targets={"past": 1}),
+        {"dim": 8, "hidden": [16], "attention": [12], "history": 3},
+    ),
+    "two_tower": ("two_tower", PLAIN, {"dim": 4, "hidden": [8], "temperature": 0.5}),
+}
+
+
+def draw_batch(features, rng, samples, ids=IDS):
+    feed = {}
+    if features.categorical:
+        feed["ids"] = rng.choice(ids, size=(samples, features.categorical))
+    if features.numeric:
+        feed["dense"] = rng.normal(size=(samples, features.numeric)).astype(np.float32)
+    for name in features.lists:
+        offsets = np.cumsum([0, *rng.integers(6, size=samples)])
+        feed[name] = cleave.Ragged(rng.choice(ids, size=offsets[-1]), offsets)
+        if name in features.weighted_lists:
+            values = rng.uniform(0.2, 1, size=offsets[-1]).astype(np.float32)
+            feed[f"{name}.weights"] = cleave.Ragged(values, offsets)
+    if features.weighted:
+        feed["weight"] = rng.uniform(0.5, 2, size=(samples, 1)).astype(np.float32)
+    feed["label"] = rng.integers(features.classes or 2, size=(samples, 1))
+    return feed
+
+
+def parameters(program):
+    return [var for var in program.vars if var.role == "parameter"]
+
+
+def spread_rows(trainer, program, rng):
+    """Rows start so near 0 that a mistake in their products would not show."""
+    for var in parameters(program):
+        if var.kind == "table":
+            trainer.write(var.name, rng.normal(0, 0.5, (len(IDS), var.shape[1])), ids=IDS)
