@@ -1,0 +1,26 @@
+# With libFuzzer (the `fuzz` preset) each target searches for failures. In any other build it is a
+# test that replays its corpus: the seeds, and every input that ever failed.
+function(cleave_fuzzer name library)
+  add_executable(${name}_fuzzer ${name}_fuzzer.cc)
+  target_link_libraries(${name}_fuzzer PRIVATE ${library} ${ARGN})
+  add_dependencies(fuzzers ${name}_fuzzer)
+  if(CLEAVE_LIBFUZZER)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  else()
+    target_link_libraries(${name}_fuzzer PRIVATE fuzz_replay)
+    target_compile_options(${name}_fuzzer PRIVATE -O0)
+    add_test(NAME fuzz_corpus.${name} COMMAND ${name}_fuzzer ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${name})
+    set_tests_properties(fuzz_corpus.${name} PROPERTIES TIMEOUT 120)
+  endif()
+endfunction()
+
+add_custom_target(fuzzers)
+if(NOT CLEAVE_LIBFUZZER)
+  add_library(fuzz_replay OBJECT replay.cc)
+  target_link_libraries(fuzz_replay PRIVATE cleave_framework)
+endif()
+
+cleave_fuzzer(text cleave_framework)
+cleave_fuzzer(binary cleave_framework)
+cleave_fuzzer(verifier cleave)
+cleave_fuzzer(checkpoint cleave nlohmann_json::nlohmann_json)
