@@ -19,6 +19,7 @@ PlanOptions parse_options(const std::string& line) {
   for (std::string name, value; std::getline(words >> std::ws, name, '=') >> value;) {
     if (name == "trainers") options.trainers = std::stoi(value);
     if (name == "pservers") options.pservers = std::stoi(value);
+    if (name == "max_lead") options.max_lead = std::stoll(value);
     if (name == "mode") options.mode = parse_mode(value);
     if (name == "placement") options.placement = parse_placement(value);
     if (name == "min_block_size") options.min_block_size = std::stoll(value);

@@ -88,6 +88,11 @@ def one_trainer():
     optim.SGD(0.1).minimize(matrix_and_table())
 
 
+@case(["async"], max_lead=4)
+def bounded_lead():
+    optim.SGD(0.1).minimize(mean(floats("x", 4) * weight()))
+
+
 # Tables and lookups.
 
 

@@ -49,7 +49,10 @@ std::string label(Names lines) {
 Names lines_of(const Block& block) {
   Names lines;
   for (const Op& op : block.ops) {
-    lines.push_back(fmt::format("  {}{}{}({})", fmt::join(op.outputs, ", "),
+    // The line may be cut, and the op's type should survive that.
+    const std::string outputs = fmt::format("{}", fmt::join(op.outputs, ", "));
+    const bool too_many = op.outputs.size() > 1 && outputs.size() > kMostLineBytes / 2;
+    lines.push_back(fmt::format("  {}{}{}({})", too_many ? op.outputs[0] + ", ..." : outputs,
                                 op.outputs.empty() ? "" : " = ", op.type,
                                 fmt::join(op.inputs, ", ")));
   }

@@ -11,8 +11,10 @@
 namespace cleave {
 namespace {
 
-constexpr int64_t kMessageHeaderBytes = 50;
-constexpr int64_t kValueHeaderBytes = 16;  // and the value's name
+// The usual sizes of what rpc/protocol/wire.proto puts around the values.
+constexpr Bytes kMessageHeaders{.sent = 30, .received = 25};
+constexpr int64_t kValueHeaderBytes = 8;
+constexpr int64_t kNameHeaderBytes = 2;
 constexpr int64_t kIdBytes = sizeof(int64_t);
 constexpr int64_t kMostIds = int64_t{1} << 32;
 
@@ -73,7 +75,7 @@ class Estimator {
       if (transfer.frozen) continue;
       add(transfer);
       if (!requests.emplace(transfer.round_trip, transfer.pserver).second) continue;
-      add(transfer, "", {kMessageHeaderBytes, kMessageHeaderBytes});
+      add(transfer, "", kMessageHeaders);
       traffic_.round_trips = std::max(traffic_.round_trips, transfer.round_trip + 1);
     }
     return std::move(traffic_);
@@ -92,7 +94,7 @@ class Estimator {
 
   void add(const Transfer& transfer) {
     const Type& type = trainer_.var(transfer.value).type;
-    const int64_t name = std::ssize(transfer.name);
+    const int64_t name = std::ssize(transfer.name) + kNameHeaderBytes;
     if (transfer.kind == Transfer::kSend) {
       const std::string parameter = parameter_of_gradient(transfer.name);
       add(transfer, "", {.sent = name + kValueHeaderBytes});
@@ -102,9 +104,10 @@ class Estimator {
       add(transfer, parameter_of_slice_[transfer.name], {.received = bytes_of(type)});
     } else {
       const double share = 1.0 / prefetches_[transfer.name];
+      const int64_t id_bytes = ids_sent_.insert(transfer.ids).second ? kIdBytes : 0;
       add(transfer, "", {.sent = name + kValueHeaderBytes, .received = kValueHeaderBytes});
       add(transfer, transfer.name,
-          {.sent = for_each_id(transfer.name, share, kIdBytes),
+          {.sent = for_each_id(transfer.name, share, id_bytes),
            .received = for_each_id(transfer.name, share, row_bytes(type))});
     }
   }
@@ -142,6 +145,7 @@ class Estimator {
   Program trainer_;
   std::map<std::string, int> prefetches_;
   std::map<std::string, std::string> parameter_of_slice_;
+  std::set<std::string> ids_sent_;  // a list travels once, whatever the tables that use it
   Traffic traffic_;
 };
 

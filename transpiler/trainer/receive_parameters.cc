@@ -26,9 +26,10 @@ Program receive_parameters(Program program, const Target& trainer) {
       names_by_pserver_and_frozen[{0, false}].push_back(name);
       continue;
     }
+    const bool frozen = !trainer->trains(name);
     Names blocks;
     for (const Slice& slice : trainer->slices(name)) {
-      names_by_pserver_and_frozen[{slice.pserver, !trainer->trains(name)}].push_back(slice.name());
+      names_by_pserver_and_frozen[{slice.pserver, frozen}].push_back(slice.name());
       if (slice.suffix.empty()) continue;
       blocks.push_back(slice.name());
       program.add_var({.name = slice.name(),

@@ -35,8 +35,8 @@ Program reduce_batch_sums(Program program, const Target& trainer) {
   const std::string share = "@SHARE";
   append({ops::kNormalize, {kSamplesVar, over_all(kSamplesVar)}, {share}});
   for (const std::string& name : summary.shared) {
-    if (is_float(name))
-      append({ops::kScaleGradient, {name, share}, {joined[name] = over_all(name)}});
+    if (!is_float(name)) continue;
+    append({ops::kScaleGradient, {name, share}, {joined[name] = over_all(name)}});
   }
   for (Op op : summary.finishing) {
     for (std::string& input : op.inputs) {

@@ -1,0 +1,75 @@
+"""Distribution does not change the answer, whatever the program.
+
+`pytest -m large tests/transpiler/test_random_programs.py` checks the first 10,000 seeds.
+"""
+
+import pytest
+
+import cleave
+from support.exactness import LocalRun, assert_identical
+from support.random_programs import RandomModel
+
+GROUP, USUAL, ALL = 20, 200, 10_000
+
+
+def random_placement(model):
+    return {
+        "pservers": model.random.randint(1, 5),
+        "placement": model.pick("balanced", "round_robin", "hash"),
+        "min_block_size": model.pick(1, 4, 16, 8192),
+    }
+
+
+def train(model, local, *, step_by_step, **options):
+    """Gives the state, and the tables' row counts."""
+    try:
+        with cleave.Trainer(model.program, **options) as trainer:
+            if step_by_step:
+                for feed in model.feeds:
+                    trainer.step(feed)
+            else:
+                trainer.train(model.feeds)
+            state = local.read(trainer)
+            local.assert_equals(state)
+            return state, {table: trainer.row_count(table) for table in local.ids}
+    except Exception as error:
+        error.add_note(f"with {options}, step by step: {step_by_step}")
+        raise
+
+
+def check(model):
+    """Gives, for each trained parameter, whether it moved."""
+    local = LocalRun(model.program, model.feeds)
+    sync = {"mode": "sync", "replicas": model.trainers}
+    first, rows = train(model, local, step_by_step=False, **sync, **random_placement(model))
+    second, same_rows = train(model, local, step_by_step=True, **sync, **random_placement(model))
+    assert_identical(first, second)
+    options = {"mode": "async", "max_lead": model.pick(None, 1), **random_placement(model)}
+    _, async_rows = train(model, local, step_by_step=model.chance(0.5), **options)
+    assert rows == same_rows == async_rows
+    return list(local.moved().values())
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=[pytest.mark.large] * (first >= USUAL))
+        for first in range(0, ALL, GROUP)
+    ],
+)
+def test_a_random_program_equals_its_local_run_under_any_placement(first):
+    moved = []
+    for seed in range(first, first + GROUP):
+        model = RandomModel(seed)
+        try:
+            moved += check(model)
+        except Exception as error:
+            error.add_note(f"RandomModel({seed}):\n{model.program}")
+            raise
+    assert sum(moved) > len(moved) / 2
+
+
+def test_the_usual_seeds_use_every_deterministic_function():
+    used = set().union(*(RandomModel(seed).nn.used for seed in range(USUAL)))
+    functions = {name for name in vars(cleave.nn) if not name.startswith("_")}
+    assert functions - used == {"dropout"}
