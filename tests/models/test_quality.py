@@ -1,5 +1,6 @@
-"""With their defaults, the click models learn real click logs."""
+"""With their defaults, the models learn real data."""
 
+import numpy as np
 import pytest
 
 import cleave
@@ -16,3 +17,33 @@ def test_deepfm_reaches_an_auc_of_three_quarters_on_criteo(mode, shared_data):
         metrics = trainer.evaluate(schema.dataset(test))
 
     assert metrics["auc"] >= 0.75
+
+
+def test_linear_regression_comes_near_least_squares_on_housing(shared_data):
+    table = np.loadtxt(shared_data("housing/housing.data"))
+    dense, label = (table[:, :-1] - table[:, :-1].mean(0)) / table[:, :-1].std(0), table[:, -1:]
+    squared_errors = np.linalg.lstsq(np.c_[dense, np.ones(len(dense))], label, rcond=None)[1]
+    data = cleave.dataset({"dense": dense, "label": label}, batch_size=256, shuffle=True)
+
+    with cleave.Trainer(models.linear_regression(models.Features(numeric=13))) as trainer:
+        trainer.train(data, epochs=50)
+        rmse = trainer.evaluate(data)["rmse"]
+
+    assert rmse == pytest.approx(np.sqrt(squared_errors[0] / len(label)), rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["fm", "mf"])
+def test_a_factorisation_beats_the_mean_rating_in_one_pass(name, shared_data):
+    path = shared_data("ml-latest-small/ratings.csv")
+    schema = cleave.Schema.infer(path, label="rating", ignore=["timestamp"])
+    train, test = (
+        schema.dataset(path, shuffle=True, test_fraction=0.2, split=split)
+        for split in ("train", "test")
+    )
+    features = models.Features(categorical=2, task="regression")
+
+    with cleave.Trainer(models.build(name, features)) as trainer:
+        trainer.train(train)
+        rmse = trainer.evaluate(test)["rmse"]
+
+    assert rmse < 0.95 * np.concatenate([feed["label"] for feed in test]).std()

@@ -21,13 +21,14 @@ def first_order(inputs: Inputs) -> Variable:
     return nn.sum(inputs.embed(table), axis=1)
 
 
-def linear_terms(inputs: Inputs) -> Variable:
+def linear_terms(inputs: Inputs, bias_rate: float = 1) -> Variable:
     """A bias, plus a weight for each id and each numeric column: [batch, outputs]."""
     outputs = inputs.features.outputs
-    if inputs.dense is None:
-        return first_order(inputs) + cleave.parameter("linear.bias", [outputs])
-    terms = nn.linear(inputs.dense, outputs, init=0, name="linear")
-    return terms + first_order(inputs) if inputs.features.fields else terms
+    terms = [first_order(inputs)] if inputs.features.fields else []
+    if inputs.dense is not None:
+        terms.append(nn.linear(inputs.dense, outputs, bias=False, init=0, name="linear"))
+    bias = cleave.parameter("linear.bias", [outputs], rate_multiplier=bias_rate)
+    return sum(terms[1:], terms[0] + bias)
 
 
 def second_order(inputs: Inputs, table: Variable, fields: Variable) -> Variable:

@@ -8,6 +8,9 @@ from cleave._core import Error, Program
 from cleave.models.features import CRITEO, Features, Inputs
 from cleave.models.layers import finish, linear_terms, require_one_output, second_order
 
+# In regression the common bias has the furthest to go: to the mean label.
+_BIAS_RATE = 20
+
 
 def linear_regression(
     features: Features, *, optimizer: optim.Optimizer | None = None, seed: int = 0
@@ -16,7 +19,9 @@ def linear_regression(
     require_one_output("linear regression", features)
     features = replace(features, task="regression")
     with Program(seed=seed) as program:
-        finish(linear_terms(Inputs(features)), features, optimizer or optim.Adagrad(0.5))
+        # A rate that the caller chose for SGD could diverge if it were multiplied.
+        output = linear_terms(Inputs(features), 1 if optimizer else _BIAS_RATE)
+        finish(output, features, optimizer or optim.Adagrad(0.5))
     return program
 
 
@@ -43,7 +48,8 @@ def fm(
     with Program(seed=seed) as program:
         inputs = Inputs(features)
         table = cleave.table("emb", dim)
-        output = second_order(inputs, table, inputs.embed(table)) + linear_terms(inputs)
+        output = second_order(inputs, table, inputs.embed(table))
+        output += linear_terms(inputs, _BIAS_RATE if features.task == "regression" else 1)
         finish(output, features, optimizer or optim.Adagrad(0.02))
     return program
 
@@ -69,8 +75,7 @@ def matrix_factorization(
         output = nn.sum(users * items, axis=1, keepdims=True)
         output += nn.lookup(cleave.table("user_bias", 1, init=0), user)
         output += nn.lookup(cleave.table("item_bias", 1, init=0), item)
-        # The common bias has the furthest to go: to the mean rating.
-        output += cleave.parameter("bias", [1], rate_multiplier=20)
+        output += cleave.parameter("bias", [1], rate_multiplier=_BIAS_RATE)
         if inputs.dense is not None:
             output += nn.linear(inputs.dense, 1, bias=False, init=0, name="linear")
         finish(output, features, optimizer or optim.Adagrad(0.05))
