@@ -54,17 +54,25 @@ void ArrayDataset::start(const Pass& pass) {
   Random random(order_.seed, pass.epoch);
   places_ = order_.places(count_, random);
   std::erase_if(places_, [&](int64_t place) { return !order_.includes(0, place); });
-  world_size_ = pass.world_size;
-  next_batch_ = (std::min(pass.first_batch, count_) * pass.world_size) + pass.rank;
+  pass_ = pass;
+  left_ = places_;
+  for (int64_t skipped = 0; skipped < pass.first_batch && !left_.empty(); ++skipped) take_step();
+}
+
+std::span<const int64_t> ArrayDataset::take_step() {
+  const int64_t left = std::ssize(left_);
+  std::span<const int64_t> own;
+  for (int rank = 0; rank < pass_.world_size; ++rank) {
+    const int64_t size = order_.batch_samples(left, rank, pass_.world_size);
+    if (rank == pass_.rank) own = left_.first(size);
+    left_ = left_.subspan(size);
+  }
+  return own;
 }
 
 std::optional<Feed> ArrayDataset::next() {
-  const int64_t size = std::min(order_.batch_size, count_);
-  const int64_t first = next_batch_ * size;
-  if (first >= std::ssize(places_)) return std::nullopt;
-  next_batch_ += world_size_;
-  const auto places =
-      std::span(places_).subspan(first, std::min(size, std::ssize(places_) - first));
+  const std::span<const int64_t> places = take_step();
+  if (places.empty()) return std::nullopt;
   Feed batch;
   for (const auto& [name, value] : samples_) batch[name] = gather(value, places);
   return batch;

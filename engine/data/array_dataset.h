@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ namespace cleave::data {
 class ArrayDataset final : public BatchSource {
  public:
   ArrayDataset(Feed samples, const Order& order);
+  ArrayDataset(const ArrayDataset&) = delete;
+  ArrayDataset& operator=(const ArrayDataset&) = delete;
 
   void start(const Pass& pass) override;
   std::optional<Feed> next() override;
@@ -23,12 +26,15 @@ class ArrayDataset final : public BatchSource {
   [[nodiscard]] int64_t rows() const { return std::ssize(places_); }
 
  private:
+  // Moves past one step of all trainers, and gives this one's places in it.
+  std::span<const int64_t> take_step();
+
   Feed samples_;
   Order order_;
   int64_t count_ = 0;
   std::vector<int64_t> places_;
-  int64_t next_batch_ = 0;
-  int world_size_ = 1;
+  std::span<const int64_t> left_;  // the end of places_
+  Pass pass_;
 };
 
 }  // namespace cleave::data

@@ -78,13 +78,17 @@ class Dataset::Reader {
   }
 
   std::optional<Batch> next(const std::stop_token& stop = {}) {
+    if (order_.even_end && batches_ == 0) fill_queue(stop);
     while (true) {
       const int64_t number = batches_++;
-      const bool wanted =
-          number % pass_.world_size == pass_.rank && number / pass_.world_size >= pass_.first_batch;
+      const int rank = static_cast<int>(number % pass_.world_size);
+      const bool wanted = rank == pass_.rank && number / pass_.world_size >= pass_.first_batch;
+      if (rank == 0) left_at_step_ = order_.even_end ? queued_ : INT64_MAX;
+      const int64_t size = order_.batch_samples(left_at_step_, rank, pass_.world_size);
+      if (size == 0 && queued_ > 0) continue;
       int64_t samples = 0;
       int64_t skipped = 0;
-      for (; samples < order_.batch_size && !stop.stop_requested() && draw(); ++samples) {
+      for (; samples < size && !stop.stop_requested() && take(); ++samples) {
         if (wanted && !parse()) ++skipped;
       }
       if (samples == 0) return std::nullopt;
@@ -126,6 +130,22 @@ class Dataset::Reader {
     }
     const size_t place = next_place();
     if (place < buffer_.size()) std::swap(current_, buffer_[place]);
+    return true;
+  }
+
+  // To see the end coming, two steps' samples wait in a ring.
+  void fill_queue(const std::stop_token& stop) {
+    const int64_t wanted = 2 * order_.batch_size * pass_.world_size;
+    for (; queued_ < wanted && !stop.stop_requested() && draw(); ++queued_)
+      queue_.push_back(current_);
+  }
+
+  // Like draw, through that ring if there is one.
+  bool take() {
+    if (!order_.even_end) return draw();
+    if (!draw()) --queued_;
+    std::swap(current_, queue_[head_]);
+    if (++head_ == queue_.size()) head_ = 0;
     return true;
   }
 
@@ -180,6 +200,11 @@ class Dataset::Reader {
   bool filled_ = false;
   Held current_;
   int64_t batches_ = 0;
+
+  std::vector<Held> queue_;
+  size_t head_ = 0;
+  int64_t queued_ = 0;
+  int64_t left_at_step_ = 0;
 };
 
 class Dataset::ReadAhead {

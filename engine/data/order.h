@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 #include <utility>
@@ -40,14 +41,27 @@ struct Order {
   double test_fraction = 0;
   // Deals out whole files instead of batches, so that no trainer reads what it does not use.
   bool shard_files = false;
+  // Shares the end of a pass evenly between its last two steps. A step on a handful of samples
+  // moves a model as far as any other, and would be the last thing that it learns.
+  bool even_end = false;
 
   void check() const {
     if (batch_size < 1) fail("batch_size must be at least 1, got {}", batch_size);
+    if (batch_size > INT32_MAX) fail("batch_size must be below 2^31, got {}", batch_size);
     if (shuffle_buffer < 0) fail("shuffle must not be negative, got {}", shuffle_buffer);
     const bool is_fraction = test_fraction > 0 && test_fraction < 1;
     if (split != Split::kAll && !is_fraction) {
       fail("test_fraction must be between 0 and 1, got {}", test_fraction);
     }
+  }
+
+  // The size of a trainer's batch in a step that starts with `left` samples to go.
+  [[nodiscard]] int64_t batch_samples(int64_t left, int rank, int trainers) const {
+    const int64_t step = batch_size * trainers;
+    if (!even_end || left >= 2 * step)
+      return std::clamp<int64_t>(left - (rank * batch_size), 0, batch_size);
+    const int64_t samples = left > step ? (left + 1) / 2 : left;
+    return (samples + trainers - 1 - rank) / trainers;
   }
 
   // The split goes by a sample's place alone, so it is the same for every seed.
@@ -71,8 +85,9 @@ struct Order {
   }
 
   [[nodiscard]] std::string describe() const {
-    return fmt::format("{} {} {} {} {}", batch_size, shuffle_buffer, shuffle_buffer > 0 ? seed : 0,
-                       split == Split::kTest ? -share() : share(), shard_files);
+    return fmt::format("{} {} {} {} {} {}", batch_size, shuffle_buffer,
+                       shuffle_buffer > 0 ? seed : 0, split == Split::kTest ? -share() : share(),
+                       shard_files, even_end);
   }
 };
 

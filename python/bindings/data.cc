@@ -169,7 +169,8 @@ void bind_options(nb::module_& module) {
       .def_rw("seed", &Order::seed)
       .def_rw("split", &Order::split)
       .def_rw("test_fraction", &Order::test_fraction)
-      .def_rw("shard_files", &Order::shard_files);
+      .def_rw("shard_files", &Order::shard_files)
+      .def_rw("even_end", &Order::even_end);
 }
 
 void bind_sources(nb::module_& module) {

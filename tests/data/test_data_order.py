@@ -1,6 +1,7 @@
 """Sharding, shuffling and resuming use each sample once."""
 
 import gzip
+import itertools
 import os
 import shutil
 import time
@@ -56,6 +57,32 @@ def test_a_step_has_the_same_samples_for_any_number_of_trainers(make):
     shared = make(batch_size=4, shuffle=True)
     steps = zip(alone, *(shared.batches(rank, 3) for rank in range(3)), strict=False)
     assert [numbers([whole]) == numbers(parts) for whole, *parts in steps] == [True] * 8
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "sizes"),
+    [
+        (25, [[25, 14, 13], [25, 13, 13]]),
+        (17, [[17, 17, 9, 9], [17, 17, 9, 8]]),
+        (60, [[52], [51]]),
+        (1, [[1] * 52, [1] * 51]),
+    ],
+)
+def test_an_even_end_has_no_tiny_step(make, batch_size, sizes):
+    data = make(batch_size=batch_size, shuffle=True, even_end=True)
+    shares = [list(data.batches(rank, 2)) for rank in range(2)]
+    assert [[len(feed["n"]) for feed in share] for share in shares] == sizes
+    steps = itertools.zip_longest(*shares, fillvalue={})
+    assert numbers(itertools.chain(*steps)) == numbers(make(shuffle=True))
+    last = len(shares[1]) - 1
+    assert numbers(data.batches(1, 2, first_batch=last)) == numbers(shares[1][last:])
+
+
+@pytest.mark.parametrize("trainers", [51, 60, 102, 200])
+def test_an_even_end_with_too_few_samples_for_all_trainers(make, trainers):
+    data = make(batch_size=1, even_end=True)
+    shares = [numbers(data.batches(rank, trainers)) for rank in range(trainers)]
+    assert sorted(itertools.chain(*shares)) == list(range(ROWS))
 
 
 def test_the_shuffle_depends_on_the_seed_and_the_epoch_alone(make):

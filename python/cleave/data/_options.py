@@ -55,6 +55,7 @@ class Order(TypedDict, total=False):
     split: Literal["train", "test"]
     test_fraction: float
     shard_files: bool
+    even_end: bool
 
 
 class InferOptions(Reading, Roles, total=False):
