@@ -1,4 +1,4 @@
-"""A small click model with a table and a sliced layer, its data, and its local run."""
+"""Small models with a table and a sliced layer, their data, and their local run."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ import cleave
 from cleave import nn, optim
 
 IDS = np.arange(40)
+TEN_IDS = {"ids": np.arange(10)}
 SLICED = {"min_block_size": 16}
 
 
@@ -67,3 +68,23 @@ def assert_equals_local(state, program, feeds):
         if "minimizes" in program[name].attrs:
             tolerance = 1e-5 + 1e-4 * abs(value)
             assert (abs(value - start[name]) > 100 * tolerance).any(), f"{name} hardly moved"
+
+
+def train_and_read(program, data, epochs=1, **options):
+    def work(cluster):
+        with cleave.Trainer(program, cluster=cluster, **SLICED | options) as trainer:
+            trainer.train(data[cluster.rank], epochs)
+            return state_of(program, trainer.read)
+
+    return work
+
+
+def counting_model():
+    """Each step moves `w` and the rows 0 to 9 by -1."""
+    with cleave.Program() as program:
+        rows = nn.lookup(
+            cleave.table("emb", dim=8, num_rows=1000, init=0.0),
+            cleave.input("ids", [None], "int64"),
+        )
+        optim.SGD(1).minimize(nn.sum(rows) + nn.sum(cleave.parameter("w", [1], init=0.0)))
+    return program
