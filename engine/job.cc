@@ -101,11 +101,14 @@ std::pair<int64_t, int64_t> Job::traffic() const {
 void Job::leave() {
   if (!is_open()) return;
   session().leave();
+  if (parts_->network) parts_->network->drain();
   for (const auto& host : parts_->hosts) host->wait();
 }
 
 void Job::abort(const std::string& cause) {
-  if (is_open()) session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
+  if (is_inherited()) return;
+  session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
+  if (parts_->network) parts_->network->drain();
 }
 
 }  // namespace cleave

@@ -105,8 +105,8 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   GrpcNetwork& operator=(const GrpcNetwork&) = delete;
 
   ~GrpcNetwork() override {
+    GrpcNetwork::drain();
     std::unique_lock lock(mutex_);
-    polled_.wait(lock, [&] { return !switchboard_.lingers(); });
     stopping_ = true;
     for (const auto& [connection, stream] : streams_) cancel(*stream);
     lock.unlock();
@@ -133,6 +133,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   LinkHealth health(Link link) override {
     const std::scoped_lock lock(mutex_);
     return switchboard_.health(link);
+  }
+  void drain() override {
+    std::unique_lock lock(mutex_);
+    polled_.wait(lock, [&] { return !switchboard_.lingers(); });
   }
   Traffic traffic() override {
     const std::scoped_lock lock(mutex_);

@@ -25,6 +25,9 @@ class RealNetwork : public Network {
   [[nodiscard]] virtual std::string address() const = 0;
   [[nodiscard]] virtual Traffic traffic() { return {}; }
 
+  // Waits until closed links have delivered what they owe, or have given up.
+  virtual void drain() {}
+
   void deliver(LinkEvent event);
 
  private:
