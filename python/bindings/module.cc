@@ -28,7 +28,11 @@ void bind_errors(nb::module_& module) {
         } catch (const std::bad_alloc&) {
           PyErr_SetString(static_cast<PyObject*>(type), "out of memory");
         } catch (const std::exception& other) {
-          PyErr_SetString(static_cast<PyObject*>(type), other.what());
+          // A message may quote a file's name or content, which need not be UTF-8.
+          const std::string_view cause = other.what();
+          const nb::object text =
+              nb::steal(PyUnicode_DecodeUTF8(cause.data(), std::ssize(cause), "backslashreplace"));
+          if (text.is_valid()) PyErr_SetObject(static_cast<PyObject*>(type), text.ptr());
         }
       },
       error.ptr());

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import select
 import signal
 import subprocess
 import threading
@@ -81,13 +82,14 @@ class Process:
             self._child.wait()
             on_exit(self)
 
-        self._threads = [
-            threading.Thread(target=_relay, args=(self._child.stdout, on_stdout), daemon=True),
-            threading.Thread(target=_relay, args=(self._child.stderr, remember), daemon=True),
-            threading.Thread(target=watch, daemon=True),
+        assert self._child.stdout is not None and self._child.stderr is not None
+        self._relays = [
+            (pipe, threading.Thread(target=_relay, args=(pipe, handle), daemon=True))
+            for pipe, handle in ((self._child.stdout, on_stdout), (self._child.stderr, remember))
         ]
-        for thread in self._threads:
+        for _, thread in self._relays:
             thread.start()
+        threading.Thread(target=watch, daemon=True).start()
 
     @property
     def status(self) -> int | None:
@@ -99,9 +101,14 @@ class Process:
         return (self.status or 0) < 0
 
     def drain(self) -> None:
-        """Waits for the rest of its output. A descendant that left the group may hold a pipe."""
-        for thread in self._threads:
-            thread.join(timeout=5)
+        """Waits until all its output is handled, however slowly.
+
+        Only a pipe that a descendant outside the group keeps open is given up.
+        """
+        for pipe, thread in self._relays:
+            thread.join(timeout=2)
+            if not _has_writer(pipe):
+                thread.join()
 
     def describe_end(self) -> str:
         if self.killed:
@@ -109,6 +116,15 @@ class Process:
             return f"{self.name} was killed by signal {number} ({signal.strsignal(number)})"
         words = f": {self.last_words}" if self.last_words else ""
         return f"{self.name} exited with status {self.status}{words}"
+
+
+def _has_writer(pipe: IO[bytes]) -> bool:
+    poll = select.poll()
+    try:
+        poll.register(pipe, select.POLLHUP)
+    except ValueError:  # it was read to its end, and closed
+        return False
+    return not poll.poll(0)
 
 
 def _relay(pipe: IO[bytes], handle: LineHandler) -> None:

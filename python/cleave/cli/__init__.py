@@ -1,15 +1,15 @@
 """The `cleave` command. Each module that is listed here is one of its commands."""
 
 import argparse
-import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import cleave
-from cleave.cli import launch, pserver, status, transpile
+from cleave.cli import export, launch, predict, pserver, status, train, transpile
 from cleave.cli._arguments import WrongCall
+from cleave.cli._failure import report_failure
 
-_COMMANDS = (transpile, launch, pserver, status)
+_COMMANDS = (train, predict, export, transpile, launch, pserver, status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,19 +35,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except WrongCall as error:
         print(f"{args.parser.prog}: {error}", file=sys.stderr)
         return 2
-
-
-def report_failure(name: str, work: Callable[[], None]) -> int:
-    """Does the work. What a user can mend becomes one message and status 1, with no traceback."""
-    try:
-        work()
-        sys.stdout.flush()
-        return 0
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (cleave.Error, OSError) as error:
-        print(f"{name}: {error}", file=sys.stderr)
-    except KeyboardInterrupt:
-        print(f"{name}: interrupted", file=sys.stderr)
-    return 1

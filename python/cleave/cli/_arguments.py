@@ -3,11 +3,18 @@
 import argparse
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
 
 
 class WrongCall(Exception):
     """The arguments do not fit together."""
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the options that the user gave."""
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -78,3 +85,7 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
 
 def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_folder", type=Path, metavar="RUN", help="the --out of cleave train")

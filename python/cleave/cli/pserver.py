@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    cleave.serve(  # type: ignore[attr-defined, unused-ignore]
+    cleave.serve(
         args.listen,
         index=args.index,
         pservers=args.pservers,

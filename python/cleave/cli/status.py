@@ -13,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text = cleave.status(args.address)  # type: ignore[attr-defined, unused-ignore]
+    text = cleave.status(args.address)
     print(json.dumps({"status": text}) if args.json else text.rstrip("\n"))

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import add_json, add_mode, whole_number
+from cleave.cli._arguments import add_json, add_mode, given, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sections: list[tuple[str, str]] = []
-    given = {
-        name: value
-        for name in ("trainers", "pservers", "mode", "max_lead", "placement", "min_block_size")
-        if (value := getattr(args, name)) is not None
-    }
+    options = given(
+        args, ["trainers", "pservers", "mode", "max_lead", "placement", "min_block_size"]
+    )
     if args.dump_passes:
-        given["dump"] = lambda name, text: sections.append((f"after {name}", text))
-    plan = cleave.transpile(cleave.Program.load(args.program), **given)
+        options["dump"] = lambda name, text: sections.append((f"after {name}", text))
+    plan = cleave.transpile(cleave.Program.load(args.program), **options)
 
     if args.explain or args.dot:
         key = "dot" if args.dot else "explain"

@@ -1,0 +1,76 @@
+"""The options that say how to read data files, and what their columns mean."""
+
+import argparse
+from typing import Any
+
+from cleave.cli._arguments import whole_number
+
+FORMATS = ("csv", "tsv", "parquet", "libsvm", "libffm", "slot", "criteo")
+READING = (
+    *("format", "separator", "header", "columns", "decimal", "list_separator", "slot_order"),
+    *("encoding", "skip_rows", "skip_bad_lines"),
+)
+ROLES = (
+    *("label", "weight", "categorical", "numeric", "lists", "ids", "ignore", "shared"),
+    *("task", "classes", "scaling"),
+)
+
+
+class Names(argparse.Action):
+    """Collects names that are given apart, joined by commas, or by repeating the option."""
+
+    def __call__(self, _: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        names = [name for value in values for name in value.split(",")]
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + names)
+
+
+def _separator(text: str) -> str:
+    return {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
+
+
+def add_files(parser: argparse._ActionsContainer, option: str, use: str, **more: Any) -> None:
+    meaning = f"files, folders or globs {use}"
+    parser.add_argument(option, nargs="+", action="extend", metavar="PATH", help=meaning, **more)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("reading files", "What is not given is taken from the files.")
+    add = group.add_argument
+    add("--format", choices=FORMATS)
+    add("--separator", type=_separator, metavar="CHAR", help="between cells; or tab, or space")
+    add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
+    add("--columns", nargs="+", action=Names, metavar="NAME", help="names, for a file without them")
+    add("--decimal", choices=[".", ","], metavar="CHAR", help="the decimal mark")
+    add("--list-separator", type=_separator, metavar="CHAR", help="between a cell's list items")
+    add("--slot-order", choices=["slot:value", "value:slot"])
+    add("--encoding", metavar="NAME", help="of text that is not UTF-8")
+    add("--skip-rows", type=whole_number(0), metavar="N", help="lines to pass over at the top")
+    return group
+
+
+def add_roles(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "column roles", "The others are inferred. Without a header, columns are 1, 2, ... or last."
+    )
+    group.add_argument("--label", metavar="COLUMN", help="what to predict")
+    group.add_argument("--weight", metavar="COLUMN", help="each sample's weight")
+    for option, meaning in (
+        ("--categorical", "categories, which are hashed to ids"),
+        ("--numeric", "numbers"),
+        ("--lists", "lists of categories"),
+        ("--ids", "whole numbers that are ids already"),
+        ("--ignore", "not used"),
+    ):
+        group.add_argument(option, nargs="+", action=Names, metavar="COLUMN", help=meaning)
+    group.add_argument(
+        "--shared",
+        action="append",
+        type=lambda text: text.split(","),
+        metavar="COLUMN,COLUMN",
+        help="columns that share ids, such as a history and its target; once per group",
+    )
+    group.add_argument("--task", choices=["binary", "regression", "multiclass"])
+    group.add_argument(
+        "--classes", nargs="+", action=Names, metavar="VALUE", help="the label's; negative first"
+    )
+    group.add_argument("--scaling", choices=["auto", "standard", "log", "none"], help="of numbers")

@@ -1,0 +1,72 @@
+"""Keeps a run's metrics: as JSON lines, as TensorBoard events, and as a picture."""
+
+import contextlib
+import json
+
+from cleave.cli._run_folder import RunFolder, replace_text
+from cleave.cli._tensorboard import EventFile
+from cleave.cli._trainer import Record
+
+
+def metrics_of(record: Record) -> dict[str, float | None]:
+    return {k: v for k, v in record.items() if k not in ("kind", "step", "epoch", "samples")}
+
+
+def title_of(metric: str) -> str:
+    return metric.upper() if metric in ("auc", "rmse") else metric
+
+
+class History:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._events: EventFile | None = None
+
+    def take(self, record: Record) -> None:
+        if record["kind"] == "start":
+            self._go_back_to(record["step"])
+            return
+        if record["kind"] == "progress":
+            return
+        with self._folder.metrics.open("a") as file:
+            print(json.dumps(record), file=file)
+        assert self._events is not None
+        metrics = metrics_of(record).items()
+        scalars = {f"{name}/{record['kind']}": v for name, v in metrics if v is not None}
+        self._events.add_scalars(record["step"], scalars)
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._draw(self._read())
+
+    def _go_back_to(self, step: int) -> None:
+        """Forgets the steps after the checkpoint, which are about to be run again."""
+        kept = [record for record in self._read() if record["step"] <= step]
+        replace_text(self._folder.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        self._events = EventFile(self._folder.tensorboard, step + 1)
+
+    def _read(self) -> list[Record]:
+        records = []
+        with contextlib.suppress(FileNotFoundError), self._folder.metrics.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):  # a crash may have cut the line short
+                    records.append(json.loads(line))
+        return records
+
+    def _draw(self, records: list[Record]) -> None:
+        from matplotlib.figure import Figure
+
+        names = list(dict.fromkeys(["loss", *(name for r in records for name in metrics_of(r))]))
+        figure = Figure(figsize=(4.5 * len(names), 3.5), layout="constrained")
+        for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+            for kind, style in (("train", ".-"), ("test", "o--")):
+                chosen = [r for r in records if r["kind"] == kind and r.get(name) is not None]
+                if chosen:
+                    axes.plot(
+                        *zip(*((r["step"], r[name]) for r in chosen), strict=True),
+                        style,
+                        label=kind,
+                    )
+                    axes.legend(loc="upper right" if name in ("loss", "rmse") else "lower right")
+            axes.set(title=title_of(name), xlabel="step")
+            axes.grid(alpha=0.3)
+        figure.savefig(self._folder.curves)

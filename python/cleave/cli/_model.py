@@ -1,0 +1,103 @@
+"""The options of `cleave train` that choose the model and its optimizer."""
+
+import argparse
+import inspect
+from typing import Any
+
+import cleave
+from cleave import models, optim
+from cleave.cli._arguments import WrongCall, given, number_between, whole_number
+from cleave.cli._data import ROLES
+from cleave.cli._run_folder import RunFolder, spell
+
+# Each with its default rate. Every model brings an Adagrad at the rate that suits it.
+_OPTIMIZERS: dict[str, tuple[Any, float | None]] = {
+    "adagrad": (optim.Adagrad, None),
+    "adam": (optim.Adam, 0.001),
+    "sgd": (optim.SGD, 0.01),
+    "momentum": (optim.Momentum, 0.01),
+    "ftrl": (optim.FTRL, 0.1),
+}
+# These decide which variables a model has.
+_SHAPE = ("model", "dim", "hidden", "optimizer")
+
+
+def _widths(text: str) -> list[int]:
+    return [whole_number(1)(width.strip()) for width in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        type=lambda name: name.lower().replace("-", "_"),
+        choices=list(models.MODELS),
+        help="(default: deepfm, or mlp without categorical columns or with several classes)",
+    )
+    add("--dim", type=whole_number(1), metavar="N", help="the width of a row (default: 16)")
+    add("--hidden", type=_widths, metavar="N,N", help="the widths of the hidden layers")
+    add("--optimizer", choices=list(_OPTIMIZERS), help="(default: adagrad)")
+    rates = ", ".join(f"{rate} for {name}" for name, (_, rate) in _OPTIMIZERS.items() if rate)
+    add(
+        "--learning-rate",
+        type=number_between(0),
+        metavar="RATE",
+        help=f"(default: the model's own for adagrad, {rates})",
+    )
+
+
+def choose(
+    args: argparse.Namespace, schema: cleave.Schema, origin: RunFolder | None
+) -> dict[str, Any]:
+    """The model's settings and the column roles that were given, by the names of the options."""
+    chosen = given(args, _SHAPE + ROLES)
+    if origin:
+        held = origin.read_settings()
+        for name, value in chosen.items():
+            if held.get(name) != value:
+                raise WrongCall(
+                    f"--init-from keeps the model and columns of {origin.path}, which had "
+                    f"--{name} {spell(held.get(name))}: leave --{name} out"
+                )
+        defaults = {k: v for k, v in held.items() if k in (*_SHAPE, *ROLES, "learning-rate")}
+    else:
+        factorable = schema.categorical and schema.task != "multiclass"
+        defaults = {
+            "model": "deepfm" if factorable else "mlp",
+            "dim": None,
+            "hidden": None,
+            "optimizer": "adagrad",
+            "learning-rate": _OPTIMIZERS[args.optimizer or "adagrad"][1],
+        }
+    return defaults | chosen | {"learning-rate": args.learning_rate or defaults["learning-rate"]}
+
+
+def build(settings: dict[str, Any], schema: cleave.Schema, seed: int) -> cleave.Program:
+    options = inspect.signature(models.MODELS[settings["model"]]).parameters
+    for name in ("dim", "hidden"):
+        if settings[name] is not None and name not in options:
+            raise WrongCall(f"--model {settings['model']} has no --{name}")
+    optimizer, rate = _OPTIMIZERS[settings["optimizer"]][0], settings["learning-rate"]
+    features = models.Features(
+        categorical=len(schema.categorical),
+        numeric=len(schema.numeric),
+        lists=tuple(schema.lists),
+        weighted_lists=tuple(schema.weighted_lists),
+        targets=schema.targets,
+        weighted=schema.weight is not None,
+        task=schema.task,
+        classes=len(schema.classes),
+    )
+    return models.build(
+        settings["model"],
+        features,
+        dim=settings["dim"],
+        hidden=settings["hidden"],
+        optimizer=rate and optimizer(rate),
+        seed=seed,
+    )
+
+
+def describe(settings: dict[str, Any]) -> str:
+    names = [name for name in (*_SHAPE, "learning-rate") if settings[name] is not None]
+    return ", ".join(f"{name} {spell(settings[name])}" for name in names)

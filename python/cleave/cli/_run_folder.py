@@ -1,0 +1,133 @@
+"""The folder that `cleave train --out` writes, and that the other commands read."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cleave
+
+_FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.json"
+        self.schema = path / "schema.json"
+        self.program = path / "model.cleave"
+        self.checkpoint = path / "checkpoint"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.curves = path / "curves.png"
+        self.result = path / "result.json"
+
+    @classmethod
+    def trained(cls, path: Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.job.is_file():
+            raise cleave.Error(f"{path} is not a run: give a folder made by cleave train --out")
+        folder.read_settings()
+        if not folder.has_checkpoint():
+            raise cleave.Error(f"{path} holds no model: its job ended before the first checkpoint")
+        return folder
+
+    def has_checkpoint(self) -> bool:
+        return (self.checkpoint / "manifest.json").exists()
+
+    def read_settings(self) -> dict[str, Any]:
+        match _read_json(self.job):
+            case {"format": int(version)} if version > _FORMAT:
+                raise cleave.Error(f"{self.job} was written by a later version of Cleave")
+            case {"format": int(), "settings": dict(settings)}:
+                return settings
+        raise cleave.Error(f"{self.job} does not describe a job of Cleave")
+
+    def read_schema(self) -> cleave.Schema:
+        try:
+            return cleave.Schema.from_json(self.schema.read_text("utf-8", errors="replace"))
+        except cleave.Error as error:
+            raise cleave.Error(f"{self.schema}: {error}") from None
+
+    @contextlib.contextmanager
+    def claim(
+        self, settings: dict[str, Any], schema: cleave.Schema, program: cleave.Program
+    ) -> Iterator[None]:
+        """Makes this the job's folder, unless it has another job's checkpoint or is in use.
+
+        Two jobs are the same if they have the same `settings`, by the options' names, and schema.
+        """
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise cleave.Error(f"{self.path} is in use by a job that is running") from None
+            if not self.job.exists():
+                self._refuse_foreign_files()
+            elif self.has_checkpoint():
+                self._refuse_another_job(settings, schema)
+            else:
+                self.read_settings()
+            if not self.has_checkpoint():
+                write_json(self.job, {"format": _FORMAT, "settings": settings})
+                replace_text(self.schema, schema.to_json())
+                program.save(self.program)
+            self.result.unlink(missing_ok=True)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _refuse_foreign_files(self) -> None:
+        for path in vars(self).values():
+            if path != self.path and path.exists():
+                raise cleave.Error(f"{path} is not from cleave train; choose another --out")
+
+    def _refuse_another_job(self, settings: dict[str, Any], schema: cleave.Schema) -> None:
+        held = self.read_settings()
+        differences = [
+            f"--{name} {spell(held.get(name))}, not {spell(settings.get(name))}"
+            for name in settings | held
+            if name != "data" and held.get(name) != settings.get(name)
+        ]
+        # The data's identity also changes with most options.
+        if not differences and held.get("data") != settings["data"]:
+            differences.append("other data, or other options for reading it")
+        if not differences and self.read_schema().to_json() != schema.to_json():
+            differences.append("other column roles")
+        if differences:
+            raise cleave.Error(
+                f"{self.path} holds another job, with {'; '.join(differences)}. Choose another "
+                f"--out; to go on from that job's model, add --init-from {self.path}"
+            )
+
+
+def spell(setting: object) -> str:
+    if isinstance(setting, list):
+        return ",".join(map(str, setting))
+    return "unset" if setting is None else str(setting)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise cleave.Error(f"{path} is damaged: {error}") from None
+
+
+def write_json(path: Path, value: object) -> None:
+    replace_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def replace_text(path: Path, text: str) -> None:
+    """After a crash, the file has its old text or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -1,0 +1,120 @@
+"""What each trainer of `cleave train` does.
+
+As a process of its own, it reads the job from stdin and writes its records to stdout, both as JSON.
+"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import cleave
+from cleave.cli._failure import report_failure
+
+# Each has a "kind": one "start", then "train" and "test", and one "end". "progress" is like
+# "train", but is only shown and not kept.
+Record = dict[str, Any]
+
+_REPORT_SECONDS = 0.05
+# A report is kept once the steps have grown by this factor, or after this time. So a run of a
+# second has a curve, and one of a day has no million points.
+_KEEP_GROWTH = 1.02
+_KEEP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    program: str
+    schema: str
+    data: dict[str, Any]  # the arguments of Schema.dataset
+    test: dict[str, Any] | None
+    trainer: dict[str, Any]  # the arguments of Trainer
+    epochs: int
+    max_steps: int | None
+    warm_start: str | None
+
+
+def train(job: Job, emit: Callable[[Record], None]) -> None:
+    """Every trainer emits the end, and trainer 0 the other records."""
+    schema = cleave.Schema.from_json(job.schema)
+    data = schema.dataset(**job.data)
+    test = schema.dataset(**job.test) if job.test else None
+    with cleave.Trainer(cleave.Program.parse(job.program), **job.trainer) as trainer:
+        if job.warm_start and trainer.steps == 0:
+            trainer.warm_start(job.warm_start)
+        first_step, first_samples = trainer.steps, trainer.samples
+        epoch, seconds, testing_seconds = trainer.epoch + 1, 0.0, 0.0
+        kept_step, kept_seconds = first_step, 0.0
+
+        def report(kind: str, epoch: int, metrics: Mapping[str, float]) -> None:
+            if trainer.rank == 0:
+                place = {"step": trainer.steps, "epoch": epoch, "samples": trainer.samples}
+                emit({"kind": kind} | place | _defined(metrics))
+
+        def on_event(event: cleave.Event) -> None:
+            nonlocal epoch, testing_seconds, kept_step, kept_seconds
+            epoch = event.epoch + 1
+            keep = (
+                event.kind == "epoch_end"
+                or event.step >= kept_step * _KEEP_GROWTH
+                or event.seconds >= kept_seconds + _KEEP_SECONDS
+            )
+            if keep:
+                kept_step, kept_seconds = event.step, event.seconds
+            report("train" if keep else "progress", epoch, event.metrics)
+            # The last test waits for the last checkpoint, since the test data may be bad.
+            more = epoch < job.epochs and event.step < (job.max_steps or math.inf)
+            if event.kind == "epoch_end" and more and test is not None:
+                start = time.monotonic()
+                report("test", epoch, trainer.evaluate(test))
+                testing_seconds += time.monotonic() - start
+
+        report("start", trainer.epoch, {})
+        if epoch <= job.epochs:
+            try:
+                seconds = trainer.train(
+                    data,
+                    epochs=job.epochs - trainer.epoch,
+                    max_steps=job.max_steps,
+                    on_event=on_event,
+                    report_seconds=_REPORT_SECONDS,
+                ).seconds
+            except SystemExit:
+                raise cleave.Error(f"stopped by SIGTERM; step {trainer.steps} is saved") from None
+            if trainer.epoch < job.epochs and trainer.steps < (job.max_steps or math.inf):
+                raise cleave.Error(f"another trainer stopped the job at step {trainer.steps}")
+        if trainer.samples == 0:
+            raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
+        seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0
+        scores = {} if test is None else trainer.evaluate(test)
+        if scores and seconds:
+            report("test", epoch, scores)
+        # With a test fraction, both datasets have passed over the same lines.
+        test_skipped = test.skipped if test and job.test and "split" not in job.test else 0
+        emit(
+            {
+                "kind": "end",
+                "steps": trainer.steps,
+                "resumed_at_step": first_step or None,
+                "samples": trainer.samples,
+                "seconds": seconds,
+                "samples_per_second": seconds and (trainer.samples - first_samples) / seconds,
+                "skipped_lines": data.skipped + test_skipped,
+                "test": _defined(scores),
+            }
+        )
+
+
+def _defined(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN, which is what the AUC of one class is."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def main() -> NoReturn:
+    def work() -> None:
+        train(Job(**json.load(sys.stdin)), lambda record: print(json.dumps(record), flush=True))
+
+    sys.exit(report_failure("error", work))

@@ -1,0 +1,104 @@
+"""Shows a job's records as a progress bar."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from cleave._launcher import Console
+from cleave.cli._history import History, metrics_of, title_of
+from cleave.cli._trainer import Record
+
+_LOG_SECONDS = 10  # between redraws, where stderr is a file or a pipe
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining}, {rate_noinv_fmt}{postfix}"
+
+
+class Watcher(Console):
+    def __init__(self, expected_samples: int | None, epochs: int, history: History | None) -> None:
+        super().__init__()
+        self.ends: list[Record] = []
+        self._expected_samples = expected_samples
+        self._epochs = epochs
+        self._history = history
+        self._bar: tqdm[Any] | None = None
+        self._failure: OSError | None = None
+
+    def stdout(self, name: str, line: str) -> None:
+        try:
+            record = json.loads(line)
+        except ValueError:  # the last line of a trainer that was killed
+            self.stderr(name, line)
+        else:
+            self.take(record)
+
+    def stderr(self, name: str, line: str) -> None:
+        tqdm.write(f"[{name}] {line}", file=sys.stderr, end="")
+
+    def restarting(self) -> None:
+        self.ends.clear()
+
+    def take(self, record: Record) -> None:
+        if record["kind"] == "end":
+            self.ends.append(record)
+            return
+        self._show(record)
+        if self._history and not self._failure:
+            try:
+                self._history.take(record)
+            except OSError as error:  # training matters more than its history, and goes on
+                self._failure = error
+
+    def close(self, *, finished: bool) -> None:
+        if self._bar is not None:
+            if finished:
+                self._bar.total = self._bar.n
+            self._bar.close()
+        if self._failure:
+            raise self._failure
+        if self._history:
+            self._history.close()
+
+    def _show(self, record: Record) -> None:
+        if record["kind"] == "start":
+            self._start_bar(record)
+            return
+        assert self._bar is not None
+        scores = describe(metrics_of(record))
+        if record["kind"] == "test":
+            if self._epochs > 1:
+                tqdm.write(f"epoch {record['epoch']}, on the test data: {scores}", file=sys.stderr)
+            return
+        self._bar.set_description_str(f"epoch {record['epoch']}/{self._epochs}", refresh=False)
+        self._bar.set_postfix_str(scores, refresh=False)
+        if self._bar.total is not None:  # it is only an estimate
+            self._bar.total = max(self._bar.total, record["samples"])
+        self._bar.update(record["samples"] - self._bar.n)
+
+    def _start_bar(self, record: Record) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if record["step"]:
+            tqdm.write(f"resuming at step {record['step']}", file=sys.stderr)
+        expected = self._expected_samples
+        self._bar = tqdm(
+            desc=f"epoch {min(record['epoch'] + 1, self._epochs)}/{self._epochs}",
+            total=expected and max(expected, record["samples"]),
+            initial=record["samples"],
+            unit=" samples",
+            unit_scale=True,
+            dynamic_ncols=True,
+            miniters=1,
+            mininterval=0.1 if sys.stderr.isatty() else _LOG_SECONDS,
+            maxinterval=2 * _LOG_SECONDS,
+            bar_format=_BAR if expected else None,
+        )
+
+
+def describe(metrics: Mapping[str, float | None], prefix: str = "") -> str:
+    def value(number: float | None) -> str:
+        return "undefined" if number is None else f"{number:.4f}"
+
+    names = sorted(metrics, key=lambda name: name != "loss")
+    return ", ".join(f"{prefix}{title_of(name)} {value(metrics[name])}" for name in names)

@@ -1,0 +1,208 @@
+"""Train one of the built-in models on data files."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import cleave
+from cleave._launcher import launch
+from cleave.cli import _data, _model
+from cleave.cli._arguments import (
+    WrongCall,
+    add_json,
+    add_mode,
+    add_processes,
+    given,
+    number_between,
+    whole_number,
+)
+from cleave.cli._history import History
+from cleave.cli._run_folder import RunFolder, write_json
+from cleave.cli._trainer import Job, train
+from cleave.cli._watch import Watcher, describe
+
+_JOINT_BATCH_SIZE = 256
+# With the model and the data, these tell one job from another.
+_JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction")
+_TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _data.add_files(parser, "--data", "to train on", required=True)
+    test = parser.add_mutually_exclusive_group()
+    _data.add_files(test, "--test", "to test on after each epoch")
+    test.add_argument(
+        "--test-fraction",
+        type=number_between(0, 1),
+        metavar="F",
+        help="test on this part of --data",
+    )
+    add_json(parser)
+    _model.add_arguments(parser)
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=whole_number(1), default=1, metavar="N", help="in all (default: 1)")
+    add("--max-steps", type=whole_number(1), metavar="N", help="stop once this step is reached")
+    add(
+        "--batch-size",
+        type=whole_number(1),
+        metavar="N",
+        help=f"per trainer (default: {_JOINT_BATCH_SIZE} shared among the trainers)",
+    )
+    add("--seed", type=whole_number(0), default=0, metavar="N", help="(default: 0)")
+    add(
+        "--shuffle",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="take the samples in a seeded, random order (default: on)",
+    )
+    add("--skip-non-finite", action="store_true", help="skip batches that give a NaN or infinity")
+
+    add = parser.add_argument_group("results").add_argument
+    add("--out", type=Path, metavar="DIR", help="keep the run here; the same call resumes it")
+    add("--checkpoint-every", type=whole_number(1), metavar="STEPS", help="also save as it goes")
+    add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
+
+    group = parser.add_argument_group(
+        "distribution", "Without --trainers, --pservers or --colocate, all runs in this process."
+    )
+    add_processes(group)
+    add_mode(group)
+    group.add_argument(
+        "--replicas", type=whole_number(1), default=1, metavar="N", help="threads per trainer"
+    )
+    group.add_argument(
+        "--overlap", action="store_true", help="in async mode, compute while the last push travels"
+    )
+    _data.add_roles(parser)
+    _data.add_reading(parser).add_argument(
+        "--skip-bad-lines", action="store_true", default=None, help="count them, and go on"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    launched = bool(args.trainers or args.pservers or args.colocate or args.restarts)
+    cluster = cleave.Cluster() if launched else cleave.Cluster.from_environment()
+    trainers = args.trainers or cluster.trainers
+
+    origin = RunFolder.trained(args.init_from) if args.init_from else None
+    if origin:
+        schema = origin.read_schema()
+    else:
+        schema = cleave.Schema.infer(args.data, **given(args, _data.READING + _data.ROLES))
+    model = _model.choose(args, schema, origin)
+    program = _model.build(model, schema, args.seed)
+    folder = RunFolder(args.out) if args.out else None
+    job = _describe_job(args, program, schema, trainers, folder, origin)
+    data = schema.dataset(**job.data)
+    if job.test:
+        schema.dataset(**job.test)  # a wrong path is better found now than after the first epoch
+    if cluster.rank > 0:
+        train(job, emit=lambda record: None)
+        return
+
+    settings = model | {
+        "data": data.identity,
+        "trainers": trainers,
+        "batch-size": job.data["batch_size"],
+        "init-from": origin and str(origin.path.resolve()),
+        **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
+    }
+    with folder.claim(settings, schema, program) if folder else contextlib.nullcontext():
+        print(f"{str(schema).rstrip()}\n{_model.describe(model)}", file=sys.stderr)
+        expected = data.estimated_rows and data.estimated_rows * args.epochs
+        watcher = Watcher(expected, args.epochs, History(folder) if folder else None)
+        lost: list[int] = []
+        try:
+            if launched:
+                lost = _launch(job, args, watcher)
+            else:
+                train(job, watcher.take)
+        finally:
+            watcher.close(finished=bool(watcher.ends))
+        result = _result(watcher.ends, lost)
+        if folder:
+            write_json(folder.result, result)
+    print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]["test"]))
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.checkpoint_every and not args.out:
+        raise WrongCall("--checkpoint-every needs --out, the folder to save in")
+    if args.mode == "sync" and (args.overlap or args.max_lead is not None):
+        raise WrongCall("--overlap and --max-lead need --mode async")
+    if args.init_from and args.out and args.init_from.resolve() == args.out.resolve():
+        raise WrongCall("--init-from leaves its run as it is, so --out must be another folder")
+
+
+def _describe_job(
+    args: argparse.Namespace,
+    program: cleave.Program,
+    schema: cleave.Schema,
+    trainers: int,
+    folder: RunFolder | None,
+    origin: RunFolder | None,
+) -> Job:
+    batch_size = args.batch_size or max(_JOINT_BATCH_SIZE // trainers, args.replicas)
+    common = given(args, [*_data.READING, "test_fraction"]) | {"batch_size": batch_size}
+    order = {"shuffle": args.shuffle, "seed": args.seed, "even_end": True}
+    data = common | order | {"paths": args.data}
+    test = None
+    if args.test_fraction:
+        data["split"] = "train"
+        test = common | {"paths": args.data, "split": "test"}
+    elif args.test:
+        test = common | {"paths": args.test}
+    options = ["mode", "replicas", "overlap", "max_lead", "checkpoint_every", "skip_non_finite"]
+    return Job(
+        program=str(program),
+        schema=schema.to_json(),
+        data=data,
+        test=test,
+        trainer=given(args, options) | {"checkpoint_dir": folder and str(folder.checkpoint)},
+        epochs=args.epochs,
+        max_steps=args.max_steps,
+        warm_start=str(origin.checkpoint) if origin else None,
+    )
+
+
+def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
+    return launch(
+        _TRAINER_COMMAND,
+        trainers=args.trainers or 1,
+        pservers=0 if args.colocate else args.pservers or 1,
+        restarts=args.restarts,
+        keep_going=args.mode == "async",
+        stdin=json.dumps(dataclasses.asdict(job)).encode(),
+        console=watcher,
+    )
+
+
+def _result(ends: list[dict[str, Any]], lost_trainers: list[int]) -> dict[str, Any]:
+    end = ends[0]
+    return {
+        **{name: value for name, value in end.items() if name not in ("kind", "test")},
+        "skipped_lines": sum(each["skipped_lines"] for each in ends),
+        "lost_trainers": lost_trainers,
+        "test_loss": None,
+        "test_auc": None,
+        **{f"test_{name}": value for name, value in end["test"].items()},
+    }
+
+
+def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
+    lines = [f"trained on {result['samples']:,} samples in {result['steps']:,} steps"]
+    if result["seconds"]:
+        lines[0] += f", at {result['samples_per_second']:,.0f} samples per second"
+    if result["skipped_lines"]:
+        lines.append(f"bad lines skipped: {result['skipped_lines']:,}")
+    for rank in result["lost_trainers"]:
+        lines.append(f"trainer {rank} was lost, and its unread data was not trained on")
+    if scores:
+        lines.append(describe(scores, prefix="test "))
+    return "\n".join(lines)

@@ -1,0 +1,114 @@
+"""The commands that read a run or a program: predict, export and transpile."""
+
+import csv
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cleave
+from support.command import CLEAVE, cleave_command
+from support.runs import SMALL
+
+
+@pytest.fixture(scope="module")
+def run(clicks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    cleave_command("train", *SMALL, "--data", clicks.train, "--pservers", 2, "--out", folder)
+    return folder
+
+
+def write_csv(path, header, rows):
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def test_predictions_follow_the_input_order(cli, run, clicks):
+    lines = clicks.train.read_text().splitlines(keepends=True) * 2  # more than one batch
+    Path("forward.tsv").write_text("".join(lines))
+    Path("backward.tsv").write_text("".join(reversed(lines)))
+    forward = np.loadtxt(cli("predict", run, "--data", "forward.tsv").stdout.splitlines())
+    backward = cli("predict", run, "--data", "backward.tsv", "--json").json["predictions"]
+    assert len(set(forward)) > 2900
+    np.testing.assert_allclose(forward, backward[::-1], atol=1e-6)
+
+
+def test_a_regression_scores_a_file_without_labels_and_keeps_its_keys(cli):
+    x = np.random.default_rng(0).uniform(0, 10, (2000, 2))
+    write_csv("houses.csv", ["a", "b", "price"], np.c_[x, 3 * x[:, 0] - x[:, 1] + 5])
+    options = ["--model", "linear", "--optimizer", "sgd", "--learning-rate", 0.1, "--epochs", 20]
+    cli("train", "--data", "houses.csv", "--label", "price", *options, "--out", "run")
+    write_csv("new.csv", ["b", "key", "a"], [[1, "007", 2], [4, 'tab\tand "quote"', 8]])
+    output = cli("predict", "run", "--data", "new.csv", "--keep", "key").stdout
+    keys, prices = zip(*csv.reader(output.splitlines(), delimiter="\t"), strict=True)
+    assert keys == ("007", 'tab\tand "quote"')
+    assert list(map(float, prices)) == pytest.approx([10, 25], abs=0.01)
+    as_json = cli("predict", "run", "--data", "new.csv", "--keep", "key", "--json").json
+    assert as_json == {"predictions": list(map(float, prices)), "kept": {"key": list(keys)}}
+
+
+def test_classes_are_predicted_by_name(cli):
+    animals = {"bark": "dog", "mew": "cat", "moo": "cow"}
+    write_csv("farm.csv", ["sound", "animal"], list(animals.items()) * 300)
+    cli("train", "--data", "farm.csv", "--label", "animal", "--epochs", 10, "--out", "run")
+    write_csv("new.csv", ["sound"], [["moo"], ["bark"], ["mew"]])
+    assert cli("predict", "run", "--data", "new.csv").stdout == "cow\ndog\ncat\n"
+    table = cli("predict", "run", "--data", "new.csv", "--probabilities").stdout
+    probabilities = np.loadtxt(table.splitlines())
+    assert probabilities.argmax(axis=1).tolist() == [1, 2, 0]
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
+
+
+def test_predict_ends_quietly_when_its_reader_leaves(run, clicks):
+    command = [*CLEAVE, "predict", run, "--data", *[clicks.train, clicks.next_day, clicks.test]]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 1
+
+
+@pytest.mark.parametrize("name", ["job.json", "schema.json", "model.cleave", "checkpoint"])
+@pytest.mark.parametrize("damage", ["remove", "garble"])
+def test_a_damaged_run_is_named(cli, run, clicks, name, damage):
+    path = Path(shutil.copytree(run, "copy"), name)
+    path = path / "manifest.json" if path.is_dir() else path
+    path.unlink() if damage == "remove" else path.write_bytes(b"\xff[")
+    assert "copy" in cli("predict", "copy", "--data", clicks.test, status=1).stderr
+
+
+def test_a_run_of_a_later_version_is_refused(cli, run):
+    path = Path(shutil.copytree(run, "copy"), "job.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    assert "later version" in cli("export", "copy", "model.onnx", status=1).stderr
+
+
+@pytest.mark.peers
+def test_an_exported_model_gives_what_predict_gives(cli, run, clicks):
+    import onnxruntime
+
+    assert cli("export", run, "model.onnx", "--json").json == {"files": ["model.onnx"]}
+    session = onnxruntime.InferenceSession("model.onnx")
+    schema = cleave.Schema.from_json((run / "schema.json").read_text())
+    (feed,) = schema.dataset(clicks.test, batch_size=1000)
+    (exported,) = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
+    predicted = cli("predict", run, "--data", clicks.test, "--json").json["predictions"]
+    np.testing.assert_allclose(exported.ravel(), predicted, atol=1e-5)
+
+
+def test_transpile_prints_the_plan(cli, run):
+    call = ["transpile", run / "model.cleave", "--trainers", 2, "--pservers", 3, "--mode", "async"]
+    program = cleave.Program.load(run / "model.cleave")
+    plan = cleave.transpile(program, trainers=2, pservers=3, mode="async")
+    expected = {f"trainer {i}": str(plan.trainer_program(i)) for i in range(2)}
+    expected |= {f"pserver {i}": str(plan.pserver_program(i)) for i in range(3)}
+    programs = cli(*call, "--json").json["programs"]
+    assert {each["name"]: each["text"] for each in programs} == expected
+    text = cli(*call, "--dump-passes").stdout
+    assert text.startswith("# after ")
+    assert all(f"# {name}\n{program.rstrip()}" in text for name, program in expected.items())
+    assert cli(*call, "--explain").stdout.strip() == plan.explain(batch_size=1024).strip()
+    assert cli(*call, "--dot").stdout.strip() == plan.dot().strip()
