@@ -176,6 +176,12 @@ def penalties():
     optim.SGD(0.1).minimize(nn.add(on_samples, nn.sum(nn.square(w)), name="loss"))
 
 
+@case(["sync"], pservers=1)
+def sum_with_penalty():
+    w = weight()
+    optim.SGD(0.1).minimize(nn.add(nn.sum(floats("x", 4) * w), nn.sum(nn.square(w)), name="loss"))
+
+
 @case(batch_scope="trainer", pservers=1)
 def in_batch_negatives():
     x = floats("x", 4)
