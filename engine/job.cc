@@ -8,6 +8,7 @@
 #include "engine/job/credentials.h"
 #include "engine/job/host_thread.h"
 #include "framework/base/error.h"
+#include "framework/runtime/trace.h"
 #include "rpc/protocol/session.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/in_process.h"
@@ -39,6 +40,7 @@ Job::Job(const Cluster& cluster, int local_pservers)
       exceptions_(std::uncaught_exceptions()),
       parts_(std::make_unique<Parts>()) {
   cluster.check();
+  name_in_trace(fmt::format("trainer {}", cluster.rank));
   SessionOptions options{.pservers = cluster.pservers,
                          .rendezvous = cluster.rendezvous,
                          .rank = cluster.rank,

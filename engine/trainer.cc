@@ -177,6 +177,9 @@ Stats Trainer::stats() const {
   Stats stats = turn->stats;
   std::tie(stats.bytes_sent, stats.bytes_received) = turn->job->traffic();
   stats.exchanges = turn->client.exchanges();
+  stats.input_seconds = turn->times.input;
+  stats.compute_seconds = turn->times.compute;
+  stats.waiting_seconds = turn->times.waiting;
   return stats;
 }
 

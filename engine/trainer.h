@@ -31,6 +31,8 @@ struct TrainerOptions {
   int keep = 1;
   // `train` counts a batch that gives NaN and goes on, instead of throwing BadBatch.
   bool skip_non_finite = false;
+  // Steps round the values and gradients that cross the network. Pservers keep float32.
+  bool bfloat16_wire = false;
 };
 
 using Metrics = std::map<std::string, double>;
@@ -72,6 +74,11 @@ struct Stats {
   // The steps that were applied between a batch's pull and its push.
   double mean_staleness = 0;
   int64_t max_staleness = 0;
+  // What this process's steps have taken so far.
+  int64_t steps = 0;
+  double input_seconds = 0;  // reading batches and finding their distinct ids
+  double compute_seconds = 0;
+  double waiting_seconds = 0;  // sending, and waiting for the pservers' answers
 };
 
 struct WarmStart {

@@ -5,6 +5,7 @@
 #include "engine/all_ops.h"
 #include "engine/job/credentials.h"
 #include "framework/runtime/interrupt.h"
+#include "framework/runtime/trace.h"
 #include "rpc/protocol/host.h"
 #include "rpc/transport/address.h"
 
@@ -51,6 +52,9 @@ void HostThread::serve(RealNetwork& network, HostOptions options) {
     if (stopping_) host.stop("was told to stop");
     host.tick();
   }
+  // Only a trainer may have told the host its number.
+  name_in_trace(host.name());
+  flush_trace();
   const std::scoped_lock lock(mutex_);
   failure_ = host.failure();
   changed_.notify_all();

@@ -8,6 +8,7 @@
 #include "framework/base/hash.h"
 #include "framework/ir/roles.h"
 #include "framework/ir/verifier.h"
+#include "framework/runtime/trace.h"
 #include "operators/fusion.h"
 
 namespace cleave {
@@ -17,8 +18,8 @@ uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer) {
 }
 
 Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Workers& workers,
-           PlanClient& client)
-    : training_(training), workers_(&workers), client_(&client) {
+           PlanClient& client, StepTimes* times)
+    : training_(training), workers_(&workers), client_(&client), times_(times) {
   for (Program& program : programs) {
     verify(program, all_ops());
     for (const std::string& name : kept) {
@@ -31,9 +32,25 @@ Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Work
 
 void Crew::start(Batch& batch) const { batch.next_op.assign(replicas(), 0); }
 
+double* Crew::total(double StepTimes::* part) const {
+  return times_ == nullptr ? nullptr : &(times_->*part);
+}
+
+void Crew::send(const ExchangeOptions& options) {
+  const Span span("send", total(&StepTimes::waiting));
+  client_->begin_exchange(all_outboxes_, options);
+}
+
+void Crew::await_replies() {
+  const Span span("wait", total(&StepTimes::waiting));
+  client_->finish_exchange();
+}
+
 bool Crew::resume(std::string_view block, Batch& batch, bool trace) {
   const int index = programs_[0].block_index(block);
   if (batch.next_op[0] == program().blocks[index].ops.size()) return true;
+  const Span span("replicas",
+                  total(block == kPrepareBlock ? &StepTimes::input : &StepTimes::compute));
   std::atomic<bool> ended = true;
   workers_->run(replicas(), [&](int replica) {
     const CompiledProgram& compiled = programs_[replica];
@@ -52,8 +69,8 @@ bool Crew::resume(std::string_view block, Batch& batch, bool trace) {
 void Crew::run_block(std::string_view block, Batch& batch) {
   for (start(batch); !resume(block, batch);) {
     has_shared_ |= !outboxes_[0].sends.empty();
-    client_->begin_exchange(all_outboxes_, {.inference = !training_});
-    client_->finish_exchange();
+    send({.inference = !training_});
+    await_replies();
   }
 }
 
@@ -84,18 +101,18 @@ void Crew::prepare(Batch& batch, Feed feed) {
 void Crew::begin_pull(Batch& batch, const ExchangeOptions& options) {
   start(batch);
   resume(kPullBlock, batch);
-  client_->begin_exchange(all_outboxes_, options);
+  send(options);
 }
 
 void Crew::finish_pull(Batch& batch) {
-  client_->finish_exchange();
+  await_replies();
   if (!resume(kPullBlock, batch)) fail("the pull block can have only one exchange");
 }
 
 void Crew::flush(Batch& batch, const ExchangeOptions& options) {
   start(batch);
   resume(kFlushBlock, batch);
-  client_->begin_exchange(all_outboxes_, options);
+  send(options);
 }
 
 void Crew::drop_queued() {
@@ -106,8 +123,8 @@ void Crew::drop_queued() {
 std::string Crew::trace(Batch& batch, const std::string& finding) {
   try {
     for (start(batch); !resume(kComputeBlock, batch, true) && outboxes_[0].sends.empty();) {
-      client_->begin_exchange(all_outboxes_, {});
-      client_->finish_exchange();
+      send({});
+      await_replies();
     }
   } catch (const NotFinite& first) {
     drop_queued();
@@ -153,7 +170,7 @@ void Crew::run(Feed feed) {
   compute(batch_, true);
   if (!training_) return;
   flush(batch_, {.samples = batch_.samples});
-  client_->finish_exchange();
+  await_replies();
 }
 
 }  // namespace cleave

@@ -14,6 +14,13 @@ namespace cleave {
 // What a random op draws from, in one trainer's step.
 uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer);
 
+// Where a crew's time has gone.
+struct StepTimes {
+  double input = 0;    // the prepare block
+  double compute = 0;  // all others
+  double waiting = 0;  // exchanges
+};
+
 // The replicas of one process, each with its trainer program. They pass through each block
 // together, and their exchanges travel as one.
 class Crew {
@@ -30,7 +37,7 @@ class Crew {
 
   // `kept` names the values that will be read from the scopes.
   Crew(std::vector<Program> programs, const Names& kept, bool training, Workers& workers,
-       PlanClient& client);
+       PlanClient& client, StepTimes* times = nullptr);
 
   [[nodiscard]] int replicas() const { return static_cast<int>(programs_.size()); }
   [[nodiscard]] const Program& program() const { return programs_[0].program(); }
@@ -43,6 +50,7 @@ class Crew {
   void begin_pull(Batch& batch, const ExchangeOptions& options);
   void finish_pull(Batch& batch);
   void flush(Batch& batch, const ExchangeOptions& options);
+  void await_replies();
   // Runs compute, then report if asked, then push, which queues the gradients. If it throws,
   // nothing is queued. Throws BadBatch for a NaN.
   void compute(Batch& batch, bool report);
@@ -53,6 +61,8 @@ class Crew {
   // Returns false if the replicas have stopped for an exchange.
   bool resume(std::string_view block, Batch& batch, bool trace = false);
   void start(Batch& batch) const;
+  void send(const ExchangeOptions& options);
+  [[nodiscard]] double* total(double StepTimes::* part) const;
   void run_block(std::string_view block, Batch& batch);
   void drop_queued();
   [[nodiscard]] std::string trace(Batch& batch, const std::string& finding);
@@ -61,6 +71,7 @@ class Crew {
   bool training_;
   Workers* workers_;
   PlanClient* client_;
+  StepTimes* times_;
   std::deque<Outbox> outboxes_;
   std::vector<Outbox*> all_outboxes_;
   bool has_shared_ = false;  // other trainers have used something of the current batch

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "framework/runtime/interrupt.h"
+#include "framework/runtime/trace.h"
 #include "rpc/protocol/remote_state.h"
 
 namespace cleave {
@@ -108,6 +109,11 @@ class StepLoop {
     return end_pass();
   }
 
+  std::optional<Feed> read() {
+    const Span span("read", &state_->times.input);
+    return batches_->next();
+  }
+
   // A source that cannot be resumed is read no further than max_steps needs.
   void read_ahead() {
     while (!exhausted_ && ahead_.size() < slots_.size() &&
@@ -118,7 +124,7 @@ class StepLoop {
       slot.error = nullptr;
       slot.pulled_after.reset();
       try {
-        std::optional<Feed> feed = batches_->next();
+        std::optional<Feed> feed = read();
         exhausted_ = !feed;
         if (!feed) return;
         slot.batch.step = step;
@@ -150,7 +156,7 @@ class StepLoop {
   Crew::Batch& flusher() { return (slots_[0].batch.scopes.empty() ? slots_[1] : slots_[0]).batch; }
 
   void receive() {
-    client_->finish_exchange();
+    crew_->await_replies();
     if (Slot* slot = std::exchange(pulling_, nullptr)) {
       crew_->finish_pull(slot->batch);
       slot->pulled_at = steps();

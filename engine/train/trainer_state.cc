@@ -55,7 +55,8 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
               .pserver_program = [&](int pserver) { return plan.pserver_program(pserver); },
               .source_text = [&] { return to_text(source()); },
               .roll_call = true,
-              .saves = options.checkpoint_dir.has_value()}),
+              .saves = options.checkpoint_dir.has_value(),
+              .bfloat16 = options.bfloat16_wire}),
       workers(options.replicas),
       measured(find_measured(plan.analysis())) {}
 
@@ -66,7 +67,8 @@ std::unique_ptr<Crew> TrainerState::make_crew(const Names& kept, bool for_traini
     programs.push_back(for_training ? plan.trainer_program((session().rank() * replicas) + replica)
                                     : plan.inference_program(kept));
   }
-  return std::make_unique<Crew>(std::move(programs), kept, for_training, workers, client);
+  return std::make_unique<Crew>(std::move(programs), kept, for_training, workers, client,
+                                for_training ? &times : nullptr);
 }
 
 Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
@@ -107,7 +109,7 @@ void TrainerState::note_push(int64_t pulled_at) {
   const int64_t staleness = std::max<int64_t>(client.last_step().applied_at() - pulled_at, 0);
   stats.max_staleness = std::max(stats.max_staleness, staleness);
   stats.mean_staleness +=
-      (static_cast<double>(staleness) - stats.mean_staleness) / static_cast<double>(++pushes);
+      (static_cast<double>(staleness) - stats.mean_staleness) / static_cast<double>(++stats.steps);
 }
 
 std::string TrainerState::jointly(

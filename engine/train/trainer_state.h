@@ -56,7 +56,7 @@ struct TrainerState {
   bool training = false;
   bool inside_pass = false;
   Stats stats;
-  int64_t pushes = 0;
+  StepTimes times;
 };
 
 // NaN for each of `measured` if nothing was added.

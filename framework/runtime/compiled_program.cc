@@ -7,6 +7,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
+#include "framework/runtime/trace.h"
 
 namespace cleave {
 namespace {
@@ -130,8 +131,10 @@ bool CompiledProgram::run(int block, Scope& scope, const RunOptions& options) co
 bool CompiledProgram::resume(int block, size_t& next_op, Scope& scope,
                              const RunOptions& options) const {
   const std::vector<Instruction>& instructions = blocks_.at(block);
+  const Span block_span(program_.blocks[block].name);
   while (next_op < instructions.size()) {
     const Instruction& instruction = instructions[next_op++];
+    const Span op_span(instruction.def->name);
     KernelContext context(program_, instruction.operands, scope.values_,
                           scope.scratch_[instruction.scratch], options);
     try {

@@ -189,11 +189,13 @@ void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
                std::string_view mode, int replicas, bool overlap, std::optional<int64_t> max_lead,
                std::string_view placement, int64_t min_block_size,
                const std::optional<std::filesystem::path>& checkpoint_dir,
-               std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite) {
+               std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
+               bool bfloat16_wire) {
   Program program = builder.program();
   const TrainerOptions options{
       parse_mode(mode), replicas,       overlap,          max_lead, parse_placement(placement),
-      min_block_size,   checkpoint_dir, checkpoint_every, keep,     skip_non_finite};
+      min_block_size,   checkpoint_dir, checkpoint_every, keep,     skip_non_finite,
+      bfloat16_wire};
   without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
 }
 
@@ -257,7 +259,7 @@ void bind_trainer(nb::module_& module) {
   trainer
       .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
            "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
-           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a)
+           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a)
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())
@@ -267,8 +269,9 @@ void bind_trainer(nb::module_& module) {
            [](const Trainer& self) {
              const Stats stats = without_gil([&] { return self.stats(); });
              return nb::make_tuple(stats.bytes_sent, stats.bytes_received, stats.exchanges,
-                                   stats.skipped_batches, stats.mean_staleness,
-                                   stats.max_staleness);
+                                   stats.skipped_batches, stats.mean_staleness, stats.max_staleness,
+                                   stats.steps, stats.input_seconds, stats.compute_seconds,
+                                   stats.waiting_seconds);
            })
       .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())

@@ -51,6 +51,10 @@ class Stats:
     skipped_batches: int
     mean_staleness: float
     max_staleness: int
+    steps: int
+    input_seconds: float  # reading batches and finding their distinct ids
+    compute_seconds: float
+    waiting_seconds: float  # sending, and waiting for the pservers' answers
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class Trainer(Member):
 
     With `checkpoint_dir` it resumes from that folder, and saves to it every `checkpoint_every`
     steps, when `train` ends, and on SIGTERM. With `skip_non_finite`, `train` counts a batch that
-    gives NaN and goes on, instead of raising `NotFinite`.
+    gives NaN and goes on, instead of raising `NotFinite`. With `bfloat16_wire`, steps round the
+    values and gradients that cross the network.
     """
 
     def __init__(
@@ -95,6 +100,7 @@ class Trainer(Member):
         checkpoint_every: int | None = None,
         keep: int = 1,
         skip_non_finite: bool = False,
+        bfloat16_wire: bool = False,
     ) -> None:
         if device != "cpu":
             raise Error(f"this build of Cleave trains only on device 'cpu', not {device!r}")
@@ -122,6 +128,7 @@ class Trainer(Member):
             checkpoint_every,
             keep,
             skip_non_finite,
+            bfloat16_wire,
         )
         self._program = program
         self._saves = checkpoint_dir is not None

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "framework/base/error.h"
+#include "rpc/protocol/bfloat16.h"
 
 namespace cleave {
 namespace {
@@ -63,13 +64,16 @@ std::vector<Piece> Encoder::encode(const Packet& packet) {
     recent_.add(tensor);
     spec.set_dtype(static_cast<uint32_t>(tensor.dtype()));
     spec.mutable_dims()->Add(tensor.shape().begin(), tensor.shape().end());
-    for (std::span<const std::byte> left = tensor.bytes(); !left.empty();) {
+    spec.set_bfloat16(packet.message->bfloat16 && tensor.dtype() == DType::kFloat32 &&
+                      tensor.shape().rank() > 0);
+    const Tensor sent = spec.bfloat16() ? to_bfloat16(tensor) : tensor;
+    for (std::span<const std::byte> left = sent.bytes(); !left.empty();) {
       if (room == 0) {
         pieces.emplace_back();
         room = kWirePieceBytes;
       }
       const size_t size = std::min(room, left.size());
-      pieces.back().chunks.push_back({tensor, left.first(size)});
+      pieces.back().chunks.push_back({sent, left.first(size)});
       left = left.subspan(size);
       room -= size;
     }
@@ -108,7 +112,12 @@ Tensor Decoder::make_tensor(const wire::TensorSpec& spec, size_t& total_bytes) {
   }
   Tensor tensor(dtype, shape);
   total_bytes += tensor.bytes().size();
-  if (tensor.size() > 0) unfilled_.push_back(tensor.writable_bytes());
+  Tensor* arriving = &tensor;
+  if (spec.bfloat16()) {
+    const std::span<float> floats = tensor.write<float>();
+    arriving = &rounded_.emplace_back(Tensor(DType::kByte, {2 * tensor.size()}), floats).first;
+  }
+  if (tensor.size() > 0) unfilled_.push_back(arriving->writable_bytes());
   recent_.add(tensor);
   return tensor;
 }
@@ -162,7 +171,10 @@ void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& pack
       if (!fill_head(kLengthBytes + length)) return;
       start_packet();
     }
-    if (packet_ && unfilled_.empty()) packets.push_back(*std::exchange(packet_, std::nullopt));
+    if (!packet_ || !unfilled_.empty()) continue;
+    for (const auto& [halves, floats] : rounded_) from_bfloat16(halves.bytes(), floats);
+    rounded_.clear();
+    packets.push_back(*std::exchange(packet_, std::nullopt));
   }
 }
 

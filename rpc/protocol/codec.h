@@ -63,6 +63,7 @@ class Decoder {
   std::string head_;
   std::optional<Packet> packet_;
   std::deque<std::span<std::byte>> unfilled_;
+  std::vector<std::pair<Tensor, std::span<float>>> rounded_;  // what arrives, and where it belongs
 };
 
 }  // namespace cleave

@@ -25,11 +25,11 @@ class Host {
   void stop(const std::string& reason);
 
   [[nodiscard]] bool ended() const;
+  [[nodiscard]] std::string name() const;
   // The job's first error, or empty.
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
  private:
-  [[nodiscard]] std::string name() const;
   [[nodiscard]] ServedPlan& plan_of(int rank, uint64_t number);
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;

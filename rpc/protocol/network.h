@@ -14,6 +14,7 @@ namespace cleave {
 struct Message {
   wire::Header header;
   std::vector<Value> values;
+  bool bfloat16 = false;  // arrays of floats may be rounded on their way, but not scalars
 };
 
 // Delivers each message once and in order, or is lost. Never 0.

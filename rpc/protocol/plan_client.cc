@@ -19,7 +19,8 @@ wire::Exchange& exchange_of(Message& request) {
 PlanClient::PlanClient(Session& session, const JoinOptions& options)
     : session_(&session),
       plan_(session.number_plan()),
-      sync_(options.plan_attrs.get<std::string>("mode") == "sync") {
+      sync_(options.plan_attrs.get<std::string>("mode") == "sync"),
+      bfloat16_(options.bfloat16) {
   try {
     join(options);
   } catch (const Error& error) {
@@ -168,6 +169,8 @@ void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, const Exchang
     exchange.set_samples(options.samples);
     exchange.set_stop(options.stop);
     exchange.set_report(options.report);
+    part.request.bfloat16 = bfloat16_ && !options.inference && phase_ != kReducePhase;
+    exchange.set_bfloat16(part.request.bfloat16);
     under_way_.push_back(post(pserver, std::move(part.request)));
   }
 }

@@ -21,6 +21,7 @@ struct JoinOptions {
   std::function<std::string()> source_text;
   bool roll_call = false;
   bool saves = false;
+  bool bfloat16 = false;  // for the values and gradients of steps
 };
 
 struct ExchangeOptions {
@@ -101,6 +102,7 @@ class PlanClient {
   Session* session_;
   uint64_t plan_;
   bool sync_;
+  bool bfloat16_;
   bool returning_ = false;
   wire::Progress progress_;
   wire::Progress last_step_;

@@ -126,6 +126,7 @@ void ServedPlan::answer_exchange(Member& member, bool report) {
   progress.set_applied_at(member.applied_at.value_or(0));
   progress.set_stop(stopping_ && member.applied_at);
   progress.set_report(report);
+  reply.bfloat16 = member.exchange()->bfloat16();
   try {
     reply.values = shard_.answer(*member.exchange(), member.request->values);
   } catch (const std::exception& error) {
