@@ -45,6 +45,11 @@ CONTESTANTS = {
     "sync": _distributed("--mode", "sync", sizes=["2x2"]),
     "text": _distributed("--from-text"),
     "replicas": Contestant("cleave_train.py", _only("--replicas", "2")),
+    "bfloat16": _distributed("--bfloat16-wire"),
+    "memory-10m": _cost("x payload", "memory", "--rows", "10000000"),
+    "step-5m": _cost("ms", "uniform", "--rows", "5000000"),
+    "step-50m": _cost("ms", "uniform", "--rows", "50000000"),
+    "pause-50m": _cost("ms", "pause", "--rows", "50000000"),
 }
 for _mode in ("sync", "async"):
     CONTESTANTS |= {
@@ -75,6 +80,10 @@ def _targets():
         yield Target("sync", workload, "sync", "async", 0.8)
         yield Target("replicas", workload, "replicas", "floor", 0.85)
     yield Target("text", "sparse", "text", "async", 0.75)
+    yield Target("bfloat16", "sparse", "bfloat16", "async", None)
+    yield Target("size", "sparse", "memory-10m", None, 1.25)
+    yield Target("size", "sparse", "step-50m", "step-5m", 1.5)
+    yield Target("size", "sparse", "pause-50m", None, 50)
     for mode in ("sync", "async"):
         for workload in WORKLOADS:
             yield Target("wire", workload, f"wire-{mode}", None, 1.05)

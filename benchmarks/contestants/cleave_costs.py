@@ -1,34 +1,29 @@
-"""Cleave's costs other than speed: bytes on the wire, a pserver's time per row, transpiling."""
+"""Cleave's costs other than speed: bytes on the wire, large tables, many trainers."""
 
 import contextlib
 import itertools
 import os
 import socket
 import struct
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import cleave_model
 import numpy as np
 import workload as w
+from pserver_process import cpu_seconds, peak_bytes, started
 
 import cleave
 from cleave import nn, optim
 
 
 @contextlib.contextmanager
-def trainer_and_pserver(args, replicas):
-    command = [sys.executable, "-m", "cleave", "pserver"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as pserver:
-        try:
-            cluster = cleave.Cluster(pservers=[pserver.stdout.readline().strip()], trainers=1)
-            program = cleave_model.program(args.workload)
-            with cleave.Trainer(program, mode=args.mode, replicas=replicas, cluster=cluster) as job:
-                yield job, pserver.pid
-        finally:
-            pserver.kill()
+def trainer_and_pserver(args, replicas=1):
+    program = cleave_model.program(args.workload)
+    with (
+        started() as (addresses, (pid,)),
+        cleave.Trainer(program, args.mode, replicas, cluster=cleave.Cluster(addresses)) as trainer,
+    ):
+        yield trainer, pid
 
 
 def distinct_ids(batches):
@@ -60,11 +55,6 @@ def wire(args):
     return moved / (distinct_ids(timed) * (8 + 2 * 4 * w.DIM) + len(timed.ids) * 2 * 4 * dense)
 
 
-def cpu_nanoseconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) * 1e9 / os.sysconf("SC_CLK_TCK")
-
-
 def row(args):
     """A pserver's CPU time per row that it is asked for. Every trainer count gets the same ids."""
     loaded = zip(*(w.load(args.folder, f"timed{rank}") for rank in range(2)), strict=True)
@@ -74,9 +64,46 @@ def row(args):
     feeds = cleave_model.feeds(batches, args.trainers)
     with trainer_and_pserver(args, args.trainers) as (trainer, pid):
         trainer.train(feeds)
-        before = cpu_nanoseconds(pid)
+        before = cpu_seconds(pid)
         trainer.train(feeds)
-        return (cpu_nanoseconds(pid) - before) / distinct_ids(batches)
+        return 1e9 * (cpu_seconds(pid) - before) / distinct_ids(batches)
+
+
+def fill(trainer, args):
+    """Makes every row by training on it. Gives the seconds of each step."""
+    feed = cleave_model.feeds(w.load(args.folder, "warm0"))[0]
+    places = np.arange(w.BATCH * w.SLOTS).reshape(w.BATCH, w.SLOTS)
+    seconds = []
+    for first in range(0, args.rows, places.size):
+        ids = (first + places) % args.rows
+        start = time.monotonic()
+        trainer.step(feed | {"ids": ids})
+        seconds.append(time.monotonic() - start)
+    assert trainer.row_count("table") == args.rows
+    return seconds
+
+
+def memory(args):
+    """The whole pserver process at its peak, over the bytes of ids, rows and slots."""
+    with trainer_and_pserver(args) as (trainer, pid):
+        fill(trainer, args)
+        return peak_bytes(pid) / (args.rows * (8 + 2 * 4 * w.DIM))
+
+
+def pause(args):
+    """The milliseconds of the longest step while the table grows."""
+    with trainer_and_pserver(args) as (trainer, _):
+        return 1000 * max(fill(trainer, args)[1:])
+
+
+def uniform(args):
+    """The milliseconds of a step whose ids are spread evenly over a full table."""
+    timed = w.load(args.folder, "timed0")
+    ids = np.random.default_rng(0).integers(args.rows, size=timed.ids.shape)
+    with trainer_and_pserver(args) as (trainer, _):
+        fill(trainer, args)
+        result = trainer.train(cleave_model.feeds(timed._replace(ids=ids)))
+        return 1000 * result.seconds / result.steps
 
 
 def transpile(args):
@@ -96,10 +123,11 @@ def transpile(args):
 
 
 if __name__ == "__main__":
-    costs = {cost.__name__: cost for cost in (wire, row, transpile)}
+    costs = {cost.__name__: cost for cost in (wire, row, memory, pause, uniform, transpile)}
     parser = w.argument_parser(__doc__)
     parser.add_argument("cost", choices=costs)
     parser.add_argument("--mode", default="sync")
     parser.add_argument("--trainers", type=int, default=2)
+    parser.add_argument("--rows", type=int)
     arguments = parser.parse_args()
     w.report(value=costs[arguments.cost](arguments))

@@ -13,11 +13,14 @@ def main():
     parser = w.argument_parser(__doc__)
     parser.add_argument("--mode", default="async")
     parser.add_argument("--overlap", action="store_true")
+    parser.add_argument("--bfloat16-wire", action="store_true")
     parser.add_argument("--replicas", type=int, default=1, choices=[1, 2])
     parser.add_argument("--from-text", action="store_true", help="read Criteo text while timed")
     args = parser.parse_args()
     program = cleave_model.program(args.workload)
-    options = {"mode": args.mode, "overlap": args.overlap, "replicas": args.replicas}
+    options = {
+        name: getattr(args, name) for name in ("mode", "overlap", "replicas", "bfloat16_wire")
+    }
 
     def from_text(names):
         line = "%d" + "\t%d" * w.DENSE + "\t%08x" * w.SLOTS

@@ -92,7 +92,10 @@ def test_bfloat16_rounds_what_a_step_moves_and_nothing_else(mode):
             np.testing.assert_array_equal(trainer.step(feed, "rows")["rows"], rounded(start))
             after = trainer.stats()
             np.testing.assert_array_equal(trainer.read("emb", feed["ids"]), start - rounded(x))
-            return after.bytes_sent - before.bytes_sent, after.bytes_received - before.bytes_received
+            return (
+                after.bytes_sent - before.bytes_sent,
+                after.bytes_received - before.bytes_received,
+            )
 
     for moved in ThreadJob(trainers=1).run(work)[0]:
         assert x.nbytes / 2 < moved < 0.55 * x.nbytes

@@ -1,0 +1,29 @@
+"""Cleave's pservers as processes whose CPU time and memory can be read."""
+
+import contextlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def started(count=1):
+    """Gives their addresses and their process ids."""
+    command = [sys.executable, "-m", "cleave", "pserver"]
+    with contextlib.ExitStack() as stack:
+        pservers = []
+        for _ in range(count):
+            pserver = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+            pservers.append(stack.enter_context(pserver))
+            stack.callback(pserver.kill)
+        yield [each.stdout.readline().strip() for each in pservers], [each.pid for each in pservers]
+
+
+def cpu_seconds(pid):
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
