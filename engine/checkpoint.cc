@@ -65,7 +65,11 @@ int64_t Checkpoint::samples() const { return files_->reader.info().samples; }
 
 int64_t Checkpoint::epoch() const {
   const std::vector<DataPosition>& positions = files_->reader.info().positions;
-  return positions.empty() ? 0 : std::ranges::min(positions, {}, &DataPosition::epoch).epoch;
+  int64_t least = positions.empty() ? 0 : positions.back().epoch;
+  for (const DataPosition& position : positions) {
+    if (position.source == positions.back().source) least = std::min(least, position.epoch);
+  }
+  return least;
 }
 
 Names Checkpoint::names() const {

@@ -185,7 +185,10 @@ Stats Trainer::stats() const {
 
 Feed Trainer::step(Feed feed, const Names& fetch) {
   const Turn turn(*this);
-  if (const std::string& halt = turn->client.progress().halt(); !halt.empty()) throw Error(halt);
+  if (const wire::Progress& progress = turn->client.progress(); !progress.halt().empty()) {
+    if (progress.saved_step() != progress.step()) turn->save_periodically();
+    throw Error(turn->client.progress().halt());
+  }
   ++turn->changes;
   Feed results = run_and_read(*turn, std::move(feed), fetch, true);
   if (turn->is_save_due()) turn->save_periodically();

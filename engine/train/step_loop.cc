@@ -63,7 +63,8 @@ class StepLoop {
     }
     const TrainResult result{steps() - first_.step(), samples(), seconds_since(started_),
                              passes < options_->epochs};
-    if (client_->progress().saved_step() != steps()) state_->save_periodically();
+    // A save in a pass's last step does not know that the pass is complete.
+    if (passes > 0 || client_->progress().saved_step() != steps()) state_->save_periodically();
     if (!ending.halt.empty()) throw Error(ending.halt);
     return result;
   }

@@ -77,10 +77,25 @@ std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gather
   return {Ints(index.ids().begin(), index.ids().end()), united};
 }
 
+bool matches(const std::string& pattern, const Var& var) {
+  return var.persistent() && fnmatch(pattern.c_str(), var.name.c_str(), 0) == 0;
+}
+
+// A mistyped pattern would load just what it was meant to leave.
+void check_patterns(const Names& skip, const Program& source, const Program& saved) {
+  for (const std::string& pattern : skip) {
+    const auto is_match = [&](const Var& var) { return matches(pattern, var); };
+    if (std::ranges::none_of(source.vars(), is_match) &&
+        std::ranges::none_of(saved.vars(), is_match)) {
+      fail("skip: '{}' matches no parameter; a whole layer is written as in 'fc1.*'", pattern);
+    }
+  }
+}
+
 // Empty if the variable can be loaded.
 std::string reason_to_leave(const Var& var, const Program& saved, const Names& skip) {
   for (const std::string& pattern : skip) {
-    if (fnmatch(pattern.c_str(), var.name.c_str(), 0) == 0) return "skipped";
+    if (matches(pattern, var)) return "skipped";
   }
   if (!saved.has_var(var.name) || saved.var(var.name).role != var.role)
     return "not in the checkpoint";
@@ -172,6 +187,7 @@ WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, c
   const auto lead = [&](const PlanClient::Gathered&) {
     const remote::FoundSave save =
         remote::latest_save(state.client, std::filesystem::absolute(folder));
+    check_patterns(skip, source, save.source);
     std::string told;
     Names loaded;
     for (const Var& var : source.vars()) {

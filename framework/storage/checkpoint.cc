@@ -52,6 +52,13 @@ bool is_draft_of(const fs::path& file, std::string_view name) {
   return ::fnmatch(pattern.c_str(), file.filename().c_str(), 0) == 0;
 }
 
+bool is_file_of_save(const fs::path& file) {
+  const std::string name = file.filename();
+  return name == kManifestFile || name == kProgramFile || is_draft_of(file, kProgramFile) ||
+         is_draft_of(file, kManifestFile) ||
+         ::fnmatch("shard-+([0-9])-of-+([0-9]).safetensors", name.c_str(), FNM_EXTMATCH) == 0;
+}
+
 // Removes only what a save writes, and the subfolder only if that empties it. The manifest goes
 // first, so that what a crash leaves counts as unfinished.
 void remove_save(const fs::path& save) {
@@ -59,12 +66,7 @@ void remove_save(const fs::path& save) {
   if (!fs::is_directory(fs::symlink_status(save, ignored))) return;
   fs::remove(save / kManifestFile, ignored);
   for (const fs::path& file : entries_of(save)) {
-    const std::string name = file.filename();
-    if (name == kProgramFile || is_draft_of(file, kProgramFile) ||
-        is_draft_of(file, kManifestFile) ||
-        ::fnmatch("shard-+([0-9])-of-+([0-9]).safetensors", name.c_str(), FNM_EXTMATCH) == 0) {
-      fs::remove(file, ignored);
-    }
+    if (is_file_of_save(file)) fs::remove(file, ignored);
   }
   fs::remove(save, ignored);
 }
@@ -153,6 +155,18 @@ void discard_save(const fs::path& folder, const std::string& save_name) {
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
   }
+}
+
+std::vector<fs::path> links_in_checkpoint(const fs::path& folder) {
+  std::vector<fs::path> used;
+  for (const fs::path& entry : entries_of(folder)) {
+    const bool is_save = is_save_name(entry.filename().string());
+    if (is_save || is_file_of_save(entry)) used.push_back(entry);
+    if (is_save) std::ranges::copy_if(entries_of(entry), std::back_inserter(used), is_file_of_save);
+  }
+  std::error_code ignored;
+  std::erase_if(used, [&](const fs::path& path) { return !fs::is_symlink(path, ignored); });
+  return used;
 }
 
 bool has_checkpoint(const fs::path& folder) { return read_manifest(folder).has_value(); }

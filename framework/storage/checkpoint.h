@@ -53,6 +53,9 @@ void commit_checkpoint(const std::filesystem::path& folder, const CheckpointInfo
 // Frees the space of a save that failed. It spares one that was committed, and never throws.
 void discard_save(const std::filesystem::path& folder, const std::string& save_name);
 
+// The symbolic links that saving to this folder, or loading from it, could follow.
+std::vector<std::filesystem::path> links_in_checkpoint(const std::filesystem::path& folder);
+
 // Loading: every pserver checks, and only if all succeed does each load. `folder` is one that was
 // saved to, or the subfolder of one of the saves that it keeps.
 

@@ -60,6 +60,9 @@ std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
   std::optional<Manifest> manifest = read_manifest(folder);
   if (!manifest) {
     std::error_code ignored;
+    if (fs::is_regular_file(folder, ignored)) {
+      fail("there is no checkpoint at {}: it is a file, not a folder", folder.string());
+    }
     fail("there is no checkpoint at {}: {}; all of a job's processes must see the same folder",
          folder.string(),
          fs::is_directory(folder, ignored) ? "it has no manifest.json" : "there is no such folder");

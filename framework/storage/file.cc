@@ -101,6 +101,17 @@ void make_folder(const std::filesystem::path& folder) {
   sync_folder(folder.parent_path());
 }
 
+void check_can_write(const std::filesystem::path& folder) {
+  std::filesystem::path nearest = std::filesystem::absolute(folder);
+  while (::access((nearest / ".").c_str(), W_OK) != 0) {
+    if (errno != ENOENT) {
+      const std::string cause = std::generic_category().message(errno);
+      fail("cannot write to {}: {}", folder.string(), cause);
+    }
+    nearest = nearest.parent_path();
+  }
+}
+
 void sync_folder(const std::filesystem::path& folder) {
   const File file(folder.empty() ? "." : folder, O_RDONLY | O_DIRECTORY, "open");
   // EINVAL is how a file system says that it does not sync folders.

@@ -43,6 +43,8 @@ class File {
 
 // Makes the folder and its parents where they are missing, so that they survive a power cut.
 void make_folder(const std::filesystem::path& folder);
+// Throws unless files can be written in the folder, once it is made. Makes nothing.
+void check_can_write(const std::filesystem::path& folder);
 // Makes the folder's new and renamed entries survive a power cut.
 void sync_folder(const std::filesystem::path& folder);
 

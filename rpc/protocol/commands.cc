@@ -4,12 +4,23 @@
 
 #include "framework/ir/binary.h"
 #include "framework/storage/checkpoint_reader.h"
+#include "framework/storage/file.h"
 #include "framework/storage/table.h"
 
 namespace cleave {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Resolves links. It drops each ".." first, since one after a missing folder would hide a link.
+fs::path confine(const fs::path& path, const fs::path& storage) {
+  const fs::path root = fs::weakly_canonical(fs::absolute(storage) / ".") / "";
+  fs::path resolved = fs::weakly_canonical((root / path).lexically_normal());
+  if (!(resolved / "").native().starts_with(root.native())) {
+    fail("{} is outside the pserver's storage, {}", resolved.native(), root.native());
+  }
+  return resolved;
+}
 
 class Runner {
  public:
@@ -47,7 +58,7 @@ class Runner {
         discard_save(folder(), save_name());
         break;
       case wire::Command::HAS_SAVE:
-        reply_->add_counts(has_checkpoint(folder()) ? 1 : 0);
+        adopt_folder();
         break;
       case wire::Command::FIND:
         find();
@@ -96,11 +107,8 @@ class Runner {
   [[nodiscard]] fs::path folder() const {
     if (command_->folder().find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
     if (!*storage_) return command_->folder();
-    const fs::path root = fs::weakly_canonical(fs::absolute(**storage_) / ".") / "";
-    fs::path folder = fs::weakly_canonical(root / command_->folder());
-    if (!(folder / "").native().starts_with(root.native())) {
-      fail("{} is outside the pserver's storage, {}", folder.native(), root.native());
-    }
+    fs::path folder = confine(command_->folder(), **storage_);
+    for (const fs::path& link : links_in_checkpoint(folder)) confine(link, **storage_);
     return folder;
   }
 
@@ -165,8 +173,21 @@ class Runner {
                               .samples = ledger_->samples};
     std::vector<std::string> records;
     for (size_t i = 1; i < values_.size(); ++i) records.emplace_back(bytes(i));
-    commit_checkpoint(folder(), info, records, command_->keep());
+    const fs::path to = folder();
+    commit_checkpoint(to, info, records, command_->keep());
+    if (std::error_code ignored; !fs::equivalent(to, ledger_->own_folder, ignored)) return;
+    ledger_->own_save = info.save_name;
     ledger_->saved_step = info.step;
+  }
+
+  void adopt_folder() {
+    const fs::path own = folder();
+    const bool has_save = has_checkpoint(own);
+    // Better to hear of it now than at the first save. A finished job's folder may be read-only.
+    if (!has_save) check_can_write(own);
+    ledger_->own_save = has_save ? read_checkpoint_info(own).save_name : "";
+    ledger_->own_folder = own;
+    reply_->add_counts(has_save ? 1 : 0);
   }
 
   void find() {
@@ -183,7 +204,10 @@ class Runner {
     } catch (const std::exception& error) {
       throw StateLost(fmt::format("loading stopped half-way: {}", error.what()));
     }
-    if (!command_->partial()) *ledger_ = {info.samples, info.step, info.positions};
+    if (command_->partial()) return;
+    ledger_->samples = info.samples;
+    ledger_->positions = info.positions;
+    ledger_->saved_step = info.save_name == ledger_->own_save ? info.step : -1;
   }
 
   const wire::Command* command_;

@@ -12,7 +12,10 @@ namespace cleave {
 // What a checkpoint needs to know of a plan's run besides its values. Pserver 0's counts.
 struct Ledger {
   int64_t samples = 0;
-  int64_t saved_step = 0;
+  // The folder that the job resumes from, and its latest save. Saves elsewhere do not count.
+  std::filesystem::path own_folder;
+  std::string own_save;
+  int64_t saved_step = 0;               // of that save, or -1 once another was loaded
   std::vector<DataPosition> positions;  // the most recent last
 
   void record(DataPosition position);

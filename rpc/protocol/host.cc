@@ -207,8 +207,12 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
   if (header.has_leave()) {
     plan.leave(rank);
   } else if (header.has_command()) {
+    const Seconds began = network_->now();
     run_command(request, plan.shard(), plan.ledger(), options_.storage, reply);
-    if (stop_at_) stop_at_ = network_->now() + kGrace;
+    const Seconds now = network_->now();
+    // To end after its own part of a last save would fail the job before a slower pserver is done.
+    const bool saved = header.command().verb() == wire::Command::SAVE;
+    if (stop_at_) stop_at_ = now + kGrace + (saved ? options_.limits.dead + now - began : 0);
   } else {
     fail("the request is of no known kind");
   }
@@ -251,20 +255,21 @@ void Host::add_plan(uint64_t number, Program program, std::string description) {
     if (seats_.state(rank) == SeatState::kLeft) plan->leave(rank);
     if (seats_.state(rank) == SeatState::kLost) plan->lose(rank);
   }
-  if (options_.memory_limit) plan->watch_memory([this] { return check_memory(); });
+  plan->watch_memory([this] { return check_memory(); });
   plans_[number] = std::move(plan);
 }
 
-std::string Host::check_memory() const {
+std::string Host::check_memory() {
   int64_t bytes = 0;
   for (const auto& [number, plan] : plans_) bytes += plan->shard().table_bytes();
-  if (!options_.memory_limit || bytes <= *options_.memory_limit) return {};
+  const std::string shortage = memory_.check(bytes);
+  if (shortage.empty()) return {};
   Names tables;
   for (const auto& [number, plan] : plans_) {
     std::ranges::move(plan->shard().describe_tables(), std::back_inserter(tables));
   }
-  return fmt::format("{} has reached its memory limit of {} bytes: {}. The job can still save",
-                     name(), *options_.memory_limit, fmt::join(tables, ", "));
+  return fmt::format("{} {}: {}. The job can still save", name(), shortage,
+                     fmt::join(tables, ", "));
 }
 
 bool Host::goes_on_without(int rank) const {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "framework/storage/memory_watch.h"
 #include "rpc/protocol/host_options.h"
 #include "rpc/protocol/rendezvous.h"
 #include "rpc/protocol/seats.h"
@@ -34,7 +35,7 @@ class Host {
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;
   [[nodiscard]] std::string describe_status() const;
-  [[nodiscard]] std::string check_memory() const;
+  [[nodiscard]] std::string check_memory();
 
   void dispatch(Link link, Message message);
   void serve(Link link, Message request);
@@ -51,6 +52,7 @@ class Host {
   Network* network_;
   HostOptions options_;
   const OpRegistry* registry_;
+  MemoryWatch memory_{options_.memory_limit};
   bool knows_place_;
   Seats seats_;
   Rendezvous rendezvous_;

@@ -147,8 +147,12 @@ void save(PlanClient& client, const std::filesystem::path& folder, const Program
     client.ask({{0, commit}}, "save");
   } catch (const Error& error) {
     if (!client.session().is_open()) throw;
-    // A pserver that refused the folder refuses this too, for the same reason.
-    client.ask(to_all(client, command(wire::Command::DISCARD, name, folder)), "save");
+    try {
+      client.ask(to_all(client, command(wire::Command::DISCARD, name, folder)), "save");
+    } catch (const Error&) {
+      // A pserver that refused the folder refuses this too, for the same reason.
+      if (!client.session().is_open()) throw;
+    }
     fail("cannot save to {}: {}", folder.native(), error.what());
   }
 }

@@ -36,7 +36,8 @@ struct FoundSave {
   Program source;
 };
 
-// These two look at the folder as pserver 0 sees it.
+// These two look at the folder as pserver 0 sees it. The first also makes it the job's own: the one
+// whose saves count for the progress's saved_step.
 bool has_save(PlanClient& client, const std::filesystem::path& folder);
 FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder);
 // Changes nothing unless every pserver finds its share intact.
