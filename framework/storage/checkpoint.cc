@@ -19,6 +19,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// An empty folder in a save that is about to enter or leave the list of saves. It tells what a
+// crash left from a save that a user put there, which is never removed.
+constexpr const char* kInTransit = "in-transit";
+
 fs::path save_path(const fs::path& folder, const std::string& save_name) {
   if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
   if (!is_save_name(save_name)) fail("'{}' is not the name of a save", save_name);
@@ -68,15 +72,26 @@ void remove_save(const fs::path& save) {
   for (const fs::path& file : entries_of(save)) {
     if (is_file_of_save(file)) fs::remove(file, ignored);
   }
+  if (fs::is_directory(save / kInTransit, ignored)) fs::remove(save / kInTransit, ignored);
   fs::remove(save, ignored);
 }
 
-void remove_unfinished(const fs::path& folder) {
+// For a save that is not in the list.
+bool is_left_over(const fs::path& save) {
   std::error_code error;
+  return fs::exists(save / kInTransit, error) ||
+         (!fs::exists(save / kManifestFile, error) && !error);
+}
+
+void clear_up(const fs::path& folder, const Names& listed) {
+  std::error_code ignored;
   for (const fs::path& entry : entries_of(folder)) {
-    if (is_draft_of(entry, kManifestFile)) fs::remove(entry, error);
-    if (is_save_name(entry.filename().string()) && !fs::exists(entry / kManifestFile, error) &&
-        !error) {
+    const std::string name = entry.filename();
+    if (is_draft_of(entry, kManifestFile)) fs::remove(entry, ignored);
+    if (!is_save_name(name) || fs::is_symlink(entry, ignored)) continue;
+    if (std::ranges::count(listed, name) > 0) {
+      fs::remove(entry / kInTransit, ignored);
+    } else if (is_left_over(entry)) {
       remove_save(entry);
     }
   }
@@ -108,6 +123,7 @@ void finish_save(const fs::path& save, const CheckpointInfo& info,
       .samples = info.samples,
       .program = {.bytes = std::ssize(program), .checksum = hash_bytes(program)},
       .shards = find_shards(save, records)};
+  make_folder(save / kInTransit);
   replace_file(save / kProgramFile, program);
   write_manifest(save, manifest);
   const CheckpointReader opens(save);  // a save that would not load must replace no other
@@ -137,15 +153,22 @@ void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
   if (std::ranges::count(saves, info.save_name) > 0) fail("{} is already committed", save.string());
   saves.push_back(info.save_name);
   const auto first_kept = saves.end() - std::min<ptrdiff_t>(keep, std::ssize(saves));
+  const Names dropped(saves.begin(), first_kept);
+  const Names kept(first_kept, saves.end());
   try {
     finish_save(save, info, records);
-    write_manifest(folder, {.saves = Names(first_kept, saves.end())});
+    for (const std::string& old : dropped) {
+      std::error_code ignored;
+      if (fs::is_symlink(folder / old, ignored)) continue;
+      fs::create_directory(folder / old / kInTransit, ignored);
+    }
+    write_manifest(folder, {.saves = kept});
   } catch (const Error&) {
     discard_save(folder, info.save_name);
     throw;
   }
-  for (const std::string& old : std::span(saves.begin(), first_kept)) remove_save(folder / old);
-  remove_unfinished(folder);
+  for (const std::string& old : dropped) remove_save(folder / old);
+  clear_up(folder, kept);
 }
 
 void discard_save(const fs::path& folder, const std::string& save_name) {
@@ -169,7 +192,16 @@ std::vector<fs::path> links_in_checkpoint(const fs::path& folder) {
   return used;
 }
 
-bool has_checkpoint(const fs::path& folder) { return read_manifest(folder).has_value(); }
+bool has_checkpoint(const fs::path& folder) {
+  if (read_manifest(folder)) return true;
+  for (const fs::path& entry : entries_of(folder)) {
+    if (is_save_name(entry.filename().string()) && !is_left_over(entry)) {
+      fail("{} is missing, though there is a save in {}: load that, or move it away",
+           (folder / kManifestFile).string(), entry.string());
+    }
+  }
+  return false;
+}
 
 CheckpointInfo read_checkpoint_info(const fs::path& folder) {
   const auto [save, manifest] = find_save(folder);
