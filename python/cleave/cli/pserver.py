@@ -40,12 +40,16 @@ def run(args: argparse.Namespace) -> None:
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    cleave.serve(
-        args.listen,
-        index=args.index,
-        pservers=args.pservers,
-        rendezvous=args.rendezvous if args.index > 0 else None,
-        storage=args.storage,
-        memory_limit=args.memory_limit,
-        on_listening=lambda address: print(address, flush=True),
-    )
+    try:
+        cleave.serve(
+            args.listen,
+            index=args.index,
+            pservers=args.pservers,
+            rendezvous=args.rendezvous if args.index > 0 else None,
+            storage=args.storage,
+            memory_limit=args.memory_limit,
+            on_listening=lambda address: print(address, flush=True),
+        )
+    finally:
+        # One that comes as the job ends would interrupt the report of why it ended.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
