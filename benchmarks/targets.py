@@ -58,6 +58,12 @@ for _mode in ("sync", "async"):
         f"row-{_mode}-64": _cost("ns/row", "row", "--mode", _mode, "--trainers", "64"),
         f"transpile-{_mode}": _cost("s", "transpile", "--mode", _mode),
     }
+for _name in ("write", "save", "load"):
+    CONTESTANTS[_name] = Contestant("cleave_storage.py", _only(_name), unit="s")
+for _name in ("save", "load", "table"):
+    CONTESTANTS[f"{_name}-memory"] = Contestant(
+        "cleave_storage.py", _only(f"{_name}_memory"), unit="x held"
+    )
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,10 @@ def _targets():
             yield Target("wire", workload, f"wire-{mode}", None, 1.05)
         yield Target("row", "sparse", f"row-{mode}-64", f"row-{mode}-2", 1.3)
         yield Target("transpile", "sparse", f"transpile-{mode}", None, 1)
+    for call in ("save", "load"):
+        yield Target("checkpoint", "sparse", call, "write", 2)
+        yield Target("checkpoint", "sparse", f"{call}-memory", None, 1.1)
+    yield Target("memory", "sparse", "table-memory", None, 1.25)
 
 
 TARGETS = list(_targets())

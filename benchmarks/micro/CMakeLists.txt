@@ -6,4 +6,4 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(micro_benchmarks EXCLUDE_FROM_ALL ${sources})
-target_link_libraries(micro_benchmarks PRIVATE cleave benchmark::benchmark_main)
+target_link_libraries(micro_benchmarks PRIVATE cleave benchmark::benchmark)

@@ -1,0 +1,99 @@
+"""What a large table costs a pserver: its memory, and the time and memory to save and load it."""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import workload as w
+from cleave_costs import trainer_and_pserver
+
+ROWS = 10_000_000
+BYTES = ROWS * (8 + 2 * 4 * w.DIM)  # ids, rows and Adagrad's slots
+
+
+def seconds(call, *arguments):
+    start = time.monotonic()
+    call(*arguments)
+    return time.monotonic() - start
+
+
+def memory(pid, field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def peak_over_before(pid, call, *arguments):
+    before = memory(pid, "VmRSS")
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
+    call(*arguments)
+    return memory(pid, "VmHWM") / before
+
+
+@contextlib.contextmanager
+def full_table(args):
+    rows = np.random.default_rng(0).random((10_000, w.DIM), dtype=np.float32)
+    with trainer_and_pserver(args, replicas=1) as (trainer, pid):
+        for first in range(0, ROWS, len(rows)):
+            trainer.write("table", rows, ids=np.arange(first, first + len(rows)))
+        yield trainer, pid
+        if trainer.row_count("table") != ROWS:
+            raise SystemExit(f"the table has {trainer.row_count('table')} rows, not {ROWS}")
+
+
+def write(args, folder):
+    """The peer: as many bytes, from one small buffer, to one file."""
+    piece = memoryview(os.urandom(1 << 20))
+
+    def write_and_sync():
+        with (folder / "plain").open("wb") as file:
+            for done in range(0, BYTES, len(piece)):
+                file.write(piece[: BYTES - done])
+            file.flush()
+            os.fsync(file.fileno())
+
+    return seconds(write_and_sync)
+
+
+def save(args, folder):
+    with full_table(args) as (trainer, _):
+        return seconds(trainer.save, folder)
+
+
+def load(args, folder):
+    with full_table(args) as (trainer, _):
+        trainer.save(folder)
+        for path in folder.rglob("*.safetensors"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return seconds(trainer.load, folder)
+
+
+def save_memory(args, folder):
+    with full_table(args) as (trainer, pid):
+        return peak_over_before(pid, trainer.save, folder)
+
+
+def load_memory(args, folder):
+    with full_table(args) as (trainer, pid):
+        trainer.save(folder)
+        return peak_over_before(pid, trainer.load, folder)
+
+
+def table_memory(args, folder):
+    with full_table(args) as (_, pid):
+        return memory(pid, "VmHWM") / BYTES
+
+
+if __name__ == "__main__":
+    costs = {
+        cost.__name__: cost for cost in (write, save, load, save_memory, load_memory, table_memory)
+    }
+    parser = w.argument_parser(__doc__)
+    parser.add_argument("cost", choices=costs)
+    parser.set_defaults(mode="sync")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        w.report(value=costs[arguments.cost](arguments, Path(scratch)))
