@@ -6,7 +6,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN cleave ${sources})
+nanobind_add_module(_core NB_STATIC NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN cleave ${sources})
 target_link_libraries(_core PRIVATE cleave)
 target_compile_definitions(_core PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")
 

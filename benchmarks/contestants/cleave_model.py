@@ -11,7 +11,7 @@ def program(workload):
         ids = cleave.input("ids", [None, w.SLOTS], "int64")
         dense = cleave.input("dense", [None, w.DENSE])
         label = cleave.input("label", [None, 1])
-        table = cleave.table("table", dim=w.DIM, init=init.Normal(std=w.ROW_DEVIATION))
+        table = cleave.table("table", dim=w.DIM, init=init.normal(deviation=w.ROW_DEVIATION))
         x = nn.concat([nn.flatten(nn.lookup(table, ids)), dense], axis=1)
         for width in w.HIDDEN[workload]:
             x = nn.relu(nn.linear(x, width))

@@ -1,5 +1,6 @@
 #include "rpc/transport/grpc_network.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
@@ -389,6 +390,8 @@ std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options) {
   if (getpid() != first_user) {
     fail("gRPC cannot be used after a fork: start this process by spawn or exec instead");
   }
+  // Debian builds Abseil with a debugging aid that walks a graph of all locks at each of gRPC's.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   return std::make_unique<GrpcNetwork>(options);
 }
 
