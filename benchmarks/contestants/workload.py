@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -83,10 +84,9 @@ def text_file(folder, name, suffix, line, scale=lambda dense: dense):
     path = folder / f"{name}.{suffix}"
     if not path.exists():
         ids, dense, label = (part.reshape(-1, part.shape[-1]) for part in load(folder, name))
-        np.savetxt(
-            path.with_suffix(".part"), np.hstack([label.astype(np.int64), scale(dense), ids]), line
-        )
-        path.with_suffix(".part").rename(path)
+        draft = path.with_suffix(f".{os.getpid()}")  # trainers may write the same file at once
+        np.savetxt(draft, np.hstack([label.astype(np.int64), scale(dense), ids]), line)
+        draft.rename(path)
     return str(path)
 
 
