@@ -28,6 +28,7 @@ FILES = {
     "paddlerec-slot/sample_train.txt": ({}, "binary", 80, 13, 26, 0),
     "tiny-parquet/train.parquet": ({}, "binary", 100, 6, 8, 0),
     "tiny-parquet/valid.parquet": ({}, "binary", 100, 6, 8, 0),
+    "tiny-parquet/test.parquet": ({}, "binary", 100, 6, 8, 0),
     "sequences/din_sample_data.txt": (DIN, "binary", 100, 0, 2, 2),
     "sequences/bst_paddle_train.txt": ({}, "binary", 99, 0, 4, 3),
     "mnist/mnist_5k.csv.gz": ({"label": "last"}, "multiclass", 5000, 784, 0, 0),

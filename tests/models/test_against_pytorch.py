@@ -1,4 +1,4 @@
-"""Each ready-made model, on 2 trainers and 2 pservers, trains as PyTorch does in one process."""
+"""Each ready-made model, on 2 trainers and 2 pservers over gRPC, trains as PyTorch does alone."""
 
 import numpy as np
 import pytest
@@ -6,15 +6,23 @@ from model_cases import CASES, IDS, draw_batch, parameters, spread_rows
 
 import cleave
 from cleave import models, optim
-
-pytestmark = pytest.mark.peers
+from support.exactness import tolerance
+from support.jobs import ThreadJob
 
 RATE = 0.2
 ACCUMULATOR = 0.1
 
 
-def tolerance(expected):
-    return 1e-5 + 1e-4 * np.abs(expected)
+def samples_of(feed, first, end):
+    return {
+        name: cleave.Ragged(
+            value.values[value.offsets[first] : value.offsets[end]],
+            value.offsets[first : end + 1] - value.offsets[first],
+        )
+        if isinstance(value, cleave.Ragged)
+        else value[first:end]
+        for name, value in feed.items()
+    }
 
 
 def read(trainer, var, suffix=""):
@@ -22,8 +30,9 @@ def read(trainer, var, suffix=""):
     return trainer.read(name, ids=IDS) if var.kind == "table" else trainer.read(name)
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("case", CASES)
-def test_twenty_steps_match_weight_by_weight(case):
+def test_ten_and_twenty_steps_match_weight_by_weight(case):
     import torch
     import torch_models
 
@@ -33,13 +42,24 @@ def test_twenty_steps_match_weight_by_weight(case):
     variables = parameters(program)
     rng = np.random.default_rng(1)
     batches = [draw_batch(features, rng, 15) for _ in range(20)]
+    shares = [(samples_of(batch, 0, 8), samples_of(batch, 8, 15)) for batch in batches]
 
-    with cleave.Trainer(program, replicas=2, pservers=2, min_block_size=32) as trainer:
-        spread_rows(trainer, program, rng)
-        start = {var.name: read(trainer, var) for var in variables}
-        for batch in batches:
-            trainer.step(batch)
-        trained = {var.name: (read(trainer, var), read(trainer, var, ".sum")) for var in variables}
+    def train(cluster):
+        with cleave.Trainer(program, cluster=cluster, min_block_size=32) as trainer:
+            spread_rows(trainer, program, np.random.default_rng(2))
+            start = {var.name: read(trainer, var) for var in variables}
+            states = {}
+            for step, parts in enumerate(shares, 1):
+                trainer.step(parts[trainer.rank])
+                if step in (10, 20):
+                    states[step] = {
+                        var.name: (read(trainer, var), read(trainer, var, ".sum"))
+                        for var in variables
+                    }
+            return start, states
+
+    (start, states), other = ThreadJob(trainers=2, pservers=2).run(train)
+    np.testing.assert_equal(other, (start, states))
 
     weights = {name: torch.tensor(value, requires_grad=True) for name, value in start.items()}
     groups = [
@@ -47,17 +67,17 @@ def test_twenty_steps_match_weight_by_weight(case):
         for var in variables
     ]
     adagrad = torch.optim.Adagrad(groups, initial_accumulator_value=ACCUMULATOR)
-    for batch in batches:
+    for step, batch in enumerate(batches, 1):
         adagrad.zero_grad()
         torch_models.loss(model, weights, features, batch, IDS, trainers=2).backward()
         adagrad.step()
-
-    for name, (value, slot) in trained.items():
-        expected = weights[name].detach().numpy()
-        expected_slot = adagrad.state[weights[name]]["sum"].numpy()
-        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-5, err_msg=name)
-        np.testing.assert_allclose(slot, expected_slot, rtol=1e-4, atol=1e-5, err_msg=name)
-        assert np.any(np.abs(expected - start[name]) > 100 * tolerance(expected)), name
+        for name, (value, slot) in states.get(step, {}).items():
+            expected = weights[name].detach().numpy()
+            expected_slot = adagrad.state[weights[name]]["sum"].numpy()
+            where = f"{name} after {step} steps"
+            np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-5, err_msg=where)
+            np.testing.assert_allclose(slot, expected_slot, rtol=1e-4, atol=1e-5, err_msg=where)
+            assert np.any(np.abs(expected - start[name]) > 100 * tolerance(expected)), where
 
 
 def test_every_model_has_a_case():
