@@ -49,6 +49,14 @@ std::string_view unescape(std::span<char> content) {
   return {content.data(), size};
 }
 
+void split_at_two_colons(std::string_view text, Cells& cells) {
+  cells.clear();
+  for (size_t end = 0; (end = text.find("::")) != kNone; text.remove_prefix(end + 2)) {
+    cells.push_back(trim(text.substr(0, end)));
+  }
+  cells.push_back(trim(text));
+}
+
 // An empty row of a table is a sample, with every value missing.
 class Table final : public Delimited {
  public:
@@ -82,6 +90,10 @@ void Delimited::split_quoted(std::string& text, Cells& cells) const {
 }
 
 void Delimited::split_any(std::string& text, Cells& cells) {
+  if (separator_ == kTwoColons) {
+    split_at_two_colons(text, cells);
+    return;
+  }
   if (text.find('"') != kNone) {
     split_quoted(text, cells);
     return;
@@ -122,7 +134,7 @@ void Delimited::split(std::string& text, Cells& cells) {
 }
 
 bool Delimited::ends_in_quotes(std::string_view line, bool inside) const {
-  if (line.find('"') == kNone) return inside;
+  if (line.find('"') == kNone || separator_ == kTwoColons) return inside;
   for (size_t i = 0; i < line.size(); ++i) {
     if (!inside) {
       while (i < line.size() && pads(line[i])) ++i;

@@ -7,6 +7,9 @@
 
 namespace cleave::data {
 
+// Stands for the separator "::" of ratings files. Those have no quoting.
+inline constexpr char kTwoColons = '\0';
+
 // CSV as in RFC 4180, with any separator, and with spaces around cells dropped.
 class Delimited : public Layout {
  public:
@@ -23,6 +26,7 @@ class Delimited : public Layout {
 
  private:
   [[nodiscard]] bool separates(char c) const {
+    if (separator_ == kTwoColons) return c == ':';
     return c == separator_ || (separator_ == ' ' && c == '\t');
   }
   [[nodiscard]] bool pads(char c) const { return c == ' ' || (c == '\t' && separator_ != '\t'); }

@@ -71,6 +71,13 @@ Reading find_separator(Lines lines) {
       best = std::move(reading);
     }
   }
+  // An IPv6 address has "::" too, but once.
+  Reading colons = read_with(kTwoColons, lines);
+  if (colons.plausible() &&
+      (!best.plausible() ||
+       (colons.width > 2 && colons.rows_of_that_width > best.rows_of_that_width))) {
+    return colons;
+  }
   if (best.plausible()) return best;
   Reading spaced = read_with(' ', lines);
   return spaced.plausible() ? spaced : read_with(',', lines);
@@ -304,6 +311,41 @@ char find_decimal(std::span<const Row> rows) {
   return comma ? ',' : '.';
 }
 
+// Whether a cell is like 33.737, whose point could also stand between thousands.
+bool may_group_thousands(std::string_view cell) {
+  if (cell.starts_with('-')) cell.remove_prefix(1);
+  const size_t point = cell.find('.');
+  return point >= 1 && point <= 3 && cell.size() == point + 4 && cell[0] != '0' &&
+         parse_id(cell.substr(0, point)) && parse_id(cell.substr(point + 1));
+}
+
+// A column of 7, 912 and 33.737 is more likely counts than fractions, unless another number of the
+// file shows that the point is its decimal mark.
+void check_points(std::span<const Row> rows, size_t width) {
+  std::vector<const Row*> grouped(width);
+  std::vector<bool> whole(width);
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < std::min(width, row.cells.size()); ++i) {
+      const std::string& cell = row.cells[i];
+      if (!parse_number(cell)) continue;
+      if (cell.find('.') == std::string::npos) {
+        whole[i] = true;
+      } else if (!may_group_thousands(cell)) {
+        return;
+      } else if (grouped[i] == nullptr) {
+        grouped[i] = &row;
+      }
+    }
+  }
+  for (size_t i = 0; i < width; ++i) {
+    if (grouped[i] == nullptr || !whole[i]) continue;
+    fail(
+        "line {}, column {}: the point in {} could be a decimal mark or stand between thousands. "
+        "Pass --decimal . for the first, or else write such numbers without it",
+        grouped[i]->line, i + 1, shown(grouped[i]->cells[i]));
+  }
+}
+
 }  // namespace
 
 const Names& criteo_columns() {
@@ -323,8 +365,9 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
     if (separator.empty()) separator = lines[0].text.back();  // Excel's convention
     lines = lines.subspan(1);
   }
-  const Reading reading =
-      separator.empty() ? find_separator(lines) : read_with(separator[0], lines);
+  const Reading reading = separator.empty()
+                              ? find_separator(lines)
+                              : read_with(separator == "::" ? kTwoColons : separator[0], lines);
   auto layout = std::make_unique<Delimited>(reading.separator);
   layout->first_line = lines[0].line;
   if (reading.rows.empty()) return layout;
@@ -347,8 +390,9 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
   }
   if (!options.decimal.empty()) {
     layout->decimal = options.decimal[0];
-  } else if (reading.separator == ';') {
-    layout->decimal = find_decimal(samples);
+  } else if (reading.separator == ';' || reading.separator == '\t') {
+    check_points(samples, reading.width);
+    if (reading.separator == ';') layout->decimal = find_decimal(samples);
   }
   return layout;
 }

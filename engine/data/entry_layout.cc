@@ -156,7 +156,8 @@ std::string entry_format_of(Lines lines) {
     if (words.empty() || (words.size() == 1 && parse_number(words[0]))) continue;
     ++voters;
     const auto is_entry = [](std::string_view word) {
-      return word.find(':') != kNone && word.find_first_of(",;") == kNone;
+      return word.find(':') != kNone && word.find("::") == kNone &&
+             word.find_first_of(",;") == kNone;
     };
     if (!std::all_of(words.begin() + 1, words.end(), is_entry)) continue;
     const bool two_colons = std::ranges::count(words.back(), ':') == 2;

@@ -19,6 +19,10 @@ constexpr double kMostInferredClasses = 100;
 constexpr double kFurthest = 8;
 
 const Names kLabelNames{"label", "click", "clicked", "clk", "rating"};
+const Names kThingNames{"user",     "customer",   "visitor",  "session",   "item",      "movie",
+                        "product",  "sku",        "shop",     "store",     "brand",     "ad",
+                        "campaign", "advertiser", "creative", "publisher", "placement", "site",
+                        "app",      "device",     "country",  "region",    "city",      "channel"};
 
 bool ends_with_any(std::string_view text, std::initializer_list<std::string_view> endings) {
   return std::ranges::any_of(endings, [&](auto ending) { return text.ends_with(ending); });
@@ -28,7 +32,7 @@ bool ends_with_any(std::string_view text, std::initializer_list<std::string_view
 bool names_a_category(std::string_view name) {
   const std::string key = column_key(name);
   const bool numbered = key.size() > 1 && key[0] == 'c' && parse_id(key.substr(1));  // as in C14
-  return numbered || key == "user" || key == "item" || key == "movie" ||
+  return numbered || std::ranges::find(kThingNames, key) != kThingNames.end() ||
          (ends_with_any(key, {"id", "ids", "code", "type", "category", "zip"}) &&
           !ends_with_any(key, {"bid", "bids", "paid", "valid", "acid", "grid", "liquid", "kids"}));
 }
@@ -37,6 +41,24 @@ bool names_a_category(std::string_view name) {
 bool holds_numbers(const Profile& profile) {
   if (profile.numbers == profile.cells) return true;
   return 4 * profile.numbers >= 3 * profile.cells && profile.hashes < profile.cells;
+}
+
+// New data lies past every moment that training saw, so a model can only be misled by them.
+bool holds_moments(const Profile& profile) {
+  if (2 * profile.dates > std::min(profile.cells, Profile::kCellsTriedAsDates)) return true;
+  if (!holds_numbers(profile) || profile.plain.count == 0 || profile.lists > 0 ||
+      names_a_category(profile.name)) {
+    return false;
+  }
+  const double least = profile.plain.least;
+  // From 1995 to 2040, in seconds down to nanoseconds.
+  for (const double unit : {1.0, 1e3, 1e6, 1e9}) {
+    if (least > 7.88e8 * unit && profile.plain.most < 2.21e9 * unit) return true;
+  }
+  // A spreadsheet's count of days; digits such as 20240501.
+  const std::string key = column_key(profile.name);
+  return (least > 1e4 && ends_with_any(key, {"date", "timestamp"})) ||
+         (least > 1e7 && ends_with_any(key, {"time", "day", "hour", "dt"}));
 }
 
 int64_t cells_with(const Profile& profile, char separator) {
@@ -56,7 +78,7 @@ bool is_vector(const Profile& profile) {
          profile.most_entries > 0;
 }
 
-ColumnRole infer_role(const Profile& profile, const Sample& sample) {
+ColumnRole infer_role(const Profile& profile, const Sample& sample, const std::string& source) {
   if (sample.format == "criteo") {
     const int place = find_column(criteo_columns(), profile.name).value_or(0);
     if (place == 0) return ColumnRole::kIgnored;
@@ -66,7 +88,7 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample) {
     if (profile.name == kFeaturesColumn) return ColumnRole::kList;
     return profile.name.ends_with(kWeightsSuffix) ? ColumnRole::kNumberList : ColumnRole::kIgnored;
   }
-  if (profile.cells == 0) return ColumnRole::kIgnored;
+  if (profile.cells == 0 || holds_moments(profile)) return ColumnRole::kIgnored;
   const bool amounts = holds_numbers(profile) && profile.fractions > 0;
   if (profile.lists > 0 && amounts) {
     return is_vector(profile) ? ColumnRole::kNumeric : ColumnRole::kNumberList;
@@ -78,10 +100,11 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample) {
   if (profile.dressed_numbers > 0 && !holds_numbers(profile) &&
       profile.numbers + profile.dressed_numbers == profile.cells) {
     fail(
-        "column {} has cells such as {}, which are not plain numbers. Pass --decimal , if that is "
+        "{}: column {} has cells such as {}, which are not plain numbers. Pass --decimal , if that "
+        "is "
         "their decimal mark; or else write them plainly, or name the column in --categorical, "
         "--lists or --ignore",
-        shown(profile.name), shown(profile.dressed_example));
+        source, shown(profile.name), shown(profile.dressed_example));
   }
   if (amounts) return ColumnRole::kNumeric;
   const bool unnamed = column_key(profile.name).starts_with("unnamed");  // a frame's index
@@ -230,6 +253,7 @@ class Inference {
     for (const std::string& name : kLabelNames) {
       if (find_column(names_, name)) return name;
     }
+    if (!roles_.needs_label) return {};
     fail("say which column of {} is the label with --label. Its columns are {}", source_,
          listed(names_));
   }
@@ -273,7 +297,7 @@ class Inference {
                         (profile.dressed_numbers > 0 && cells_with(profile, ' ') > 0);
       return list ? ColumnRole::kList : ColumnRole::kCategorical;
     }
-    return infer_role(profile, sample_);
+    return infer_role(profile, sample_, source_);
   }
 
   [[nodiscard]] Column column_as(int place, ColumnRole role) const {
@@ -282,8 +306,18 @@ class Inference {
     column.role = role;
     if (role == ColumnRole::kNumeric) {
       choose_scaling(column, sample_.columns[place], roles_.scaling, criteo());
+    } else if (role == ColumnRole::kLabel && schema.task == Task::kRegression &&
+               roles_.scaling != "none") {
+      choose_scaling(column, sample_.columns[place], "standard", false);
     }
     return column;
+  }
+
+  [[nodiscard]] std::string_view reason_to_ignore(int place) const {
+    if (given_.contains(place) || criteo() || sample_.format.starts_with("lib")) return {};
+    const Profile& profile = sample_.columns[place];
+    if (profile.cells == 0) return "empty";
+    return holds_moments(profile) ? "dates or times" : "no value repeats";
   }
 
   Schema schema;
@@ -309,8 +343,10 @@ ColumnRole common_role(const Inference& inference, const Names& columns) {
   for (const std::string& name : columns) {
     const int place = inference.place_of(name);
     ColumnRole role = inference.role_of(place);
-    if (role == ColumnRole::kIgnored && inference.sample().columns[place].cells > 0) {
-      role = ColumnRole::kCategorical;
+    const Profile& profile = inference.sample().columns[place];
+    if (role == ColumnRole::kIgnored && profile.cells > 0) {
+      const bool amount = holds_numbers(profile) && holds_moments(profile);
+      role = amount ? ColumnRole::kNumeric : ColumnRole::kCategorical;
     }
     common = std::max(common, role);
   }
@@ -344,13 +380,17 @@ Schema infer_schema(const Sources& sources, const Roles& roles, const ReadOption
   Schema schema = inference.schema;
   for (int place = 0; place < std::ssize(schema.columns); ++place) {
     const ColumnRole role = inference.role_of(place);
-    if (role != ColumnRole::kIgnored) schema.columns[place] = inference.column_as(place, role);
+    if (role == ColumnRole::kIgnored) {
+      schema.columns[place].reason = inference.reason_to_ignore(place);
+    } else {
+      schema.columns[place] = inference.column_as(place, role);
+    }
   }
   if (schema.inputs(false).empty()) {
     fail(
         "{} has no column to learn from besides the label. If its columns were not told apart, "
-        "pass --separator",
-        sources[0].name);
+        "pass --separator; to use one that is ignored, --categorical or --numeric:\n{}",
+        sources[0].name, schema.describe());
   }
   return schema;
 }

@@ -1,7 +1,10 @@
 #include "engine/data/profile.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
+#include <regex>
 
 #include "engine/data/record_reader.h"
 #include "framework/base/hash.h"
@@ -48,6 +51,21 @@ bool is_dressed_number(std::string text) {
   return consists_of(bare, "0123456789.,") && (parse_number(bare) || parse_number(bare, ','));
 }
 
+// A day, with or without a time. Where points divide it, the year is in full: 10.2.13 is a version.
+bool is_date(std::string_view cell) {
+  constexpr size_t kLongest = 48;
+  static const std::regex date = [] {
+    const std::string year = R"((19|20)\d\d)";
+    const std::string month = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?";
+    const Names forms{year + R"([-/.]\d\d?[-/.]\d\d?)", R"(\d\d?[-/.]\d\d?[-/.])" + year,
+                      R"(\d\d?/\d\d?/\d\d)", R"(\d\d?[-/ ])" + month + R"([-/ ]\d{2,4})",
+                      month + R"( \d\d?,? )" + year};
+    return std::regex(fmt::format(R"(({})([ T,_:]+\d.*)?)", fmt::join(forms, "|")),
+                      std::regex::icase);
+  }();
+  return cell.size() <= kLongest && std::regex_match(cell.begin(), cell.end(), date);
+}
+
 bool add_number(Profile& profile, std::string_view text, char decimal) {
   const std::optional<double> number = parse_number(text, decimal);
   if (!number) return false;
@@ -64,6 +82,7 @@ void add_text(Profile& profile, std::string_view cell) {
   for (const char separator : {'|', ',', ';', ' '}) {
     if (cell.find(separator) != std::string_view::npos) ++profile.cells_with[separator];
   }
+  if (profile.cells <= Profile::kCellsTriedAsDates && is_date(cell)) ++profile.dates;
   if (cell.size() <= kLongestNumber && is_dressed_number(std::string(cell))) {
     if (profile.dressed_numbers++ == 0) profile.dressed_example = cell;
   } else if (cell.find_first_of(" ,;") != std::string_view::npos &&

@@ -28,6 +28,7 @@ struct Moments {
 // What a sample of the data shows of one column. Counts are of cells that are not missing.
 struct Profile {
   static constexpr size_t kMostClasses = 1000;
+  static constexpr int64_t kCellsTriedAsDates = 100;
 
   std::string name;
   int64_t cells = 0;
@@ -37,6 +38,7 @@ struct Profile {
   int64_t hashes = 0;           // hexadecimal of 6 digits or more
   int64_t dressed_numbers = 0;  // such as 1,234.5 or $12 or 2,5
   std::string dressed_example;
+  int64_t dates = 0;  // among the first kCellsTriedAsDates
   int64_t lists = 0;  // cells that are lists for certain
   size_t fewest_entries = std::numeric_limits<size_t>::max();
   size_t most_entries = 0;

@@ -12,7 +12,7 @@ namespace cleave::data {
 // those are ambiguous, the error names the option to set.
 struct ReadOptions {
   std::string format;     // csv, tsv, criteo, libsvm, libffm, slot or parquet
-  std::string separator;  // one character; " " stands for any run of spaces and tabs
+  std::string separator;  // one character or "::"; " " stands for any run of spaces and tabs
   std::optional<bool> header;
   Names columns;               // the columns' names, in place of a header's
   std::string decimal;         // "." or ","

@@ -39,9 +39,18 @@ std::string_view format_by_name(const std::string& name) {
 void check_text(std::string_view text) {
   if (!is_utf8(text)) {
     reject(
-        "this is not UTF-8 text; if it is text, name its encoding, as in --encoding cp1252 or "
-        "--encoding utf-16");
+        "this {}; if it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16",
+        text.find('\0') == std::string_view::npos ? "is not UTF-8 text" : "has a NUL byte");
   }
+}
+
+bool is_json(Lines lines) {
+  std::string start;
+  for (const Record& line : lines.first(std::min<size_t>(lines.size(), 3))) {
+    start += trim(line.text).substr(0, 16);
+  }
+  std::erase(start, ' ');
+  return start.starts_with("{\"") || start.starts_with("[{\"");
 }
 
 bool starts_with_total(std::string_view text) {
@@ -59,7 +68,7 @@ void check(const ReadOptions& options) {
                {"csv", "tsv", "parquet", "libsvm", "libffm", "slot", "criteo"});
   check_choice("decimal", options.decimal, {".", ","});
   check_choice("slot_order", options.slot_order, {"slot:value", "value:slot"});
-  check_character("separator", options.separator);
+  if (options.separator != "::") check_character("separator", options.separator);
   check_character("list_separator", options.list_separator);
   if (options.skip_rows < 0) fail("skip_rows must be 0 or more, got {}", options.skip_rows);
 }
@@ -104,6 +113,10 @@ void RecordReader::find_layout(ReadOptions options, const Expected& expected) {
     lines.push_back(line);
   }
   if (lines.empty()) return;
+  if (options.separator.empty() && is_json(lines)) {
+    fail("{} is JSON; save it as CSV or Parquet, or in Python pass it as a pandas frame",
+         source_.name);
+  }
 
   if (options.format.empty()) options.format = format_by_name(source_.name);
   if (options.format.empty() && options.separator.empty()) options.format = entry_format_of(lines);

@@ -33,7 +33,9 @@ bool holds_categories(ColumnRole role) {
 
 std::string treatment_of(const Column& column) {
   std::string text(name_of(column.role));
-  if (column.role == ColumnRole::kNumeric) {
+  if (!column.reason.empty()) {
+    text += ", " + column.reason;
+  } else if (column.role == ColumnRole::kNumeric) {
     if (column.log) text += ", log";
     if (column.center != 0 || column.spread != 1) text += ", standardised";
   } else if (holds_categories(column.role) && column.hashed_as.empty()) {
@@ -48,10 +50,13 @@ Json json_of(const Column& column) {
   Json json{{"name", column.name}, {"role", name_of(column.role)}};
   if (holds_categories(column.role)) json["hashed_as"] = column.hashed_as;
   if (column.list_separator != ' ') json["list_separator"] = std::string(1, column.list_separator);
-  if (column.role == ColumnRole::kNumeric) {
-    json["log"] = column.log;
+  if (!column.reason.empty()) json["reason"] = column.reason;
+  if (column.role == ColumnRole::kNumeric || column.role == ColumnRole::kLabel) {
     json["center"] = column.center;
     json["spread"] = column.spread;
+  }
+  if (column.role == ColumnRole::kNumeric) {
+    json["log"] = column.log;
     json["width"] = column.width;
   }
   return json;
@@ -60,6 +65,7 @@ Json json_of(const Column& column) {
 Column column_of(const Json& json) {
   Column column{.name = json.at("name"),
                 .role = named<ColumnRole>(kRoleNames, json.at("role")),
+                .reason = json.value("reason", ""),
                 .hashed_as = json.value("hashed_as", ""),
                 .list_separator = json.value("list_separator", " ")[0],
                 .log = json.value("log", false),

@@ -31,12 +31,14 @@ std::string_view to_string(Task task);
 struct Column {
   std::string name;
   ColumnRole role = ColumnRole::kIgnored;
+  std::string reason;  // why it is ignored, unless the user said so
 
   // A category is hashed with this column's name, or is an id already if this is empty.
   std::string hashed_as;
   char list_separator = ' ';
 
   // A number x becomes ((log ? sign(x) ln(1 + |x|) : x) - center) / spread. A missing one is 0.
+  // A label is fed as it is: its center and spread are for the model.
   bool log = false;
   double center = 0;
   double spread = 1;
@@ -75,6 +77,7 @@ struct Schema {
 // What the user says about the columns, by name or by place from 1. The rest is inferred.
 struct Roles {
   std::string label;
+  bool needs_label = true;  // if not, data in which none is found has none
   std::string weight;
   Names categorical;
   Names numeric;

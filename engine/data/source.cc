@@ -162,6 +162,17 @@ void add_files(const fs::path& path, Names& found) {
   }
 }
 
+// Otherwise these would be reported as text in an unknown encoding.
+void refuse_other_packaging(const std::string& path, std::string_view start) {
+  const auto refuse = [&](std::string_view kind) {
+    fail("{} is {}; unpack it, or save it as CSV (plain, gzip or zstd) or Parquet", path, kind);
+  };
+  if (start.starts_with("PK\x03\x04")) refuse("a zip archive or a workbook");
+  if (start.starts_with("\xD0\xCF\x11\xE0")) refuse("a workbook");
+  if (start.starts_with("BZh") && start.find("1AY&SY") == 4) refuse("compressed with bzip2");
+  if (start.starts_with("\xFD\x37zXZ")) refuse("compressed with xz");
+}
+
 Names matches_of(const std::string& pattern) {
   glob_t result{};
   glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &result);
@@ -193,7 +204,9 @@ Names find_files(const Names& paths) {
 Source file_source(const std::string& path) {
   const auto open = [path]() -> std::unique_ptr<ByteStream> {
     File file = File::open(path);
-    const std::string magic = read_part(file, 0, 4);
+    const std::string start = read_part(file, 0, 16);
+    refuse_other_packaging(path, start);
+    const std::string magic = start.substr(0, 4);
     if (magic == "PAR1") fail("{} is Parquet, which only the Python package reads", path);
     // The second is a skippable frame, with which pzstd starts.
     if (magic == "\x28\xB5\x2F\xFD" || magic == "\x50\x2A\x4D\x18") {

@@ -148,6 +148,7 @@ void bind_options(nb::module_& module) {
   nb::class_<Roles>(module, "Roles")
       .def(nb::init())
       .def_rw("label", &Roles::label)
+      .def_rw("needs_label", &Roles::needs_label)
       .def_rw("weight", &Roles::weight)
       .def_rw("categorical", &Roles::categorical)
       .def_rw("numeric", &Roles::numeric)

@@ -50,6 +50,13 @@ def test_a_regression_scores_a_file_without_labels_and_keeps_its_keys(cli):
     assert as_json == {"predictions": list(map(float, prices)), "kept": {"key": list(keys)}}
 
 
+def test_retrieval_learns_from_pairs_with_no_label(cli):
+    write_csv("pairs.csv", ["user", "item"], [[i % 20, i % 20 + 100] for i in range(4000)])
+    cli("train", "--data", "pairs.csv", "--model", "two_tower", "--epochs", 3, "--out", "run")
+    write_csv("new.csv", ["user", "item"], [[7, item] for item in range(100, 120)])
+    assert np.loadtxt(cli("predict", "run", "--data", "new.csv").stdout.splitlines()).argmax() == 7
+
+
 def test_classes_are_predicted_by_name(cli):
     animals = {"bark": "dog", "mew": "cat", "moo": "cow"}
     write_csv("farm.csv", ["sound", "animal"], list(animals.items()) * 300)

@@ -1,6 +1,8 @@
 """A file as people save it reads as a clean one does, or the message says what to pass."""
 
+import bz2
 import gzip
+import lzma
 
 import pyarrow as pa
 import pytest
@@ -22,6 +24,7 @@ SPELLINGS = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
+    "two colons": CLEAN.replace(",", "::"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "spaces around cells": CLEAN.replace(",", " , "),
@@ -77,6 +80,27 @@ def test_the_message_names_the_option_that_helps(save, content, advice, options)
 def test_dressed_numbers_do_not_pass_for_categories(save, price):
     with pytest.raises(cleave.Error, match="price"):
         inferred(save("a.csv", CLEAN.replace("1200", price)))
+
+
+@pytest.mark.parametrize("separator", [None, "::"])
+def test_ratings_between_two_colons_are_not_taken_for_slots(save, separator):
+    path = save("ratings.dat", "1::1193::5::978300760\n2::661::3.5::978302109\n")
+    samples = inferred(path, label=3, ids=[1, 2], separator=separator)
+    assert samples == {"ids": [[1, 1193], [2, 661]], "label": [[5], [3.5]]}
+
+
+def test_the_colons_of_an_address_separate_nothing(save):
+    path = save("a.csv", "1,2001:db8::1\n0,2001:db8::2\n")
+    assert inferred(path, label=1)["ids"] == [[cleave.hash(f"2001:db8::{i}", "2")] for i in (1, 2)]
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_a_point_that_could_group_thousands_is_asked_about(save, separator):
+    text = "click;views\n1;912\n0;33.750\n".replace(";", separator)
+    with pytest.raises(cleave.Error, match=r"line 3, column 2: the point in '33\.750'.*--decimal"):
+        inferred(save("a.csv", text))
+    assert inferred(save("a.csv", text), decimal=".")["dense"] == [[912], [33.75]]
+    assert inferred(save("b.csv", f"{text}1{separator}2.5"))["dense"] == [[912], [33.75], [2.5]]
 
 
 def test_a_separator_at_the_end_of_each_line_makes_no_last_column(save):
@@ -152,8 +176,17 @@ def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
         (CLEAN + "-1,5,Oslo,3\n", "mix 0 and -1"),
         (CLEAN.replace("city", "price"), "both named 'price'"),
         (b"PAR1 and nothing more", "cannot read"),
+        ('{"click": 1, "city": "Oslo"}\n' * 3, "is JSON; save it as CSV"),
+        ('[\n  {\n    "click": 1\n  }\n]', "is JSON; save it as CSV"),
+        (b"PK\x03\x04\x14\x00", "a zip archive or a workbook; unpack it"),
+        (bz2.compress(CLEAN.encode()), "bzip2; unpack it"),
+        (lzma.compress(CLEAN.encode()), "xz; unpack it"),
+        (CLEAN.replace("Köln", "K\0ln"), "line 2: this has a NUL byte"),
     ],
-    ids=["empty", "header only", "open quote", "three labels", "twin columns", "parquet"],
+    ids=[
+        *("empty", "header only", "open quote", "three labels", "twin columns", "parquet"),
+        *("json lines", "json", "zip", "bzip2", "xz", "nul"),
+    ],
 )
 def test_what_cannot_be_read_is_refused(save, content, message):
     with pytest.raises(cleave.Error, match=message):

@@ -31,7 +31,7 @@ def test_roles_are_inferred_and_described(log):
     assert str(cleave.Schema.infer(log)).splitlines() == [
         "label: clicked (binary, 1 against 0)",
         "categorical (2): city, item_id",
-        "ignored (1): request",
+        "ignored, no value repeats (1): request",
         "list (2): history, tags",
         "numeric, standardised (2): age, spent",
     ]
@@ -44,6 +44,59 @@ def test_roles_can_be_given(log):
     assert (schema.label, schema.task, schema.weight) == ("spent", "regression", "age")
     assert (schema.categorical, schema.numeric) == (("clicked", "city"), ("item_id",))
     assert joined(schema.dataset(log))["weight"] == LOG[["age"]].to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("when", "2024-05-0{} 12:00:03"),
+        ("when", "2024-05-0{}T12:00:03.5+02:00"),
+        ("when", "2024/5/{}"),
+        ("when", "0{}.05.2024"),
+        ("when", "5/{}/24 1:30 PM"),
+        ("when", "{} May 2024"),
+        ("when", '"May {}, 2024"'),
+        ("when", "171456480{}"),
+        ("when", "171456480{}000"),
+        ("event_date", "4541{}"),
+        ("day", "2024050{}"),
+    ],
+)
+def test_dates_and_times_are_ignored_unless_they_are_given_a_role(save, name, cell):
+    rows = "".join(f"{i % 2},{i},{cell.format(1 + i % 3)}\n" for i in range(6))
+    path = save("a.csv", f"label,x,{name}\n{rows}")
+    assert f"ignored, dates or times (1): {name}" in str(cleave.Schema.infer(path))
+    assert cleave.Schema.infer(path, categorical=name).categorical == (name,)
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "role"),
+    [
+        ("os_version", "10.{}.13", "categorical"),
+        ("user_id", "171456480{}", "categorical"),
+        ("campaign", "500{}", "categorical"),
+        ("hour", "1{}", "numeric"),
+        ("dwell_time", "4541{}", "numeric"),
+    ],
+)
+def test_what_is_no_moment_is_used(save, name, cell, role):
+    rows = "".join(f"{i % 2},{cell.format(i % 3)}\n" for i in range(6))
+    assert getattr(cleave.Schema.infer(save("a.csv", f"label,{name}\n{rows}")), role) == (name,)
+
+
+def test_a_schema_keeps_the_size_of_a_numeric_label_and_feeds_it_as_it_is(log):
+    schema = cleave.Schema.from_json(cleave.Schema.infer(log, label="spent").to_json())
+    expected = (LOG.spent.mean(), LOG.spent.std(ddof=0))
+    assert (schema.label_mean, schema.label_deviation) == pytest.approx(expected)
+    np.testing.assert_allclose(joined(schema.dataset(log))["label"], LOG[["spent"]], rtol=1e-6)
+    unscaled = cleave.Schema.infer(log, label="spent", scaling="none")
+    assert (unscaled.label_mean, unscaled.label_deviation) == (0, 1)
+
+
+def test_a_label_can_be_optional(log, save):
+    pairs = save("pairs.csv", "user,item\n1,2\n1,3\n")
+    assert list(inferred(pairs, needs_label=False)) == ["ids"]
+    assert cleave.Schema.infer(log, needs_label=False).label == "clicked"
 
 
 def test_columns_have_their_own_ids_unless_they_share_them(save):

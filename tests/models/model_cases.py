@@ -26,6 +26,11 @@ CASES = {
     "dcn": ("dcn", PLAIN, SMALL),
     "dlrm": ("dlrm", PLAIN, SMALL | {"bottom": [5]}),
     "mf": ("mf", Features(categorical=2, task="regression"), {"dim": 4}),
+    "mlp of a standardised label": (
+        "mlp",
+        Features(categorical=1, numeric=2, task="regression", label_mean=0.4, label_deviation=0.5),
+        SMALL,
+    ),
     "din": (
         "din",
         Features(categorical=2, numeric=2, lists=["past", "tags"], targets={"past": 1}),

@@ -32,10 +32,30 @@ def test_linear_regression_comes_near_least_squares_on_housing(shared_data):
     assert rmse == pytest.approx(np.sqrt(squared_errors[0] / len(label)), rel=0.02)
 
 
+@pytest.mark.parametrize("name", ["linear", "mlp", "deepfm"])
+@pytest.mark.parametrize("unit", [1e-4, 1e5])
+def test_the_default_rates_suit_a_label_of_any_size(name, unit):
+    random = np.random.default_rng(0)
+    area, city = random.uniform(0, 4, 8000), random.integers(3, size=8000)
+    price = unit * (50 + area + city + random.normal(0, 0.2, 8000))
+    homes = {"area": area, "city": city, "price": price}
+    schema = cleave.Schema.infer(homes, label="price")
+    data = schema.dataset(homes, batch_size=64)
+
+    with cleave.Trainer(models.build(name, models.Features.of(schema))) as trainer:
+        trainer.train(data, epochs=2)
+        rmse = trainer.evaluate(data)["rmse"]
+        feed = next(iter(schema.dataset(homes, batch_size=8000)))
+        errors = trainer.predict(feed, ["prediction"])["prediction"][:, 0] - price
+
+    assert rmse == pytest.approx(0.2 * unit, rel=0.1)
+    assert rmse == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
+
+
 @pytest.mark.parametrize("name", ["fm", "mf"])
 def test_a_factorisation_beats_the_mean_rating_in_one_pass(name, shared_data):
     path = shared_data("ml-latest-small/ratings.csv")
-    schema = cleave.Schema.infer(path, label="rating", ignore=["timestamp"])
+    schema = cleave.Schema.infer(path, label="rating")
     train, test = (
         schema.dataset(path, shuffle=True, test_fraction=0.2, split=split)
         for split in ("train", "test")

@@ -143,7 +143,8 @@ def loss(model, weights, features, feed, ids, trainers):
     elif features.task == "multiclass":
         losses = F.cross_entropy(output, label, reduction="none")
     elif features.task == "regression":
-        losses = F.mse_loss(output[:, 0], label.float(), reduction="none")
+        target = (label - features.label_mean) / features.label_deviation
+        losses = F.mse_loss(output[:, 0], target, reduction="none")
     else:
         losses = F.binary_cross_entropy_with_logits(output[:, 0], label.float(), reduction="none")
     return losses @ weight / weight.sum()

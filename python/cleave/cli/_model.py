@@ -78,19 +78,9 @@ def build(settings: dict[str, Any], schema: cleave.Schema, seed: int) -> cleave.
         if settings[name] is not None and name not in options:
             raise WrongCall(f"--model {settings['model']} has no --{name}")
     optimizer, rate = _OPTIMIZERS[settings["optimizer"]][0], settings["learning-rate"]
-    features = models.Features(
-        categorical=len(schema.categorical),
-        numeric=len(schema.numeric),
-        lists=tuple(schema.lists),
-        weighted_lists=tuple(schema.weighted_lists),
-        targets=schema.targets,
-        weighted=schema.weight is not None,
-        task=schema.task,
-        classes=len(schema.classes),
-    )
     return models.build(
         settings["model"],
-        features,
+        models.Features.of(schema),
         dim=settings["dim"],
         hidden=settings["hidden"],
         optimizer=rate and optimizer(rate),

@@ -94,7 +94,8 @@ def run(args: argparse.Namespace) -> None:
     if origin:
         schema = origin.read_schema()
     else:
-        schema = cleave.Schema.infer(args.data, **given(args, _data.READING + _data.ROLES))
+        options = given(args, _data.READING + _data.ROLES)
+        schema = cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
     model = _model.choose(args, schema, origin)
     program = _model.build(model, schema, args.seed)
     folder = RunFolder(args.out) if args.out else None
@@ -114,7 +115,12 @@ def run(args: argparse.Namespace) -> None:
         **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
     }
     with folder.claim(settings, schema, program) if folder else contextlib.nullcontext():
-        print(f"{str(schema).rstrip()}\n{_model.describe(model)}", file=sys.stderr)
+        print(schema, file=sys.stderr)
+        if not origin and schema.numeric and all(map(str.isdigit, schema.numeric)):
+            print(
+                "if any of the numeric columns are ids, name them in --categorical", file=sys.stderr
+            )
+        print(_model.describe(model), file=sys.stderr)
         expected = data.estimated_rows and data.estimated_rows * args.epochs
         watcher = Watcher(expected, args.epochs, History(folder) if folder else None)
         lost: list[int] = []

@@ -61,6 +61,8 @@ class Order(TypedDict, total=False):
 class InferOptions(Reading, Roles, total=False):
     """The options of `Schema.infer`."""
 
+    needs_label: bool
+
 
 class BatchOptions(Reading, Order, total=False):
     """The options of `Schema.dataset`."""

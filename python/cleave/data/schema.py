@@ -25,6 +25,7 @@ class Schema:
         targets: for a list that shares its ids with a categorical column, that column's place.
         task: "binary", "multiclass" or "regression".
         classes: the label's values; a label is fed as its place here.
+        label_mean, label_deviation: of a regression's label, which is fed unscaled.
     """
 
     def __init__(self, compiled: _core.Schema) -> None:
@@ -35,6 +36,9 @@ class Schema:
             return {each["name"]: each for each in saved["columns"] if each["role"] == role}
 
         self.label: str | None = next(iter(having("label")), None)
+        label = having("label").get(self.label or "", {})
+        self.label_mean: float = label.get("center", 0.0)
+        self.label_deviation: float = label.get("spread", 1.0)
         self.weight: str | None = next(iter(having("weight")), None)
         self.categorical = tuple(having("categorical"))
         self.numeric = tuple(

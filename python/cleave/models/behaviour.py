@@ -24,7 +24,10 @@ def din(
     `features.targets` says which column each history belongs to.
     """
     if not features.targets:
-        raise Error("din needs a list that shares its ids with a categorical column, its target")
+        raise Error(
+            "din needs a list that shares its ids with a categorical column, its target; "
+            "name the two as in --shared item,history"
+        )
     with Program(seed=seed) as program:
         inputs = Inputs(features)
         table = cleave.table("emb", dim)
@@ -64,7 +67,10 @@ def two_tower(
     """
     require_one_output("two_tower", features)
     if not features.categorical or features.fields + features.numeric < 2:
-        raise Error("two_tower needs a categorical column for the item, and one for the query")
+        raise Error(
+            "two_tower needs a categorical column for the item, and one for the query; "
+            "name them in --categorical"
+        )
     if not temperature > 0:
         raise Error(f"the temperature must be above 0, got {temperature}")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import cleave
 from cleave import nn
 from cleave._core import Error, Variable
+from cleave.data import Schema
 
 TASKS = ("binary", "regression", "multiclass")
 
@@ -23,6 +24,8 @@ class Features:
         weighted: whether each sample has a "weight".
         task: what "label" is: "binary" (0 or 1), "regression" or "multiclass" (int64).
         classes: the number of classes of a multiclass task.
+        label_mean, label_deviation: a regression learns its label standardised with these, so
+            that one rate suits labels of any size. Its "prediction" is in the label's own units.
     """
 
     categorical: int = 0
@@ -33,12 +36,32 @@ class Features:
     weighted: bool = False
     task: str = "binary"
     classes: int = 0
+    label_mean: float = 0
+    label_deviation: float = 1
+
+    @staticmethod
+    def of(schema: Schema) -> "Features":
+        """The features that this schema's datasets feed."""
+        return Features(
+            categorical=len(schema.categorical),
+            numeric=len(schema.numeric),
+            lists=schema.lists,
+            weighted_lists=schema.weighted_lists,
+            targets=schema.targets,
+            weighted=schema.weight is not None,
+            task=schema.task,
+            classes=len(schema.classes),
+            label_mean=schema.label_mean,
+            label_deviation=schema.label_deviation,
+        )
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
             raise Error(f"the task must be one of {', '.join(TASKS)}, got {self.task!r}")
         if self.task == "multiclass" and self.classes < 2:
             raise Error(f"a multiclass task needs at least 2 classes, got {self.classes}")
+        if not self.label_deviation > 0:
+            raise Error(f"label_deviation must be above 0, got {self.label_deviation}")
         if min(self.categorical, self.numeric) < 0:
             raise Error("a number of columns cannot be negative")
         if not (self.fields or self.numeric):
@@ -84,7 +107,7 @@ class Inputs:
     def ids(self) -> Variable:
         """The categorical columns, [batch, categorical]."""
         if self._ids is None:
-            raise Error("this model needs a categorical column")
+            raise Error("this model needs a categorical column; name one in --categorical")
         return self._ids
 
     def column(self, index: int) -> Variable:
@@ -100,7 +123,9 @@ class Inputs:
     def embed(self, table: Variable) -> Variable:
         """A row for each categorical column and each list, [batch, fields, dim]."""
         if not self.features.fields:
-            raise Error("this model needs a categorical or a list column")
+            raise Error(
+                "this model needs a categorical or a list column; name one in --categorical"
+            )
         parts = [nn.lookup(table, self.ids)] if self.features.categorical else []
         parts += [nn.expand_dims(self.pooled(table, name), 1) for name in self.lists]
         return join(parts, axis=1)

@@ -64,9 +64,10 @@ def finish(output: Variable, features: Features, optimizer: optim.Optimizer) -> 
         nn.accuracy(output, label, weight=weight)
         nn.calibration(output, label, weight=weight)
     elif features.task == "regression":
-        nn.identity(output, name="prediction")
-        losses = nn.squared_error(output, label)
-        nn.rmse(output, label, weight=weight)
+        mean, deviation = features.label_mean, features.label_deviation
+        prediction = nn.identity(output * deviation + mean, name="prediction")
+        losses = nn.squared_error(output, (label - mean) / deviation)
+        nn.rmse(prediction, label, weight=weight)
     else:
         nn.softmax(output, name="prediction")
         losses = nn.softmax_cross_entropy(output, label)

@@ -65,7 +65,8 @@ def matrix_factorization(
     if features.categorical != 2 or features.lists:
         raise Error(
             "matrix factorization needs two categorical columns, a user and an item, and no list; "
-            f"got {features.categorical} and {len(features.lists)} lists. 'fm' takes any number"
+            f"got {features.categorical} and {len(features.lists)} lists. Name the two in "
+            "--categorical and the others in --ignore, or take 'fm', which takes any number"
         )
     with Program(seed=seed) as program:
         inputs = Inputs(features)
