@@ -17,6 +17,9 @@ constexpr int64_t kRowsThatShowAKey = 100;
 constexpr double kMostInferredClasses = 100;
 // No scaled value of the sample is further than this from its mean.
 constexpr double kFurthest = 8;
+// A long tail reaches this many times a typical value. Rare values of one size make none, and
+// the log would only press them together.
+constexpr double kLongTail = 32;
 
 const Names kLabelNames{"label", "click", "clicked", "clk", "rating"};
 const Names kThingNames{"user",     "customer",   "visitor",  "session",   "item",      "movie",
@@ -126,6 +129,7 @@ void choose_scaling(Column& column, const Profile& profile, std::string scaling,
     // Counts with a long tail; and constants, of which other values could be any size.
     const double furthest = reach(profile.plain);
     column.log = furthest == 0 || (profile.fractions == 0 && furthest > 1000 &&
+                                   furthest > kLongTail * std::expm1(profile.magnitudes.mean) &&
                                    furthest > kFurthest * profile.plain.deviation());
   }
   const Moments& moments = column.log ? profile.logged : profile.plain;

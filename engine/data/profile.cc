@@ -71,7 +71,9 @@ bool add_number(Profile& profile, std::string_view text, char decimal) {
   if (!number) return false;
   if (std::abs(*number) > std::numeric_limits<float>::max()) return true;
   profile.plain.add(*number);
-  profile.logged.add(signed_log(*number));
+  const double logged = signed_log(*number);
+  profile.logged.add(logged);
+  if (*number != 0) profile.magnitudes.add(std::abs(logged));
   profile.fractions += static_cast<int>(*number != std::trunc(*number));
   const bool padded = text.size() > 1 && text[0] == '0' && consists_of(text, kDigits);
   profile.codes += static_cast<int>(padded || std::abs(*number) > 1e15);

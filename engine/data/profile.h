@@ -49,6 +49,7 @@ struct Profile {
   std::unordered_set<uint64_t> spelled;         // the cells that `spelling` has seen
   Moments plain;
   Moments logged;
+  Moments magnitudes;  // ln(1 + |x|) of the numbers that are not 0
 };
 
 struct Sample {

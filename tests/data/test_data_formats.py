@@ -149,6 +149,13 @@ def test_folders_and_globs_are_read_in_the_order_of_their_names(save, tmp_path):
         read(tmp_path / "logs/*.tsv")
 
 
+def test_a_name_that_is_not_utf_8_is_explained(save):
+    path = save("logs/caf\udce9.csv", CSV)
+    for paths in (path, path.parent):
+        with pytest.raises(cleave.Error, match=r"caf\\xe9\.csv is not UTF-8; rename it"):
+            inferred(paths)
+
+
 def test_click_logs_hold_a_signal_that_carries_over_to_another_seed(tmp_path):
     cleave.write_click_logs(tmp_path / "train.tsv.gz", 20_000, seed=1)
     best = cleave.write_click_logs(tmp_path / "test.tsv", 5000, seed=2)

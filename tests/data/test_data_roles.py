@@ -93,6 +93,19 @@ def test_a_schema_keeps_the_size_of_a_numeric_label_and_feeds_it_as_it_is(log):
     assert (unscaled.label_mean, unscaled.label_deviation) == (0, 1)
 
 
+def test_only_counts_of_many_sizes_are_logged():
+    random = np.random.default_rng(0)
+    columns = {
+        "label": random.integers(2, size=2000),
+        "views": random.lognormal(4, 2, 2000).round(),
+        "bonus": np.r_[random.integers(2000, 9000, 20), np.zeros(1980)],
+    }
+    assert str(cleave.Schema.infer(columns)).splitlines()[1:] == [
+        "numeric, log, standardised (1): views",
+        "numeric, standardised (1): bonus",
+    ]
+
+
 def test_a_label_can_be_optional(log, save):
     pairs = save("pairs.csv", "user,item\n1,2\n1,3\n")
     assert list(inferred(pairs, needs_label=False)) == ["ids"]

@@ -42,4 +42,9 @@ def sources_of(data: Data) -> list[_core.Source]:
             raise ArgumentError(
                 f"expected paths, a frame, an Arrow table or arrays, got {type(path).__name__}"
             )
-    return [_file_source(path) for path in _core.find_files([os.fspath(each) for each in paths])]
+    try:
+        files = _core.find_files([os.fsencode(path).decode() for path in paths])
+    except UnicodeDecodeError as error:
+        name = error.object.decode(errors="backslashreplace")
+        raise _core.Error(f"the name of {name} is not UTF-8; rename it") from None
+    return [_file_source(path) for path in files]
