@@ -107,7 +107,7 @@ void Span::end() const {
   // alike, so spans still nest.
   const auto wall = [](Clock::time_point time) {
     return static_cast<int64_t>(
-        (time.time_since_epoch() + TraceFile::instance().steady_to_wall()).count());
+        Microseconds(time.time_since_epoch() + TraceFile::instance().steady_to_wall()).count());
   };
   TraceFile::instance().add(fmt::format(R"("ph":"X","name":{},"ts":{},"dur":{})", quoted(name_),
                                         wall(start_), wall(start_ + length) - wall(start_)));

@@ -4,11 +4,12 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <numbers>
+#include <utility>
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
+#include "framework/base/simd.h"
 
 namespace cleave {
 namespace {
@@ -16,19 +17,24 @@ namespace {
 // Checkpoints leave out the rows that were never updated, so none of these results may ever change.
 // They use only the operations that IEEE 754 rounds exactly, and nothing from libm.
 
-constexpr size_t kLanes = 4;
-constexpr size_t kGroup = 2 * kLanes;  // values are drawn this many at a time
-using Bits = std::array<uint32_t, kGroup>;
-using Group = std::array<float, kGroup>;
+constexpr size_t kWords = 4;
+constexpr size_t kGroup = 2 * kWords;  // this many values come from one seed
+constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
 
-Bits draw_bits(uint64_t stream, uint64_t group) {
-  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
-  std::array<uint64_t, kLanes> words{};
-  for (size_t i = 0; i < kLanes; ++i) {
-    words[i] = mix_bits(stream + (((group * kLanes) + i) * kGoldenRatio));
+// Groups are drawn side by side, each in its own lane of a vector.
+constexpr size_t kLanes = 16;
+template <typename T>
+using Groups = std::array<std::array<T, kLanes>, kGroup>;
+
+void draw_bits(const std::array<uint64_t, kLanes>& seeds, Groups<uint32_t>& bits) {
+  for (size_t i = 0; i < kWords; ++i) {
+#pragma GCC unroll 1  // keeps the loop for the vectorizer
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      const uint64_t word = mix_bits(seeds[lane] + (i * kGoldenRatio));
+      bits[2 * i][lane] = static_cast<uint32_t>(word);
+      bits[(2 * i) + 1][lane] = static_cast<uint32_t>(word >> 32U);
+    }
   }
-  static_assert(std::endian::native == std::endian::little);
-  return std::bit_cast<Bits>(words);
 }
 
 // Evenly spaced between -1 and 1, from the top 24 bits.
@@ -48,29 +54,29 @@ float logarithm(float x) {
 }
 
 // Box-Muller. The angle is drawn as its half, for which Taylor's series are short.
-Group normals(const Bits& bits) {
-  Group values{};
-#pragma GCC unroll 1  // keeps the loop for the vectorizer
-  for (size_t i = 0; i < kLanes; ++i) {
-    const float uniform = (static_cast<float>(static_cast<int32_t>(bits[i] >> 1U)) + 1) * 0x1p-31F;
-    const float radius = std::sqrt(-2 * logarithm(uniform));
-    const uint32_t turn = bits[kLanes + i];
-    const float x = centered(turn) * (std::numbers::pi_v<float> / 4);
-    const float x2 = x * x;
-    const float sine = x * (1 - (x2 * ((1.0F / 6) - (x2 * ((1.0F / 120) - (x2 * (1.0F / 5040)))))));
-    const float cosine = 1 - (x2 * (0.5F - (x2 * ((1.0F / 24) - (x2 * (1.0F / 720))))));
-    // That covers the right half of the circle. A spare bit mirrors it.
-    const auto mirrored = std::bit_cast<float>(std::bit_cast<uint32_t>(radius) ^ (turn << 31U));
-    values[i] = mirrored * (1 - (2 * sine * sine));
-    values[kLanes + i] = radius * (2 * sine * cosine);
+void make_normal(const Groups<uint32_t>& bits, Groups<float>& values) {
+  for (size_t i = 0; i < kWords; ++i) {
+#pragma GCC unroll 1
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      const float uniform =
+          (static_cast<float>(static_cast<int32_t>(bits[i][lane] >> 1U)) + 1) * 0x1p-31F;
+      const float radius = std::sqrt(-2 * logarithm(uniform));
+      const uint32_t turn = bits[kWords + i][lane];
+      const float x = centered(turn) * (std::numbers::pi_v<float> / 4);
+      const float x2 = x * x;
+      const float sine =
+          x * (1 - (x2 * ((1.0F / 6) - (x2 * ((1.0F / 120) - (x2 * (1.0F / 5040)))))));
+      const float cosine = 1 - (x2 * (0.5F - (x2 * ((1.0F / 24) - (x2 * (1.0F / 720))))));
+      // That covers the right half of the circle. A spare bit mirrors it.
+      const auto mirrored = std::bit_cast<float>(std::bit_cast<uint32_t>(radius) ^ (turn << 31U));
+      values[i][lane] = mirrored * (1 - (2 * sine * sine));
+      values[kWords + i][lane] = radius * (2 * sine * cosine);
+    }
   }
-  return values;
 }
 
-Group uniforms(const Bits& bits) {
-  Group values{};
-  std::ranges::transform(bits, values.begin(), centered);
-  return values;
+void make_uniform(const Groups<uint32_t>& bits, Groups<float>& values) {
+  for (size_t i = 0; i < kGroup; ++i) std::ranges::transform(bits[i], values[i].begin(), centered);
 }
 
 template <typename T>
@@ -106,33 +112,73 @@ InitialValues::InitialValues(const Var& var, uint64_t seed)
   }
 }
 
+// Collects groups until it has one for each lane.
+class InitialValues::Drawer {
+ public:
+  explicit Drawer(const InitialValues& values) : values_(&values) {}
+
+  // `out` gets the stream's values from number `first` on, at the latest in draw().
+  void add(uint64_t stream, uint64_t first, std::span<float> out) {
+    if (values_->kind_ == Kind::kConstant) {
+      std::ranges::fill(out, values_->offset_);
+      return;
+    }
+    size_t skipped = first % kGroup;
+    for (uint64_t group = first / kGroup; !out.empty(); ++group) {
+      const size_t count = std::min(kGroup - skipped, out.size());
+      seeds_[lanes_] = stream + (group * kWords * kGoldenRatio);
+      places_[lanes_] = {out.first(count), std::exchange(skipped, 0)};
+      out = out.subspan(count);
+      if (++lanes_ == kLanes) draw();
+    }
+  }
+
+  void draw() {
+    if (lanes_ == 0) return;
+    Groups<float> drawn;
+    vectorized([&drawn, seeds = seeds_, from = *values_] {
+      Groups<uint32_t> bits;
+      draw_bits(seeds, bits);
+      from.kind_ == Kind::kNormal ? make_normal(bits, drawn) : make_uniform(bits, drawn);
+      for (auto& lanes : drawn) {
+        for (float& value : lanes) value = from.offset_ + (from.scale_ * value);
+      }
+    });
+    for (size_t lane = 0; lane < lanes_; ++lane) {
+      const auto [out, skipped] = places_[lane];
+      for (size_t i = 0; i < out.size(); ++i) out[i] = drawn[skipped + i][lane];
+    }
+    lanes_ = 0;
+  }
+
+ private:
+  struct Place {
+    std::span<float> out;
+    size_t skipped = 0;
+  };
+
+  const InitialValues* values_;
+  std::array<uint64_t, kLanes> seeds_{};
+  std::array<Place, kLanes> places_;
+  size_t lanes_ = 0;
+};
+
+void InitialValues::fill_rows(std::span<const Row> rows, size_t offset, size_t width) const {
+  Drawer drawer(*this);
+  for (const auto& [id, start] : rows) {
+    drawer.add(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, {start + offset, width});
+  }
+  drawer.draw();
+}
+
 void InitialValues::fill_row(int64_t id, std::span<float> row) const {
-  fill(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, row);
+  fill_rows(std::array{Row{id, row.data()}}, 0, row.size());
 }
 
 void InitialValues::fill_elements(int64_t first, std::span<float> elements) const {
-  fill(key_, first, elements);
-}
-
-void InitialValues::fill(uint64_t stream, uint64_t first, std::span<float> out) const {
-  if (kind_ == Kind::kConstant) {
-    std::ranges::fill(out, offset_);
-    return;
-  }
-  size_t skipped = first % kGroup;
-  for (uint64_t group = first / kGroup; !out.empty(); ++group) {
-    const Bits bits = draw_bits(stream, group);
-    Group values = kind_ == Kind::kNormal ? normals(bits) : uniforms(bits);
-    for (float& value : values) value = offset_ + (scale_ * value);
-    const size_t count = std::min(kGroup - skipped, out.size());
-    if (count == kGroup) {
-      std::memcpy(out.data(), values.data(), sizeof(values));
-    } else {
-      std::ranges::copy(std::span(values).subspan(skipped, count), out.begin());
-    }
-    out = out.subspan(count);
-    skipped = 0;
-  }
+  Drawer drawer(*this);
+  drawer.add(key_, first, elements);
+  drawer.draw();
 }
 
 Tensor initial_value(const Var& var, uint64_t seed) {

@@ -16,6 +16,13 @@ class InitialValues {
   // For a variable that is constant, normal or uniform.
   InitialValues(const Var& var, uint64_t seed);
 
+  struct Row {
+    int64_t id;
+    float* start;
+  };
+
+  // Fills `width` floats of each row, from `offset` on. Many rows at once are much quicker.
+  void fill_rows(std::span<const Row> rows, size_t offset, size_t width) const;
   void fill_row(int64_t id, std::span<float> row) const;
   // Consecutive elements of a dense variable.
   void fill_elements(int64_t first, std::span<float> elements) const;
@@ -23,7 +30,7 @@ class InitialValues {
  private:
   enum class Kind : uint8_t { kConstant, kNormal, kUniform };
 
-  void fill(uint64_t stream, uint64_t first, std::span<float> out) const;
+  class Drawer;
 
   Kind kind_ = Kind::kConstant;
   uint64_t key_;

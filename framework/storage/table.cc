@@ -97,7 +97,8 @@ class Table::Rows {
   }
 
   // For an id that find_all gave no row. It may have an expired one, or be a repeat.
-  Row create(int64_t id, size_t first_column = 0) {
+  // The row has no values until initialize().
+  Row create(int64_t id) {
     Row row = index.find(id);
     if (row == RowIndex::kNone) {
       row = allocate();
@@ -106,11 +107,16 @@ class Table::Rows {
     } else if (is_live(row)) {
       return row;
     }
-    for (const Column& column : std::span(columns).subspan(first_column)) {
-      column.initializer.fill_row(id, {values[row] + column.offset, column.width});
-    }
+    created.push_back({id, values[row]});
     admission.forget(id);
     return row;
+  }
+
+  void initialize(size_t first_column = 0) {
+    for (const Column& column : std::span(columns).subspan(first_column)) {
+      column.initializer.fill_rows(created, column.offset, column.width);
+    }
+    created.clear();
   }
 
   float* touch(Row row, int64_t when) const {
@@ -153,6 +159,8 @@ class Table::Rows {
     constexpr size_t kAhead = 16;
     std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
     find(piece, found);
+    std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
+    size_t absentees = 0;
     for (size_t next = 0; next < piece.size() + kAhead; ++next) {
       if (next < piece.size() && found[next] != RowIndex::kNone) {
         const float* start = values[found[next]] + column.offset;
@@ -167,9 +175,10 @@ class Table::Rows {
       } else if (missing == Missing::kZeros) {
         std::ranges::fill(to, 0.0F);
       } else {
-        column.initializer.fill_row(piece[i], to);
+        absent[absentees++] = {piece[i], to.data()};
       }
     }
+    column.initializer.fill_rows(std::span(absent).first(absentees), 0, column.width);
   }
 
   std::vector<Column> columns;
@@ -189,6 +198,7 @@ class Table::Rows {
   Admission admission;
   std::vector<std::pair<int64_t, size_t>> waiting;  // this step's ids with no row, and their places
   std::vector<float> discarded;
+  std::vector<InitialValues::Row> created;
 
  private:
   Row allocate() {
@@ -247,6 +257,7 @@ void Table::find_or_create(std::span<const int64_t> ids, std::span<float*> rows)
   rows_->find_all(ids, [&](size_t i, Row row) {
     rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step);
   });
+  rows_->initialize();
 }
 
 void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows) {
@@ -261,6 +272,7 @@ void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows
     }
   });
   if (!table.waiting.empty()) table.admit(rows);
+  table.initialize();
   ++table.step;
 }
 
@@ -280,9 +292,9 @@ void Table::restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
                     std::span<float*> rows) {
   rows_->find_all(ids, [&](size_t i, Row row) {
     const int64_t age = ages.empty() ? 0 : std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
-    rows[i] =
-        rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i], 1) : row, rows_->step - age);
+    rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step - age);
   });
+  rows_->initialize(1);
 }
 
 const Admission& Table::admission() const { return rows_->admission; }

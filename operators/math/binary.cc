@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "framework/base/hash.h"
+#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

@@ -4,12 +4,12 @@
 #include <array>
 #include <vector>
 
+#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/storage/id_index.h"
 #include "framework/storage/table.h"
 #include "operators/math/families.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

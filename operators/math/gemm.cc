@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/base/simd.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

@@ -3,10 +3,10 @@
 #include <array>
 #include <cstring>
 
+#include "framework/base/simd.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <limits>
 
+#include "framework/base/simd.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/base/simd.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

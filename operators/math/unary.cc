@@ -7,10 +7,10 @@
 #include <numbers>
 
 #include "framework/base/hash.h"
+#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
-#include "operators/simd.h"
 
 namespace cleave::math {
 namespace {

@@ -3,12 +3,12 @@
 #include <vector>
 
 #include "framework/base/error.h"
+#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
 #include "framework/storage/id_index.h"
 #include "framework/storage/sharding.h"
 #include "operators/rows.h"
-#include "operators/simd.h"
 #include "operators/structural/structural.h"
 
 namespace cleave {

@@ -4,10 +4,10 @@
 #include <limits>
 
 #include "framework/base/error.h"
+#include "framework/base/simd.h"
 #include "framework/ir/grad_builder.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
-#include "operators/simd.h"
 #include "operators/structural/structural.h"
 
 namespace cleave {

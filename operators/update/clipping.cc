@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "framework/base/error.h"
+#include "framework/base/simd.h"
 #include "framework/runtime/kernel_context.h"
-#include "operators/simd.h"
 #include "operators/structural/structural.h"
 #include "operators/update/row_norm.h"
 #include "operators/update/update.h"

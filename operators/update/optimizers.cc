@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "framework/base/error.h"
-#include "operators/simd.h"
+#include "framework/base/simd.h"
 #include "operators/update/row_norm.h"
 #include "operators/update/update.h"
 #include "operators/update/updated_rows.h"

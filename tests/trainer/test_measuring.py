@@ -38,6 +38,7 @@ def train_three_steps():
 
 
 def test_one_trace_holds_every_process_in_the_order_of_a_step(tmp_path):
+    started = time.time()
     with ProcessJob(tmp_path, CLEAVE_TRACE=tmp_path / "trace.json") as job:
         trainers = [job.trainer(rank, train_three_steps) for rank in range(2)]
         for process in job.all_pservers() + trainers:
@@ -58,6 +59,7 @@ def test_one_trace_holds_every_process_in_the_order_of_a_step(tmp_path):
         times = [span["ts"] for pair in zip(computed, updated, strict=True) for span in pair]
         assert len(times) == 6
         assert times == sorted(times)
+        assert started < times[0] / 1e6 < time.time()
 
 
 def test_a_trace_that_cannot_be_written_is_reported_and_the_job_goes_on(tmp_path):

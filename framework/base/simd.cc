@@ -1,4 +1,4 @@
-#include "operators/simd.h"
+#include "framework/base/simd.h"
 
 #include <algorithm>
 #include <cstdlib>
