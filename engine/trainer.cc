@@ -33,6 +33,15 @@ const TrainerOptions& checked(const TrainerOptions& options) {
   return options;
 }
 
+PlanOptions plan_options(const TrainerOptions& options, const Session& session) {
+  return {.trainers = session.trainers() * options.replicas,
+          .pservers = session.pservers(),
+          .mode = options.mode,
+          .placement = options.placement,
+          .min_block_size = options.min_block_size,
+          .max_lead = options.max_lead};
+}
+
 fs::path whole_path(const fs::path& folder) {
   if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
   return fs::absolute(folder);
@@ -105,10 +114,22 @@ Trainer::Trainer(Program program, const TrainerOptions& options, std::shared_ptr
     : shared_(std::make_unique<Shared>(std::move(job), checked(options))),
       replicas_(options.replicas),
       rank_(shared_->job->session().rank()),
-      plan_(transpile(
-          std::move(program),
-          {shared_->job->session().trainers() * replicas_, shared_->job->session().pservers(),
-           options.mode, options.placement, options.min_block_size, options.max_lead})) {
+      plan_(transpile(std::move(program), plan_options(options, shared_->job->session()))) {
+  join(options);
+}
+
+Trainer::Trainer(Plan plan, const TrainerOptions& options, std::shared_ptr<Job> job)
+    : shared_(std::make_unique<Shared>(std::move(job), checked(options))),
+      replicas_(options.replicas),
+      rank_(shared_->job->session().rank()),
+      plan_(std::move(plan)) {
+  if (to_attrs(plan_.options()) != to_attrs(plan_options(options, shared_->job->session()))) {
+    fail("the plan was made for other options, or for a job of another size");
+  }
+  join(options);
+}
+
+void Trainer::join(const TrainerOptions& options) {
   TrainerOptions own = options;
   if (own.checkpoint_dir) own.checkpoint_dir = whole_path(*own.checkpoint_dir);
   shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job);

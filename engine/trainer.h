@@ -95,6 +95,8 @@ class Trainer {
   // With no job, the environment says where to train.
   explicit Trainer(Program program, const TrainerOptions& options = {},
                    std::shared_ptr<Job> job = nullptr);
+  // Saves transpiling again. Throws unless the plan is the one for these options and this job.
+  Trainer(Plan plan, const TrainerOptions& options, std::shared_ptr<Job> job);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
@@ -141,6 +143,8 @@ class Trainer {
  private:
   class Turn;
   struct Shared;
+
+  void join(const TrainerOptions& options);
 
   std::unique_ptr<Shared> shared_;
   int replicas_;

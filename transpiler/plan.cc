@@ -38,6 +38,11 @@ constexpr std::array<NamedPass, 6> kPserverPasses{{
 
 }  // namespace
 
+struct Plan::Programs {
+  std::vector<Program> trainers;
+  std::vector<Program> pservers;
+};
+
 Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registry,
            const PassObserver& observer)
     : analysis_(std::make_shared<Analysis>(std::move(source), options, registry)) {
@@ -46,7 +51,7 @@ Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registr
     std::ignore = pserver_program(0, observer);
   }
   if (options.is_small()) {
-    verify();
+    programs_ = std::make_shared<Programs>(make_verified_programs());
     return;
   }
   // A small plan of the same program shows what only a pass can find wrong.
@@ -56,13 +61,16 @@ Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registr
   std::ignore = Plan(this->source(), small, registry);
 }
 
-void Plan::verify() const {
+Plan::Programs Plan::make_verified_programs() const {
   std::vector<Program> trainers(options().trainers);
   std::vector<Program> pservers(options().pservers);
   for (int i = 0; i < options().trainers; ++i) trainers[i] = trainer_program(i);
   for (int i = 0; i < options().pservers; ++i) pservers[i] = pserver_program(i);
   verify_plan(source(), trainers, pservers);
+  return {std::move(trainers), std::move(pservers)};
 }
+
+void Plan::verify() const { std::ignore = make_verified_programs(); }
 
 Target Plan::target(const char* role, int number, int count) const {
   if (number < 0 || number >= count) {
@@ -72,13 +80,15 @@ Target Plan::target(const char* role, int number, int count) const {
 }
 
 Program Plan::trainer_program(int trainer, const PassObserver& observer) const {
-  return run_passes(source(), kTrainerPasses, "trainer",
-                    target("trainer", trainer, options().trainers), observer);
+  const Target role = target("trainer", trainer, options().trainers);
+  if (programs_ && !observer) return programs_->trainers[trainer];
+  return run_passes(source(), kTrainerPasses, "trainer", role, observer);
 }
 
 Program Plan::pserver_program(int pserver, const PassObserver& observer) const {
-  return run_passes(source(), kPserverPasses, "pserver",
-                    target("pserver", pserver, options().pservers), observer);
+  const Target role = target("pserver", pserver, options().pservers);
+  if (programs_ && !observer) return programs_->pservers[pserver];
+  return run_passes(source(), kPserverPasses, "pserver", role, observer);
 }
 
 Program Plan::inference_program(const Names& fetch) const {

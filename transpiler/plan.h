@@ -10,7 +10,8 @@
 namespace cleave {
 
 // A program for each role of a job. It holds no addresses, and is the same in every process.
-// Each program is made when it is asked for. Copies are cheap, and threads can share one.
+// A large plan makes each program when it is asked for. Copies are cheap, and threads can share
+// one.
 class Plan {
  public:
   // Throws, with the op and the reason, if the program cannot be distributed exactly.
@@ -37,10 +38,14 @@ class Plan {
   void verify() const;
 
  private:
+  struct Programs;
+
+  [[nodiscard]] Programs make_verified_programs() const;
   [[nodiscard]] Target target(const char* role, int number, int count) const;
   [[nodiscard]] bool trains_table(const std::string& table) const;
 
   std::shared_ptr<const Analysis> analysis_;
+  std::shared_ptr<const Programs> programs_;  // of a small plan
 };
 
 // The source as one executor runs it, block after block: like a distributed step, it checks its
