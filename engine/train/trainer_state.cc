@@ -113,10 +113,10 @@ void TrainerState::note_push(int64_t pulled_at) {
 }
 
 std::string TrainerState::jointly(
-    const std::string& call, std::vector<Value> values,
+    const std::string& call, const std::vector<Value>& values,
     const std::function<std::string(const PlanClient::Gathered&)>& lead) {
   ++changes;
-  return client.jointly(call, urgency(), std::move(values), lead);
+  return client.jointly(call, urgency(), values, lead);
 }
 
 bool TrainerState::is_save_due() const {

@@ -36,7 +36,7 @@ struct TrainerState {
   void note_push(int64_t pulled_at);
 
   // PlanClient::jointly, for a call that the user makes.
-  std::string jointly(const std::string& call, std::vector<Value> values,
+  std::string jointly(const std::string& call, const std::vector<Value>& values,
                       const std::function<std::string(const PlanClient::Gathered&)>& lead);
   [[nodiscard]] bool is_save_due() const;
   void save_periodically();

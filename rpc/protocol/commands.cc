@@ -5,6 +5,7 @@
 #include "framework/ir/binary.h"
 #include "framework/storage/checkpoint_reader.h"
 #include "framework/storage/file.h"
+#include "framework/storage/sharding.h"
 #include "framework/storage/table.h"
 
 namespace cleave {
@@ -135,12 +136,27 @@ class Runner {
     }
   }
 
+  // State that has no layout is offered to every pserver, so it is no error to hold none of it.
   void write_slice() {
+    bool holds_some = false;
+    std::vector<std::pair<const Var*, Tensor>> writes;
     for (const Var& var : shard_->program().vars()) {
-      if (is_named_slice(var) && var.first_row() == command_->first_row()) {
-        shard_->scope().at(var.name) = tensor(0, var.type);
-      }
+      if (!is_named_slice(var)) continue;
+      holds_some = true;
+      if (var.first_row() == command_->first_row()) writes.emplace_back(&var, tensor(0, var.type));
     }
+    if (holds_some && writes.empty()) {
+      fail("no slice of '{}' starts at row {} here", command_->name(), command_->first_row());
+    }
+    for (const auto& [var, value] : writes) shard_->scope().at(var->name) = value;
+  }
+
+  void check_own_row(int64_t id, int64_t bound) const {
+    if (bound >= 0 && (id < 0 || id >= bound)) {
+      fail("'{}' has {} rows, so it has no id {}", command_->name(), bound, id);
+    }
+    const int owner = owner_of(id, shard_->place().pservers);
+    if (owner != shard_->place().pserver) fail("id {} belongs to pserver {}", id, owner);
   }
 
   void read_rows() {
@@ -155,6 +171,8 @@ class Runner {
   void write_rows() {
     const Value& column = table();
     const auto written = ids(1);
+    const int64_t bound = shard_->program().var(command_->name()).type.shape[0];
+    for (const int64_t id : written) check_own_row(id, bound);
     const int64_t width = column.table->width(column.column);
     const float* from = tensor(0, dense({std::ssize(written), width})).read<float>().data();
     std::vector<float*> rows(written.size());
@@ -222,9 +240,18 @@ class Runner {
 }  // namespace
 
 void Ledger::record(DataPosition position) {
+  const auto is_of_source = [&](const DataPosition& old) { return old.source == position.source; };
+  // A trainer that is lost before its first word must still find where it was to start.
+  if (std::ranges::none_of(positions, [&](const DataPosition& old) {
+        return is_of_source(old) && old.world_size == position.world_size;
+      })) {
+    std::erase_if(positions, is_of_source);
+    for (int rank = 0; rank < position.world_size; ++rank) {
+      positions.push_back({position.source, rank, position.world_size, position.epoch, 0});
+    }
+  }
   std::erase_if(positions, [&](const DataPosition& old) {
-    return old.source == position.source &&
-           (old.rank == position.rank || old.world_size != position.world_size);
+    return is_of_source(old) && old.rank == position.rank;
   });
   positions.push_back(std::move(position));
 }

@@ -48,6 +48,41 @@ std::string Host::name() const {
 }
 
 void Host::handle(LinkEvent event) {
+  if (!event.message) {
+    std::erase_if(held_, [&](const Held& held) { return held.event.link == event.link; });
+  }
+  held_.push_back({std::move(event), network_->now()});
+  release_held();
+}
+
+bool Host::must_wait(const Held& held) const {
+  if (ended_ || !held.event.message) return false;
+  const wire::Request& request = held.event.message->header.request();
+  // Only a few missed heartbeats tell a restart after a power cut from a second claim to a seat.
+  if (request.has_hello() && std::cmp_less(request.hello().rank(), seats_.size())) {
+    const auto rank = static_cast<int>(request.hello().rank());
+    const Seconds patience = (0.4 * std::min(options_.limits.dead, 10.0)) + (4 * kTick);
+    return seats_.state(rank) == SeatState::kTaken && goes_on_without(rank) &&
+           network_->health(seats_.link(rank)).connected && network_->now() < held.since + patience;
+  }
+  if (!request.has_join()) return false;
+  // Its pushes would fall into the middle of a save or a load.
+  const std::optional<int> rank = seats_.rank_on(held.event.link);
+  const auto plan = plans_.find(request.plan());
+  return rank && plan != plans_.end() && plan->second->has_lost(*rank) && plan->second->is_led();
+}
+
+void Host::release_held() {
+  while (true) {
+    const auto due = std::ranges::find_if(held_, [&](const Held& one) { return !must_wait(one); });
+    if (due == held_.end()) return;
+    LinkEvent event = std::move(due->event);
+    held_.erase(due);
+    take(std::move(event));
+  }
+}
+
+void Host::take(LinkEvent event) {
   if (ended_) {
     if (!failure_.empty()) network_->send(event.link, failure_message(failure_));
     network_->close(event.link);
@@ -237,8 +272,8 @@ void Host::join(int rank, const Message& request, Message& reply) {
     reply.values.emplace_back(Tensor::of_bytes(plan.description()));
     return;
   }
+  if (plan.has_lost(rank)) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
   answer.set_returning(plan.join(rank, header.join()));
-  if (answer.returning()) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
   plan.fill(*answer.mutable_progress());
 }
 
@@ -273,7 +308,10 @@ std::string Host::check_memory() {
 }
 
 bool Host::goes_on_without(int rank) const {
-  return std::ranges::any_of(plans_, [&](const auto& at) { return at.second->has_member(rank); }) &&
+  const auto knows = [&](const auto& at) {
+    return at.second->has_member(rank) || at.second->has_lost(rank);
+  };
+  return std::ranges::any_of(plans_, knows) &&
          std::ranges::none_of(plans_, [](const auto& at) { return at.second->is_sync(); });
 }
 
@@ -309,10 +347,7 @@ void Host::lose(int rank, const std::string& reason) {
 void Host::advance() {
   if (ended_) return;
   for (const auto& [number, plan] : plans_) plan->advance();
-  // A plan whose trainers are only lost keeps its values for their return.
-  if (seats_.count(SeatState::kLost) == 0) {
-    std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
-  }
+  std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
   if (seats_.size() > 0 &&
       seats_.count(SeatState::kVacant) + seats_.count(SeatState::kTaken) == 0) {
     end("");
@@ -361,6 +396,7 @@ std::string Host::describe_status() const {
 void Host::tick() {
   const Seconds now = network_->now();
   if (stop_at_ && now >= *stop_at_) end(stop_reason_);
+  release_held();
   const bool starting = seats_.size() == 0 || seats_.count(SeatState::kVacant) > 0;
   if (ended_ || !starting || options_.embedded) return;
   const Seconds idle = now - progress_at_;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "framework/storage/memory_watch.h"
 #include "rpc/protocol/host_options.h"
@@ -31,6 +32,16 @@ class Host {
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
  private:
+  // A returning trainer's request, which cannot be answered yet.
+  struct Held {
+    LinkEvent event;
+    Seconds since;
+  };
+
+  [[nodiscard]] bool must_wait(const Held& held) const;
+  void release_held();
+  void take(LinkEvent event);
+
   [[nodiscard]] ServedPlan& plan_of(int rank, uint64_t number);
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;
@@ -58,6 +69,7 @@ class Host {
   Rendezvous rendezvous_;
   Link coordinator_ = 0;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
+  std::vector<Held> held_;
   Seconds progress_at_;
   Seconds reported_at_;
   std::optional<Seconds> stop_at_;

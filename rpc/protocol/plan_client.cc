@@ -230,21 +230,25 @@ PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
   return gathered;
 }
 
-std::string PlanClient::jointly(const std::string& call, Urgency urgency, std::vector<Value> values,
+std::string PlanClient::jointly(const std::string& call, Urgency urgency,
+                                const std::vector<Value>& values,
                                 const std::function<std::string(const Gathered&)>& lead) {
-  const Gathered gathered = meet(call, urgency, std::move(values), true);
-  const int leader = gathered.empty() ? 0 : gathered.begin()->first;
-  std::vector<Value> outcome;
-  if (leader == session_->rank()) {
+  const auto try_to_lead = [&](const Gathered& gathered) -> std::vector<Value> {
     try {
-      outcome = {Tensor::of_bytes(lead(gathered)), Tensor::of_bytes("")};
+      return {Tensor::of_bytes(lead(gathered)), Tensor::of_bytes("")};
     } catch (const std::exception& error) {
       if (!session_->is_open()) throw;
-      outcome = {Tensor::of_bytes(""), Tensor::of_bytes(error.what())};
+      return {Tensor::of_bytes(""), Tensor::of_bytes(error.what())};
     }
+  };
+  std::vector<Value> outcome;
+  while (outcome.size() != 2) {
+    const Gathered gathered = meet(call, urgency, values, true);
+    if (gathered.empty()) fail("the reply to {} names no trainer", call);
+    const int leader = gathered.begin()->first;
+    outcome = leader == session_->rank() ? try_to_lead(gathered) : std::vector<Value>();
+    outcome = meet(call, Urgency::kConclusion, std::move(outcome))[leader];
   }
-  outcome = meet(call, Urgency::kConclusion, std::move(outcome))[leader];
-  if (outcome.size() != 2) fail("trainer {} was lost while it led {}", leader, call);
   if (outcome[1].data.size() > 0) throw Error(std::string(outcome[1].data.as_bytes_view()));
   return std::string(outcome[0].data.as_bytes_view());
 }

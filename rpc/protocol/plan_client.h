@@ -69,8 +69,8 @@ class PlanClient {
   Gathered meet(const std::string& call, Urgency urgency, std::vector<Value> values = {},
                 bool to_first_only = false);
   // The trainer of the lowest rank runs `lead` while all others stand still. All get its result,
-  // or its error.
-  std::string jointly(const std::string& call, Urgency urgency, std::vector<Value> values,
+  // or its error. If an async job loses that trainer, the next one runs `lead` again.
+  std::string jointly(const std::string& call, Urgency urgency, const std::vector<Value>& values,
                       const std::function<std::string(const Gathered&)>& lead);
 
   // Sends each request to its pserver. Once all have answered, throws the first error, if any.

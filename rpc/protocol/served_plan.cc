@@ -56,7 +56,13 @@ ServedPlan::ServedPlan(Program program, std::string description, int processes,
   }
 }
 
-bool ServedPlan::is_over() const { return std::ranges::none_of(members_, &Member::counts); }
+bool ServedPlan::is_over() const {
+  return std::ranges::all_of(members_, [](const Member& one) { return one.state == State::kLeft; });
+}
+
+bool ServedPlan::is_led() const {
+  return leader_ && std::ranges::any_of(members_, &Member::counts);
+}
 
 int ServedPlan::rank_of(const Member& member) const {
   return static_cast<int>(&member - members_.data());
@@ -72,7 +78,7 @@ bool ServedPlan::join(int rank, const wire::Join& join) {
   member.state = State::kActive;
   roll_call_ |= join.roll_call();
   saves_ |= join.saves();
-  return returning;
+  return returning && has_met_;
 }
 
 void ServedPlan::leave(int rank) {
@@ -92,6 +98,9 @@ void ServedPlan::post(int rank, Message request) {
   Member& member = members_[rank];
   if (member.request) fail("trainer {} already has a call under way", rank);
   const wire::Exchange& exchange = request.header.request().exchange();
+  if (exchange.pushes_size() > replicas_) {
+    fail("there are {} pushes from {} replicas", exchange.pushes_size(), replicas_);
+  }
   if (request.header.request().has_exchange()) shard_.check(exchange, request.values);
   member.request = std::move(request);
   if (member.exchange() != nullptr && member.exchange()->pushes().empty()) {
@@ -103,13 +112,16 @@ void ServedPlan::fill(wire::Progress& progress) const {
   progress.set_step(shard_.step());
   progress.set_samples(ledger_.samples);
   progress.set_saved_step(ledger_.saved_step);
-  progress.set_halt(halt_);
+  if (!sync_) progress.set_halt(halt_);
 }
 
 Message ServedPlan::reply_to(const Member& member) const {
   Message reply;
   reply.header.mutable_reply()->set_id(member.request ? member.request->header.request().id() : 0);
-  fill(*reply.header.mutable_reply()->mutable_progress());
+  wire::Progress& progress = *reply.header.mutable_reply()->mutable_progress();
+  fill(progress);
+  // Sync trainers must all halt after the same step, so they hear of it only together.
+  if (member.applied_at || member.meet() != nullptr) progress.set_halt(halt_);
   return reply;
 }
 
@@ -223,6 +235,10 @@ void ServedPlan::hold_meeting() {
   }
   if (conflict) all.set_error("the trainers' joint calls conflict: " + join_some(calls, "; "));
   if (meet.ends_pass()) stopping_ = false;
+  has_met_ = true;
+  // If the leader is missing, the others will start the call again.
+  if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) leader_.reset();
+  if (meet.to_first_only() && !conflict) leader_ = rank_of(*present[0]);
   for (Member* member : present) {
     Message reply = reply_to(*member);
     reply.header.mutable_reply()->MergeFrom(all);
@@ -236,7 +252,8 @@ void ServedPlan::hold_meeting() {
 void ServedPlan::advance() {
   if (!sync_) advance_async();
   const auto is_awaited = [](const Member& member) { return member.counts() && !member.request; };
-  if (is_over() || std::ranges::any_of(members_, is_awaited)) return;
+  if (std::ranges::none_of(members_, &Member::counts)) return;
+  if (std::ranges::any_of(members_, is_awaited)) return;
   if (std::ranges::none_of(members_, &Member::exchange)) {
     hold_meeting();
   } else if (sync_) {

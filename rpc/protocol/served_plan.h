@@ -28,10 +28,14 @@ class ServedPlan {
   [[nodiscard]] const std::string& description() const { return description_; }
   [[nodiscard]] bool is_sync() const { return sync_; }
   [[nodiscard]] bool has_member(int rank) const { return members_[rank].state == State::kActive; }
+  [[nodiscard]] bool has_lost(int rank) const { return members_[rank].state == State::kLost; }
+  // Every trainer has left; a plan with lost ones keeps its values for their return.
   [[nodiscard]] bool is_over() const;
+  // Whether one trainer acts for all in a joint call, and counts on the others to stand still.
+  [[nodiscard]] bool is_led() const;
   [[nodiscard]] bool saves() const { return saves_; }
 
-  // True if the trainer takes the place of a dead one.
+  // True if the trainer takes the place of a dead one, and the others have met already.
   bool join(int rank, const wire::Join& join);
   void leave(int rank);
   void lose(int rank);
@@ -86,6 +90,8 @@ class ServedPlan {
   std::function<std::string()> over_limit_;
   std::vector<Member> members_;
   Ledger ledger_;
+  std::optional<int> leader_;
+  bool has_met_ = false;
   bool roll_call_ = false;
   bool saves_ = false;
   bool stopping_ = false;
