@@ -1,0 +1,317 @@
+#include "tests/rpc/simulator/attempt.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "engine/all_ops.h"
+#include "rpc/protocol/host.h"
+#include "rpc/protocol/session.h"
+#include "tests/rpc/simulator/fabric.h"
+
+namespace cleave::sim {
+namespace {
+
+// Enough for a restarted process to wait out its own limit after the others have.
+constexpr Seconds kEndOfTime = 5 * kLimits.timeout;
+
+constexpr std::array kFaultNames{
+    "a reset",     "a silent connection", "a short cut", "slowness", "a pause", "a kill",
+    "a power cut", "a long cut",          "a hang",      "an error", "absence"};
+
+std::string describe(const Message& message) {
+  constexpr std::array kRequests{"hello",    "locate", "status",  "probe", "join",
+                                 "exchange", "meet",   "command", "leave"};
+  const wire::Header& header = message.header;
+  if (header.has_failure()) return "failure: " + header.failure();
+  if (header.has_warning()) return "warning";
+  if (header.has_goodbye()) return "goodbye";
+  if (header.has_registration()) return "registration";
+  if (header.has_reply()) {
+    return fmt::format("reply {} at step {} {}", header.reply().id(),
+                       header.reply().progress().step(), header.reply().error());
+  }
+  const wire::Request& request = header.request();
+  return fmt::format("request {}: {} {}{}{}", request.id(),
+                     kRequests.at(request.kind_case() - wire::Request::kHello),
+                     request.exchange().phase(), request.meet().call(),
+                     request.has_command() ? Command_Verb_Name(request.command().verb()) : "");
+}
+
+struct Process {
+  Process(Fabric& fabric, Role role, const std::string& machine)
+      : ending{.role = role}, node(fabric, machine, kLimits.dead) {}
+
+  Ending ending;
+  Node node;
+  bool has_ended = false;
+  Seconds busy_until = 0;
+  Process* mate = nullptr;  // the other half of a colocated process
+  std::optional<Host> host;
+  // Of a trainer.
+  enum Stage : uint8_t { kStarting, kTraining, kTrained } stage = kStarting;
+  bool reader_breaks = false;
+  bool pauses = false;
+};
+
+class Attempt {
+ public:
+  Attempt(const Workload& workload, const Setup& setup, std::string* trace)
+      : workload_(&workload),
+        setup_(&setup),
+        trace_(trace),
+        dice_(setup.seed),
+        fabric_(timeline_, dice_.bits(), setup.usual_delay) {
+    fabric_.on_message = [this](const Node& node, const Message& message) { see(node, message); };
+    fabric_.on_report = [this](const Node& node, const std::string& line) {
+      note(node.machine(), "reports: " + line);
+      history_.reports.push_back(line);
+    };
+  }
+
+  History run() {
+    for (int rank = 0; rank < workload_->trainers(); ++rank) launch({true, rank});
+    for (int pserver = 0; pserver < setup_->pservers && !setup_->colocated; ++pserver) {
+      launch({false, pserver});
+    }
+    timeline_.after(kEndOfTime, [this] {
+      for (Process& process : processes_) {
+        process.ending.hung = !process.has_ended;
+        kill(process);
+      }
+    });
+    timeline_.run();
+    for (const Process& process : processes_) history_.endings.push_back(process.ending);
+    return std::move(history_);
+  }
+
+ private:
+  static std::string machine_of(Role role) {
+    return fmt::format("{}{}", role.is_trainer ? 't' : 'p', role.number);
+  }
+
+  void note(const std::string& who, const std::string& what) {
+    if (trace_ != nullptr) *trace_ += fmt::format("{:8.4f} {} {}\n", timeline_.now(), who, what);
+  }
+
+  void see(const Node& sender, const Message& message) {
+    if (trace_ != nullptr) note(sender.machine(), "sends " + describe(message));
+    history_.digest = hash_bytes(sender.machine(), history_.digest + message.header.kind_case() +
+                                                       std::bit_cast<uint64_t>(timeline_.now()));
+    ++history_.messages;
+    for (const Fault& fault : setup_->faults) {
+      if (fault.after_messages != history_.messages || fault.kind == Fault::kAbsence) continue;
+      timeline_.after(dice_.between(0, setup_->usual_delay), [this, &fault] { strike(fault); });
+    }
+  }
+
+  void launch(Role role) {
+    for (const Fault& fault : setup_->faults) {
+      if (fault.kind != Fault::kAbsence || fault.victim != role) continue;
+      history_.strikes.push_back({fault});
+      note(role.name(), "never starts");
+      return;
+    }
+    timeline_.after(dice_.between(0, setup_->start_spread),
+                    [this, role] { start(role, machine_of(role)); });
+  }
+
+  Process& start(Role role, const std::string& machine) {
+    Process& process = processes_.emplace_back(fabric_, role, machine);
+    note(machine, "starts");
+    role.is_trainer ? start_trainer(process) : start_pserver(process);
+    if (role.is_trainer && setup_->colocated) {
+      process.mate = &start({false, role.number}, machine_of({false, role.number}));
+      process.mate->mate = &process;
+    }
+    return process;
+  }
+
+  void end(Process& process, const std::string& error) {
+    if (std::exchange(process.has_ended, true)) return;
+    note(process.node.machine(), error.empty() ? "ends" : "fails: " + error);
+    process.ending.error = error;
+    process.ending.outlived_a_pserver = std::ranges::any_of(processes_, [&](const Process& other) {
+      return &other != &process && other.host && other.has_ended;
+    });
+    process.node.exit();
+  }
+
+  void kill(Process& process) {
+    process.ending.killed |= !std::exchange(process.has_ended, true);
+    process.node.kill();
+  }
+
+  void start_pserver(Process& process) {
+    HostOptions options{
+        .address = process.node.machine(), .limits = kLimits, .embedded = setup_->colocated};
+    if (setup_->has_rendezvous) {
+      options.index = process.ending.role.number;
+      options.pservers = setup_->pservers;
+      if (options.index > 0) options.rendezvous = machine_of({false, 0});
+    }
+    process.host.emplace(process.node, options, all_ops());
+    process.node.on_event = [this, &process] {
+      timeline_.after(dice_.between(0, setup_->usual_delay), [this, &process] { serve(process); });
+    };
+    serve_each_tick(process);
+  }
+
+  void serve_each_tick(Process& process) {
+    serve(process);
+    if (!process.has_ended) timeline_.after(kTick, [this, &process] { serve_each_tick(process); });
+  }
+
+  // As HostThread does.
+  void serve(Process& process) {
+    if (process.has_ended || timeline_.now() < process.busy_until) return;
+    Host& host = *process.host;
+    if (const Process* mate = process.mate; mate != nullptr && !mate->node.is_up()) {
+      if (!mate->ending.error.empty()) host.stop("was told to stop");
+    }
+    while (!host.ended()) {
+      std::optional<LinkEvent> event = process.node.next(0);
+      if (event) host.handle(std::move(*event));
+      host.tick();
+      if (!event) break;
+    }
+    if (host.ended()) end(process, host.failure());
+  }
+
+  void start_trainer(Process& process) {
+    Timeline::Strand& strand = timeline_.spawn([this, &process] {
+      try {
+        take_part(process);
+        end(process, "");
+      } catch (const std::exception& error) {
+        end(process, error.what());
+      }
+    });
+    process.node.on_event = [this, &strand] { timeline_.wake(strand); };
+  }
+
+  void take_part(Process& process) {
+    SessionOptions options{.rendezvous = machine_of({false, 0}),
+                           .rank = process.ending.role.number,
+                           .trainers = workload_->trainers(),
+                           .limits = kLimits};
+    for (int pserver = 0; pserver < setup_->pservers && !setup_->has_rendezvous; ++pserver) {
+      options.pservers.push_back(machine_of({false, pserver}));
+    }
+    const auto job = std::make_shared<Job>(process.node, options);
+    std::optional<Trainer> opened;
+    try {
+      Trainer& trainer = opened.emplace(workload_->plan(setup_->pservers), setup_->options, job);
+      train(process, trainer);
+      process.stage = Process::kTrained;
+      process.ending.weights = workload_->read(trainer);
+      process.ending.samples = trainer.samples();
+    } catch (const std::exception& error) {
+      job->abort(error.what());
+      throw;
+    }
+    opened->close();
+    job->leave();
+  }
+
+  // What a user's script does.
+  void train(Process& process, Trainer& trainer) {
+    const auto read_slowly = [&] {
+      process.stage = std::max(process.stage, Process::kTraining);
+      if (dice_.chance(0.3)) timeline_.sleep(dice_.between(0, 4 * setup_->usual_delay));
+      while (!process.has_ended && timeline_.now() < process.busy_until) timeline_.sleep(1);
+      if (process.reader_breaks) fail("the reader of {} broke", process.ending.role.name());
+      if (std::exchange(process.pauses, false)) trainer.stop();
+    };
+    Batches batches(*workload_, read_slowly);
+    Batches held_out(*workload_, read_slowly);
+    TrainOptions options{.report_seconds = 0};
+    if (workload_->has_callback) {
+      options.on_event = [&](const Event& event) {
+        if (workload_->is_sync() && event.step % 3 == 0) trainer.evaluate(held_out);
+      };
+    }
+    if (workload_->steps_by_hand) {
+      batches.start({.rank = trainer.rank()});
+      while (std::optional<Feed> feed = batches.next()) trainer.step(std::move(*feed));
+    } else {
+      while ((options.epochs = workload_->epochs - trainer.epoch()) > 0) {
+        trainer.train(batches, options);
+      }
+    }
+    if (workload_->evaluates) trainer.evaluate(held_out);
+  }
+
+  [[nodiscard]] bool is_in_training() const {
+    const auto count = [&](Process::Stage stage) {
+      return std::ranges::count(processes_, stage, &Process::stage);
+    };
+    return count(Process::kTraining) >= workload_->trainers() && count(Process::kTrained) == 0;
+  }
+
+  void strike(const Fault& fault) {
+    const auto victim = std::ranges::find_if(processes_, [&](const Process& process) {
+      return process.ending.role == fault.victim && process.node.is_up();
+    });
+    if (victim == processes_.end()) return;
+    const std::string machine = victim->node.machine();
+    note(machine, fmt::format("<== {} ({:.2f} s)", kFaultNames.at(fault.kind), fault.duration));
+    history_.strikes.push_back({fault, is_in_training()});
+    switch (fault.kind) {
+      case Fault::kReset:
+        fabric_.reset_any();
+        break;
+      case Fault::kSilentConnection:
+        fabric_.silence_any();
+        break;
+      case Fault::kShortCut:
+      case Fault::kLongCut:
+        fabric_.cut(machine, fault.far_end ? machine_of(*fault.far_end) : "", fault.duration);
+        break;
+      case Fault::kSlowness:
+      case Fault::kHang:
+        victim->busy_until = std::max(victim->busy_until, timeline_.now() + fault.duration);
+        break;
+      case Fault::kPause:
+        victim->pauses = true;
+        break;
+      case Fault::kError:
+        victim->reader_breaks = true;
+        if (victim->host) victim->host->stop("was told to stop");
+        break;
+      case Fault::kPowerCut:
+        fabric_.cut(machine, "", fault.restart && victim->host ? *fault.restart : kEndOfTime);
+        [[fallthrough]];
+      default:
+        kill(*victim);
+        if (victim->mate != nullptr) kill(*victim->mate);
+        if (!fault.restart) break;
+        // A pserver comes back at its address, and a trainer anywhere.
+        timeline_.after(*fault.restart, [this, role = fault.victim, machine] {
+          start(role, role.is_trainer ? machine + "'" : machine).ending.is_restart = true;
+        });
+    }
+  }
+
+  const Workload* workload_;
+  const Setup* setup_;
+  std::string* trace_;
+  Dice dice_;
+  Timeline timeline_;
+  Fabric fabric_;
+  std::list<Process> processes_;
+  History history_;
+};
+
+}  // namespace
+
+std::string Role::name() const {
+  return fmt::format("{} {}", is_trainer ? "trainer" : "pserver", number);
+}
+
+History run_attempt(const Workload& workload, const Setup& setup, std::string* trace) {
+  return Attempt(workload, setup, trace).run();
+}
+
+}  // namespace cleave::sim

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rpc/protocol/limits.h"
+#include "tests/rpc/simulator/workload.h"
+
+// One start of a job's processes, run until all have ended.
+namespace cleave::sim {
+
+inline constexpr TimeLimits kLimits{.stall = 2, .dead = 2, .timeout = 12};
+
+struct Role {
+  bool is_trainer = true;
+  int number = 0;
+
+  // As errors call it.
+  [[nodiscard]] std::string name() const;
+  bool operator==(const Role&) const = default;
+};
+
+struct Fault {
+  enum Kind : uint8_t {
+    // A job must not even notice these.
+    kReset,
+    kSilentConnection,
+    kShortCut,
+    kSlowness,
+    kPause,  // Trainer::stop, after which it trains on
+    // These may fail it.
+    kKill,
+    kPowerCut,  // a kill that no peer hears of
+    kLongCut,
+    kHang,
+    kError,  // a trainer's reader throws, or a pserver is told to stop
+    kAbsence,
+  };
+
+  Kind kind = kReset;
+  int64_t after_messages = 0;
+  Role victim;
+  std::optional<Role> far_end;     // of a cut; by default everyone
+  Seconds duration = 0;            // of a cut, slowness or a hang
+  std::optional<Seconds> restart;  // that long after a kill
+
+  [[nodiscard]] bool is_harmful() const { return kind >= kKill; }
+  [[nodiscard]] bool kills() const { return kind == kKill || kind == kPowerCut; }
+};
+
+struct Setup {
+  uint64_t seed = 0;  // of the delays
+  TrainerOptions options;
+  int pservers = 1;
+  bool has_rendezvous = false;
+  bool colocated = false;  // each pserver lives and dies with the trainer of its number
+  Seconds usual_delay = 0;
+  Seconds start_spread = 0;
+  std::vector<Fault> faults;
+};
+
+struct Ending {
+  Role role;
+  bool is_restart = false;
+  bool killed = false;
+  bool hung = false;  // it had to be killed, long after every limit
+  bool outlived_a_pserver = false;
+  std::string error;
+  // Of a trainer that came to its end.
+  std::optional<Weights> weights;
+  int64_t samples = 0;
+};
+
+struct Strike {
+  Fault fault;
+  bool in_training = false;  // every trainer had begun to read batches, and none had finished
+};
+
+struct History {
+  std::vector<Ending> endings;
+  std::vector<Strike> strikes;
+  std::vector<std::string> reports;
+  int64_t messages = 0;
+  uint64_t digest = 0;  // of who sent what kind of message when
+};
+
+// Appends what happens to `trace`, if it is not null.
+History run_attempt(const Workload& workload, const Setup& setup, std::string* trace = nullptr);
+
+}  // namespace cleave::sim

@@ -1,0 +1,135 @@
+#include "tests/rpc/simulator/simulator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "framework/base/error.h"
+#include "framework/storage/checkpoint.h"
+#include "tests/rpc/simulator/dice.h"
+
+namespace cleave::sim {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Neighbouring seeds share a workload, and so the cost of its reference.
+constexpr uint64_t kSeedsPerWorkload = 10;
+constexpr int kAttempts = 3;
+
+// In memory if possible, since a save syncs every file.
+fs::path scratch_folder() {
+  const fs::path parent = ::access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
+  return parent / fmt::format("cleave-simulator-{}", ::getpid());
+}
+
+Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& options, bool harm) {
+  Setup setup{.seed = dice.bits(),
+              .options = options,
+              .pservers = dice.from(1, 3),
+              .has_rendezvous = dice.chance(0.3),
+              .usual_delay = dice.chance(0.5) ? 0.001 : 0.01,
+              .start_spread = dice.chance(0.8) ? 0.01 : 2};
+  setup.colocated = dice.chance(0.1);
+  if (setup.colocated) setup.pservers = reference.workload.trainers();
+  const int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
+  const auto draw_role = [&](bool is_trainer) {
+    const int count = is_trainer ? reference.workload.trainers() : setup.pservers;
+    return Role{is_trainer, dice.from(0, count - 1)};
+  };
+  const auto add = [&](Fault::Kind kind, Seconds longest = 0, Seconds shortest = 0) -> Fault& {
+    Fault& fault = setup.faults.emplace_back(Fault{.kind = kind,
+                                                   .after_messages = dice.from(1, messages),
+                                                   .victim = draw_role(dice.chance(0.6)),
+                                                   .duration = dice.between(shortest, longest)});
+    if (dice.chance(0.5)) fault.far_end = draw_role(!fault.victim.is_trainer);
+    return fault;
+  };
+  for (int resets = dice.chance(0.6) ? dice.from(1, 8) : 0; resets > 0; --resets)
+    add(Fault::kReset);
+  // Only one silence, since several in a row would be a death.
+  if (dice.chance(0.4)) {
+    add(dice.chance(0.5) ? Fault::kSilentConnection : Fault::kShortCut, kLimits.dead / 2);
+  }
+  if (dice.chance(0.15)) add(Fault::kSlowness, 1.5 * kLimits.dead);
+  if (dice.chance(0.2)) add(Fault::kPause);
+  if (!harm) return setup;
+  const auto add_kill = [&] {
+    Fault& fault = add(dice.chance(0.7) ? Fault::kKill : Fault::kPowerCut);
+    if (setup.colocated || dice.chance(0.4)) return;
+    fault.restart = dice.between(0.001, dice.chance(0.3) ? 0.02 : dice.chance(0.5) ? 0.5 : 3);
+  };
+  if (dice.chance(0.6)) {
+    add_kill();
+    if (!reference.workload.is_sync() && dice.chance(0.3)) add_kill();
+  } else if (dice.chance(0.4)) {
+    add(Fault::kLongCut, 3 * kLimits.dead, kLimits.dead / 2);
+  } else if (dice.chance(0.7)) {
+    add(Fault::kError);
+  } else {
+    add(dice.chance(0.6) ? Fault::kHang : Fault::kAbsence, kLimits.timeout + 5, kLimits.timeout);
+  }
+  return setup;
+}
+
+}  // namespace
+
+Verdict Simulator::run(uint64_t seed, std::string* trace) {
+  const fs::path folder = scratch_folder();
+  Verdict verdict;
+  try {
+    const uint64_t workload_seed = seed / kSeedsPerWorkload;
+    if (!reference_ || reference_->workload.seed != workload_seed)
+      reference_.emplace(workload_seed);
+    const Workload& workload = reference_->workload;
+    Dice dice(~seed);
+    TrainerOptions options = workload.options;
+    if (!workload.steps_by_hand && dice.chance(0.4)) {
+      options.checkpoint_dir = folder;
+      options.checkpoint_every = dice.from(2, 5);
+    }
+    Judge judge(*reference_);
+    for (int attempt = 1;; ++attempt) {
+      const bool harm = attempt < kAttempts && dice.chance(attempt == 1 ? 0.6 : 0.2);
+      const Setup setup = draw_setup(dice, *reference_, options, harm);
+      if (trace != nullptr) {
+        *trace +=
+            fmt::format("==== attempt {}: {}; {} {}pservers; saves every {}\n", attempt,
+                        workload.describe(), setup.pservers, setup.colocated ? "colocated " : "",
+                        options.checkpoint_every.value_or(0));
+      }
+      const bool resumes = has_checkpoint(folder);
+      const History history = run_attempt(workload, setup, trace);
+      verdict.digest = mix_bits(verdict.digest) + history.digest;
+      count(history, resumes);
+      if (judge.accepts(setup, history)) break;
+      if (!harm) fail("a job that nothing harmed did not finish");
+      // Starting afresh would show nothing new.
+      if (!has_checkpoint(folder)) break;
+    }
+  } catch (const std::exception& error) {
+    verdict.violation = error.what();
+  }
+  fs::remove_all(folder);
+  return verdict;
+}
+
+void Simulator::count(const History& history, bool resumed) {
+  const auto any = [&](const auto& is_such) {
+    return std::ranges::any_of(history.endings, is_such);
+  };
+  const bool failed = any([](const Ending& ending) { return !ending.error.empty(); });
+  ++counts_[failed ? "attempts that failed cleanly" : "attempts that finished"];
+  counts_["faults"] += std::ssize(history.strikes);
+  counts_["messages"] += history.messages;
+  if (resumed && !failed) ++counts_["jobs finished from a checkpoint"];
+  if (!failed && any([](const Ending& ending) { return ending.killed && !ending.weights; })) {
+    ++counts_["kills survived"];
+  }
+  if (any([](const Ending& ending) { return ending.is_restart && ending.weights; })) {
+    ++counts_["restarted trainers that finished"];
+  }
+}
+
+}  // namespace cleave::sim
