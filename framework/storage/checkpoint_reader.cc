@@ -264,6 +264,8 @@ void CheckpointReader::read_table(const Names& columns, ShardPlace place, Table&
       fail("'{}' in the checkpoint {} does not fit the table", name, save_.string());
     }
   }
+  const int64_t share = row_count(columns[0]) / place.pservers;
+  table.reserve(share + (share / 32));
   for (int shard = 0; shard < std::ssize(files_); ++shard) {
     if (!overlap(manifest_.shards[shard].place, place)) continue;
     read_table_shard(columns, shard, place, table);

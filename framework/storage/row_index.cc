@@ -79,6 +79,11 @@ void RowIndex::find(std::span<const int64_t> ids, std::span<Row> rows) const {
   }
 }
 
+void RowIndex::reserve(size_t count) {
+  if (size_ > 0 || next_.buckets > 0 || count <= most_entries(current_.buckets)) return;
+  current_ = Array((count * 2 / most_entries(2)) + 1);
+}
+
 void RowIndex::insert(int64_t id, Row row) {
   if (size_ >= most_entries(current_.buckets) || next_.buckets > 0) grow();
   place(home(hash_of(id)), id, row);

@@ -26,6 +26,8 @@ class RowIndex {
   [[nodiscard]] Row find(int64_t id) const;
   // The same for many, with their cache misses overlapped.
   void find(std::span<const int64_t> ids, std::span<Row> rows) const;
+  // Spares an empty index its growth to that many ids.
+  void reserve(size_t count);
   // The id must be absent.
   void insert(int64_t id, Row row);
   // The id must be present.

@@ -14,6 +14,8 @@
 namespace cleave {
 namespace {
 
+constexpr int64_t kFloatsAhead = 1024;
+
 // Appends to a file in whole pieces, and checksums each run of bytes on its way.
 class Output {
  public:
@@ -79,6 +81,8 @@ void add_table(const Var& var, const Table& table, int column, std::vector<Sourc
   sources.push_back({{.name = name, .variable = name, .shape = {rows, width}},
                      [&table, offset, width](Output& out) {
                        table.for_each([&](int64_t, const float* row) {
+                         // Rows are visited in the order in which they lie in memory.
+                         __builtin_prefetch(row + offset + kFloatsAhead);
                          out.put(std::as_bytes(std::span(row + offset, width)));
                        });
                      }});

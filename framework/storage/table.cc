@@ -288,6 +288,8 @@ void Table::for_each_age(const std::function<void(int64_t age)>& visit) const {
   rows_->for_each_live([&](Row row) { visit(expires() ? rows_->step - *rows_->updated[row] : 0); });
 }
 
+void Table::reserve(int64_t rows) { rows_->index.reserve(rows); }
+
 void Table::restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
                     std::span<float*> rows) {
   rows_->find_all(ids, [&](size_t i, Row row) {

@@ -54,6 +54,8 @@ class Table {
   // For checkpoints. A row's age is the number of steps since its last update.
   [[nodiscard]] bool expires() const;
   void for_each_age(const std::function<void(int64_t age)>& visit) const;
+  // Makes restoring about that many rows into an empty table quicker.
+  void reserve(int64_t rows);
   // Like find_or_create, but the caller must fill column 0. With no ages, all are 0.
   void restore(std::span<const int64_t> ids, std::span<const int64_t> ages, std::span<float*> rows);
   [[nodiscard]] const Admission& admission() const;
