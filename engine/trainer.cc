@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr int kMaxReplicas = 1024;
 
-const TrainerOptions& checked(const TrainerOptions& options) {
+TrainerOptions checked(const TrainerOptions& options) {
   if (options.replicas < 1 || options.replicas > kMaxReplicas) {
     fail("replicas must be from 1 to {}, not {}", kMaxReplicas, options.replicas);
   }

@@ -71,7 +71,7 @@ std::vector<float> train(const cleave::Cluster& cluster, const cleave::Plan& pla
   for (int step = 1; step <= kSteps; ++step) {
     cleave::Feed feed = draw_samples(step);
     for (auto& [name, value] : feed) value = slice_samples(value, trainer * kBatchSize, kBatchSize);
-    const float loss = executor.run(program, feed, {"loss"}).at("loss").data.item<float>();
+    const auto loss = executor.run(program, feed, {"loss"}).at("loss").data.item<float>();
     if (trainer == 0 && step % 5 == 0) fmt::print("step {:2}: loss {:.4f}\n", step, loss);
   }
   std::vector<float> weights = read_weights(executor, program);

@@ -20,7 +20,7 @@ struct Fetcher {
 
 // What the parts of an open Trainer share.
 struct TrainerState {
-  TrainerState(Plan plan, TrainerOptions options, std::shared_ptr<Job> job);
+  TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined);
 
   [[nodiscard]] const Program& source() const { return plan.source(); }
   [[nodiscard]] Session& session() const { return client.session(); }
@@ -31,7 +31,7 @@ struct TrainerState {
 
   std::unique_ptr<Crew> make_crew(const Names& kept, bool training, int replicas);
   // Runs one batch, as a step or not, and gives those temporaries and inputs.
-  Feed run(Feed feed, const Names& fetch, bool training);
+  Feed run(Feed feed, const Names& fetch, bool as_step);
   // Counts the staleness of the push that was just answered.
   void note_push(int64_t pulled_at);
 

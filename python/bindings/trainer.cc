@@ -48,7 +48,7 @@ class IterableSource final : public BatchSource {
 
   void start(const Pass& /*pass*/) override {
     const nb::gil_scoped_acquire acquired;
-    iterator_ = nb::iter(iterable_);
+    iterator_ = nb::borrow(nb::iter(iterable_));
   }
   std::optional<Feed> next() override {
     const nb::gil_scoped_acquire acquired;
@@ -157,14 +157,16 @@ void bind_cluster(nb::module_& module) {
   module.def("status", &status, "address"_a, "cluster"_a, WithoutGil());
 }
 
+// Once the GIL is released, another thread may go on building the program.
+Program snapshot(const Builder& builder) { return builder.program(); }
+
 void bind_executor(nb::module_& module) {
   nb::class_<Executor>(module, "Executor")
       .def(nb::init<Cluster>(), "cluster"_a)
       .def(
           "run",
           [](Executor& self, const Builder& builder, nb::handle batch, nb::handle fetch) {
-            // A copy, since another thread may go on building the program.
-            const Program program = builder.program();
+            const Program program = snapshot(builder);
             Feed feed = to_feed(program, batch);
             const Names names = to_names(fetch);
             return to_python(
@@ -174,7 +176,7 @@ void bind_executor(nb::module_& module) {
       .def(
           "read",
           [](Executor& self, const Builder& builder, nb::handle variable, nb::handle ids) {
-            const Program program = builder.program();
+            const Program program = snapshot(builder);
             const std::string name = to_name(variable);
             if (ids.is_none())
               return to_python(without_gil([&] { return self.read(program, name); }));
