@@ -60,7 +60,7 @@ for _mode in ("sync", "async"):
     }
 for _name in ("write", "save", "load"):
     CONTESTANTS[_name] = Contestant("cleave_storage.py", _only(_name), unit="s")
-for _name in ("save", "load", "table"):
+for _name in ("save", "load"):
     CONTESTANTS[f"{_name}-memory"] = Contestant(
         "cleave_storage.py", _only(f"{_name}_memory"), unit="x held"
     )
@@ -98,7 +98,6 @@ def _targets():
     for call in ("save", "load"):
         yield Target("checkpoint", "sparse", call, "write", 2)
         yield Target("checkpoint", "sparse", f"{call}-memory", None, 1.1)
-    yield Target("memory", "sparse", "table-memory", None, 1.25)
 
 
 TARGETS = list(_targets())

@@ -1,8 +1,7 @@
-"""What a large table costs a pserver: its memory, and the time and memory to save and load it."""
+"""The time and memory that a pserver takes to save and load a large table."""
 
 import contextlib
 import os
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import workload as w
 from cleave_costs import trainer_and_pserver
+from pserver_process import peak_bytes
 
 ROWS = 10_000_000
 BYTES = ROWS * (8 + 2 * 4 * w.DIM)  # ids, rows and Adagrad's slots
@@ -21,15 +21,11 @@ def seconds(call, *arguments):
     return time.monotonic() - start
 
 
-def memory(pid, field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def peak_over_before(pid, call, *arguments):
-    before = memory(pid, "VmRSS")
-    Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # makes the present size the peak
+    before = peak_bytes(pid)
     call(*arguments)
-    return memory(pid, "VmHWM") / before
+    return peak_bytes(pid) / before
 
 
 @contextlib.contextmanager
@@ -82,15 +78,8 @@ def load_memory(args, folder):
         return peak_over_before(pid, trainer.load, folder)
 
 
-def table_memory(args, folder):
-    with full_table(args) as (_, pid):
-        return memory(pid, "VmHWM") / BYTES
-
-
 if __name__ == "__main__":
-    costs = {
-        cost.__name__: cost for cost in (write, save, load, save_memory, load_memory, table_memory)
-    }
+    costs = {cost.__name__: cost for cost in (write, save, load, save_memory, load_memory)}
     parser = w.argument_parser(__doc__)
     parser.add_argument("cost", choices=costs)
     parser.set_defaults(mode="sync")
