@@ -8,8 +8,10 @@ from cleave._core import Error, Program
 from cleave.models.features import CRITEO, Features, Inputs
 from cleave.models.layers import finish, linear_terms, require_one_output, second_order
 
-# In regression the common bias has the furthest to go: to the mean label.
-_BIAS_RATE = 20
+
+def _bias_rate(features: Features) -> float:
+    """Unless the label is centred, the common bias has the furthest to go: to the mean label."""
+    return 1 if features.label_mean else 20
 
 
 def linear_regression(
@@ -20,7 +22,7 @@ def linear_regression(
     features = replace(features, task="regression")
     with Program(seed=seed) as program:
         # A rate that the caller chose for SGD could diverge if it were multiplied.
-        output = linear_terms(Inputs(features), 1 if optimizer else _BIAS_RATE)
+        output = linear_terms(Inputs(features), 1 if optimizer else _bias_rate(features))
         finish(output, features, optimizer or optim.Adagrad(0.5))
     return program
 
@@ -49,7 +51,7 @@ def fm(
         inputs = Inputs(features)
         table = cleave.table("emb", dim)
         output = second_order(inputs, table, inputs.embed(table))
-        output += linear_terms(inputs, _BIAS_RATE if features.task == "regression" else 1)
+        output += linear_terms(inputs, _bias_rate(features) if features.task == "regression" else 1)
         finish(output, features, optimizer or optim.Adagrad(0.02))
     return program
 
@@ -76,7 +78,7 @@ def matrix_factorization(
         output = nn.sum(users * items, axis=1, keepdims=True)
         output += nn.lookup(cleave.table("user_bias", 1, init=0), user)
         output += nn.lookup(cleave.table("item_bias", 1, init=0), item)
-        output += cleave.parameter("bias", [1], rate_multiplier=_BIAS_RATE)
+        output += cleave.parameter("bias", [1], rate_multiplier=_bias_rate(features))
         if inputs.dense is not None:
             output += nn.linear(inputs.dense, 1, bias=False, init=0, name="linear")
         finish(output, features, optimizer or optim.Adagrad(0.05))
