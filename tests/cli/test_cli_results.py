@@ -7,6 +7,8 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+import pyarrow.parquet
 import pytest
 
 import cleave
@@ -93,10 +95,7 @@ def test_a_run_of_a_later_version_is_refused(cli, run):
     assert "later version" in cli("export", "copy", "model.onnx", status=1).stderr
 
 
-@pytest.mark.peers
 def test_an_exported_model_gives_what_predict_gives(cli, run, clicks):
-    import onnxruntime
-
     assert cli("export", run, "model.onnx", "--json").json == {"files": ["model.onnx"]}
     session = onnxruntime.InferenceSession("model.onnx")
     schema = cleave.Schema.from_json((run / "schema.json").read_text())
@@ -104,6 +103,28 @@ def test_an_exported_model_gives_what_predict_gives(cli, run, clicks):
     (exported,) = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
     predicted = cli("predict", run, "--data", clicks.test, "--json").json["predictions"]
     np.testing.assert_allclose(exported.ravel(), predicted, atol=1e-5)
+
+
+def test_a_table_that_is_too_large_is_exported_beside_the_model(cli, run):
+    files = cli("export", run, "model.onnx", "--max-table-bytes", "1K").stdout.split()
+    assert {"model.onnx", "model.ids.onnx", "model.emb.parquet"} <= set(files)
+    rows = pyarrow.parquet.read_table("model.emb.parquet").to_pydict()
+    checkpoint = cleave.Checkpoint(run / "checkpoint")
+    assert sorted(rows["id"]) == sorted(checkpoint.ids("emb"))
+    np.testing.assert_array_equal(rows["row"], checkpoint.read("emb", rows["id"]))
+
+
+@pytest.mark.parametrize("model", cleave.models.MODELS)
+def test_every_model_trains_and_predicts(cli, model):
+    rows = [[f"u{i % 7}", f"m{i % 5}", f"m{i % 3}|m4", "ny"[i % 5 == 0]] for i in range(60)]
+    write_csv("views.csv", ["user", "item", "seen", "bought"], rows)
+    roles = ["--ignore", "seen"] if model == "mf" else ["--shared", "item,seen"]
+    options = ["--label", "bought", *roles, "--batch-size", 10, "--out", "run"]
+    cli("train", "--model", model, "--data", "views.csv", *options)
+    write_csv("new.csv", ["user", "item", "seen"], [row[:3] for row in rows[:5]])
+    predictions = cli("predict", "run", "--data", "new.csv", "--json").json["predictions"]
+    assert len(set(predictions)) == 5
+    assert np.isfinite(predictions).all()
 
 
 def test_transpile_prints_the_plan(cli, run):

@@ -16,7 +16,10 @@ def report_failure(name: str, work: Callable[[], None]) -> int:
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (cleave.Error, OSError) as error:
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"{name}: {cause}", file=sys.stderr)
+    except cleave.Error as error:
         print(f"{name}: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print(f"{name}: interrupted", file=sys.stderr)

@@ -7,6 +7,8 @@ from cleave.cli._run_folder import RunFolder, replace_text
 from cleave.cli._tensorboard import EventFile
 from cleave.cli._trainer import Record
 
+_CURVES = (("train", "C0.-", "training, over the epoch so far"), ("test", "C1o--", "test"))
+
 
 def metrics_of(record: Record) -> dict[str, float | None]:
     return {k: v for k, v in record.items() if k not in ("kind", "step", "epoch", "samples")}
@@ -56,17 +58,15 @@ class History:
         from matplotlib.figure import Figure
 
         names = list(dict.fromkeys(["loss", *(name for r in records for name in metrics_of(r))]))
-        figure = Figure(figsize=(4.5 * len(names), 3.5), layout="constrained")
+        figure = Figure(figsize=(4 * len(names), 3.6), layout="constrained")
+        lines = {}
         for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-            for kind, style in (("train", ".-"), ("test", "o--")):
+            for kind, style, label in _CURVES:
                 chosen = [r for r in records if r["kind"] == kind and r.get(name) is not None]
                 if chosen:
-                    axes.plot(
-                        *zip(*((r["step"], r[name]) for r in chosen), strict=True),
-                        style,
-                        label=kind,
-                    )
-                    axes.legend(loc="upper right" if name in ("loss", "rmse") else "lower right")
+                    steps, values = [r["step"] for r in chosen], [r[name] for r in chosen]
+                    (lines[label],) = axes.plot(steps, values, style)
             axes.set(title=title_of(name), xlabel="step")
             axes.grid(alpha=0.3)
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
         figure.savefig(self._folder.curves)

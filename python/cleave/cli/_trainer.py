@@ -103,6 +103,7 @@ def train(job: Job, emit: Callable[[Record], None]) -> None:
                 "seconds": seconds,
                 "samples_per_second": seconds and (trainer.samples - first_samples) / seconds,
                 "skipped_lines": data.skipped + test_skipped,
+                "skipped_batches": trainer.stats().skipped_batches,
                 "test": _defined(scores),
             }
         )

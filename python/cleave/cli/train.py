@@ -26,6 +26,7 @@ from cleave.cli._trainer import Job, train
 from cleave.cli._watch import Watcher, describe
 
 _JOINT_BATCH_SIZE = 256
+_FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
 _JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction")
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
@@ -134,6 +135,9 @@ def run(args: argparse.Namespace) -> None:
         result = _result(watcher.ends, lost)
         if folder:
             write_json(folder.result, result)
+    if result["steps"] < _FEW_STEPS and not args.max_steps:
+        advice = "raise --epochs or lower --batch-size"
+        print(f"few models learn much by step {result['steps']}: {advice}", file=sys.stderr)
     print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]["test"]))
 
 
@@ -193,7 +197,7 @@ def _result(ends: list[dict[str, Any]], lost_trainers: list[int]) -> dict[str, A
     end = ends[0]
     return {
         **{name: value for name, value in end.items() if name not in ("kind", "test")},
-        "skipped_lines": sum(each["skipped_lines"] for each in ends),
+        **{name: sum(each[name] for each in ends) for name in ("skipped_lines", "skipped_batches")},
         "lost_trainers": lost_trainers,
         "test_loss": None,
         "test_auc": None,
@@ -207,6 +211,8 @@ def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
         lines[0] += f", at {result['samples_per_second']:,.0f} samples per second"
     if result["skipped_lines"]:
         lines.append(f"bad lines skipped: {result['skipped_lines']:,}")
+    if result["skipped_batches"]:
+        lines.append(f"batches skipped for a NaN or infinity: {result['skipped_batches']:,}")
     for rank in result["lost_trainers"]:
         lines.append(f"trainer {rank} was lost, and its unread data was not trained on")
     if scores:
