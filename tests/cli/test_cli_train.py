@@ -100,6 +100,26 @@ def test_pservers_do_not_change_a_bit(cli, clicks):
     assert_same_bits("a", "b")
 
 
+def test_bfloat16_on_the_wire_changes_the_loss_only_a_little(cli, clicks):
+    call = ["train", *SMALL, "--data", clicks.train, "--test", clicks.test, "--json"]
+    exact = cli(*call).json["test_loss"]
+    assert 0 < abs(cli(*call, "--pservers", 1, "--bfloat16-wire").json["test_loss"] - exact) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("call", "processes"),
+    [(["train"], 1), (["launch", "--trainers", 2], 3)],
+    ids=["train", "launch"],
+)
+def test_a_trace_starts_afresh_and_has_every_process(clicks, tmp_path, call, processes):
+    trace = tmp_path / "trace.json"
+    trace.write_text("an older trace")
+    script = ["--", *CLEAVE, "train"] * (call[0] == "launch")
+    cleave_command(*call, "--trace", trace, *script, *SMALL, "--data", clicks.test)
+    events = json.loads(trace.read_text().rstrip(",\n") + "]")
+    assert len({event["pid"] for event in events}) == processes
+
+
 def test_under_a_launcher_train_is_one_of_its_trainers(cli, clicks):
     arguments = ["train", *SMALL, "--data", clicks.train]
     cli(*arguments, "--trainers", 2, "--out", "a")

@@ -4,6 +4,7 @@ import argparse
 
 from cleave._launcher import launch
 from cleave.cli._arguments import WrongCall, add_processes
+from cleave.cli._trace import add_trace, start_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for async jobs: if a trainer is killed and no restart is left, let the others finish",
     )
+    add_trace(parser)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what each trainer runs"
     )
@@ -22,6 +24,7 @@ def run(args: argparse.Namespace) -> None:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise WrongCall("give the trainers' command, as in: cleave launch -- python train.py")
+    start_trace(args.trace)
     launch(
         command,
         trainers=args.trainers or 1,

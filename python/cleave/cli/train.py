@@ -22,13 +22,18 @@ from cleave.cli._arguments import (
 )
 from cleave.cli._history import History
 from cleave.cli._run_folder import RunFolder, write_json
+from cleave.cli._trace import add_trace, start_trace
 from cleave.cli._trainer import Job, train
 from cleave.cli._watch import Watcher, describe
 
 _JOINT_BATCH_SIZE = 256
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
-_JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction")
+_JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction", "bfloat16_wire")
+_TRAINER_OPTIONS = (
+    *("mode", "replicas", "overlap", "max_lead"),
+    *("checkpoint_every", "skip_non_finite", "bfloat16_wire"),
+)
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
 
 
@@ -79,6 +84,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--overlap", action="store_true", help="in async mode, compute while the last push travels"
     )
+    group.add_argument(
+        "--bfloat16-wire", action="store_true", help="halve the traffic by rounding what steps send"
+    )
+    add_trace(group)
     _data.add_roles(parser)
     _data.add_reading(parser).add_argument(
         "--skip-bad-lines", action="store_true", default=None, help="count them, and go on"
@@ -105,6 +114,7 @@ def run(args: argparse.Namespace) -> None:
     if job.test:
         schema.dataset(**job.test)  # a wrong path is better found now than after the first epoch
     if cluster.rank > 0:
+        start_trace(args.trace, afresh=False)
         train(job, emit=lambda record: None)
         return
 
@@ -116,6 +126,7 @@ def run(args: argparse.Namespace) -> None:
         **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
     }
     with folder.claim(settings, schema, program) if folder else contextlib.nullcontext():
+        start_trace(args.trace)
         print(schema, file=sys.stderr)
         if not origin and schema.numeric and all(map(str.isdigit, schema.numeric)):
             print(
@@ -168,13 +179,13 @@ def _describe_job(
         test = common | {"paths": args.data, "split": "test"}
     elif args.test:
         test = common | {"paths": args.test}
-    options = ["mode", "replicas", "overlap", "max_lead", "checkpoint_every", "skip_non_finite"]
     return Job(
         program=str(program),
         schema=schema.to_json(),
         data=data,
         test=test,
-        trainer=given(args, options) | {"checkpoint_dir": folder and str(folder.checkpoint)},
+        trainer=given(args, _TRAINER_OPTIONS)
+        | {"checkpoint_dir": folder and str(folder.checkpoint)},
         epochs=args.epochs,
         max_steps=args.max_steps,
         warm_start=str(origin.checkpoint) if origin else None,
