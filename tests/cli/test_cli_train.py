@@ -28,6 +28,7 @@ def test_deepfm_reaches_its_auc_on_criteo_in_four_processes(shared_data, tmp_pat
     assert job.json["samples_per_second"] == pytest.approx(17946 / job.json["seconds"])
     bar = job.stderr.splitlines()[-1]
     assert all(part in bar for part in ("100%", "samples/s", "loss 0.", "AUC 0.")), bar
+    assert len(bar) < 80
     assert not list(tmp_path.iterdir())
 
 
