@@ -86,10 +86,10 @@ def test_a_repeated_option_adds_its_files(cli, clicks):
 
 
 def test_a_batch_that_overflows_is_named_or_on_request_counted(cli):
-    rows = [f"{i % 10 + 0.5},{3e38 if i == 55 else i % 10 + 0.25}\n" for i in range(100)]
+    rows = [f"{3e38 if i == 55 else i % 10 + 0.5},{i % 10 + 0.25}\n" for i in range(100)]
     Path("data.csv").write_text("".join(["x,y\n", *rows]))
     call = ["train", "--data", "data.csv", "--label", "y", "--model", "linear", "--no-shuffle"]
-    call += ["--batch-size", 10, "--json"]
+    call += ["--scaling", "none", "--batch-size", 10, "--json"]
     assert "batch 6 of the pass" in cli(*call, status=1).stderr
     result = cli(*call, "--skip-non-finite").json
     assert (result["samples"], result["skipped_batches"]) == (90, 1)
@@ -121,6 +121,7 @@ def test_a_trace_starts_afresh_and_has_every_process(clicks, tmp_path, call, pro
     assert len({event["pid"] for event in events}) == processes
 
 
+@pytest.mark.large
 def test_under_a_launcher_train_is_one_of_its_trainers(cli, clicks):
     arguments = ["train", *SMALL, "--data", clicks.train]
     cli(*arguments, "--trainers", 2, "--out", "a")
@@ -128,7 +129,9 @@ def test_under_a_launcher_train_is_one_of_its_trainers(cli, clicks):
     assert_same_bits("a", "b")
 
 
-@pytest.mark.parametrize("processes", [[], ["--trainers", 2]], ids=str)
+@pytest.mark.parametrize(
+    "processes", [[], pytest.param(["--trainers", 2], marks=pytest.mark.large)], ids=str
+)
 def test_the_same_call_resumes(cli, clicks, processes):
     call = ["train", *SMALL, *processes, "--data", clicks.train, "--test", clicks.test, "--json"]
     whole = cli(*call, "--epochs", 3, "--out", "whole").json

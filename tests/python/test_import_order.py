@@ -41,7 +41,7 @@ with cleave.Trainer(program) as trainer:
 @pytest.mark.parametrize(
     "package",
     [
-        pytest.param(name, marks=[pytest.mark.peers] * (name in ("torch", "tensorflow")))
+        pytest.param(name, marks=[pytest.mark.peers] * (name not in ("grpc", "google.protobuf")))
         for name in USES
     ],
 )
