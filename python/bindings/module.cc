@@ -29,7 +29,7 @@ void bind_errors(nb::module_& module) {
           PyErr_SetString(static_cast<PyObject*>(type), "out of memory");
         } catch (const std::exception& other) {
           // A message may quote a file's name or content, which need not be UTF-8.
-          const std::string_view cause = other.what();
+          const std::string cause = other.what();
           const nb::object text =
               nb::steal(PyUnicode_DecodeUTF8(cause.data(), std::ssize(cause), "backslashreplace"));
           if (text.is_valid()) PyErr_SetObject(static_cast<PyObject*>(type), text.ptr());
