@@ -48,6 +48,17 @@ Var parameter_var(const Type& type, const Initializer& init, bool trainable,
   return var;
 }
 
+// A new op goes into the forward block, which runs before the others.
+void check_available(const Program& program, const std::string& name) {
+  if (program.var(name).role != Role::kTemporary) return;
+  const auto writes = [&](const Op& op) { return std::ranges::count(op.outputs, name) > 0; };
+  for (const Block& block : program.blocks) {
+    if (block.name != kForwardBlock && std::ranges::any_of(block.ops, writes)) {
+      fail("'{}' belongs to the {} block, so the forward pass cannot read it", name, block.name);
+    }
+  }
+}
+
 }  // namespace
 
 void check_name(std::string_view name) {
@@ -147,6 +158,7 @@ std::vector<Variable> Builder::op_with_outputs(std::string_view type,
                                                const Names& names) {
   Op op{.type = std::string(type), .attrs = std::move(attrs)};
   for (const Variable& input : inputs) op.inputs.push_back(name_of(input));
+  for (const std::string& input : op.inputs) check_available(*program_, input);
   op.outputs.resize(names.size());
   const std::vector<Type> types = all_ops().infer(*program_, op);
   return atomically([&] {

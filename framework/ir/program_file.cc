@@ -4,12 +4,16 @@
 #include "framework/ir/binary.h"
 #include "framework/ir/format.h"
 #include "framework/ir/text.h"
+#include "framework/ir/verifier.h"
 #include "framework/storage/file.h"
 
 namespace cleave {
 
-Program parse_program(std::string_view bytes) {
-  return is_binary_program(bytes) ? parse_binary(bytes) : parse_text(bytes);
+Program parse_program(std::string_view bytes, const OpRegistry* registry) {
+  if (!is_binary_program(bytes)) return parse_text(bytes, registry);
+  Program program = parse_binary(bytes);
+  if (registry != nullptr) verify(program, *registry);
+  return program;
 }
 
 void save_program(const Program& program, const std::filesystem::path& path) {
@@ -18,10 +22,10 @@ void save_program(const Program& program, const std::filesystem::path& path) {
   replace_file(path, bytes);
 }
 
-Program load_program(const std::filesystem::path& path) {
+Program load_program(const std::filesystem::path& path, const OpRegistry* registry) {
   const std::string bytes = read_file(path, kMaxProgramBytes);
   try {
-    return parse_program(bytes);
+    return parse_program(bytes, registry);
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
   }

@@ -4,8 +4,10 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
+#include "framework/ir/malformed.h"
 #include "framework/ir/text.h"
 #include "framework/ir/text_syntax.h"
+#include "framework/ir/verifier.h"
 
 namespace cleave {
 namespace {
@@ -132,7 +134,7 @@ class Parser {
  public:
   explicit Parser(Scanner& in) : in_(&in) {}
 
-  Program parse() && {
+  Program parse() {
     in_->next_line();
     if (!in_->take_word("cleave")) in_->fail_expecting("'cleave 1', which starts a program");
     check_program_format(number<int64_t>("the format's number"));
@@ -148,6 +150,10 @@ class Parser {
     return std::move(program_);
   }
 
+  [[nodiscard]] size_t start_of(const Malformed::Part& part) const {
+    return (part.block ? op_starts_.at(*part.block) : var_starts_).at(part.position);
+  }
+
  private:
   // No word is reserved: a keyword is one only if a name follows it.
   bool take_keyword(std::string_view keyword) {
@@ -161,6 +167,7 @@ class Parser {
   void statement() {
     if (take_keyword("block")) {
       program_.blocks.push_back({.name = in_->name()});
+      op_starts_.emplace_back();
       in_->expect(':');
       return;
     }
@@ -185,18 +192,22 @@ class Parser {
     if (in_->take_word("on")) var.device = in_->name();
     var.attrs = attrs();
     program_.add_var(std::move(var));
+    var_starts_.push_back(start);
   }
 
   Op op() {
     Op op;
     op.type = in_->name();
-    if (const size_t start = in_->mark(); in_->peek() != '(') {
+    size_t start = in_->mark();
+    if (in_->peek() != '(') {
       in_->rewind(start);
       op.outputs.push_back(output());
       while (in_->take(',')) op.outputs.push_back(output());
       in_->expect('=');
       op.type = in_->name();
+      start = in_->mark();
     }
+    op_starts_.back().push_back(start);
     in_->expect('(');
     items_until(')', [&] { op.inputs.push_back(in_->name()); });
     op.attrs = attrs();
@@ -305,24 +316,35 @@ class Parser {
 
   Scanner* in_;
   Program program_;
+  std::vector<size_t> var_starts_;
+  std::vector<std::vector<size_t>> op_starts_;
 };
 
 }  // namespace
 
-Program parse_text(std::string_view text) {
+Program parse_text(std::string_view text, const OpRegistry* registry) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   check_program_bytes(text.size());
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   Scanner in(text);
+  Parser parser(in);
+  Program program;
   try {
     if (const size_t valid = utf8_prefix(text); valid != text.size()) {
       in.rewind(valid);
       fail("a program's text must be UTF-8");
     }
-    return Parser(in).parse();
+    program = parser.parse();
   } catch (const Error& error) {
     fail("{}: {}", in.place(), error.what());
   }
+  try {
+    if (registry != nullptr) verify(program, *registry);
+  } catch (const Malformed& error) {
+    in.rewind(parser.start_of(error.part()));
+    fail("{}: {}", in.place(), error.what());
+  }
+  return program;
 }
 
 }  // namespace cleave

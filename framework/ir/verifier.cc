@@ -7,6 +7,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
+#include "framework/ir/malformed.h"
 #include "framework/ir/text_syntax.h"
 #include "framework/storage/table.h"
 
@@ -271,12 +272,14 @@ class Dataflow {
   std::vector<bool> written_;
 };
 
-void check_block(const Block& block, Dataflow& dataflow) {
+void check_block(const Block& block, size_t number, Dataflow& dataflow) {
   for (size_t i = 0; i < block.ops.size(); ++i) {
     try {
       dataflow.check(block.ops[i]);
     } catch (const Error& error) {
-      fail("block '{}', op {} ({}): {}", block.name, i, block.ops[i].type, error.what());
+      throw Malformed(
+          fmt::format("block '{}', op {} ({}): {}", block.name, i, block.ops[i].type, error.what()),
+          {.block = number, .position = i});
     }
   }
 }
@@ -287,19 +290,22 @@ void verify(const Program& program, const OpRegistry& registry) {
   check_attrs(program.attrs);
   check_type_if_present<int64_t>(program.attrs, "seed");
   check_type_if_present<std::string>(program.attrs, "batch_scope");
-  for (const Var& var : program.vars()) {
+  for (size_t position = 0; position < program.vars().size(); ++position) {
+    const Var& var = program.vars()[position];
     try {
       check_var(program, var);
     } catch (const Error& error) {
-      fail("variable '{}' ({}): {}", var.name, to_string(var.type), error.what());
+      throw Malformed(
+          fmt::format("variable '{}' ({}): {}", var.name, to_string(var.type), error.what()),
+          {.position = position});
     }
   }
   Dataflow dataflow(program, registry);
   std::unordered_set<std::string_view> block_names;
-  for (const Block& block : program.blocks) {
+  for (size_t number = 0; const Block& block : program.blocks) {
     check_name(block.name);
     if (!block_names.insert(block.name).second) fail("two blocks are named '{}'", block.name);
-    check_block(block, dataflow);
+    check_block(block, number++, dataflow);
   }
   dataflow.check_all_written();
 }

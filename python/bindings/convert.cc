@@ -48,8 +48,10 @@ nb::object as_array(nb::handle object, DType dtype) {
       nb::cast<int64_t>(array.attr("size")) > 0) {
     const bool opaque =
         text_of(array.attr("dtype")) == "object" && nb::cast<int>(array.attr("ndim")) == 0;
-    fail("expected {} values, got {}", to_string(dtype),
-         opaque ? class_of(object) : text_of(array.attr("dtype").attr("name")));
+    // NumPy's name for a type of text ends in its bits, as in "str160".
+    const bool is_text = text_of(array.attr("dtype").attr("kind")) == "U";
+    const std::string given = is_text ? "str" : text_of(array.attr("dtype").attr("name"));
+    fail("expected {} values, got {}", to_string(dtype), opaque ? class_of(object) : given);
   }
   const std::string name(dtype == DType::kByte ? "uint8" : to_string(dtype));
   return numpy("asarray")(array, name, "C");

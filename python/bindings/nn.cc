@@ -49,6 +49,11 @@ DType to_dtype(std::string_view dtype) {
 
 Operand to_operand(nb::handle object, const Variable& beside) {
   if (nb::isinstance<Variable>(object)) return nb::cast<Variable>(object);
+  // Such as `x * (a == b)`, which would silently be 0.
+  if (nb::isinstance<nb::bool_>(object)) {
+    fail("the operand of '{}' is a bool; to compare elements, use nn.equal or nn.not_equal",
+         beside.name());
+  }
   if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
   const Tensor value =
       to_tensor(object, beside.type().dtype, fmt::format("the operand of '{}'", beside.name()));

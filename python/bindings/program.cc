@@ -12,7 +12,6 @@
 #include "framework/ir/binary.h"
 #include "framework/ir/program_file.h"
 #include "framework/ir/text.h"
-#include "framework/ir/verifier.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -51,11 +50,6 @@ AttrDict to_dict(const Attrs& attrs) {
   return result;
 }
 
-Builder verified(Program program) {
-  verify(program, all_ops());
-  return Builder(std::move(program));
-}
-
 void bind_initializer(nb::module_& module) {
   nb::class_<Initializer>(module, "Initializer", "How a parameter starts; see `cleave.init`.")
       .def_static("constant", init::constant, "value"_a, "Every element is `value`.")
@@ -89,6 +83,13 @@ void bind_variable(nb::module_& module) {
            [](const Variable& self) {
              return fmt::format("<Variable {}: {}>", self.name(), to_string(self.type()));
            })
+      .def(
+          "__eq__",
+          [](const Variable& self, double /*number*/) -> bool {
+            fail("== and != do not compare the elements of '{}': nn.equal and nn.not_equal do",
+                 self.name());
+          },
+          nb::sig("def __eq__(self, other: object, /) -> bool"), nb::is_operator())
       .def("__bool__", [](const Variable& self) -> bool {
         fail("'{}' has no value while the program is built, so it is neither true nor false",
              self.name());
@@ -167,10 +168,11 @@ void bind_forms(nb::class_<Builder>& program) {
              return fmt::format("<Program: {} variables>", self.program().vars().size());
            })
       .def_static(
-          "parse", [](std::string_view text) { return verified(parse_program(text)); }, "text"_a,
-          "Reads what `str(program)` gives, and verifies it.")
+          "parse", [](std::string_view text) { return Builder(parse_program(text, &all_ops())); },
+          "text"_a, "Reads what `str(program)` gives, and verifies it.")
       .def_static(
-          "load", [](const std::filesystem::path& path) { return verified(load_program(path)); },
+          "load",
+          [](const std::filesystem::path& path) { return Builder(load_program(path, &all_ops())); },
           "path"_a, "Reads a file of either form, and verifies it.")
       .def(
           "save",
@@ -186,7 +188,7 @@ void bind_forms(nb::class_<Builder>& program) {
              return nb::bytes(bytes.data(), bytes.size());
            })
       .def("__setstate__", [](Builder* self, const nb::bytes& bytes) {
-        new (self) Builder(verified(parse_program({bytes.c_str(), bytes.size()})));
+        new (self) Builder(parse_program({bytes.c_str(), bytes.size()}, &all_ops()));
       });
 }
 

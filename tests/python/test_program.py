@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cleave
-from cleave import init
+from cleave import init, nn
 
 
 def declarations():
@@ -117,3 +117,58 @@ def test_initializers_scale_with_the_fans(initializer, kind, arguments):
         attrs = cleave.parameter("w", [100, 50], init=initializer).attrs
     assert attrs["init"] == kind
     assert attrs["init_args"] == pytest.approx(arguments)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x, ids: x * (ids != 0),
+        lambda x, ids: x * (1 - (ids == np.int64(3))),
+        lambda x, ids: x * (x == 0.5),
+        lambda x, ids: (ids == ids + 1) * x,
+    ],
+)
+def test_pythons_equality_is_not_taken_for_a_mask(mistake):
+    with cleave.Program():
+        x, ids = cleave.input("x", [None]), cleave.input("ids", [None], "int64")
+        with pytest.raises(cleave.Error, match=r"nn\.equal"):
+            mistake(x, ids)
+        assert {x: 1, ids: 2}[x] == 1
+        assert x in [None, "x", ids, x]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "at", "complaint"),
+    [
+        ("= tanh(", "= tan(", "tan(", "there is no op 'tan'"),
+        ("(x, w)", "(x, v)", "matmul(", "no variable 'v'"),
+        ("w: float32[3, 2]", "w: float32[4, 2]", "matmul(", "the inner lengths differ"),
+        ('"constant"', '"random"', "w: ", "variable 'w'"),
+        ("= increment(", "= decrement(", "decrement(", "there is no op 'decrement'"),
+    ],
+)
+def test_text_that_the_verifier_refuses_gives_line_and_column(old, new, at, complaint, tmp_path):
+    with cleave.Program() as program:
+        y = cleave.input("x", [None, 3]) @ cleave.parameter("w", [3, 2], init=0)
+        cleave.optim.SGD(0.1).minimize(nn.mean(nn.tanh(y)))
+    text = "# A comment.\n\n" + str(program).replace(old, new, 1)
+    before = text[: text.index(at)].split("\n")
+    expected = f"line {len(before)}, column {len(before[-1]) + 1}: .*{complaint}"
+    with pytest.raises(cleave.Error, match=f"^{expected}"):
+        cleave.Program.parse(text)
+    (tmp_path / "model.txt").write_text(text)
+    with pytest.raises(cleave.Error, match=f"model.txt: {expected}"):
+        cleave.Program.load(tmp_path / "model.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [("w@GRAD", "backward"), ("learning_rate@NOW", "update")]
+)
+def test_the_forward_pass_cannot_read_what_comes_after_it(name, block):
+    with cleave.Program() as program:
+        loss = nn.square(cleave.parameter("w", []))
+        cleave.optim.SGD(0.1, schedule=cleave.optim.warmup(2)).minimize(loss)
+        before = program.copy()
+        with pytest.raises(cleave.Error, match=f"'{name}' belongs to the {block} block"):
+            nn.square(program[name])
+    assert program == before
