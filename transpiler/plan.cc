@@ -98,6 +98,12 @@ Program Plan::inference_program(const Names& fetch) const {
   });
   pruned.blocks = {
       {std::string(kForwardBlock), ops_needed_for(source().ops(kForwardBlock), fetch)}};
+  // A trainer receives only what an op reads, and binds only such inputs.
+  for (const std::string& name : fetch) {
+    if (source().var(name).role == Role::kTemporary) continue;
+    append_op(pruned, kForwardBlock, {ops::kIdentity, {name}, {pruned.unique_name("@FETCHED")}},
+              *analysis_->registry);
+  }
   return run_passes(std::move(pruned), kInferencePasses, "trainer", {analysis_.get(), 0}, {});
 }
 

@@ -149,6 +149,9 @@ Tensor read_rows(TrainerState& state, const std::string& name, std::span<const i
 void write(TrainerState& state, const std::string& name, const Tensor& value) {
   const Var& var = persistent(state.source(), name, false);
   check_written(name, value, var.type);
+  if (var.attrs.flag("rate") && value.item<float>() < 0) {
+    fail("cannot write '{}': a rate must be 0 or more, got {}", name, value.item<float>());
+  }
   state.jointly(fmt::format("write('{}')", name), {}, [&](const PlanClient::Gathered&) {
     write_slices(state, var, value);
     return std::string();

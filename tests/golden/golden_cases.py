@@ -68,12 +68,12 @@ def large_blocks():
     optim.SGD(0.1).minimize(layer_with_bias())
 
 
-@case(["sync"], placement="round_robin", pservers=3, min_block_size=400_000)
+@case(placement="round_robin", pservers=3, min_block_size=400_000)
 def placed_round_robin():
     optim.SGD(0.1).minimize(layer_with_bias())
 
 
-@case(["sync"], placement="hash", pservers=3, min_block_size=400_000)
+@case(placement="hash", pservers=3, min_block_size=400_000)
 def placed_by_hash():
     optim.SGD(0.1).minimize(layer_with_bias())
 
@@ -176,7 +176,7 @@ def penalties():
     optim.SGD(0.1).minimize(nn.add(on_samples, nn.sum(nn.square(w)), name="loss"))
 
 
-@case(["sync"], pservers=1)
+@case(pservers=1)
 def sum_with_penalty():
     w = weight()
     optim.SGD(0.1).minimize(nn.add(nn.sum(floats("x", 4) * w), nn.sum(nn.square(w)), name="loss"))
@@ -211,13 +211,13 @@ def exponential_decay():
     optim.SGD(1, schedule=optim.exponential(0.1, 2100, staircase=True)).minimize(big_matrix())
 
 
-@case(["sync"])
+@case()
 def momentum_decay_piecewise():
     schedule = optim.piecewise([10, 20], [0.1, 0.01])
     optim.Momentum(0.1, weight_decay=1e-4, schedule=schedule).minimize(big_matrix())
 
 
-@case(["sync"])
+@case()
 def clip_by_value_and_decay():
     optim.SGD(0.1, clip_value=0.1, weight_decay=1e-4).minimize(big_matrix())
 
@@ -227,7 +227,7 @@ def clip_by_global_norm():
     optim.SGD(0.1, clip_norm=1).minimize(matrix_and_table())
 
 
-@case(["sync"])
+@case()
 def sliced_slots():
     x = floats("x", 1000)
     loss = mean(x @ (weight("a", 1000, 20) + weight("b", 1000, 20) + weight("c", 1000, 20)))

@@ -202,6 +202,8 @@ def test_a_rate_written_in_mid_run_reaches_every_pserver(mode):
     with cleave.Trainer(program, mode=mode, replicas=2, pservers=3) as trainer:
         trainer.train([{"x": np.zeros(4)}] * 3)
         trainer.write(optimizer.rate_name, 0.01)
+        with pytest.raises(cleave.Error, match="a rate must be 0 or more, got -1"):
+            trainer.write(optimizer.rate_name, -1)
         trainer.train([{"x": np.zeros(4)}] * 2)
         for name in SHAPES:
             assert_close(trainer.read(name), -0.32 * pushes)
@@ -230,3 +232,55 @@ def test_weights_that_could_cancel_on_one_trainer_are_refused_in_a_mean():
 def test_a_quotient_of_sums_takes_any_weights():
     program = weighted(lambda y, weight: nn.sum(y * weight) / nn.sum(weight))
     assert assert_equals_local(program, [CANCELLING], replicas=2, pservers=2)["w"] == -5
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("kind", ["trained", "frozen", "sliced", "input"])
+def test_evaluate_has_a_value_that_only_the_last_ops_of_the_loss_read(kind, mode):
+    with cleave.Program() as program:
+        factor = {
+            "trained": lambda: cleave.parameter("factor", [], init=3),
+            "frozen": lambda: cleave.parameter("factor", [], init=3, trainable=False),
+            "sliced": lambda: cleave.parameter("factor", [2, 8192], init=3),
+            "input": lambda: cleave.input("factor", []),
+        }[kind]()
+        mean = nn.mean(cleave.input("x", [None]) * cleave.parameter("w", [], init=1))
+        optim.SGD(0.1).minimize(nn.mean(mean * factor, name="loss"))
+    extra = {"factor": 3} if kind == "input" else {}
+    with cleave.Trainer(program, mode, replicas=2, pservers=2) as trainer:
+        assert trainer.evaluate([{"x": [1, 2, 3]} | extra, {"x": [10]} | extra]) == {"loss": 12}
+        if kind == "input":
+            with pytest.raises(cleave.Error, match=r"input 'factor'.*the feed lacks it"):
+                trainer.evaluate([{"x": [1]}])
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_parameter_can_be_a_loss_as_it_is(mode):
+    with cleave.Program() as program:
+        optim.SGD(0.25).minimize(cleave.parameter("w", [], init=1))
+    with cleave.Trainer(program, mode, pservers=2) as trainer:
+        trainer.train([{}] * 2)
+        assert trainer.evaluate([{}]) == {"w": 0.5}
+
+
+def with_ids_from_the_whole_batch(**options):
+    with cleave.Program(**options) as program:
+        most_common = nn.argmax(nn.sum(cleave.input("x", [None, 2]), axis=0, keepdims=True))
+        rows = nn.lookup(cleave.table("emb", 1, init=0), most_common)
+        optim.SGD(1).minimize(nn.sum(rows, name="loss"))
+    return program
+
+
+def test_ids_from_the_whole_batch_mix_its_samples():
+    feed, program = {"x": [[1, 0], [1, 0], [0, 5]]}, with_ids_from_the_whole_batch()
+    with pytest.raises(cleave.Error, match=r"= lookup\(emb, .*mixes the samples"):
+        cleave.transpile(program, trainers=2)
+    with cleave.Trainer(program, "async") as trainer:
+        trainer.train([feed])
+        assert trainer.read("emb", ids=[0, 1]).tolist() == [[0], [-1]]
+        assert trainer.evaluate([feed]) == {"loss": -1}
+    with cleave.Trainer(
+        with_ids_from_the_whole_batch(batch_scope="trainer"), replicas=2
+    ) as trainer:
+        trainer.train([feed])
+        assert_close(trainer.read("emb", ids=[0, 1]), [[-2 / 3], [-1 / 3]])

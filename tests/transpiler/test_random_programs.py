@@ -21,7 +21,7 @@ def random_placement(model):
 
 
 def train(model, local, *, step_by_step, **options):
-    """Gives the state, and the tables' row counts."""
+    """Gives the state, the tables' row counts, and the losses as they are evaluated then."""
     try:
         with cleave.Trainer(model.program, **options) as trainer:
             if step_by_step:
@@ -31,7 +31,9 @@ def train(model, local, *, step_by_step, **options):
                 trainer.train(model.feeds)
             state = local.read(trainer)
             local.assert_equals(state)
-            return state, {table: trainer.row_count(table) for table in local.ids}
+            metrics = trainer.evaluate(model.feeds)
+            losses = {name: metrics[name] for name in metrics if not model.program[name].attrs}
+            return state, {table: trainer.row_count(table) for table in local.ids}, losses
     except Exception as error:
         error.add_note(f"with {options}, step by step: {step_by_step}")
         raise
@@ -41,12 +43,13 @@ def check(model):
     """Gives, for each trained parameter, whether it moved."""
     local = LocalRun(model.program, model.feeds)
     sync = {"mode": "sync", "replicas": model.trainers}
-    first, rows = train(model, local, step_by_step=False, **sync, **random_placement(model))
-    second, same_rows = train(model, local, step_by_step=True, **sync, **random_placement(model))
+    first, rows, losses = train(model, local, step_by_step=False, **sync, **random_placement(model))
+    second, same_rows, _ = train(model, local, step_by_step=True, **sync, **random_placement(model))
     assert_identical(first, second)
     options = {"mode": "async", "max_lead": model.pick(None, 1), **random_placement(model)}
-    _, async_rows = train(model, local, step_by_step=model.chance(0.5), **options)
+    _, async_rows, undivided = train(model, local, step_by_step=model.chance(0.5), **options)
     assert rows == same_rows == async_rows
+    assert losses and losses == pytest.approx(undivided, rel=1e-3, abs=1e-4)
     return list(local.moved().values())
 
 

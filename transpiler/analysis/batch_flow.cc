@@ -21,7 +21,9 @@ BatchFlow::BatchFlow(const Program& program, std::span<const Op> forward,
       flow = registry.at(op.type).has(kSumsBatch) ? Flow::kBatchSum : Flow::kOpaque;
     } else if (std::ranges::any_of(
                    op.inputs, [&](const std::string& name) { return of(name) != Flow::kShared; })) {
-      flow = Flow::kFinished;
+      // Totals are finished where no table can be read.
+      const auto is_table = [&](const std::string& name) { return program.var(name).is_table(); };
+      flow = std::ranges::any_of(op.inputs, is_table) ? Flow::kOpaque : Flow::kFinished;
     }
     for (const std::string& output : op.outputs) {
       flows_.try_emplace(output, flow);
@@ -49,9 +51,10 @@ bool BatchFlow::mixes_samples(const Op& op) const {
     return std::ranges::any_of(op.outputs,
                                [&](const std::string& name) { return of(name) == flow; });
   };
+  if (writes(Flow::kOpaque)) return true;
   if (!reads(op, Flow::kPerSample) && !writes(Flow::kPerSample)) return false;
-  return registry_->at(op.type).has(kMixesSamples) || writes(Flow::kOpaque) ||
-         reads(op, Flow::kBatchSum) || reads(op, Flow::kFinished) || reads(op, Flow::kOpaque);
+  return registry_->at(op.type).has(kMixesSamples) || reads(op, Flow::kBatchSum) ||
+         reads(op, Flow::kFinished) || reads(op, Flow::kOpaque);
 }
 
 Summary BatchFlow::summarize(const Names& results) const {

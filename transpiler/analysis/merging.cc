@@ -30,9 +30,16 @@ Form add(const Form& a, const Form& b) {
   return a.kind == Form::kSame && b.kind == Form::kMean ? b : Form{};
 }
 
-const std::string& first_per_sample_input(const BatchFlow& flow, const std::string& name) {
-  return *std::ranges::find(flow.writer(name)->inputs, Flow::kPerSample,
-                            [&](const std::string& input) { return flow.of(input); });
+// A per-sample value from which `name`, which is not shared, was computed.
+std::string samples_behind(const BatchFlow& flow, std::string name) {
+  const auto flow_of = [&](const std::string& input) { return flow.of(input); };
+  while (flow.of(name) != Flow::kPerSample) {
+    const Names& inputs = flow.writer(name)->inputs;
+    const auto direct = std::ranges::find(inputs, Flow::kPerSample, flow_of);
+    if (direct != inputs.end()) return *direct;
+    name = *std::ranges::find_if(inputs, [](Flow each) { return each != Flow::kShared; }, flow_of);
+  }
+  return name;
 }
 
 class Forms {
@@ -115,7 +122,7 @@ std::vector<Normaliser> find_normalisers(const Names& losses, const BatchFlow& f
     const Op& op = *flow.writer(name);
     if (flow.of(name) != Flow::kFinished) {
       if (keys.insert(ops::kCount).second) {
-        normalisers.push_back({.name = first_per_sample_input(flow, name), .counted = true});
+        normalisers.push_back({.name = samples_behind(flow, name), .counted = true});
       }
     } else if (!forms.is_mean(op)) {
       for (const std::string& input : op.inputs) self(self, input);
@@ -171,8 +178,7 @@ void append_weight(Program& program, std::string_view block, const Merging& merg
 void append_count(Program& program, std::string_view block, const BatchFlow& flow,
                   const std::string& batch_sum, const std::string& name,
                   const OpRegistry& registry) {
-  append_op(program, block, {ops::kCount, {first_per_sample_input(flow, batch_sum)}, {name}},
-            registry);
+  append_op(program, block, {ops::kCount, {samples_behind(flow, batch_sum)}, {name}}, registry);
 }
 
 }  // namespace cleave

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "framework/ir/autodiff.h"
 #include "framework/ir/roles.h"
 #include "transpiler/trainer/passes.h"
 
@@ -14,6 +15,8 @@ Program drop_updates(Program program, const Target& trainer) {
 
   std::set<std::string> read;
   for (const Op& op : program.ops(kComputeBlock)) read.insert(op.inputs.begin(), op.inputs.end());
+  // A parameter can be a loss as it is.
+  for (const Objective& objective : objectives_of(program)) read.insert(objective.loss);
   return change_variables(program, [&](Var var) {
     return var.persistent() && !read.contains(var.name) ? std::nullopt
                                                         : std::optional(std::move(var));
