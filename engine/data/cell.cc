@@ -205,7 +205,17 @@ bool is_utf8(std::string_view text) {
   char* out = reinterpret_cast<char*>(wide.data());
   size_t left = text.size();
   size_t room = wide.size() * sizeof(wchar_t);
-  return iconv(converter.get(), &in, &left, &out, &room) != SIZE_MAX;
+  // iconv also takes the old, longer forms, which lie beyond Unicode.
+  return iconv(converter.get(), &in, &left, &out, &room) != SIZE_MAX &&
+         std::ranges::all_of(wide, [](wchar_t c) { return c <= 0x10FFFF; });
+}
+
+void check_text(std::string_view text) {
+  if (!is_utf8(text)) {
+    reject(
+        "this {}; if it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16",
+        text.find('\0') == std::string_view::npos ? "is not UTF-8 text" : "has a NUL byte");
+  }
 }
 
 std::string lower_case(std::string_view text) {

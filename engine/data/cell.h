@@ -65,6 +65,8 @@ uint64_t column_seed(std::string_view column);
 int64_t category_id(std::string_view cell, uint64_t column_seed);
 
 bool is_utf8(std::string_view text);
+// Throws BadLine unless it is.
+void check_text(std::string_view text);
 std::string lower_case(std::string_view text);
 
 // For messages: quoted, escaped and cut to a readable length.

@@ -261,6 +261,7 @@ Names header_names(Names cells, std::span<const Row> samples, size_t width) {
     cells[0] = trim(cells[0].substr(1));  // as NumPy writes a header
   }
   for (size_t i = 0; i < cells.size(); ++i) {
+    check_text(cells[i]);
     if (cells[i].empty()) cells[i] = fmt::format("unnamed {}", i + 1);
   }
   return cells;

@@ -36,14 +36,6 @@ std::string_view format_by_name(const std::string& name) {
   return extension == ".slot" ? "slot" : "";
 }
 
-void check_text(std::string_view text) {
-  if (!is_utf8(text)) {
-    reject(
-        "this {}; if it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16",
-        text.find('\0') == std::string_view::npos ? "is not UTF-8 text" : "has a NUL byte");
-  }
-}
-
 bool is_json(Lines lines) {
   std::string start;
   for (const Record& line : lines.first(std::min<size_t>(lines.size(), 3))) {
@@ -123,7 +115,6 @@ void RecordReader::find_layout(ReadOptions options, const Expected& expected) {
   try {
     const bool entries = options.format.starts_with("lib") || options.format == "slot";
     layout_ = entries ? entry_layout(lines, options) : delimited_layout(lines, options, expected);
-    for (const std::string& column : layout_->columns) check_text(column);
   } catch (const Error& error) {
     fail("{}: {}", source_.name, error.what());
   }

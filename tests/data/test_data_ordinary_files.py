@@ -182,10 +182,11 @@ def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
         (bz2.compress(CLEAN.encode()), "bzip2; unpack it"),
         (lzma.compress(CLEAN.encode()), "xz; unpack it"),
         (CLEAN.replace("Köln", "K\0ln"), "line 2: this has a NUL byte"),
+        (CLEAN.encode().replace(b"Oslo", b"\xf6\xab\x90\x8c"), "line 4: this is not UTF-8"),
     ],
     ids=[
         *("empty", "header only", "open quote", "three labels", "twin columns", "parquet"),
-        *("json lines", "json", "zip", "bzip2", "xz", "nul"),
+        *("json lines", "json", "zip", "bzip2", "xz", "nul", "beyond unicode"),
     ],
 )
 def test_what_cannot_be_read_is_refused(save, content, message):
