@@ -29,8 +29,9 @@ void pass_through_switchboard(const std::vector<cleave::Packet>& packets, bool d
 }  // namespace
 
 // A message may ask for much memory, and must then be refused as on a small machine.
+// LibFuzzer itself allocates 21 MB at once.
 extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
-  return "allocator_may_return_null=1:max_allocation_size_mb=16";
+  return "allocator_may_return_null=1:max_allocation_size_mb=32";
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -264,8 +264,14 @@ def test_limit_2_a_parameter_of_600_million_floats(tmp_path):
             trainer.load(tmp_path)
             return trainer.read("w")
 
-    ThreadJob(trainers=1, pservers=1).run(train)
-    (loaded,) = ThreadJob(trainers=1, pservers=1).run(load)
+    def run(work):
+        job = ThreadJob(trainers=1, pservers=1, timeout_seconds=600)
+        result = job.start(work, 0).result(600)
+        job.wait()
+        return result
+
+    run(train)
+    loaded = run(load)
     shutil.rmtree(tmp_path)
     assert loaded[-1] == 7
     assert np.array_equal(loaded, np.negative(gradient, out=gradient))
