@@ -273,6 +273,7 @@ void Host::join(int rank, const Message& request, Message& reply) {
     return;
   }
   if (plan.has_lost(rank)) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
+  answer.add_counts(plan.has_lost(rank) ? 1 : 0);
   answer.set_returning(plan.join(rank, header.join()));
   plan.fill(*answer.mutable_progress());
 }

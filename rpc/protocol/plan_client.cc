@@ -46,6 +46,8 @@ void PlanClient::join(const JoinOptions& options) {
   for (int pserver = 0; pserver < session_->pservers(); ++pserver) {
     requests.emplace_back(pserver, request);
   }
+  bool was_lost = false;
+  std::optional<int> unaware;
   // The first round asks who has the program already, and the second brings it to the others.
   for (int round = 0; round < 2; ++round) {
     const std::vector<Message> replies = ask(requests, "joining the plan");
@@ -58,6 +60,12 @@ void PlanClient::join(const JoinOptions& options) {
              first_difference(describe(), replies[i].values.at(0).data.as_bytes_view()));
       }
       returning_ |= reply.returning();
+      was_lost |= std::ranges::count(reply.counts(), 1) > 0;
+      if (std::ranges::count(reply.counts(), 1) == 0) unaware = pserver;
+      if (was_lost && unaware) {
+        fail("trainer {} returns to the job, but {} was restarted too and has lost its state",
+             session_->rank(), session_->name_of(*unaware));
+      }
       if (!reply.needs_program()) continue;
       if (!options.pserver_program) {
         fail(

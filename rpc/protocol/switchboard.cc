@@ -122,8 +122,9 @@ void Switchboard::on_broken(Connection connection, const std::string& reason, bo
   Peer* peer = peer_on(connection);
   if (peer == nullptr) return;
   peer->last_error = reason;
-  // A peer that cannot be redialled to hear the last words has most likely ended already.
-  const bool has_ended = peer->closed_at && !peer->up;
+  // The last words are given up only if nobody listens any more, or ever did.
+  const bool has_ended =
+      peer->closed_at && (!peer->opened || reason.find("Connection refused") != std::string::npos);
   links_.erase(connection);
   disconnect(*peer);
   if (for_good || has_ended) drop(*peer, reason);
