@@ -101,6 +101,8 @@ class HostBench final : private Network {
     return last_[link];
   }
 
+  void silence(Link link) { silent_ = link; }
+
   void seat_trainers() {
     for (const int rank : {0, 1}) {
       tell(rank + 1, hello(rank));
@@ -112,12 +114,13 @@ class HostBench final : private Network {
   Link connect(const std::string& /*address*/) override { return 0; }
   void send(Link link, Message message) override { last_[link] = std::move(message); }
   void close(Link /*link*/) override {}
-  LinkHealth health(Link /*link*/) override { return {.connected = true}; }
+  LinkHealth health(Link link) override { return {.connected = link != silent_}; }
   std::optional<LinkEvent> next(Seconds /*patience*/) override { return std::nullopt; }
   Seconds now() override { return now_; }
   void report(const std::string& /*line*/) override {}
 
   Seconds now_ = 0;
+  Link silent_ = 0;
   Host host_;
   const Program* program_;
   std::map<Link, Message> last_;

@@ -14,7 +14,7 @@ using Verb = wire::Command;
 class HostTest : public testing::TestWithParam<Mode> {
  protected:
   HostTest() { bench.seat_trainers(); }
-  ~HostTest() override { std::filesystem::remove_all(storage); }
+  void TearDown() override { std::filesystem::remove_all(storage); }
 
   std::string weights() {
     const Message reply = bench.tell(2, HostBench::pull());
@@ -197,6 +197,60 @@ TEST_P(HostTest, AnswersSpoiltMessagesOrFailsTheJobCleanly) {
   }
   EXPECT_GT(refusals, 100);
   EXPECT_GT(steps, 3);
+}
+
+// Trainer 0 of an async job is lost, and comes back on another link.
+class Returning : public testing::Test {
+ protected:
+  static constexpr Link kBack = 3;
+
+  Returning() {
+    bench.seat_trainers();
+    bench.tell(1, bench.push(0));
+  }
+
+  void lose(Link link) { bench.host().handle({.link = link, .reason = "is dead"}); }
+  void meet(Link link, bool is_led) {
+    Message message;
+    HostBench::request_of(message).mutable_meet()->set_to_first_only(is_led);
+    bench.tell(link, message);
+  }
+  wire::Header come_back() {
+    bench.tell(kBack, HostBench::hello(0));
+    bench.silence(1);
+    EXPECT_EQ(bench.wait(kBack, 5).header.reply().error(), "");
+    return bench.tell(kBack, bench.join()).header;
+  }
+
+  Program program = HostBench::make_program(Mode::kAsync);
+  HostBench bench{program, testing::TempDir()};
+};
+
+TEST_F(Returning, FindsTheValuesThoughAllOthersHaveLeft) {
+  Message goodbye;
+  goodbye.header.mutable_goodbye();
+  bench.tell(2, goodbye);
+  EXPECT_EQ(come_back().reply().progress().step(), 1);
+}
+
+TEST_F(Returning, TakesPartInAFirstJointCallThatHasNotBegun) {
+  lose(1);
+  const wire::Header joined = come_back();
+  EXPECT_TRUE(joined.has_reply());
+  EXPECT_FALSE(joined.reply().returning());
+}
+
+TEST_F(Returning, WaitsUntilTheJointCallThatItLedHasBeenLedAgain) {
+  meet(1, true);
+  meet(2, true);
+  lose(1);
+  EXPECT_FALSE(come_back().has_reply());
+  for (const bool is_led : {false, true}) {
+    meet(2, is_led);
+    EXPECT_FALSE(bench.wait(kBack, 1).header.has_reply());
+  }
+  meet(2, false);
+  EXPECT_TRUE(bench.wait(kBack, 0).header.reply().returning());
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, HostTest, testing::Values(Mode::kSync, Mode::kAsync),

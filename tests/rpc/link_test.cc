@@ -1,4 +1,4 @@
-// The codec and the switchboard.
+// The codec, the switchboard, and single faults on simulated links.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -213,6 +213,19 @@ TEST_F(TwoSides, DropAMessageThatIsSentAgainAndRefuseAGap) {
   EXPECT_EQ(listener.events[1].reason, "skipped a message");
 }
 
+TEST_F(TwoSides, RedialForTheLastWordsUntilNobodyListens) {
+  caller.pass_to(listener);
+  listener.pass_to(caller);
+  caller.switchboard.close(link);
+  for (const Seconds now : {0.2, 0.4, 0.6}) {
+    caller.switchboard.on_broken(1, "Connection reset by peer", false);
+    caller.switchboard.tick(now);
+    EXPECT_TRUE(caller.switchboard.lingers());
+  }
+  caller.switchboard.on_broken(1, "Connection refused", false);
+  EXPECT_FALSE(caller.switchboard.lingers());
+}
+
 // wrong-11
 TEST(Link, AppliesAPushOnceThoughItsReplyIsLost) {
   for (const Mode mode : {Mode::kSync, Mode::kAsync}) {
@@ -245,6 +258,34 @@ TEST(Link, AppliesAPushOnceThoughItsReplyIsLost) {
     timeline.run();
     EXPECT_EQ(lost, 3);
   }
+}
+
+TEST(JointCall, IsLedAgainIfItsLeaderIsLost) {
+  sim::Timeline timeline;
+  sim::Fabric fabric(timeline, 1, 0.001);
+  std::array<sim::Node, 3> nodes{{{fabric, "t0", 1}, {fabric, "t1", 1}, {fabric, "pserver", 1}}};
+  Host host(nodes[2], {.address = "pserver"}, all_ops());
+  nodes[2].on_event = [&] { timeline.after(0, [&] { host.handle(*nodes[2].next(0)); }); };
+  fabric.on_message = [&](const sim::Node& sender, const Message& message) {
+    if (&sender != nodes.data() || !message.header.request().has_command()) return;
+    timeline.after(0, [&] { nodes[0].kill(); });
+  };
+  Builder builder;
+  optim::sgd(1).minimize(nn::mean(builder.parameter("w", {1}) * builder.input("x", {kBatch})));
+  const auto write = [&](int rank) {
+    const SessionOptions options{
+        .pservers = {"pserver"}, .rank = rank, .trainers = 2, .limits = {.timeout = 10}};
+    Trainer trainer(builder.program(), {.mode = Mode::kAsync},
+                    std::make_shared<Job>(nodes.at(rank), options));
+    trainer.write("w", Tensor::of<float>({1}, {rank + 5.0F}));
+    return trainer.read("w").item<float>();
+  };
+  timeline.spawn([&] { EXPECT_THROW(write(0), Error); });
+  timeline.spawn([&] {
+    EXPECT_NO_THROW(EXPECT_EQ(write(1), 6));
+    for (sim::Node& node : nodes) node.kill();
+  });
+  timeline.run();
 }
 
 }  // namespace

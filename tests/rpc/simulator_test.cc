@@ -42,6 +42,15 @@ TEST(Simulator, FindsEveryPromiseKept) {
   }
 }
 
+// These lie beyond the usual seeds.
+TEST(Simulator, PassesSeedsThatOnceFailed) {
+  constexpr uint64_t kGoodbyeMeetsTwoResets = 7763;
+  constexpr uint64_t kTrainerAndPserverBothRestart = 26004;
+  for (const uint64_t seed : {kGoodbyeMeetsTwoResets, kTrainerAndPserverBothRestart}) {
+    EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
+  }
+}
+
 TEST(Simulator, ReplaysASeedExactly) {
   Simulator simulator;
   uint64_t previous = 0;

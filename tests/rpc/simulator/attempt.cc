@@ -167,16 +167,16 @@ class Attempt {
   void serve(Process& process) {
     if (process.has_ended || timeline_.now() < process.busy_until) return;
     Host& host = *process.host;
-    if (const Process* mate = process.mate; mate != nullptr && !mate->node.is_up()) {
-      if (!mate->ending.error.empty()) host.stop("was told to stop");
-    }
+    // A colocated pserver has no error of its own to show once its trainer has failed.
+    const std::string mates_error = process.mate != nullptr ? process.mate->ending.error : "";
+    if (!mates_error.empty() && !process.mate->node.is_up()) host.stop("was told to stop");
     while (!host.ended()) {
       std::optional<LinkEvent> event = process.node.next(0);
       if (event) host.handle(std::move(*event));
       host.tick();
       if (!event) break;
     }
-    if (host.ended()) end(process, host.failure());
+    if (host.ended()) end(process, mates_error.empty() ? host.failure() : mates_error);
   }
 
   void start_trainer(Process& process) {

@@ -65,6 +65,13 @@ bool names_a_culprit(const Workload& workload, const Setup& setup, const Fault& 
   return !fault.victim.is_trainer && mentions(error, fmt::format("at p{}", fault.victim.number));
 }
 
+// A restarted process may find the job half gone, and tells that to the pservers that are left.
+bool came_too_late(const Ending& ending) {
+  const auto says = [&](std::string_view words) { return mentions(ending.error, words); };
+  return ending.is_restart && ending.outlived_a_pserver && says("pserver ") &&
+         (says("is dead") || says("never came"));
+}
+
 // An async job goes on while it has a trainer, unless one is lost in the middle of evaluating.
 bool must_survive(const Workload& workload, const Setup& setup, const std::vector<Strike>& harms) {
   return !workload.is_sync() && !workload.evaluates && !setup.colocated &&
@@ -122,9 +129,19 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
   const std::vector<Strike> harms = harms_of(history);
   if (harms.empty()) fail("{} failed with no cause: {}", name, ending.error);
   const Strike& first = harms.front();
-  // One that comes after the job has ended, or that it never reached, cannot know why.
+  // One that the job never reached cannot know why it failed.
   if ((ending.is_restart || !first.in_training) && says("never came")) return;
-  if (ending.is_restart && ending.outlived_a_pserver && says("pserver ") && says("is dead")) return;
+  if (std::ranges::any_of(history.endings, [&](const Ending& other) {
+        return came_too_late(other) && says(other.error);
+      }))
+    return;
+  // A pserver that is slow just then cannot say whom it awaits.
+  if (says("without progress") && std::ranges::any_of(history.strikes, [&](const Strike& strike) {
+        const Role victim = strike.fault.victim;
+        return strike.fault.kind == Fault::kSlowness && !victim.is_trainer &&
+               says(fmt::format("(p{}) is alive but slow", victim.number));
+      }))
+    return;
   if (std::ranges::none_of(harms, [&](const Strike& harm) {
         return names_a_culprit(workload, setup, harm.fault, ending.error);
       })) {
