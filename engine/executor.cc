@@ -139,6 +139,7 @@ Executor::State& Executor::state() {
   if (!state_->cluster.is_local() && getpid() != state_->process) {
     fail("this process is a fork: only its parent can use the executor");
   }
+  Session::check_not_in_wait();
   return *state_;
 }
 
@@ -181,7 +182,7 @@ Tensor Executor::read(const Program& program, const std::string& name,
 
 void Executor::close() {
   if (getpid() != state_->process) return;
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state().mutex);
   state_->closed = true;
   state_->local_runs.clear();
   state_->trainer_runs.clear();
@@ -191,7 +192,7 @@ void Executor::close() {
 void Executor::abort(const std::string& cause) {
   if (getpid() != state_->process) return;
   {
-    const std::scoped_lock lock(state_->mutex);
+    const std::scoped_lock lock(state().mutex);
     if (state_->job) state_->job->abort(cause);
   }
   close();

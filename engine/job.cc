@@ -8,6 +8,7 @@
 #include "engine/job/credentials.h"
 #include "engine/job/host_thread.h"
 #include "framework/base/error.h"
+#include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/protocol/session.h"
 #include "rpc/transport/address.h"
@@ -27,9 +28,20 @@ std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster) {
   return HostThread::listen(address, cluster, std::move(options));
 }
 
+// The liveness limit ends this wait.
+void deliver_goodbye(RealNetwork& network, int rank, Seconds stall) {
+  const Seconds began = network.now();
+  for (int reports = 1; !network.drain(kTick); check_interrupt()) {
+    if (network.now() < began + (reports * stall)) continue;
+    network.report(fmt::format("trainer {} has waited {:.0f} s for the pservers to hear it leave",
+                               rank, reports++ * stall));
+  }
+}
+
 }  // namespace
 
 struct Job::Parts {
+  Seconds stall = 0;
   std::vector<std::unique_ptr<HostThread>> hosts;
   std::unique_ptr<RealNetwork> network;
   std::unique_ptr<Session> session;
@@ -40,6 +52,7 @@ Job::Job(const Cluster& cluster, int local_pservers)
       exceptions_(std::uncaught_exceptions()),
       parts_(std::make_unique<Parts>()) {
   cluster.check();
+  parts_->stall = cluster.stall_seconds;
   name_in_trace(fmt::format("trainer {}", cluster.rank));
   SessionOptions options{.pservers = cluster.pservers,
                          .rendezvous = cluster.rendezvous,
@@ -103,14 +116,14 @@ std::pair<int64_t, int64_t> Job::traffic() const {
 void Job::leave() {
   if (!is_open()) return;
   session().leave();
-  if (parts_->network) parts_->network->drain();
+  if (parts_->network) deliver_goodbye(*parts_->network, session().rank(), parts_->stall);
   for (const auto& host : parts_->hosts) host->wait();
 }
 
 void Job::abort(const std::string& cause) {
   if (is_inherited()) return;
   session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
-  if (parts_->network) parts_->network->drain();
+  if (parts_->network) parts_->network->drain(RealNetwork::kLinger);
 }
 
 }  // namespace cleave

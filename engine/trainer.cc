@@ -75,6 +75,7 @@ struct Trainer::Shared {
                   : std::make_shared<Job>(Cluster::from_environment(), options.replicas)) {}
 
   std::recursive_timed_mutex mutex;
+  int turns = 0;  // of the thread that holds the mutex
   pid_t process = getpid();
   std::shared_ptr<Job> job;
   std::unique_ptr<TrainerState> state;  // null once closed
@@ -95,13 +96,18 @@ class Trainer::Turn {
         std::chrono::duration<Seconds>(kTick));
     while (!shared_->mutex.try_lock_until(std::chrono::system_clock::now() + tick))
       check_interrupt();
+    ++shared_->turns;
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  ~Turn() { shared_->mutex.unlock(); }
+  ~Turn() {
+    --shared_->turns;
+    shared_->mutex.unlock();
+  }
 
   TrainerState& operator*() const {
     if (!shared_->state) fail("the trainer is closed");
+    Session::check_not_in_wait();
     return *shared_->state;
   }
   TrainerState* operator->() const { return &**this; }
@@ -163,7 +169,9 @@ void Trainer::close() {
   if (getpid() != shared_->process) return;
   const Turn turn(*this);
   if (!shared_->state) return;
-  if (turn->training) fail("a trainer cannot be closed from inside train: call stop instead");
+  if (shared_->turns > 1) {
+    fail("a trainer cannot be closed from inside train or another of its calls: call stop instead");
+  }
   shared_->last_progress = turn->client.progress();
   shared_->last_stats = stats();
   turn->client.leave();
@@ -173,8 +181,7 @@ void Trainer::close() {
 
 void Trainer::abort(const std::string& cause) {
   if (getpid() != shared_->process) return;
-  const Turn turn(*this);
-  if (shared_->state) shared_->job->abort(cause);
+  if (const Turn turn(*this); shared_->state) shared_->job->abort(cause);
   close();
 }
 
@@ -182,12 +189,12 @@ void Trainer::stop() { shared_->stop_requested = true; }
 
 int64_t Trainer::steps() const {
   const Turn turn(*this);
-  return (shared_->state ? turn->client.progress() : shared_->last_progress).step();
+  return (shared_->state ? shared_->state->client.progress() : shared_->last_progress).step();
 }
 
 int64_t Trainer::samples() const {
   const Turn turn(*this);
-  return (shared_->state ? turn->client.progress() : shared_->last_progress).samples();
+  return (shared_->state ? shared_->state->client.progress() : shared_->last_progress).samples();
 }
 
 int64_t Trainer::epoch() { return find_position(*Turn(*this), std::nullopt).epoch; }
@@ -195,12 +202,13 @@ int64_t Trainer::epoch() { return find_position(*Turn(*this), std::nullopt).epoc
 Stats Trainer::stats() const {
   const Turn turn(*this);
   if (!shared_->state) return shared_->last_stats;
-  Stats stats = turn->stats;
-  std::tie(stats.bytes_sent, stats.bytes_received) = turn->job->traffic();
-  stats.exchanges = turn->client.exchanges();
-  stats.input_seconds = turn->times.input;
-  stats.compute_seconds = turn->times.compute;
-  stats.waiting_seconds = turn->times.waiting;
+  const TrainerState& state = *shared_->state;
+  Stats stats = state.stats;
+  std::tie(stats.bytes_sent, stats.bytes_received) = state.job->traffic();
+  stats.exchanges = state.client.exchanges();
+  stats.input_seconds = state.times.input;
+  stats.compute_seconds = state.times.compute;
+  stats.waiting_seconds = state.times.waiting;
   return stats;
 }
 

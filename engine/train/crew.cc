@@ -139,8 +139,9 @@ void Crew::compute(Batch& batch, bool report) {
   has_shared_ = false;
   const auto drop_out = [&](const std::string& cause) {
     drop_queued();
-    // The other trainers' gradients already count on this batch.
-    if (has_shared_ && session.trainers() > 1) session.abort_and_throw(cause);
+    // The other trainers' gradients already count on this batch. A job that has failed has its
+    // error already, and that may be an interrupt.
+    if (has_shared_ && session.trainers() > 1 && session.is_open()) session.abort_and_throw(cause);
   };
   const auto place = [&] {
     return fmt::format("trainer {}, step {}", session.rank(), batch.step + 1);

@@ -256,7 +256,12 @@ class StepLoop {
     client_->set_position(position_);
     Ending ending;
     totals_.clear();
-    for (const auto& [rank, values] : client_->meet("train", Urgency::kEndOfPass, std::move(own))) {
+    // This trainer takes no more steps, which would carry its stop to the others.
+    const auto pass_stop_on = [this, told = false]() mutable {
+      if (*stop_requested_ && !std::exchange(told, true)) client_->stop_others();
+    };
+    for (const auto& [rank, values] :
+         client_->meet("train", Urgency::kEndOfPass, std::move(own), false, pass_stop_on)) {
       check_value(values.at(0), dense({2}, DType::kInt64));
       ending.complete &= values[0].data.read<int64_t>()[0] != 0;
       ending.stop |= values[0].data.read<int64_t>()[1] != 0;

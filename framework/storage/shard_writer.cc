@@ -1,11 +1,13 @@
 #include "framework/storage/shard_writer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <set>
 
 #include "framework/base/error.h"
+#include "framework/base/magnitude.h"
 #include "framework/storage/admission.h"
 #include "framework/storage/checksum.h"
 #include "framework/storage/file.h"
@@ -47,10 +49,23 @@ class Output {
     return {start, end - start, std::exchange(checksum_, {}).value()};
   }
 
+  // What is put from now on is this variable's, and must be finite if it is of floats.
+  void begin_extent(const SavedTensor& tensor) { tensor_ = &tensor; }
+
   void flush() { write(std::span(piece_).first(filled_)); }
 
  private:
-  void hash(std::span<const std::byte> piece) { checksum_.add(piece.subspan(hashed_)); }
+  void hash(std::span<const std::byte> piece) {
+    const auto fresh = piece.subspan(hashed_);
+    checksum_.add(fresh);
+    if (tensor_ == nullptr || tensor_->dtype != DType::kFloat32) return;
+    // A finite gradient can still overflow in the update. Such a save must not replace a good one.
+    if (!std::isfinite(largest_magnitude(
+            {reinterpret_cast<const float*>(fresh.data()), fresh.size() / sizeof(float)}))) {
+      fail("'{}' holds NaN or infinity: an update has overflowed, so try a lower learning rate",
+           tensor_->variable);
+    }
+  }
 
   void write(std::span<const std::byte> piece) {
     hash(piece);
@@ -60,6 +75,7 @@ class Output {
   }
 
   File* file_;
+  const SavedTensor* tensor_ = nullptr;
   std::vector<std::byte> piece_;
   size_t filled_ = 0;
   size_t hashed_ = 0;  // of those, the bytes of earlier extents
@@ -152,6 +168,7 @@ SavedShard write_shard_file(const Scope& scope, ShardPlace place,
     out.put(std::as_bytes(std::span(header)));
     shard.header = out.end_extent();
     for (size_t i = 0; i < sources.size(); ++i) {
+      out.begin_extent(sources[i].tensor);
       sources[i].produce(out);
       shard.tensors[i].extent = out.end_extent();
     }

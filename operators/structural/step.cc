@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 
 #include "framework/base/error.h"
-#include "framework/base/simd.h"
+#include "framework/base/magnitude.h"
 #include "framework/ir/grad_builder.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
@@ -65,19 +64,6 @@ constexpr OpDef kCount{
           op.output().data.reset<float>({})[0] = static_cast<float>(op.input(0).samples());
         },
 };
-
-// Without its sign, a float orders as its bits do, and NaN comes after infinity.
-float largest_magnitude(std::span<const float> values) {
-  int32_t result = 0;
-  vectorized([values, &result] {
-    int32_t largest = 0;
-    for (const float value : values) {
-      largest = std::max(largest, std::bit_cast<int32_t>(value) & 0x7FFFFFFF);
-    }
-    result = largest;
-  });
-  return std::bit_cast<float>(result);
-}
 
 constexpr OpDef kCheckFinite{
     .name = ops::kCheckFinite,

@@ -34,10 +34,50 @@ unsigned long& main_thread() {     // NOLINT(google-runtime-int): Python's type.
   return ident;
 }
 
+// train puts off a reader's error until that batch's turn, and waits for the steps before it. An
+// interrupt must not be put off, so while this lives, every later check throws it again.
+class LastingInterrupt {
+ public:
+  LastingInterrupt() : outer_(std::exchange(innermost(), this)) {}
+  LastingInterrupt(const LastingInterrupt&) = delete;
+  LastingInterrupt& operator=(const LastingInterrupt&) = delete;
+  ~LastingInterrupt() { innermost() = outer_; }
+
+  // Both throw copies, since an error that has gone back to Python is spent.
+  [[noreturn]] static void raise(const nb::python_error& error) {
+    if (innermost() != nullptr) innermost()->thrown_.emplace(error);
+    throw nb::python_error(error);
+  }
+  static void repeat() {
+    const LastingInterrupt* own = innermost();
+    if (own != nullptr && own->thrown_) throw nb::python_error(*own->thrown_);
+  }
+
+ private:
+  static LastingInterrupt*& innermost() {
+    // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): a check has no argument.
+    thread_local LastingInterrupt* innermost = nullptr;
+    return innermost;
+  }
+
+  LastingInterrupt* outer_;
+  std::optional<nb::python_error> thrown_;
+};
+
 void run_signal_handlers() {
   if (PyThread_get_thread_ident() != main_thread() || !nb::is_alive()) return;
+  LastingInterrupt::repeat();
   const nb::gil_scoped_acquire acquired;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (PyErr_CheckSignals() != 0) LastingInterrupt::raise({});
+}
+
+// Ctrl-C, or an exit with a failure, as a signal handler makes it.
+bool is_interrupt(const nb::python_error& error) {
+  if (error.matches(PyExc_KeyboardInterrupt)) return true;
+  // Before Python 3.12, the value can still be the bare argument.
+  const nb::handle value = error.value();
+  return error.matches(PyExc_SystemExit) && value.is_valid() &&
+         nb::bool_(nb::getattr(value, "code", value));
 }
 
 // Any iterable of feeds.
@@ -54,8 +94,10 @@ class IterableSource final : public BatchSource {
     const nb::gil_scoped_acquire acquired;
     const nb::object feed = nb::steal(PyIter_Next(iterator_.ptr()));
     if (feed.is_valid()) return to_feed(*program_, feed);
-    if (PyErr_Occurred() != nullptr) throw nb::python_error();
-    return std::nullopt;
+    if (PyErr_Occurred() == nullptr) return std::nullopt;
+    nb::python_error error;
+    if (is_interrupt(error)) LastingInterrupt::raise(error);
+    throw nb::python_error(std::move(error));
   }
 
  private:
@@ -69,7 +111,10 @@ auto with_source(const Trainer& trainer, const nb::object& batches, const Use& u
   IterableSource iterable(trainer.plan().source(), batches);
   BatchSource& source =
       nb::isinstance<BatchSource>(batches) ? nb::cast<BatchSource&>(batches) : iterable;
-  return without_gil([&] { return use(source); });
+  LastingInterrupt interrupt;  // NOLINT(misc-const-correctness): raise changes it.
+  auto result = without_gil([&] { return use(source); });
+  LastingInterrupt::repeat();
+  return result;
 }
 
 // Rows come in the shape of the ids.

@@ -241,6 +241,8 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
   }
   if (header.has_leave()) {
     plan.leave(rank);
+  } else if (header.has_stop()) {
+    plan.stop(rank);
   } else if (header.has_command()) {
     const Seconds began = network_->now();
     run_command(request, plan.shard(), plan.ledger(), options_.storage, reply);

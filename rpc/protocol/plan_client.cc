@@ -108,12 +108,13 @@ std::string PlanClient::note(std::span<const Session::Ticket> tickets,
 }
 
 std::vector<Message> PlanClient::ask(std::vector<std::pair<int, Message>> requests,
-                                     const std::string& call) {
+                                     const std::string& call,
+                                     const std::function<void()>& meanwhile) {
   finish_exchange();
   std::vector<Session::Ticket> tickets;
   tickets.reserve(requests.size());
   for (auto& [pserver, request] : requests) tickets.push_back(post(pserver, std::move(request)));
-  std::vector<Message> replies = session_->wait(tickets, call);
+  std::vector<Message> replies = session_->wait(tickets, call, meanwhile);
   if (const std::string error = note(tickets, replies); !error.empty()) throw Error(error);
   return replies;
 }
@@ -208,7 +209,8 @@ void PlanClient::finish_exchange() {
 }
 
 PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
-                                      std::vector<Value> values, bool to_first_only) {
+                                      std::vector<Value> values, bool to_first_only,
+                                      const std::function<void()>& meanwhile) {
   Message request;
   wire::Meet& meet = *request.header.mutable_request()->mutable_meet();
   meet.set_call(call);
@@ -225,7 +227,7 @@ PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
   finish_exchange();
   // The others may write or load meanwhile.
   frozen_.clear();
-  const Message reply = std::move(ask(std::move(requests), call)[0]);
+  const Message reply = std::move(ask(std::move(requests), call, meanwhile)[0]);
 
   Gathered gathered;
   std::span<const Value> left = reply.values;
@@ -259,6 +261,13 @@ std::string PlanClient::jointly(const std::string& call, Urgency urgency,
   }
   if (outcome[1].data.size() > 0) throw Error(std::string(outcome[1].data.as_bytes_view()));
   return std::string(outcome[0].data.as_bytes_view());
+}
+
+void PlanClient::stop_others() {
+  Message request;
+  request.header.mutable_request()->set_plan(plan_);
+  request.header.mutable_request()->mutable_stop();
+  session_->tell_all(request);
 }
 
 void PlanClient::leave() {

@@ -66,15 +66,19 @@ class PlanClient {
   // Fills in the answers. Does nothing if no exchange is under way.
   void finish_exchange();
 
+  // `meanwhile` runs several times a second while it waits.
   Gathered meet(const std::string& call, Urgency urgency, std::vector<Value> values = {},
-                bool to_first_only = false);
+                bool to_first_only = false, const std::function<void()>& meanwhile = {});
+  // From a meeting at the end of a pass: the others' next step is their last.
+  void stop_others();
   // The trainer of the lowest rank runs `lead` while all others stand still. All get its result,
   // or its error. If an async job loses that trainer, the next one runs `lead` again.
   std::string jointly(const std::string& call, Urgency urgency, const std::vector<Value>& values,
                       const std::function<std::string(const Gathered&)>& lead);
 
   // Sends each request to its pserver. Once all have answered, throws the first error, if any.
-  std::vector<Message> ask(std::vector<std::pair<int, Message>> requests, const std::string& call);
+  std::vector<Message> ask(std::vector<std::pair<int, Message>> requests, const std::string& call,
+                           const std::function<void()>& meanwhile = {});
   void leave();
 
  private:

@@ -90,6 +90,11 @@ void ServedPlan::lose(int rank) {
   if (member.counts()) member = {.state = State::kLost, .steps = member.steps};
 }
 
+void ServedPlan::stop(int rank) {
+  const wire::Meet* meet = members_[rank].meet();
+  stopping_ |= meet != nullptr && meet->ends_pass();
+}
+
 void ServedPlan::halt(const std::string& reason) {
   if (halt_.empty()) halt_ = reason;
 }

@@ -39,6 +39,8 @@ class ServedPlan {
   bool join(int rank, const wire::Join& join);
   void leave(int rank);
   void lose(int rank);
+  // Ends the others' pass, if this trainer still waits for its end.
+  void stop(int rank);
   // Takes an exchange or a meet. Throws, having changed nothing, if it is malformed.
   void post(int rank, Message request);
   // Runs and answers all that can go on now. Throws StateLost if a step fails.

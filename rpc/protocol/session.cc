@@ -9,6 +9,14 @@
 #include "framework/runtime/interrupt.h"
 
 namespace cleave {
+namespace {
+
+bool& is_in_wait() {
+  thread_local bool in_wait = false;
+  return in_wait;
+}
+
+}  // namespace
 
 struct Session::Wait {
   std::span<const Ticket> tickets;
@@ -87,7 +95,8 @@ void Session::tell_all(const Message& request) {
   for (const Pserver& pserver : pservers_) network_->send(pserver.link, request);
 }
 
-std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::string& call) {
+std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::string& call,
+                                   const std::function<void()>& meanwhile) {
   const Seconds start = network_->now();
   Wait wait{tickets, &call, start, start, start};
   Seconds checked_at = start;
@@ -102,11 +111,15 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
     if (options_.embedded) continue;
     lock.unlock();
     try {
+      is_in_wait() = true;
       check_interrupt();
+      is_in_wait() = false;
     } catch (...) {
+      is_in_wait() = false;
       abort(fmt::format("trainer {} was interrupted in {}", rank(), call));
       throw;
     }
+    if (meanwhile) meanwhile();
     lock.lock();
   }
   std::vector<Message> replies;
@@ -114,6 +127,13 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
   for (const Ticket& ticket : tickets)
     replies.push_back(std::move(replies_.extract(ticket.id).mapped()));
   return replies;
+}
+
+void Session::check_not_in_wait() {
+  if (!is_in_wait()) return;
+  fail(
+      "a signal handler cannot use the job while one of its calls waits: call stop, and do the "
+      "rest once train has returned");
 }
 
 // One waiting thread reads for all.

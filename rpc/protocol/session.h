@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <span>
@@ -48,8 +49,11 @@ class Session {
   // Sends the request to every pserver, and ignores the replies. Never throws.
   void tell_all(const Message& request);
   // The replies, in order. A long wait is reported as one in `call`, with who owes what. A wait
-  // that times out or is interrupted fails the job.
-  std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call);
+  // that times out or is interrupted fails the job. `meanwhile` runs after each check for that.
+  std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call,
+                            const std::function<void()>& meanwhile = {});
+  // Throws in a signal handler that a wait is running: the call that waits is only half done.
+  static void check_not_in_wait();
 
   // Tells every process, unless the job has failed already.
   void abort(const std::string& cause);

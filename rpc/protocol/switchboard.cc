@@ -16,6 +16,10 @@ constexpr Seconds kLeastDead = 0.1;
 
 Seconds heartbeat_period(Seconds dead) { return std::min(1.0, dead / 10); }
 
+bool is_goodbye(const Packet& packet) {
+  return packet.message && packet.message->header.has_goodbye();
+}
+
 }  // namespace
 
 Switchboard::Switchboard(Wire& wire, Seconds dead, uint64_t seed,
@@ -228,7 +232,10 @@ void Switchboard::tick(Seconds now) {
 
 void Switchboard::tick(Peer& peer) {
   const Seconds silence = now_ - peer.last_heard;
-  if (peer.closed_at && now_ > *peer.closed_at + kLinger) {
+  // Without its goodbye, a trainer that has finished would be taken for dead.
+  if (peer.closed_at && now_ > *peer.closed_at + (std::ranges::any_of(peer.unconfirmed, is_goodbye)
+                                                      ? std::max(peer.dead, kLinger)
+                                                      : kLinger)) {
     drop(peer, "");
     return;
   }

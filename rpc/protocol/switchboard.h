@@ -42,7 +42,8 @@ class Switchboard {
   void send(Link link, Message message);
   void close(Link link);
   [[nodiscard]] LinkHealth health(Link link) const;
-  // Whether a closed link still has something to deliver. That lasts two seconds at most.
+  // Whether a closed link still has something to deliver. That lasts two seconds at most, or for a
+  // goodbye the liveness limit.
   [[nodiscard]] bool lingers() const;
 
   void on_accepted(Connection connection);

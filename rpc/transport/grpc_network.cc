@@ -54,6 +54,20 @@ grpc::ByteBuffer to_buffer(Piece piece) {
   return {slices.data(), slices.size()};
 }
 
+// Why no later try would get through TLS either, if gRPC's words say so; else empty.
+std::string_view tls_refusal(std::string_view error) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kRefusals{{
+      {"certificate verify failed",
+       "has a TLS certificate that has expired, or that CLEAVE_TLS_CA does not vouch for"},
+      {"is not in peer certificate", "has a TLS certificate that is not made out to that host"},
+      {"wrong version number", "does not use TLS, and this process does (see CLEAVE_TLS_CERT)"},
+  }};
+  for (const auto& [words, refusal] : kRefusals) {
+    if (error.find(words) != std::string_view::npos) return refusal;
+  }
+  return {};
+}
+
 // One call, from either end. It lives until gRPC has handed back every tag.
 struct Stream {
   enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
@@ -106,7 +120,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   GrpcNetwork& operator=(const GrpcNetwork&) = delete;
 
   ~GrpcNetwork() override {
-    GrpcNetwork::drain();
+    GrpcNetwork::drain(kLinger);
     std::unique_lock lock(mutex_);
     stopping_ = true;
     for (const auto& [connection, stream] : streams_) cancel(*stream);
@@ -135,9 +149,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     const std::scoped_lock lock(mutex_);
     return switchboard_.health(link);
   }
-  void drain() override {
+  bool drain(Seconds patience) override {
     std::unique_lock lock(mutex_);
-    polled_.wait(lock, [&] { return !switchboard_.lingers(); });
+    return polled_.wait_for(lock, std::chrono::duration<Seconds>(patience),
+                            [&] { return !switchboard_.lingers(); });
   }
   Traffic traffic() override {
     const std::scoped_lock lock(mutex_);
@@ -332,6 +347,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     const size_t colon = refused ? std::string::npos : text.rfind(": ");
     const Connection connection = stream.connection;
     streams_.erase(connection);
+    if (const std::string_view refusal = tls_refusal(text); !refusal.empty()) {
+      switchboard_.on_broken(connection, std::string(refusal), true);
+      return;
+    }
     switchboard_.on_broken(connection,
                            text.empty()                 ? "the connection broke"
                            : colon == std::string::npos ? text

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import cleave
+from cleave import nn, optim
 from support.clicks import SLICED, batches
 from support.jobs import ProcessJob, ThreadJob, wait_until
 from support.saving import (
@@ -225,3 +226,24 @@ def test_sigterm_leaves_a_last_checkpoint(tmp_path, options, victim):
             return uses_in(trainer, SAMPLES)
 
     assert ThreadJob(pservers=1).run(resume)[0].tolist() == [1] * SAMPLES
+
+
+@pytest.mark.parametrize("overflows", ["w", "rows", "w.sum"])
+def test_values_that_have_overflowed_do_not_replace_a_good_checkpoint(tmp_path, overflows):
+    """The gradients are finite. The dense value spans several pieces of the file."""
+    with cleave.Program() as program:
+        x = cleave.input("x", [None, 1])
+        w = cleave.parameter("w", [1, 300_001], init=0.0)
+        rows = nn.lookup(cleave.table("rows", dim=3), cleave.input("ids", [None], "int64"))
+        last = cleave.parameter("last", [1, 300_001], init=0.0, trainable=False)
+        optimizer = optim.Adagrad(1) if overflows == "w.sum" else optim.SGD(1e30)
+        optimizer.minimize(nn.sum(x * (rows if overflows == "rows" else w * last)))
+    with cleave.Trainer(program, checkpoint_dir=tmp_path, checkpoint_every=1) as trainer:
+        trainer.write("last", np.eye(1, 300_001, 300_000, "float32"))
+        trainer.step({"x": [[0.0]], "ids": [5]})
+        with pytest.raises(cleave.Error, match=f"cannot save .*'{overflows}' holds NaN or inf"):
+            trainer.step({"x": [[1e20]], "ids": [5]})
+        assert [cleave.Checkpoint(save).step for save in saves_in(tmp_path)] == [1]
+        trainer.load(tmp_path)
+        trainer.step({"x": [[0.0]], "ids": [5]})
+    assert cleave.Checkpoint(tmp_path).step == 2

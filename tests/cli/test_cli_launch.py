@@ -96,11 +96,13 @@ def test_a_restarted_script_ends_with_the_same_bits(tmp_path):
 
 def test_keep_going_lets_the_others_finish():
     one_killed = '[ $CLEAVE_RANK = 0 ] && kill -9 $$; sleep 0.5; echo "$CLEAVE_RANK done"'
-    options = ["--trainers", 2, "--colocate", "--keep-going"]
+    options = ["--trainers", 2, "--keep-going"]
     job = cleave_command("launch", *options, "--", "sh", "-c", one_killed)
     assert job.stdout == "[trainer 1] 1 done\n"
     assert "trainer 0 was killed by signal 9" in job.stderr
     cleave_command("launch", *options, "--", "sh", "-c", "kill -9 $$", status=1)
+    refused = cleave_command("launch", *options, "--colocate", "--", "true", status=2)
+    assert "takes its pserver along" in refused.stderr
 
 
 @pytest.mark.parametrize(

@@ -184,12 +184,34 @@ def test_tls_lets_in_only_those_with_the_right_certificates(certificates, mutual
         in_thread(cleave.status, job.addresses[0], cleave.Cluster(dead_seconds=1, **each))
         for each in strangers
     ]
-    for answer in asked:
-        assert "no pserver answers" in str(answer.exception(30))
+    for each, answer in zip(strangers, asked, strict=True):
+        distrusts = each.get("tls_ca") == other["tls_cert"]
+        assert ("not vouch" if distrusts else "no pserver answers") in str(answer.exception(30))
     trusted = authority | ({} if mutual else dict.fromkeys(own))
     assert (
         job.start(train_and_read(counting_model(), [[TEN_IDS]]), 0, **trusted).result(60)["w"] == -1
     )
+    job.wait()
+
+
+@pytest.mark.parametrize(
+    ("served", "trusted", "host", "cause"),
+    [
+        (0, 1, "127.0.0.1", "CLEAVE_TLS_CA does not vouch for"),
+        (0, 0, "localhost", "not made out to that host"),
+        (None, 0, "127.0.0.1", "does not use TLS"),
+    ],
+)
+def test_a_trainer_does_not_wait_for_tls_that_cannot_work(
+    certificates, served, trusted, host, cause
+):
+    job = ThreadJob(1, 1, **{} if served is None else certificates[served])
+    work = train_and_read(counting_model(), [[TEN_IDS]])
+    address = job.addresses[0].replace("127.0.0.1", host)
+    authority = certificates[trusted]["tls_cert"]
+    with pytest.raises(cleave.Error, match=f"pserver 0 .*{cause}"):
+        job.start(work, 0, pservers=[address], tls_ca=authority).result(20)
+    job.start(work, 0, tls_ca=job.settings.get("tls_cert")).result(60)
     job.wait()
 
 

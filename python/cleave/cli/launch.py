@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> None:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise WrongCall("give the trainers' command, as in: cleave launch -- python train.py")
+    if args.keep_going and args.colocate:
+        raise WrongCall("--keep-going cannot go with --colocate: a trainer takes its pserver along")
     start_trace(args.trace)
     launch(
         command,

@@ -198,7 +198,7 @@ def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
         trainers=args.trainers or 1,
         pservers=0 if args.colocate else args.pservers or 1,
         restarts=args.restarts,
-        keep_going=args.mode == "async",
+        keep_going=args.mode == "async" and not args.colocate,
         stdin=json.dumps(dataclasses.asdict(job)).encode(),
         console=watcher,
     )

@@ -22,7 +22,7 @@ constexpr std::array kFaultNames{
 
 std::string describe(const Message& message) {
   constexpr std::array kRequests{"hello",    "locate", "status",  "probe", "join",
-                                 "exchange", "meet",   "command", "leave"};
+                                 "exchange", "meet",   "command", "leave", "stop"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
