@@ -94,6 +94,21 @@ def test_a_restarted_script_ends_with_the_same_bits(tmp_path):
     assert_same_bits(tmp_path / "whole", tmp_path / "killed")
 
 
+def test_an_async_job_does_not_wait_for_a_suspended_trainer_to_exit():
+    suspending = """
+import os, signal, cleave
+with cleave.Program() as program:
+    cleave.optim.SGD(1).minimize(cleave.nn.sum(cleave.parameter("w", [1])))
+with cleave.Trainer(program, "async") as trainer:
+    trainer.step({})
+    if trainer.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    options = ["--trainers", 2, "--keep-going", *script(suspending)]
+    job = cleave_command("launch", *options, env={"CLEAVE_DEAD_SECONDS": "3"})
+    assert "trainer 1 is still suspended" in job.stderr
+
+
 def test_keep_going_lets_the_others_finish():
     one_killed = '[ $CLEAVE_RANK = 0 ] && kill -9 $$; sleep 0.5; echo "$CLEAVE_RANK done"'
     options = ["--trainers", 2, "--keep-going"]

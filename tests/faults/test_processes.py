@@ -137,6 +137,23 @@ def test_hang_4_a_half_delivered_step_reaches_no_checkpoint(tmp_path, fault):
     assert_equals_local(saved, click_model(), joined(batches(0, 3), batches(1, 3)))
 
 
+def train_on_a_nan(folder):
+    with cleave.Trainer(click_model(), checkpoint_dir=folder, checkpoint_every=1) as trainer:
+        feeds = batches(trainer.rank, 8)
+        if trainer.rank == 1:
+            feeds[3]["dense"][4, 1] = np.nan
+        trainer.train(feeds)
+
+
+def test_data_4_a_nan_reaches_every_process_and_no_checkpoint(tmp_path):
+    with ProcessJob(tmp_path) as job:
+        trainers = [job.trainer(rank, train_on_a_nan, tmp_path / "run") for rank in range(2)]
+        for process in job.all_pservers() + trainers:
+            assert "trainer 1, step 4: input 'dense' holds NaN" in process.fails()
+    saved = state_of(click_model(), cleave.Checkpoint(tmp_path / "run").read)
+    assert_equals_local(saved, click_model(), joined(batches(0, 3), batches(1, 3)))
+
+
 def raise_uncaught():
     trainer = cleave.Trainer(click_model())
     trainer.step(batches(0, 1)[0])
@@ -212,23 +229,31 @@ def test_hang_6_and_7_a_pserver_is_killed(tmp_path, restarts, cause):
             assert cause in last_line
 
 
+def come_and_train():
+    print("there", flush=True)
+    return train(5), time.time()
+
+
 @pytest.mark.parametrize("pause", [2, pytest.param(20, marks=pytest.mark.large)])
 @pytest.mark.parametrize("late", ["pservers", "trainers", "trainer 0"])
 def test_hang_8_processes_start_in_any_order(tmp_path, late, pause):
     with ProcessJob(tmp_path, CLEAVE_DEAD_SECONDS=3) as job:
         starts = {
             "pservers": job.all_pservers,
-            "trainer 0": lambda: [job.trainer(0, train, 5)],
-            "trainers": lambda: [job.trainer(1, train, 5)],
+            "trainer 0": lambda: [job.trainer(0, come_and_train)],
+            "trainers": lambda: [job.trainer(1, come_and_train)],
         }
         last = [name for name in starts if name.startswith(late.removesuffix("s"))]
         started = {name: start() for name, start in starts.items() if name not in last}
         time.sleep(pause)
         started |= {name: starts[name]() for name in last}
-        state = started["trainer 0"][0].succeeds()
+        state, trained_at = started["trainer 0"][0].succeeds()
         for process in itertools.chain(*started.values()):
             process.succeeds()
         assert_equals_local(state, click_model(), joined(batches(0, 5), batches(1, 5)))
+    if pause == 20:  # long enough for a growing pause between tries to show
+        # Each process writes one line, as it comes.
+        assert trained_at - max(log.stat().st_mtime for log in tmp_path.glob("*.out")) < 2
 
 
 @pytest.mark.parametrize("missing", ["pserver 1", "trainer 1"])

@@ -182,6 +182,14 @@ class _Attempt:
                 self.say(f"{event.describe_end()}; the others go on without it")
             elif event.status != 0:
                 self._failed.append(event)
+            elif event in self._pservers and self._ended.issuperset(self._pservers):
+                self._end_suspended_trainers()
+
+    def _end_suspended_trainers(self) -> None:
+        """An async job has finished without them, and they would never exit."""
+        for trainer in self._trainers:
+            if trainer not in self._ended and trainer.kill_if_suspended():
+                self.say(f"{trainer.name} is still suspended after the job's end, and is killed")
 
     def _can_do_without(self, process: Process) -> bool:
         running = not self._failed and not self._signals

@@ -100,6 +100,13 @@ class Process:
     def killed(self) -> bool:
         return (self.status or 0) < 0
 
+    def kill_if_suspended(self) -> bool:
+        with contextlib.suppress(ChildProcessError):
+            if os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                self._child.kill()
+                return True
+        return False
+
     def drain(self) -> None:
         """Waits until all its output is handled, however slowly.
 
