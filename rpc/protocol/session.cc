@@ -165,8 +165,10 @@ void Session::take(LinkEvent event) {
     network_->report(header.warning());
   } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
     if (id != 0) replies_[id] = std::move(*event.message);
+    pserver->notice.clear();
   } else {
     pserver->probe = 0;
+    pserver->is_late = false;
     pserver->notice = fmt::format("{}", fmt::join(header.reply().texts(), ""));
     pserver->progress_at = network_->now() - header.reply().idle_seconds();
   }
@@ -184,7 +186,7 @@ void Session::watch(Wait& wait) {
     wait.progress_at = std::max(wait.progress_at, pserver.progress_at);
     if (!probes) continue;
     if (pserver.probe != 0) {
-      pserver.notice.clear();
+      pserver.is_late = true;
       continue;
     }
     Message probe;
@@ -218,9 +220,13 @@ std::string Session::describe(const Wait& wait) const {
     } else if (!health.connected) {
       text += fmt::format(" has been silent for {:.1f} s and may be dead", health.silence);
     } else {
-      text += pserver.notice.empty() ? " is alive but slow" : ": " + pserver.notice;
+      text +=
+          pserver.notice.empty() || pserver.is_late ? " is alive but slow" : ": " + pserver.notice;
     }
     if (!health.last_error.empty()) text += fmt::format(" ({})", health.last_error);
+    if (!pserver.notice.empty() && (pserver.is_late || !health.connected)) {
+      text += "; it last said: " + pserver.notice;
+    }
   }
   return text;
 }

@@ -66,6 +66,7 @@ class Session {
     Link link = 0;
     uint64_t probe = 0;  // the id of the one that is unanswered
     std::string notice;
+    bool is_late = false;  // with its answer to that probe
     Seconds progress_at = 0;
   };
   struct Wait;

@@ -46,7 +46,9 @@ TEST(Simulator, FindsEveryPromiseKept) {
 TEST(Simulator, PassesSeedsThatOnceFailed) {
   constexpr uint64_t kGoodbyeMeetsTwoResets = 7763;
   constexpr uint64_t kTrainerAndPserverBothRestart = 26004;
-  for (const uint64_t seed : {kGoodbyeMeetsTwoResets, kTrainerAndPserverBothRestart}) {
+  constexpr uint64_t kPserverIsSlowAtTheTimeLimit = 24724;
+  for (const uint64_t seed :
+       {kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart}) {
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
   }
 }

@@ -135,13 +135,6 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
         return came_too_late(other) && says(other.error);
       }))
     return;
-  // A pserver that is slow just then cannot say whom it awaits.
-  if (says("without progress") && std::ranges::any_of(history.strikes, [&](const Strike& strike) {
-        const Role victim = strike.fault.victim;
-        return strike.fault.kind == Fault::kSlowness && !victim.is_trainer &&
-               says(fmt::format("(p{}) is alive but slow", victim.number));
-      }))
-    return;
   if (std::ranges::none_of(harms, [&](const Strike& harm) {
         return names_a_culprit(workload, setup, harm.fault, ending.error);
       })) {
