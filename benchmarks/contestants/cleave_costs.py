@@ -91,9 +91,16 @@ def memory(args):
 
 
 def pause(args):
-    """The milliseconds of the longest step while the table grows."""
-    with trainer_and_pserver(args) as (trainer, _):
-        return 1000 * max(fill(trainer, args)[1:])
+    """The milliseconds of the longest step while the table grows.
+
+    Each step counts with the shorter of its times in two runs. A pause of the table's comes at the
+    same step in both, and one of the machine's does not.
+    """
+    runs = []
+    for _ in range(2):
+        with trainer_and_pserver(args) as (trainer, _):
+            runs.append(fill(trainer, args))
+    return 1000 * np.min(runs, axis=0).max()
 
 
 def uniform(args):
