@@ -15,11 +15,13 @@ def main():
     parser.add_argument("--overlap", action="store_true")
     parser.add_argument("--bfloat16-wire", action="store_true")
     parser.add_argument("--replicas", type=int, default=1, choices=[1, 2])
+    parser.add_argument("--pservers", type=int, help="threads, in one process")
     parser.add_argument("--from-text", action="store_true", help="read Criteo text while timed")
     args = parser.parse_args()
     program = cleave_model.program(args.workload)
     options = {
-        name: getattr(args, name) for name in ("mode", "overlap", "replicas", "bfloat16_wire")
+        name: getattr(args, name)
+        for name in ("mode", "overlap", "replicas", "pservers", "bfloat16_wire")
     }
 
     def from_text(names):

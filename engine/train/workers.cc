@@ -3,8 +3,7 @@
 namespace cleave {
 
 Workers::Workers(int count) : errors_(count) {
-  for (int replica = 1; replica < count; ++replica)
-    threads_.emplace_back(&Workers::work, this, replica);
+  for (int thread = 1; thread < count; ++thread) threads_.emplace_back(&Workers::work, this);
 }
 
 Workers::~Workers() {
@@ -16,25 +15,28 @@ Workers::~Workers() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Workers::attempt(int replica) {
-  errors_[replica] = nullptr;
-  try {
-    (*task_)(replica);
-  } catch (...) {
-    errors_[replica] = std::current_exception();
+void Workers::take_tasks(std::unique_lock<std::mutex>& lock) {
+  while (taken_ < count_) {
+    const int replica = taken_++;
+    lock.unlock();
+    errors_[replica] = nullptr;
+    try {
+      (*task_)(replica);
+    } catch (...) {
+      errors_[replica] = std::current_exception();
+    }
+    lock.lock();
+    --unfinished_;
   }
 }
 
-void Workers::work(int replica) {
+void Workers::work() {
   std::unique_lock lock(mutex_);
-  for (uint64_t done = 0;; done = round_) {
-    started_.wait(lock, [&] { return closing_ || round_ != done; });
+  while (true) {
+    started_.wait(lock, [&] { return closing_ || taken_ < count_; });
     if (closing_) return;
-    if (replica >= count_) continue;
-    lock.unlock();
-    attempt(replica);
-    lock.lock();
-    if (--unfinished_ == 0) finished_.notify_one();
+    take_tasks(lock);
+    if (unfinished_ == 0) finished_.notify_one();
   }
 }
 
@@ -45,13 +47,10 @@ void Workers::run(int count, const std::function<void(int)>& task) {
   }
   std::unique_lock lock(mutex_);
   task_ = &task;
-  count_ = count;
-  unfinished_ = count - 1;
-  ++round_;
-  lock.unlock();
+  count_ = unfinished_ = count;
+  taken_ = 0;
   started_.notify_all();
-  attempt(0);
-  lock.lock();
+  take_tasks(lock);
   finished_.wait(lock, [&] { return unfinished_ == 0; });
   for (int replica = 0; replica < count; ++replica) {
     if (errors_[replica]) std::rethrow_exception(errors_[replica]);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstdint>
 #include <exception>
 #include <functional>
 #include <mutex>
@@ -10,7 +9,8 @@
 
 namespace cleave {
 
-// One thread for each replica, of which the caller's is the first.
+// One thread for each replica, the caller's among them. Whichever is free takes the next task, so a
+// short one never waits for a thread to wake.
 class Workers {
  public:
   explicit Workers(int count);
@@ -22,16 +22,16 @@ class Workers {
   void run(int count, const std::function<void(int replica)>& task);
 
  private:
-  void work(int replica);
-  void attempt(int replica);
+  void work();
+  void take_tasks(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
   std::condition_variable started_;
   std::condition_variable finished_;
   const std::function<void(int)>* task_ = nullptr;
   int count_ = 0;
+  int taken_ = 0;
   int unfinished_ = 0;
-  uint64_t round_ = 0;
   bool closing_ = false;
   std::vector<std::exception_ptr> errors_;
   std::vector<std::thread> threads_;
