@@ -432,7 +432,8 @@ void Host::end(const std::string& failure) {
   failure_ = failure;
   if (!stop_at_) {
     stop_at_ = network_->now() + kGrace;
-    latecomers_ = seats_.count(SeatState::kVacant);
+    // Before the first trainer has come, their number is not known.
+    latecomers_ = seats_.size() == 0 ? int{kMaxProcesses} : seats_.count(SeatState::kVacant);
   }
   if (!failure.empty()) seats_.send_to_all(failure_message(failure));
   if (!failure.empty()) network_->send(coordinator_, failure_message(failure));

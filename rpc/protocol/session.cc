@@ -182,9 +182,11 @@ void Session::watch(Wait& wait) {
   if (probes) wait.probed_at = now;
   for (const Ticket& ticket : wait.tickets) {
     if (replies_.contains(ticket.id)) continue;
-    Pserver& pserver = pservers_[ticket.pserver];
-    wait.progress_at = std::max(wait.progress_at, pserver.progress_at);
-    if (!probes) continue;
+    wait.progress_at = std::max(wait.progress_at, pservers_[ticket.pserver].progress_at);
+  }
+  // All are asked, since one that owes this trainer nothing may hold up the trainer that it awaits.
+  for (Pserver& pserver : pservers_) {
+    if (!probes) break;
     if (pserver.probe != 0) {
       pserver.is_late = true;
       continue;
@@ -213,7 +215,7 @@ std::string Session::describe(const Wait& wait) const {
     const bool owes = std::ranges::any_of(wait.tickets, [&](const Ticket& ticket) {
       return ticket.pserver == number && !replies_.contains(ticket.id);
     });
-    if (!owes && health.connected) continue;
+    if (!owes && health.connected && !pserver.is_late) continue;
     text += "\n  " + name_of(number);
     if (!health.ever_connected) {
       text += " never came";

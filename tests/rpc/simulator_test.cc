@@ -47,8 +47,11 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
   constexpr uint64_t kGoodbyeMeetsTwoResets = 7763;
   constexpr uint64_t kTrainerAndPserverBothRestart = 26004;
   constexpr uint64_t kPserverIsSlowAtTheTimeLimit = 24724;
+  constexpr uint64_t kJobFailsBeforeAnyTrainerComes = 73241;
+  constexpr uint64_t kAnotherTrainersPserverHangs = 79671;
   for (const uint64_t seed :
-       {kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart}) {
+       {kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
+        kJobFailsBeforeAnyTrainerComes, kAnotherTrainersPserverHangs}) {
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
   }
 }
