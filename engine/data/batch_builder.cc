@@ -1,5 +1,6 @@
 #include "engine/data/batch_builder.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -73,7 +74,14 @@ float scaled_number_in(std::string_view cell, char decimal, const Column& column
   return static_cast<float>(value);
 }
 
-int64_t id_in(std::string_view cell, const Column& column, uint64_t seed) {
+int64_t id_in(std::string_view cell, char decimal, const Column& column, uint64_t seed) {
+  std::string pointed;
+  if (decimal != '.' && cell.find(decimal) != std::string_view::npos &&
+      parse_number(cell, decimal)) {
+    pointed = cell;
+    std::ranges::replace(pointed, decimal, '.');
+    cell = pointed;  // so that 260,0 is 260 too
+  }
   if (!column.hashed_as.empty()) return category_id(cell, seed);
   const std::optional<int64_t> id = parse_id(cell);
   if (!id) reject("expected an id, a whole number of at most 64 bits, got {}", shown(cell));
@@ -141,7 +149,8 @@ void BatchBuilder::add(Record& record, Binding& binding) {
       const std::string_view cell = cells_[binding.places[i]];
       // The two commonest kinds of cell are spared the general function.
       const bool single = !has_marked_entries(cell);
-      if (single && column.role == ColumnRole::kCategorical && !column.hashed_as.empty()) {
+      if (single && column.role == ColumnRole::kCategorical && !column.hashed_as.empty() &&
+          binding.layout->decimal == '.') {
         field.values->ids.push_back(category_id(cell, field.seed));
       } else if (single && column.role == ColumnRole::kNumeric && column.width == 1) {
         field.values->floats.push_back(scaled_number_in(cell, binding.layout->decimal, column));
@@ -175,14 +184,16 @@ void BatchBuilder::add_cell(const Field& field, std::string_view cell, Binding& 
   switch (column.role) {
     case ColumnRole::kCategorical:
       if (has_marked_entries(cell)) reject("expected one value, got a list; name it in --lists");
-      values.ids.push_back(id_in(cell, column, field.seed));
+      values.ids.push_back(id_in(cell, decimal, column, field.seed));
       break;
     case ColumnRole::kNumeric:
       add_numbers(field, cell, decimal);
       break;
     case ColumnRole::kList:
       split_list(cell, column.list_separator, entries_);
-      for (const auto entry : entries_) values.ids.push_back(id_in(entry, column, field.seed));
+      for (const auto entry : entries_) {
+        values.ids.push_back(id_in(entry, decimal, column, field.seed));
+      }
       break;
     case ColumnRole::kNumberList:
       split_list(cell, column.list_separator, entries_);

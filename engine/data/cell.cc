@@ -153,6 +153,10 @@ std::optional<int64_t> parse_id(std::string_view cell) {
 
 std::string column_key(std::string_view name) {
   std::string key = lower_case(name);
+  constexpr std::string_view kNoBreakSpace = "\u00A0";
+  for (size_t at = 0; (at = key.find(kNoBreakSpace, at)) != std::string::npos;) {
+    key.erase(at, kNoBreakSpace.size());
+  }
   std::erase_if(key, [](char c) { return c == ' ' || c == '\t' || c == '_' || c == '-'; });
   return key;
 }

@@ -85,6 +85,11 @@ void Delimited::split_quoted(std::string& text, Cells& cells) const {
     const bool quoted = opens && skip_padding(quote + 1) >= end;
     cells.push_back(trim(quoted ? unescape(std::span(text).subspan(start + 1, quote - start - 1))
                                 : all.substr(start, end - start)));
+    // Exports for spreadsheets write ="007" to keep its zeros.
+    std::string_view& cell = cells.back();
+    if (cell.starts_with("=\"") && cell.find('"', 2) == cell.size() - 1) {
+      cell = cell.substr(2, cell.size() - 3);
+    }
     start = end + 1;
   }
 }

@@ -122,7 +122,8 @@ class Top {
       if (has_known_names(row)) return i;
       const size_t words = words_among_numbers(row);
       if (words == 0 && !numeric_.empty()) break;
-      if (!by_look && words > 0 && words == numbers_filled(row)) by_look = i;
+      const bool open = !by_look || rows_[*by_look].cells[0].starts_with('#');  // a comment
+      if (open && words > 0 && words == numbers_filled(row)) by_look = i;
     }
     if (by_look) return by_look;
     const auto first = std::ranges::find_if(rows_, [&](auto& row) { return spans_the_table(row); });
@@ -272,6 +273,11 @@ bool has_only(const Row& header, const Names& names) {
                              [&](auto& cell) { return find_column(names, cell).has_value(); });
 }
 
+// Whether it is unlikely that a sample equals this header.
+bool is_of_words(const Row& header) {
+  return header.filled() > 1 && std::ranges::none_of(header.cells, is_number);
+}
+
 Names column_names(const Row* header, std::span<const Row> samples, size_t width,
                    const ReadOptions& options, const Expected& expected) {
   const bool last_is_empty = is_empty(samples, width - 1);
@@ -377,8 +383,15 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
   const Names& given = options.format == "criteo" ? criteo_columns() : options.columns;
   known.names.insert(known.names.end(), given.begin(), given.end());
   const Top top(reading, known);
-  const std::optional<size_t> header =
-      options.header == false ? std::nullopt : top.header(options.header.has_value());
+  std::optional<size_t> header;
+  if (options.header != false) {
+    header = top.header(options.header.has_value());
+  } else if (is_of_words(reading.rows[0]) && has_only(reading.rows[0], options.columns)) {
+    header = 0;  // the options were for another file
+  }
+  if (header && is_of_words(reading.rows[*header])) {
+    layout->header = std::ranges::find(lines, reading.rows[*header].line, &Record::line)->text;
+  }
   const auto samples = std::span(reading.rows).subspan(header ? *header + 1 : top.first_sample());
   layout->first_line = header ? reading.rows[*header].last_line + 1 : samples[0].line;
   layout->columns = column_names(header ? &reading.rows[*header] : nullptr, samples, reading.width,

@@ -145,9 +145,30 @@ bool has_value_first(Lines lines) {
   return false;
 }
 
+// A line may lack any slot, so a file of quite other slots would read as one of empty samples.
+void check_slots(Lines lines, bool value_first, const Names& expected) {
+  Slots slots(value_first);
+  Cells cells;
+  for (Record line : lines) {
+    try {
+      slots.split(line.text, cells);
+    } catch (const BadLine&) {
+      continue;  // it is reported when it is read
+    }
+  }
+  std::set<std::string> keys;
+  for (const std::string& name : expected) keys.insert(column_key(name));
+  const auto is_expected = [&](const std::string& slot) { return keys.contains(column_key(slot)); };
+  if (slots.columns.empty() || std::ranges::any_of(slots.columns, is_expected)) return;
+  fail("expected the slots {}, got {}; check --format and --slot-order", listed(expected),
+       listed(slots.columns));
+}
+
 }  // namespace
 
-std::string entry_format_of(Lines lines) {
+std::string entry_format_of(Lines lines, const Expected& expected) {
+  // With no label, a line of libsvm looks like one of slots.
+  const bool after_libsvm = expected.columns == Libsvm("libsvm").columns;
   std::map<std::string, size_t> votes;
   size_t voters = 0;
   Cells words;
@@ -164,7 +185,7 @@ std::string entry_format_of(Lines lines) {
     if (parse_number(words[0]) || (two_colons && is_entry(words[0]))) {
       ++votes[two_colons ? "libffm" : "libsvm"];
     } else if (is_entry(words[0])) {
-      ++votes["slot"];
+      ++votes[after_libsvm ? "libsvm" : "slot"];
     }
   }
   for (const auto& [format, count] : votes) {
@@ -173,10 +194,13 @@ std::string entry_format_of(Lines lines) {
   return {};
 }
 
-std::unique_ptr<Layout> entry_layout(Lines lines, const ReadOptions& options) {
+std::unique_ptr<Layout> entry_layout(Lines lines, const ReadOptions& options,
+                                     const Expected& expected) {
   if (options.format != "slot") return std::make_unique<Libsvm>(options.format);
-  return std::make_unique<Slots>(options.slot_order.empty() ? has_value_first(lines)
-                                                            : options.slot_order == "value:slot");
+  const bool value_first =
+      options.slot_order.empty() ? has_value_first(lines) : options.slot_order == "value:slot";
+  if (!expected.columns.empty()) check_slots(lines, value_first, expected.columns);
+  return std::make_unique<Slots>(value_first);
 }
 
 }  // namespace cleave::data

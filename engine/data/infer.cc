@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "engine/data/profile.h"
@@ -14,6 +15,7 @@ namespace {
 constexpr int64_t kSchemaRows = 200'000;
 constexpr int64_t kSelectionRows = 10'000;
 constexpr int64_t kRowsThatShowAKey = 100;
+constexpr size_t kValuesThatShowAmounts = 30;
 constexpr double kMostInferredClasses = 100;
 // No scaled value of the sample is further than this from its mean.
 constexpr double kFurthest = 8;
@@ -44,6 +46,16 @@ bool names_a_category(std::string_view name) {
 bool holds_numbers(const Profile& profile) {
   if (profile.numbers == profile.cells) return true;
   return 4 * profile.numbers >= 3 * profile.cells && profile.hashes < profile.cells;
+}
+
+// The word, such as "-" or "unknown", that a column has wherever it has none of many amounts.
+std::optional<std::string> word_among_amounts(const Profile& profile) {
+  if (profile.fractions == 0 || profile.spelling.size() < kValuesThatShowAmounts) return {};
+  Names words;
+  for (const auto& [key, cell] : profile.spelling) {
+    if (!parse_number(key) && !is_missing(cell)) words.push_back(cell);
+  }
+  return words.size() == 1 ? std::optional(words[0]) : std::nullopt;
 }
 
 // New data lies past every moment that training saw, so a model can only be misled by them.
@@ -91,7 +103,9 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample, const std::s
     if (profile.name == kFeaturesColumn) return ColumnRole::kList;
     return profile.name.ends_with(kWeightsSuffix) ? ColumnRole::kNumberList : ColumnRole::kIgnored;
   }
-  if (profile.cells == 0 || holds_moments(profile)) return ColumnRole::kIgnored;
+  // Numbered slots hold hashes, of which a few look like times by chance.
+  const bool hashes = sample.format == "slot" && parse_id(profile.name);
+  if (profile.cells == 0 || (!hashes && holds_moments(profile))) return ColumnRole::kIgnored;
   const bool amounts = holds_numbers(profile) && profile.fractions > 0;
   if (profile.lists > 0 && amounts) {
     return is_vector(profile) ? ColumnRole::kNumeric : ColumnRole::kNumberList;
@@ -110,6 +124,12 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample, const std::s
         source, shown(profile.name), shown(profile.dressed_example));
   }
   if (amounts) return ColumnRole::kNumeric;
+  if (const auto word = word_among_amounts(profile)) {
+    fail(
+        "{}: column {} holds amounts and also {}. Leave those cells empty, or name the column in "
+        "--categorical or --ignore",
+        source, shown(profile.name), shown(*word));
+  }
   const bool unnamed = column_key(profile.name).starts_with("unnamed");  // a frame's index
   if (holds_numbers(profile) && profile.codes == 0 && sample.format != "slot" &&
       !names_a_category(profile.name) && (!unnamed || profile.repeats)) {
@@ -158,6 +178,32 @@ bool is_within(const Names& classes, const Names& allowed) {
   });
 }
 
+// A slip in a label of two values is a bad line, and no reason for another task.
+Profile without_strays(Profile label) {
+  if (label.spelling.size() <= 2 || label.spelling.size() > Profile::kMostClasses) return label;
+  std::map<std::string, int64_t> counts;
+  for (const auto& [hash, spelling] : label.spelled) counts[spelling.key] += spelling.count;
+  std::vector<int64_t> sizes;
+  for (const auto& [key, count] : counts) sizes.push_back(count);
+  std::ranges::sort(sizes, std::greater());
+  const int64_t strays = std::reduce(sizes.begin() + 2, sizes.end());
+  if (100 * strays > sizes[0] + sizes[1] || 5 * strays > sizes[1]) return label;
+  std::erase_if(label.spelling, [&](const auto& each) { return counts[each.first] < sizes[1]; });
+  return label;
+}
+
+// Whether of two classes the later in the alphabet says "no", as in no_click or unsold.
+bool ends_with_the_negative(const Names& classes) {
+  const std::string first = column_key(classes[0]);
+  const std::string last = column_key(classes[1]);
+  if (first.starts_with("click") &&
+      (last.starts_with("no") || is_within({last}, {"view", "impression"}))) {
+    return true;
+  }
+  return is_within({last},
+                   {"no" + first, "not" + first, "non" + first, "un" + first, "in" + first});
+}
+
 Task infer_task(const Profile& label, const Names& classes) {
   if (!holds_numbers(label)) return classes.size() <= 2 ? Task::kBinary : Task::kMulticlass;
   if (label.fractions > 0 || column_key(label.name) == "rating") return Task::kRegression;
@@ -173,7 +219,8 @@ Task infer_task(const Profile& label, const Names& classes) {
   return numbered_from_0 ? Task::kMulticlass : Task::kRegression;
 }
 
-void choose_task(Schema& schema, const Profile& label, const Roles& roles, bool criteo) {
+void choose_task(Schema& schema, const Profile& seen, const Roles& roles, bool criteo) {
+  const Profile label = roles.task.empty() || roles.task == "binary" ? without_strays(seen) : seen;
   Names classes = roles.classes;
   if (classes.empty()) {
     classes = classes_of(label);
@@ -184,6 +231,7 @@ void choose_task(Schema& schema, const Profile& label, const Roles& roles, bool 
     } else if (roles.task.empty()) {
       schema.task = infer_task(label, classes);
     }
+    if (classes.size() == 2 && ends_with_the_negative(classes)) std::swap(classes[0], classes[1]);
   } else {
     schema.task = classes.size() == 2 ? Task::kBinary : Task::kMulticlass;
   }
@@ -230,6 +278,7 @@ class Inference {
     sample_ = take_sample(sources, read, {.names = std::move(mentioned)}, rows);
     names_ = sample_.names();
     schema.read = read;
+    if (read.format == "parquet") schema.read.format.clear();  // such a file says so itself
     if (criteo() && read.columns.empty()) schema.read.format = "criteo";
     for (const Profile& profile : sample_.columns) {
       schema.columns.push_back(

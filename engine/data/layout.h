@@ -15,7 +15,7 @@ namespace cleave::data {
 struct Record {
   std::string text;
   int64_t line = 0;
-  bool is_total = false;  // a spreadsheet's last row, which adds up the others
+  std::string_view fault{};  // why it is no sample, though it may read as one
 };
 
 // What is known of the columns before a file is opened. It helps to tell a header from data, and
@@ -42,7 +42,8 @@ class Layout {
   virtual std::optional<int> find(std::string_view name) { return find_column(columns, name); }
 
   std::string format;
-  Names columns;  // in the slot format these grow as new slots turn up
+  Names columns;       // in the slot format these grow as new slots turn up
+  std::string header;  // its line, if it is made of words
   char decimal = '.';
   int64_t first_line = 1;  // titles and the header come before it
 };
@@ -53,9 +54,10 @@ std::unique_ptr<Layout> delimited_layout(Lines lines, const ReadOptions& options
                                          const Expected& expected);
 std::unique_ptr<Layout> table_layout(Names columns);
 // For options.format libsvm, libffm or slot.
-std::unique_ptr<Layout> entry_layout(Lines lines, const ReadOptions& options);
+std::unique_ptr<Layout> entry_layout(Lines lines, const ReadOptions& options,
+                                     const Expected& expected);
 // One of those three, or empty if the lines are none of them.
-std::string entry_format_of(Lines lines);
+std::string entry_format_of(Lines lines, const Expected& expected);
 
 // label, I1 to I13, C1 to C26.
 const Names& criteo_columns();

@@ -96,11 +96,13 @@ void add_text(Profile& profile, std::string_view cell) {
 void add_cell(Profile& profile, std::string_view cell, char decimal, Cells& entries) {
   const bool missing = is_missing(cell);
   // "None" and "NA" are fair names for a class.
-  if (!cell.empty() && profile.spelling.size() <= Profile::kMostClasses &&
-      profile.spelled.insert(hash_bytes(cell)).second) {
-    const auto number = decimal == '.' ? std::nullopt : parse_number(cell, decimal);
-    const std::string key = number ? fmt::format("{}", *number) : class_key(cell);
-    profile.spelling.try_emplace(key, cell);
+  if (!cell.empty() && profile.spelling.size() <= Profile::kMostClasses) {
+    Spelling& spelling = profile.spelled[hash_bytes(cell)];
+    if (spelling.count++ == 0) {
+      const auto number = decimal == '.' ? std::nullopt : parse_number(cell, decimal);
+      spelling.key = number ? fmt::format("{}", *number) : class_key(cell);
+      profile.spelling.try_emplace(spelling.key, cell);
+    }
   }
   if (missing) return;
   ++profile.cells;

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -23,6 +24,12 @@ struct Moments {
 
   void add(double x);
   [[nodiscard]] double deviation() const;
+};
+
+// One way to write a class.
+struct Spelling {
+  std::string key;
+  int64_t count = 0;
 };
 
 // What a sample of the data shows of one column. Counts are of cells that are not missing.
@@ -44,9 +51,9 @@ struct Profile {
   size_t most_entries = 0;
   std::map<char, int64_t> cells_with;  // each likely list separator
   bool repeats = false;
-  std::unordered_set<uint64_t> seen;            // until one repeats
-  std::map<std::string, std::string> spelling;  // by class_key, until there are too many
-  std::unordered_set<uint64_t> spelled;         // the cells that `spelling` has seen
+  std::unordered_set<uint64_t> seen;               // until one repeats
+  std::map<std::string, std::string> spelling;     // by class_key, until there are too many
+  std::unordered_map<uint64_t, Spelling> spelled;  // the cells that `spelling` has seen, by hash
   Moments plain;
   Moments logged;
   Moments magnitudes;  // ln(1 + |x|) of the numbers that are not 0

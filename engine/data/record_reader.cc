@@ -36,6 +36,23 @@ std::string_view format_by_name(const std::string& name) {
   return extension == ".slot" ? "slot" : "";
 }
 
+std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
+// Letters beyond ASCII that are valid as UTF-8 are hardly ever anything else.
+bool starts_as_utf8(const Source& source) {
+  const std::unique_ptr<ByteStream> stream = source.open();
+  std::string buffer(kBufferBytes, '\0');
+  std::string start;
+  for (size_t count = 1; count > 0 && start.size() < kLayoutBytes;) {
+    count = stream->read(buffer);
+    start.append(buffer, 0, count);
+  }
+  if (start.size() >= kLayoutBytes) start.resize(start.find_last_of("\r\n") + 1);
+  return std::ranges::any_of(start, [](unsigned char c) { return c > 0x7F; }) && is_utf8(start);
+}
+
 bool is_json(Lines lines) {
   std::string start;
   for (const Record& line : lines.first(std::min<size_t>(lines.size(), 3))) {
@@ -62,6 +79,7 @@ void check(const ReadOptions& options) {
   check_choice("slot_order", options.slot_order, {"slot:value", "value:slot"});
   if (options.separator != "::") check_character("separator", options.separator);
   check_character("list_separator", options.list_separator);
+  if (!options.encoding.empty()) decoded(nullptr, options.encoding, {});
   if (options.skip_rows < 0) fail("skip_rows must be 0 or more, got {}", options.skip_rows);
 }
 
@@ -71,7 +89,7 @@ std::string place_in(const Source& source, int64_t line) {
 
 void check(const Record& record) {
   check_text(record.text);
-  if (record.is_total) reject("this last line is a total, not a sample; remove it");
+  if (!record.fault.empty()) reject("{}; remove it", record.fault);
 }
 
 RecordReader::RecordReader(const Source& source, const ReadOptions& options,
@@ -82,7 +100,8 @@ RecordReader::RecordReader(const Source& source, const ReadOptions& options,
     return;
   }
   if (options.format == "parquet") fail("{} is not a Parquet file", source.name);
-  if (!options.encoding.empty()) {
+  // One encoding is given for all files, and a schema keeps it for later ones.
+  if (!options.encoding.empty() && !starts_as_utf8(source)) {
     stream_ = decoded(std::move(stream_), options.encoding, source.name);
   }
   find_layout(options, expected);
@@ -92,9 +111,7 @@ void RecordReader::find_layout(ReadOptions options, const Expected& expected) {
   std::vector<Record> lines;
   size_t bytes = 0;
   for (Record line; lines.size() < kLayoutLines && bytes < kLayoutBytes && read_line(line);) {
-    if (line.line == 1 && line.text.starts_with(kByteOrderMark)) {
-      line.text.erase(0, kByteOrderMark.size());
-    }
+    if (line.line == 1) line.text = std::string(without_byte_order_mark(line.text));
     if (line.line <= options.skip_rows || (lines.empty() && trim(line.text).empty())) continue;
     try {
       if (lines.empty() || !options.skip_bad_lines) check_text(line.text);
@@ -111,10 +128,12 @@ void RecordReader::find_layout(ReadOptions options, const Expected& expected) {
   }
 
   if (options.format.empty()) options.format = format_by_name(source_.name);
-  if (options.format.empty() && options.separator.empty()) options.format = entry_format_of(lines);
+  if (options.format.empty() && options.separator.empty()) {
+    options.format = entry_format_of(lines, expected);
+  }
   try {
     const bool entries = options.format.starts_with("lib") || options.format == "slot";
-    layout_ = entries ? entry_layout(lines, options) : delimited_layout(lines, options, expected);
+    layout_ = (entries ? entry_layout : delimited_layout)(lines, options, expected);
   } catch (const Error& error) {
     fail("{}: {}", source_.name, error.what());
   }
@@ -135,12 +154,14 @@ bool RecordReader::next(Record& record) {
       open = layout_->ends_in_quotes(more.text, true);
     }
   } while (layout_->is_blank(record.text));
-  record.is_total = false;
+  record.fault = {};
   if (source_.is_table()) {
     record.line = ++records_;
+  } else if (without_byte_order_mark(record.text) == layout_->header && !layout_->header.empty()) {
+    record.fault = "this line repeats the header";
   } else if (!saw_total_ && starts_with_total(record.text)) {
     saw_total_ = true;  // anywhere but last, the word is a category
-    record.is_total = only_blank_lines_follow();
+    if (only_blank_lines_follow()) record.fault = "this last line is a total, not a sample";
   }
   return true;
 }

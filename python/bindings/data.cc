@@ -10,6 +10,7 @@
 #include "engine/data/cell.h"
 #include "engine/data/click_logs.h"
 #include "engine/data/dataset.h"
+#include "engine/data/record_reader.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -144,7 +145,8 @@ void bind_options(nb::module_& module) {
       .def_rw("slot_order", &ReadOptions::slot_order)
       .def_rw("encoding", &ReadOptions::encoding)
       .def_rw("skip_rows", &ReadOptions::skip_rows)
-      .def_rw("skip_bad_lines", &ReadOptions::skip_bad_lines);
+      .def_rw("skip_bad_lines", &ReadOptions::skip_bad_lines)
+      .def("check", [](const ReadOptions& options) { data::check(options); });
   nb::class_<Roles>(module, "Roles")
       .def(nb::init())
       .def_rw("label", &Roles::label)

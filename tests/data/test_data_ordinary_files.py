@@ -2,8 +2,10 @@
 
 import bz2
 import gzip
+import io
 import lzma
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -40,6 +42,10 @@ SPELLINGS = {
     "padded titles": "Clicks,,,\nExported,2024-05-01,,\n,,,\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "floats": CLEAN.replace("260", "260.0").replace("\n1,", "\n1.0,").replace("1200", "1.2E+03"),
+    "floats with decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("260", "260,0"),
+    "ids kept as text": CLEAN.replace("260", '="260"'),
+    "no-break spaces in the header": "click\u00a0,user\u00a0id,city,price\n" + BODY,
+    "comment as wide as the table": "# made on Monday, at noon, by hand, in haste\n" + CLEAN,
     "signs": CLEAN.replace("\n0,", "\n-1,"),
     "word for missing": CLEAN.replace("Oslo,\n", "Oslo,N/A\n"),
 }
@@ -114,6 +120,64 @@ def test_a_header_outranks_the_saved_order_of_columns(save):
     schema = cleave.Schema.infer(save("a.csv", BODY), columns=HEADER.split(","), scaling="none")
     backwards = "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
     assert joined(schema.dataset(save("b.csv", backwards))) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (BODY, {"header": False, "columns": HEADER.split(",")}),
+        (pd.read_csv(io.StringIO(CLEAN)).to_parquet(), {"format": "parquet"}),
+    ],
+    ids=["cp1252", "utf-16", "no header", "parquet"],
+)
+def test_the_options_of_the_first_file_do_not_garble_a_clean_one(save, first, options):
+    schema = cleave.Schema.infer(save("first", first), scaling="none", **options)
+    assert joined(schema.dataset(save("clean.csv", CLEAN))) == SAMPLES
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_repeated_header_is_no_sample(save, mark):
+    path = save("joined.csv", (mark + CLEAN) * 2)
+    schema = cleave.Schema.infer(path, ignore="price")
+    with pytest.raises(cleave.Error, match="line 6: this line repeats the header"):
+        list(schema.dataset(path, labelled=False))
+    assert joined(schema.dataset(path, skip_bad_lines=True))["ids"] == SAMPLES["ids"] * 2
+
+
+@pytest.mark.parametrize(
+    ("no", "yes", "slip"),
+    [(0, 1, 2), (0, 1, 11), (0, 1, 0.1), ("no", "yes", "yse"), ("no", "yes", "NA")],
+)
+def test_a_slip_in_a_binary_label_is_a_bad_line(save, no, yes, slip):
+    path = save("a.csv", "x,label\n" + f"1,{no}\n2,{yes}\n" * 100 + f"3,{slip}\n")
+    with pytest.raises(cleave.Error, match=f"line 202, .* got '{slip}'; .* --task"):
+        inferred(path)
+    assert inferred(path, skip_bad_lines=True)["label"] == [[0], [1]] * 100
+    assert len(cleave.Schema.infer(path, task="multiclass").classes) == 3
+
+
+@pytest.mark.parametrize("word", ["-", "unknown"])
+def test_amounts_with_a_word_for_gaps_do_not_pass_for_categories(save, word):
+    path = save("a.csv", "label,price\n" + "".join(f"0,{i}.5\n1,{word}\n" for i in range(50)))
+    with pytest.raises(
+        cleave.Error, match=f"'price' holds amounts and also '{word}'.* --categorical"
+    ):
+        inferred(path)
+    assert len(inferred(path, categorical="price")["ids"]) == 100
+
+
+def test_libsvm_needs_no_label_to_be_scored(save):
+    schema = cleave.Schema.infer(save("a.txt", "1 1:0.5 3:2\n0 2:1\n"), ids="features")
+    samples = joined(schema.dataset(save("b.txt", "1:0.5 3:2\n2:1\n"), labelled=False))
+    assert samples == {"features": [[1, 3], [2]], "features.weights": [[0.5, 2], [1]]}
+
+
+def test_a_file_of_other_slots_is_not_one_of_empty_samples(save):
+    schema = cleave.Schema.infer(save("a.txt", "click:1 user:7\nclick:0 user:8\n"))
+    with pytest.raises(cleave.Error, match="expected the slots click, user, got item"):
+        list(schema.dataset(save("b.txt", "item:7\n"), labelled=False))
 
 
 def test_a_row_of_totals_is_no_sample(save):

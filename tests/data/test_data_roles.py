@@ -84,6 +84,11 @@ def test_what_is_no_moment_is_used(save, name, cell, role):
     assert getattr(cleave.Schema.infer(save("a.csv", f"label,{name}\n{rows}")), role) == (name,)
 
 
+def test_a_hash_in_a_numbered_slot_is_no_moment(save):
+    path = save("a.txt", f"label:1 7:{10**18 + 1}\nlabel:0 7:{10**18 + 2}\n")
+    assert cleave.Schema.infer(path).categorical == ("7",)
+
+
 def test_a_schema_keeps_the_size_of_a_numeric_label_and_feeds_it_as_it_is(log):
     schema = cleave.Schema.from_json(cleave.Schema.infer(log, label="spent").to_json())
     expected = (LOG.spent.mean(), LOG.spent.std(ddof=0))
@@ -145,6 +150,10 @@ def test_a_saved_schema_scales_new_data_as_it_did_the_first(log, save):
         ("1.0 0.0 1", "binary", [1, 0, 1]),
         ("True FALSE true", "binary", [1, 0, 1]),
         ("yes No YES.", "binary", [1, 0, 1]),
+        ("click no_click click", "binary", [1, 0, 1]),
+        ("sold unsold sold", "binary", [1, 0, 1]),
+        ("click view view", "binary", [1, 0, 0]),
+        ("click purchase click", "binary", [0, 1, 0]),
         ("0 0 0", "binary", [0, 0, 0]),
         ("2 0 1", "multiclass", [2, 0, 1]),
         ("dog cat eel", "multiclass", [1, 0, 2]),
