@@ -71,6 +71,34 @@ def test_classes_are_predicted_by_name(cli):
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
+def test_predict_says_which_class_a_probability_is_of(cli):
+    write_csv("ads.csv", ["ad", "event"], [["good", "click"], ["bad", "no_click"]] * 300)
+    cli("train", "--data", "ads.csv", "--label", "event", "--epochs", 10, "--out", "run")
+    result = cli("predict", "run", "--data", "ads.csv", "--json")
+    assert result.stderr == "the probability that event is click\n"
+    assert result.json["predictions"][:2] == pytest.approx([1, 0], abs=0.1)
+
+
+def test_predict_skips_bad_lines_only_where_keys_show_it(cli, run, clicks):
+    first, _, third, *_ = clicks.test.read_text().splitlines(keepends=True)
+    Path("good.tsv").write_text(first * 3 + third)
+    Path("bad.tsv").write_text(first * 3 + "1\t2\t3\n" + third)
+    call = ["predict", run, "--data", "bad.tsv"]
+    assert "--skip-bad-lines" in cli(*call, status=1).stderr
+    assert "needs --keep" in cli(*call, "--skip-bad-lines", status=2).stderr
+    result = cli(*call, "--skip-bad-lines", "--keep", "C1")
+    assert result.stdout == cli("predict", run, "--data", "good.tsv", "--keep", "C1").stdout
+    assert result.stderr == "bad lines skipped: 1\n"
+
+
+@pytest.mark.parametrize("name", ["model.cleave", "checkpoint/manifest.json"])
+def test_an_export_overwrites_no_part_of_its_run(cli, run, name):
+    path = Path(shutil.copytree(run, "copy"), name)
+    assert "part of the run" in cli("export", "copy", path, status=2).stderr
+    assert path.read_bytes() == (run / name).read_bytes()
+    cli("export", "copy", "copy/model.onnx")
+
+
 def test_predict_ends_quietly_when_its_reader_leaves(run, clicks):
     command = [*CLEAVE, "predict", run, "--data", *[clicks.train, clicks.next_day, clicks.test]]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

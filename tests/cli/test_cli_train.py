@@ -114,7 +114,7 @@ def test_bfloat16_on_the_wire_changes_the_loss_only_a_little(cli, clicks):
 )
 def test_a_trace_starts_afresh_and_has_every_process(clicks, tmp_path, call, processes):
     trace = tmp_path / "trace.json"
-    trace.write_text("an older trace")
+    trace.write_text('[{"name": "an older trace", "pid": 0},\n')
     script = ["--", *CLEAVE, "train"] * (call[0] == "launch")
     cleave_command(*call, "--trace", trace, *script, *SMALL, "--data", clicks.test)
     events = json.loads(trace.read_text().rstrip(",\n") + "]")
@@ -259,12 +259,65 @@ def test_a_missing_path_is_named_before_anything_is_written(cli, clicks, option)
         "--checkpoint-every 5",
         "--overlap",
         "--init-from run --out ./run",
+        "--separator abc",
+        "--encoding abc",
+        "--label y --ignore x,y",
+        "--out logs/run --data logs",
+        "--out logs/run --test logs/*",
+        "--out run --data .",
     ],
 )
 def test_a_wrong_call_exits_with_2(cli, wrong):
     result = cli("train", "--data", "a.csv", *wrong.split(), status=2)
     assert wrong.split()[0] in result.stderr.splitlines()[-1]
     assert result.stdout == ""
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "status 7001",
+        "pserver --listen host",
+        "transpile a --max-lead=1",
+        "predict a --data b --separator abc",
+    ],
+)
+def test_a_wrong_call_of_another_command_exits_with_2(cli, wrong):
+    culprit = wrong.split()[-1].partition("=")[0]
+    assert culprit in cli(*wrong.split(), status=2).stderr.splitlines()[-1]
+
+
+def test_a_trace_overwrites_no_other_file(cli, clicks):
+    before = Path(shutil.copy(clicks.test, "a.tsv")).read_bytes()
+    assert "holds no trace" in cli("train", "--data", "a.tsv", "--trace", "a.tsv", status=2).stderr
+    assert Path("a.tsv").read_bytes() == before
+
+
+def test_an_out_may_lie_beside_the_data(cli, clicks):
+    shutil.copy(clicks.test, "a.tsv")
+    for data, out in {"*.tsv": "_run", ".": "_again"}.items():
+        assert cli("train", *SMALL, "--data", data, "--out", out, "--json").json["samples"] == 1000
+
+
+def test_to_spell_out_what_was_inferred_makes_no_other_job(cli, clicks):
+    cli("train", "--data", clicks.test, "--out", "run")
+    call = ["train", "--data", clicks.test, "--model", "deepfm", "--dim", 16, "--hidden", "256,128"]
+    call += ["--label", "label", "--categorical", "C1", "--json"]
+    assert cli(*call, "--out", "run").json["resumed_at_step"] == 4
+    assert cli(*call, "--init-from", "run").json["samples"] == 1000
+    assert (
+        "--label"
+        in cli(
+            "train", "--data", clicks.test, "--init-from", "run", "--label", "I1", status=2
+        ).stderr
+    )
+
+
+def test_test_data_with_no_sample_is_reported(cli, clicks):
+    Path("empty.tsv").touch()
+    assert (
+        "has no sample" in cli("train", *SMALL, "--data", clicks.test, "--test", "empty.tsv").stderr
+    )
 
 
 @pytest.mark.peers

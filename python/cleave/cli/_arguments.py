@@ -47,6 +47,13 @@ def byte_count(text: str) -> int:
     return count
 
 
+def address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) >= 2**16:
+        raise argparse.ArgumentTypeError(f"expected host:port, as in 127.0.0.1:7001, got {text!r}")
+    return text
+
+
 def add_mode(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--mode",

@@ -3,7 +3,9 @@
 import argparse
 from typing import Any
 
-from cleave.cli._arguments import whole_number
+from cleave import _core
+from cleave.cli._arguments import WrongCall, given, whole_number
+from cleave.data._options import fill
 
 FORMATS = ("csv", "tsv", "parquet", "libsvm", "libffm", "slot", "criteo")
 READING = (
@@ -74,3 +76,18 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
         "--classes", nargs="+", action=Names, metavar="VALUE", help="the label's; negative first"
     )
     group.add_argument("--scaling", choices=["auto", "standard", "log", "none"], help="of numbers")
+
+
+def check(args: argparse.Namespace) -> None:
+    """Refuses what is wrong whatever the files hold."""
+    for name, value in given(args, READING).items():
+        try:
+            fill(_core.ReadOptions(), {name: value}).check()
+        except _core.Error as error:
+            raise WrongCall(f"--{name.replace('_', '-')}: {error}") from None
+    roles: dict[str, str] = {}
+    exclusive = ("label", "weight", "categorical", "numeric", "lists", "ignore")
+    for role, columns in given(args, exclusive).items():
+        for column in [columns] if isinstance(columns, str) else columns:
+            if column and roles.setdefault(column, role) != role:
+                raise WrongCall(f"--{roles[column]} and --{role} both name the column {column}")

@@ -46,6 +46,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """To spell out a model's default makes no other model."""
+    options = inspect.signature(models.MODELS[settings["model"]]).parameters
+    defaults = {name: options[name].default for name in ("dim", "hidden") if name in options}
+    return settings | {
+        name: None
+        for name, default in defaults.items()
+        if settings[name] == (list(default) if name == "hidden" else default)
+    }
+
+
+def _has_role(schema: cleave.Schema, role: str, value: Any) -> bool:
+    if role in ("categorical", "numeric", "lists"):
+        return set(value) <= set(getattr(schema, role))
+    return role in ("label", "task") and value == getattr(schema, role)
+
+
 def choose(
     args: argparse.Namespace, schema: cleave.Schema, origin: RunFolder | None
 ) -> dict[str, Any]:
@@ -54,11 +71,13 @@ def choose(
     if origin:
         held = origin.read_settings()
         for name, value in chosen.items():
-            if held.get(name) != value:
+            plain = _without_defaults(held | {name: value})[name]
+            if held.get(name) not in (value, plain) and not _has_role(schema, name, value):
                 raise WrongCall(
                     f"--init-from keeps the model and columns of {origin.path}, which had "
                     f"--{name} {spell(held.get(name))}: leave --{name} out"
                 )
+        chosen = {}
         defaults = {k: v for k, v in held.items() if k in (*_SHAPE, *ROLES, "learning-rate")}
     else:
         factorable = schema.categorical and schema.task != "multiclass"
@@ -69,7 +88,8 @@ def choose(
             "optimizer": "adagrad",
             "learning-rate": _OPTIMIZERS[args.optimizer or "adagrad"][1],
         }
-    return defaults | chosen | {"learning-rate": args.learning_rate or defaults["learning-rate"]}
+    rate = args.learning_rate or defaults["learning-rate"]
+    return _without_defaults(defaults | chosen | {"learning-rate": rate})
 
 
 def build(settings: dict[str, Any], schema: cleave.Schema, seed: int) -> cleave.Program:

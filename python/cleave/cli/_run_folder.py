@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave.cli._data import ROLES
 
 _FORMAT = 1
 
@@ -82,22 +83,31 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
+    def owns(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(part.resolve()) for part in self._parts())
+
+    def _parts(self) -> list[Path]:
+        return [path for path in vars(self).values() if path != self.path]
+
     def _refuse_foreign_files(self) -> None:
-        for path in vars(self).values():
-            if path != self.path and path.exists():
+        for path in self._parts():
+            if path.exists():
                 raise cleave.Error(f"{path} is not from cleave train; choose another --out")
 
     def _refuse_another_job(self, settings: dict[str, Any], schema: cleave.Schema) -> None:
         held = self.read_settings()
+        same_columns = self.read_schema().to_json() == schema.to_json()
+        # A role may be given in one call and inferred in the other.
+        alike = ("data", *ROLES) if same_columns else ("data",)
         differences = [
             f"--{name} {spell(held.get(name))}, not {spell(settings.get(name))}"
             for name in settings | held
-            if name != "data" and held.get(name) != settings.get(name)
+            if name not in alike and held.get(name) != settings.get(name)
         ]
         # The data's identity also changes with most options.
         if not differences and held.get("data") != settings["data"]:
             differences.append("other data, or other options for reading it")
-        if not differences and self.read_schema().to_json() != schema.to_json():
+        if not differences and not same_columns:
             differences.append("other column roles")
         if differences:
             raise cleave.Error(

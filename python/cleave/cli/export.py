@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import add_json, add_run, byte_count, given
+from cleave.cli._arguments import WrongCall, add_json, add_run, byte_count, given
 from cleave.cli._run_folder import RunFolder
 
 
@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = RunFolder.trained(args.run_folder)
+    if folder.owns(args.path):
+        raise WrongCall(f"{args.path} is part of the run; choose another, such as model.onnx")
     metadata = {"cleave.schema": folder.read_schema().to_json()}
     options = given(args, ["max_table_bytes"])
     written = cleave.export_onnx(folder.checkpoint, args.path, metadata=metadata, **options)

@@ -33,10 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with several classes, print the probability of each instead of the likeliest",
     )
     add_json(parser)
-    _data.add_reading(parser)
+    _data.add_reading(parser).add_argument(
+        "--skip-bad-lines", action="store_true", default=None, help="count them; needs --keep"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    _data.check(args)
+    if args.skip_bad_lines and not args.keep:
+        raise WrongCall("--skip-bad-lines needs --keep, to show which line each prediction is for")
     rows = _predict(args)
     if args.json:
         scored = list(rows)
@@ -58,6 +63,10 @@ def _predict(args: argparse.Namespace) -> Iterator[tuple[list[str], Prediction]]
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
     program = cleave.Program.load(folder.program)
+    if schema.task == "binary" and schema.classes != ("0", "1"):
+        print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
+    elif schema.task == "multiclass" and args.probabilities:
+        print(f"the probabilities of {', '.join(schema.classes)}", file=sys.stderr)
     with cleave.Trainer(program, cluster=cleave.Cluster()) as trainer:
         trainer.load(folder.checkpoint)
         for feed in data:
@@ -74,3 +83,5 @@ def _predict(args: argparse.Namespace) -> Iterator[tuple[list[str], Prediction]]
                 predictions = [classes[index] for index in values.argmax(axis=1)]
             for i, prediction in enumerate(predictions):
                 yield [column[i] for column in kept], prediction
+    if data.skipped:
+        print(f"bad lines skipped: {data.skipped:,}", file=sys.stderr)

@@ -5,12 +5,13 @@ import signal
 from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import WrongCall, byte_count, whole_number
+from cleave.cli._arguments import WrongCall, address, byte_count, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--listen",
+        type=address,
         default="127.0.0.1:0",
         metavar="HOST:PORT",
         help="port 0 picks a free one; the address is printed on stdout (default: 127.0.0.1:0)",
@@ -31,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--pservers", type=whole_number(1), default=1, metavar="N", help="in all (default: 1)"
     )
-    group.add_argument("--rendezvous", metavar="HOST:PORT", help="the address of pserver 0")
+    group.add_argument(
+        "--rendezvous", type=address, metavar="HOST:PORT", help="the address of pserver 0"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             rendezvous=args.rendezvous if args.index > 0 else None,
             storage=args.storage,
             memory_limit=args.memory_limit,
-            on_listening=lambda address: print(address, flush=True),
+            on_listening=lambda where: print(where, flush=True),
         )
     finally:
         # One that comes as the job ends would interrupt the report of why it ended.

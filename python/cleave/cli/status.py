@@ -4,11 +4,13 @@ import argparse
 import json
 
 import cleave
-from cleave.cli._arguments import add_json
+from cleave.cli._arguments import add_json, address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("address", metavar="HOST:PORT", help="one of the job's pservers")
+    parser.add_argument(
+        "address", type=address, metavar="HOST:PORT", help="one of the job's pservers"
+    )
     add_json(parser)
 
 

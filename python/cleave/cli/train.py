@@ -146,13 +146,31 @@ def run(args: argparse.Namespace) -> None:
         result = _result(watcher.ends, lost)
         if folder:
             write_json(folder.result, result)
+    if job.test and result["test_loss"] is None:
+        print("the test data has no sample, or none with a finite loss", file=sys.stderr)
     if result["steps"] < _FEW_STEPS and not args.max_steps:
         advice = "raise --epochs or lower --batch-size"
         print(f"few models learn much by step {result['steps']}: {advice}", file=sys.stderr)
     print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]["test"]))
 
 
+def _is_among(folder: Path, paths: str) -> bool:
+    """Whether the files of this folder would be found by this path or glob."""
+    folder = folder.resolve()
+    pattern = str(Path(paths).expanduser().resolve())
+    for place in (folder, *folder.parents):
+        if str(place) == pattern or place.match(pattern):
+            return True
+        if place.name.startswith((".", "_")):
+            break
+    return False
+
+
 def _check(args: argparse.Namespace) -> None:
+    _data.check(args)
+    for paths in args.data + (args.test or []):
+        if args.out and _is_among(args.out, paths):
+            raise WrongCall(f"--out {args.out} is within {paths}, and would be read as data")
     if args.checkpoint_every and not args.out:
         raise WrongCall("--checkpoint-every needs --out, the folder to save in")
     if args.mode == "sync" and (args.overlap or args.max_lead is not None):
@@ -217,7 +235,10 @@ def _result(ends: list[dict[str, Any]], lost_trainers: list[int]) -> dict[str, A
 
 
 def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
-    lines = [f"trained on {result['samples']:,} samples in {result['steps']:,} steps"]
+    def count(noun: str) -> str:
+        return f"{result[f'{noun}s']:,} {noun}{'s' * (result[f'{noun}s'] != 1)}"
+
+    lines = [f"trained on {count('sample')} in {count('step')}"]
     if result["seconds"]:
         lines[0] += f", at {result['samples_per_second']:,.0f} samples per second"
     if result["skipped_lines"]:

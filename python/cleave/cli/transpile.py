@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import add_json, add_mode, given, whole_number
+from cleave.cli._arguments import WrongCall, add_json, add_mode, given, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.mode == "sync" and args.max_lead is not None:
+        raise WrongCall("--max-lead needs --mode async")
     sections: list[tuple[str, str]] = []
     options = given(
         args, ["trainers", "pservers", "mode", "max_lead", "placement", "min_block_size"]
