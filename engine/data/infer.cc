@@ -184,6 +184,7 @@ Profile without_strays(Profile label) {
   std::map<std::string, int64_t> counts;
   for (const auto& [hash, spelling] : label.spelled) counts[spelling.key] += spelling.count;
   std::vector<int64_t> sizes;
+  sizes.reserve(counts.size());
   for (const auto& [key, count] : counts) sizes.push_back(count);
   std::ranges::sort(sizes, std::greater());
   const int64_t strays = std::reduce(sizes.begin() + 2, sizes.end());
