@@ -45,8 +45,8 @@ class StepLoop {
         stop_requested_(&stop_requested),
         max_steps_(options.max_steps.value_or(std::numeric_limits<int64_t>::max())),
         totals_(state.plan.analysis(), state.measured),
-        position_(find_position(state, batches.identity())),
-        first_(client_->progress()) {
+        first_(client_->progress()),
+        position_(find_position(state, batches.identity())) {
     if (!state.training_crew) {
       state.training_crew = state.make_crew(totals_.needs(), true, state.options.replicas);
     }
@@ -286,8 +286,8 @@ class StepLoop {
   const std::atomic<bool>* stop_requested_;
   int64_t max_steps_;
   Totals totals_;
+  wire::Progress first_;  // before any request, whose reply would hold async peers' first steps
   DataPosition position_;
-  wire::Progress first_;
   Crew* crew_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point reported_ = started_;

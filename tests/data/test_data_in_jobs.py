@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_data_2_one_untidy_file_serves_three_trainers(save, mode):
 
     def train(cluster):
         with cleave.Trainer(counter(), mode, cluster=cluster) as trainer:
+            time.sleep(0.1 * trainer.rank)  # in async mode, the others are under way by then
             samples = trainer.train(dataset(paths, shuffle=True)).samples
             pooled = trainer.predict(next(iter(dataset(paths))), ["pooled"])["pooled"]
             return samples, uses(trainer, 15), pooled.tolist()
