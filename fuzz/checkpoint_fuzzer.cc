@@ -64,7 +64,7 @@ void read_in_every_way(const fs::path& folder) {
   static const Program live = parse_text(kLiveProgram);
   Scope scope(live);
   accepts([&] { check_checkpoint(folder, read_checkpoint_info(folder).source, {}); });
-  accepts([&] { load_shard(scope, {1, 3}, folder); });
+  accepts([&] { load_shard(std::array{&scope}, {1, 3}, folder); });
   const Checkpoint checkpoint(folder);
   for (const std::string& name : checkpoint.names()) {
     accepts([&] { std::ignore = checkpoint.read(name); });

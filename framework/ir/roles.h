@@ -24,5 +24,6 @@ inline constexpr std::string_view kStepPhase = "step";
 //   plan         the fingerprint, which differs if the source or any option does
 //   mode         "sync" or "async"
 //   trainers, pservers, and max_lead if there is one
+// The pserver program of a KVStore key has `counter`, its name for kStepVar.
 
 }  // namespace cleave

@@ -25,6 +25,9 @@ inline constexpr const char* kCheckFinite = "check_finite";
 inline constexpr const char* kCheckWeights = "check_weights";
 // (n) -> nothing. Ends the step here if the float32 scalar is 0.
 inline constexpr const char* kSkipIfZero = "skip_if_zero";
+// (x, ...) -> nothing. These end the block here if no input has a value, and if any has.
+inline constexpr const char* kSkipIfAbsent = "skip_if_absent";
+inline constexpr const char* kSkipIfPresent = "skip_if_present";
 // (counter) -> the int64 scalar plus one, in place.
 inline constexpr const char* kIncrement = "increment";
 
@@ -46,6 +49,8 @@ inline constexpr const char* kMergeIds = "merge_ids";
 // (static dense, or sparse rows) {rows} -> consecutive blocks of those many rows each.
 // The ids of a sparse block count from its first row.
 inline constexpr const char* kSplit = "split";
+// (x) {shape} -> a view of x.
+inline constexpr const char* kReshape = "reshape";
 // (x, ...) {axis} -> joined along an axis of known length.
 inline constexpr const char* kConcat = "concat";
 
@@ -53,6 +58,7 @@ inline constexpr const char* kConcat = "concat";
 // An absent input counts as 0, and all shares are 0 if N is.
 inline constexpr const char* kShares = "shares";
 // (static dense or sparse rows, one per trainer) -> the sum of those present, in order.
+// Sparse inputs can follow dense ones, if one of those is present.
 // With {weighted = true} the first input is the shares, by which the others are multiplied.
 // A sparse row is in the result even if its share is 0. Throws if no input is present.
 inline constexpr const char* kMerge = "merge";

@@ -1,10 +1,25 @@
 #pragma once
 
+#include <chrono>
+#include <mutex>
+
 namespace cleave {
 
 // Every wait, and every loop over batches, calls check_interrupt several times a second with no
 // lock held. A check cancels the call by throwing; Python's runs the signal handlers.
 void set_interrupt_check(void (*check)());
 void check_interrupt();
+
+// For a timed mutex whose holder may be in a long wait.
+template <typename Mutex>
+[[nodiscard]] std::unique_lock<Mutex> lock_interruptibly(Mutex& mutex) {
+  constexpr std::chrono::milliseconds kPatience(50);
+  std::unique_lock lock(mutex, std::try_to_lock);
+  // The system clock, since ThreadSanitizer does not know the lock that the steady one takes.
+  while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + kPatience)) {
+    check_interrupt();
+  }
+  return lock;
+}
 
 }  // namespace cleave

@@ -133,14 +133,39 @@ bool is_wanted(const std::optional<Names>& only, const std::string& name) {
   return !only || std::ranges::count(*only, name) > 0;
 }
 
+void load_scope(Scope& scope, ShardPlace place, const CheckpointReader& reader,
+                const std::optional<Names>& only) {
+  std::map<Table*, Names> tables;  // the name of each column that is loaded
+  for (const Var& var : scope.program().vars()) {
+    if (!var.persistent()) continue;
+    const std::string name = var.whole_name();
+    // A pserver may have state of its own, which a save from a single process lacks.
+    const bool wanted = is_wanted(only, name) && (reader.holds(name) || var.role != Role::kState);
+    Value& value = scope.at(var.name);
+    if (var.is_table()) {
+      Names& columns = tables[value.table];
+      columns.resize(std::max<size_t>(columns.size(), value.column + 1));
+      if (wanted) columns[value.column] = name;
+    } else if (wanted) {
+      value.data.reset(var.type.dtype, var.type.shape);
+      reader.read_dense(name, var.first_row(), value.data);
+    }
+  }
+  for (const auto& [table, columns] : tables) {
+    if (columns[0].empty()) continue;
+    table->clear();
+    reader.read_table(columns, place, *table);
+  }
+}
+
 }  // namespace
 
-std::string write_shard(const Scope& scope, ShardPlace place, const fs::path& folder,
+std::string write_shard(std::span<Scope* const> scopes, ShardPlace place, const fs::path& folder,
                         const std::string& save_name) {
   const fs::path save = save_path(folder, save_name);
   committed_saves(folder);
   make_folder(save);
-  return to_record(write_shard_file(scope, place, save));
+  return to_record(write_shard_file(scopes, place, save));
 }
 
 void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
@@ -234,30 +259,10 @@ void check_checkpoint(const fs::path& folder, const Program& source, ShardPlace 
   reader.check_share(place, only);
 }
 
-void load_shard(Scope& scope, ShardPlace place, const fs::path& folder,
+void load_shard(std::span<Scope* const> scopes, ShardPlace place, const fs::path& folder,
                 const std::optional<Names>& only) {
   const CheckpointReader reader(folder);
-  std::map<Table*, Names> tables;  // the name of each column that is loaded
-  for (const Var& var : scope.program().vars()) {
-    if (!var.persistent()) continue;
-    const std::string name = var.whole_name();
-    // A pserver may have state of its own, which a save from a single process lacks.
-    const bool wanted = is_wanted(only, name) && (reader.holds(name) || var.role != Role::kState);
-    Value& value = scope.at(var.name);
-    if (var.is_table()) {
-      Names& columns = tables[value.table];
-      columns.resize(std::max<size_t>(columns.size(), value.column + 1));
-      if (wanted) columns[value.column] = name;
-    } else if (wanted) {
-      value.data.reset(var.type.dtype, var.type.shape);
-      reader.read_dense(name, var.first_row(), value.data);
-    }
-  }
-  for (const auto& [table, columns] : tables) {
-    if (columns[0].empty()) continue;
-    table->clear();
-    reader.read_table(columns, place, *table);
-  }
+  for (Scope* scope : scopes) load_scope(*scope, place, reader, only);
 }
 
 }  // namespace cleave

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@
 
 namespace cleave {
 
-// One pserver's part of a job's state. Its scope holds whole variables, or slices and copies that
+// One pserver's part of a job's state. Its scopes hold whole variables, or slices and copies that
 // name their whole with `slice_of` and `first_row`, and its shards of every table. Small variables
 // such as counters may be on several pservers, with equal values.
 struct ShardPlace {
@@ -44,8 +45,8 @@ struct CheckpointInfo {
 // A name for that subfolder which no other save has.
 std::string new_save_name(int64_t step);
 // Writes and syncs one safetensors file. Returns a record of it for commit_checkpoint.
-std::string write_shard(const Scope& scope, ShardPlace place, const std::filesystem::path& folder,
-                        const std::string& save_name);
+std::string write_shard(std::span<Scope* const> scopes, ShardPlace place,
+                        const std::filesystem::path& folder, const std::string& save_name);
 // Checks that every file is there, adds the program, replaces the manifest atomically, and removes
 // all but the last `keep` committed saves.
 void commit_checkpoint(const std::filesystem::path& folder, const CheckpointInfo& info,
@@ -66,10 +67,10 @@ CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
 // With `only`, it need hold just those.
 void check_checkpoint(const std::filesystem::path& folder, const Program& source, ShardPlace place,
                       const std::optional<Names>& only = {});
-// Replaces the scope's persistent values, or `only` those of these whole names, by what this
+// Replaces the scopes' persistent values, or `only` those of these whole names, by what this
 // pserver owns, however many pservers saved. A table's slots are loaded only with their table, and
 // those that are left out start afresh.
-void load_shard(Scope& scope, ShardPlace place, const std::filesystem::path& folder,
-                const std::optional<Names>& only = {});
+void load_shard(std::span<Scope* const> scopes, ShardPlace place,
+                const std::filesystem::path& folder, const std::optional<Names>& only = {});
 
 }  // namespace cleave

@@ -127,8 +127,7 @@ void add_table(const Var& var, const Table& table, int column, std::vector<Sourc
   }
 }
 
-std::vector<Source> sources_of(const Scope& scope) {
-  std::vector<Source> sources;
+void add_scope(const Scope& scope, std::vector<Source>& sources) {
   for (const Var& var : scope.program().vars()) {
     if (!var.persistent()) continue;
     const Value& value = scope.at(var.name);
@@ -143,6 +142,11 @@ std::vector<Source> sources_of(const Scope& scope) {
                         .shape = value.data.shape()},
                        [&value](Output& out) { out.put(value.data.bytes()); }});
   }
+}
+
+std::vector<Source> sources_of(std::span<Scope* const> scopes) {
+  std::vector<Source> sources;
+  for (const Scope* scope : scopes) add_scope(*scope, sources);
   // The format allows no gaps, so the widest elements go first to keep all of them aligned.
   std::ranges::stable_sort(sources, std::greater{},
                            [](const Source& source) { return size_of(source.tensor.dtype); });
@@ -151,9 +155,9 @@ std::vector<Source> sources_of(const Scope& scope) {
 
 }  // namespace
 
-SavedShard write_shard_file(const Scope& scope, ShardPlace place,
+SavedShard write_shard_file(std::span<Scope* const> scopes, ShardPlace place,
                             const std::filesystem::path& save) {
-  const std::vector<Source> sources = sources_of(scope);
+  const std::vector<Source> sources = sources_of(scopes);
   SavedShard shard{.place = place};
   std::set<std::string> taken{"__metadata__"};  // which safetensors reserves
   for (const Source& source : sources) {

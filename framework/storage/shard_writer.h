@@ -7,9 +7,9 @@
 
 namespace cleave {
 
-// Streams the scope's persistent values into a new safetensors file in `save`, and syncs it.
+// Streams the scopes' persistent values into a new safetensors file in `save`, and syncs it.
 // If that fails, it leaves no file.
-SavedShard write_shard_file(const Scope& scope, ShardPlace place,
+SavedShard write_shard_file(std::span<Scope* const> scopes, ShardPlace place,
                             const std::filesystem::path& save);
 
 }  // namespace cleave

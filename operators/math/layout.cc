@@ -32,7 +32,7 @@ void infer_reshape(ShapeContext& op) {
 
 // (x) {shape} -> a view of x. In the shape, -1 is the batch and -2 another unknown length.
 constexpr OpDef kReshape{
-    .name = "reshape",
+    .name = ops::kReshape,
     .traits = kLinear,
     .infer = infer_reshape,
     .gradient =

@@ -62,7 +62,7 @@ class Adder {
 
   void write_to(Value& out, const Type& type) {
     if (terms_.empty()) fail("no input has a value");
-    if (terms_.size() == 1 && terms_[0].factor == 1) {
+    if (terms_.size() == 1 && terms_[0].factor == 1 && terms_[0].value->kind == type.kind) {
       out = *terms_[0].value;
     } else if (type.kind == VarKind::kSparseRows) {
       unite_rows(out, type.shape);
@@ -231,7 +231,10 @@ void infer_merge(ShapeContext& op) {
     fail("the inputs must be float32, or int64 without shares");
   }
   for (int i = first; i < op.inputs(); ++i) {
-    if (op.input(i) != type) fail("the inputs must have one type");
+    const bool is_rows_of =
+        op.input(i) == Type{VarKind::kSparseRows, DType::kFloat32, type.shape} &&
+        type.dtype == DType::kFloat32;
+    if (op.input(i) != type && !is_rows_of) fail("the inputs must have one type");
   }
   if (first == 1 && op.input(0) != dense({op.inputs() - 1})) {
     fail("the shares must be float32[{}]", op.inputs() - 1);

@@ -115,6 +115,25 @@ constexpr OpDef kSkipIfZero{
         },
 };
 
+template <bool kIfPresent>
+constexpr OpDef skip_by_presence(std::string_view name) {
+  return {
+      .name = name,
+      .max_inputs = kAnyNumber,
+      .traits = kHasEffect | kTakesAbsent,
+      .infer = [](ShapeContext& op) { expect_no_table(op); },
+      .kernel =
+          [](KernelContext& op) {
+            bool any = false;
+            for (int i = 0; i < op.inputs(); ++i) any |= op.input(i).present();
+            if (any == kIfPresent) op.stop();
+          },
+  };
+}
+
+constexpr OpDef kSkipIfAbsent = skip_by_presence<false>(ops::kSkipIfAbsent);
+constexpr OpDef kSkipIfPresent = skip_by_presence<true>(ops::kSkipIfPresent);
+
 constexpr OpDef kIncrement{
     .name = ops::kIncrement,
     .infer =
@@ -141,7 +160,7 @@ void expect_scalar(const ShapeContext& op, int input, DType dtype) {
 
 void add_step_ops(OpRegistry& registry) {
   registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kCheckWeights, &kSkipIfZero,
-                          &kIncrement});
+                          &kSkipIfAbsent, &kSkipIfPresent, &kIncrement});
 }
 
 }  // namespace cleave

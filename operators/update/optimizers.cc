@@ -40,6 +40,14 @@ struct Rule {
   float decay;
 };
 
+// What a KVStore does without an optimizer.
+struct Replace : Rule {
+  static constexpr OptimizerLayout kLayout{};
+  using Rule::Rule;
+
+  void operator()(float g, float& w) const { w = g; }
+};
+
 struct Sgd : Rule {
   static constexpr OptimizerLayout kLayout{};
   static constexpr bool kZeroChangesNothing = true;
@@ -210,7 +218,8 @@ void run_optimizer(KernelContext& op) {
     settings.step = done + 1;
   }
   auto& rows = op.scratch<UpdatedRows>();
-  rows.find(op, R::kLayout, R::kZeroChangesNothing && settings.decay() == 0);
+  rows.find(op, R::kLayout,
+            (R::kZeroChangesNothing && settings.decay() == 0) || op.attrs().flag("lazy"));
   if constexpr (R::kLayout.counts_steps) count.write<int64_t>()[0] = settings.step;
   vectorized([&rows, rule = R(settings)] {
     rows.for_each<R::kLayout.slots>([rule](auto... row) { update_row(rule, row...); });
@@ -239,6 +248,7 @@ constexpr std::array kOptimizers{
     optimizer<Adagrad>("adagrad"), optimizer<RowWiseAdagrad>("row_wise_adagrad"),
     optimizer<RmsProp>("rmsprop"), optimizer<Adam>("adam"),
     optimizer<AdamW>("adamw"),     optimizer<Ftrl>("ftrl"),
+    optimizer<Replace>("replace"),
 };
 
 }  // namespace

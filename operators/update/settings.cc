@@ -48,7 +48,7 @@ void check_update_settings(const Attrs& settings) {
       if (steps < 1) fail("steps must be at least 1, got {}", steps);
     } else if (name == "boundaries" || name == "factors") {
       check_pieces(settings.get<Ints>("boundaries"), settings.get<Reals>("factors"));
-    } else if (name == "nesterov" || name == "staircase") {
+    } else if (name == "nesterov" || name == "staircase" || name == "lazy") {
       std::ignore = settings.flag(name);
     } else {
       check_real(name, settings.get<double>(name));

@@ -88,8 +88,7 @@ void UpdatedRows::write_out(const Value& gradient, int64_t size) {
   gradient_ = written_out_.data();
 }
 
-void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout,
-                       bool zero_changes_nothing) {
+void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool listed_only) {
   const Value& gradient = op.input(kGradient);
   const Shape& shape = op.input_var(0).type.shape;
   const bool sparse = gradient.kind == VarKind::kSparseRows;
@@ -106,7 +105,7 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout,
     return;
   }
 
-  const bool listed = sparse && zero_changes_nothing;
+  const bool listed = sparse && listed_only;
   if (sparse && !listed) write_out(gradient, shape.elements());
   const auto ids = listed ? gradient.index.read<int64_t>() : std::span<const int64_t>();
   int64_t count = listed ? std::ssize(ids) : shape.rows();

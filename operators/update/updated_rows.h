@@ -23,12 +23,12 @@ void infer_optimizer(ShapeContext& op, const OptimizerLayout& layout);
 
 // The rows that one run of an optimizer changes, whether of a table or of a dense parameter.
 // A sparse gradient changes only its own rows of a table. To a dense parameter it does just what
-// the same gradient, written out with zeros, would do.
+// the same gradient, written out with zeros, would do, unless the op is {lazy}.
 class UpdatedRows {
  public:
-  // Checks the gradient before anything changes. `zero_changes_nothing` says that a row whose
-  // gradient is 0 can be left out.
-  void find(KernelContext& op, const OptimizerLayout& layout, bool zero_changes_nothing);
+  // Checks the gradient before anything changes. `listed_only` says that the rows which a sparse
+  // gradient lacks can be left out.
+  void find(KernelContext& op, const OptimizerLayout& layout, bool listed_only);
 
   // Calls update(gradient, w, first slot, second slot, width) for each row. Where elements are
   // independent, a whole dense parameter may come as one row.

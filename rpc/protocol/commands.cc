@@ -25,11 +25,12 @@ fs::path confine(const fs::path& path, const fs::path& storage) {
 
 class Runner {
  public:
-  Runner(const Message& request, Shard& shard, Ledger& ledger,
+  Runner(const Message& request, Shard& shard, std::span<Scope* const> scopes, Ledger& ledger,
          const std::optional<fs::path>& storage, Message& reply)
       : command_(&request.header.request().command()),
         values_(request.values),
         shard_(&shard),
+        scopes_(scopes),
         ledger_(&ledger),
         storage_(&storage),
         reply_(reply.header.mutable_reply()),
@@ -50,7 +51,7 @@ class Runner {
         reply_->add_counts(table().table->size());
         break;
       case wire::Command::SAVE:
-        reply_->add_texts(write_shard(shard_->scope(), shard_->place(), folder(), save_name()));
+        reply_->add_texts(write_shard(scopes_, shard_->place(), folder(), save_name()));
         break;
       case wire::Command::COMMIT:
         commit();
@@ -218,7 +219,7 @@ class Runner {
     const fs::path save = folder();
     const CheckpointInfo info = read_checkpoint_info(save);
     try {
-      load_shard(shard_->scope(), shard_->place(), save, only());
+      load_shard(scopes_, shard_->place(), save, only());
     } catch (const std::exception& error) {
       throw StateLost(fmt::format("loading stopped half-way: {}", error.what()));
     }
@@ -231,6 +232,7 @@ class Runner {
   const wire::Command* command_;
   std::span<const Value> values_;
   Shard* shard_;
+  std::span<Scope* const> scopes_;
   Ledger* ledger_;
   const std::optional<fs::path>* storage_;
   wire::Reply* reply_;
@@ -256,9 +258,10 @@ void Ledger::record(DataPosition position) {
   positions.push_back(std::move(position));
 }
 
-void run_command(const Message& request, Shard& shard, Ledger& ledger,
-                 const std::optional<std::filesystem::path>& storage, Message& reply) {
-  Runner(request, shard, ledger, storage, reply).run();
+void run_command(const Message& request, Shard& shard, std::span<Scope* const> scopes,
+                 Ledger& ledger, const std::optional<std::filesystem::path>& storage,
+                 Message& reply) {
+  Runner(request, shard, scopes, ledger, storage, reply).run();
 }
 
 }  // namespace cleave

@@ -29,7 +29,9 @@ class StateLost : public Error {
 
 // Carries out a command and fills in its reply. With `storage`, no path outside it is touched.
 // Unless it throws StateLost, a command that throws has changed no value.
-void run_command(const Message& request, Shard& shard, Ledger& ledger,
-                 const std::optional<std::filesystem::path>& storage, Message& reply);
+// `scopes` are what a save or a load covers.
+void run_command(const Message& request, Shard& shard, std::span<Scope* const> scopes,
+                 Ledger& ledger, const std::optional<std::filesystem::path>& storage,
+                 Message& reply);
 
 }  // namespace cleave

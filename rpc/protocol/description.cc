@@ -1,6 +1,6 @@
 #include "rpc/protocol/description.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "framework/ir/text.h"
 
@@ -15,6 +15,16 @@ std::string_view take_line(std::string_view& text) {
 }
 
 }  // namespace
+
+std::string join_some(Names items, std::string_view separator) {
+  constexpr size_t kMostListed = 8;
+  if (items.size() > kMostListed) {
+    const size_t more = items.size() - kMostListed;
+    items.resize(kMostListed);
+    items.push_back(fmt::format("and {} more", more));
+  }
+  return fmt::format("{}", fmt::join(items, separator));
+}
 
 std::string describe_plan(const Attrs& attrs) {
   std::string text;

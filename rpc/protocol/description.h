@@ -8,6 +8,9 @@
 // When two plans' fingerprints differ, their descriptions show where.
 namespace cleave {
 
+// The first few items, and the number of the rest.
+std::string join_some(Names items, std::string_view separator);
+
 // From the attributes of any of the plan's programs. The source's text may be appended to it.
 std::string describe_plan(const Attrs& attrs);
 

@@ -235,7 +235,7 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
                           std::max<int64_t>(position.epoch(), 0),
                           std::max<int64_t>(position.batch(), 0)});
   }
-  if (header.has_exchange() || header.has_meet()) {
+  if (header.has_exchange() || header.has_meet() || header.has_combine()) {
     plan.post(rank, std::move(request));
     return false;
   }
@@ -245,7 +245,11 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
     plan.stop(rank);
   } else if (header.has_command()) {
     const Seconds began = network_->now();
-    run_command(request, plan.shard(), plan.ledger(), options_.storage, reply);
+    std::vector<Scope*> scopes{&plan.shard().scope()};
+    for (const uint64_t other : header.command().with_plans()) {
+      scopes.push_back(&plan_of(rank, other).shard().scope());
+    }
+    run_command(request, plan.shard(), scopes, plan.ledger(), options_.storage, reply);
     const Seconds now = network_->now();
     // To end after its own part of a last save would fail the job before a slower pserver is done.
     const bool saved = header.command().verb() == wire::Command::SAVE;
@@ -363,7 +367,7 @@ std::string Host::describe_wait() const {
     std::string wait = plan->describe_wait([&](int rank) { return seats_.condition(rank); });
     if (!wait.empty()) waits.push_back(std::move(wait));
   }
-  if (!waits.empty()) return fmt::format("{}", fmt::join(waits, "; "));
+  if (!waits.empty()) return join_some(waits, "; ");
   Names missing = rendezvous_.missing();
   if (missing.empty()) missing = seats_.vacancies();
   if (!missing.empty())

@@ -19,6 +19,8 @@ inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr Seconds kTick = 0.05;
 
 inline constexpr uint32_t kMaxProcesses = 65536;  // of either role
+inline constexpr uint32_t kLongestLine = 64;      // of one trainer's calls for one plan
+inline constexpr int kMaxTensorPieces = 4096;     // in one message
 inline constexpr size_t kMaxHeaderBytes = size_t{4} << 20U;
 inline constexpr size_t kMaxMessageBytes = size_t{64} << 30U;
 inline constexpr size_t kWirePieceBytes = size_t{2} << 20U;

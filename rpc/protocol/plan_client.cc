@@ -34,6 +34,7 @@ void PlanClient::join(const JoinOptions& options) {
   join.set_fingerprint(options.plan_attrs.get<std::string>("plan"));
   join.set_roll_call(options.roll_call);
   join.set_saves(options.saves);
+  join.set_line(options.line);
   std::string description;
   const auto describe = [&]() -> const std::string& {
     if (!description.empty()) return description;

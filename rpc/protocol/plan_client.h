@@ -22,6 +22,7 @@ struct JoinOptions {
   bool roll_call = false;
   bool saves = false;
   bool bfloat16 = false;  // for the values and gradients of steps
+  uint32_t line = 0;      // requests that `post` can add behind the one under way
 };
 
 struct ExchangeOptions {
@@ -52,6 +53,7 @@ class PlanClient {
   PlanClient(Session& session, const JoinOptions& options);
 
   [[nodiscard]] Session& session() const { return *session_; }
+  [[nodiscard]] uint64_t plan_number() const { return plan_; }
   [[nodiscard]] bool is_returning() const { return returning_; }
   // As of pserver 0's last reply, with any pserver's reason to halt.
   [[nodiscard]] const wire::Progress& progress() const { return progress_; }
@@ -76,6 +78,8 @@ class PlanClient {
   std::string jointly(const std::string& call, Urgency urgency, const std::vector<Value>& values,
                       const std::function<std::string(const Gathered&)>& lead);
 
+  // For those who wait for the reply themselves. Thread-safe if no position is ever set.
+  Session::Ticket post(int pserver, Message request);
   // Sends each request to its pserver. Once all have answered, throws the first error, if any.
   std::vector<Message> ask(std::vector<std::pair<int, Message>> requests, const std::string& call,
                            const std::function<void()>& meanwhile = {});
@@ -95,7 +99,6 @@ class PlanClient {
   };
 
   void join(const JoinOptions& options);
-  Session::Ticket post(int pserver, Message request);
   // Returns the first error.
   std::string note(std::span<const Session::Ticket> tickets, std::span<const Message> replies);
   void add_pushes(const Outbox& outbox);

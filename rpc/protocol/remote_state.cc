@@ -131,15 +131,16 @@ void write_rows(PlanClient& client, const std::string& table, std::span<const in
   client.ask(std::move(requests), "write");
 }
 
-void save(PlanClient& client, const std::filesystem::path& folder, const Program& source,
-          int keep) {
+void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep,
+          std::span<const uint64_t> with_plans) {
   const std::string name = new_save_name(client.progress().step());
   try {
     Message commit = command(wire::Command::COMMIT, name, folder);
     command_of(commit).set_keep(keep);
     commit.values = {Tensor::of_bytes(to_binary(source))};
-    for (const Message& reply :
-         client.ask(to_all(client, command(wire::Command::SAVE, name, folder)), "save")) {
+    Message write = command(wire::Command::SAVE, name, folder);
+    command_of(write).mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
+    for (const Message& reply : client.ask(to_all(client, write), "save")) {
       for (const std::string& record : reply.header.reply().texts()) {
         commit.values.emplace_back(Tensor::of_bytes(record));
       }
@@ -169,8 +170,9 @@ FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder) {
 }
 
 void load(PlanClient& client, const FoundSave& save, const Program& source,
-          const std::optional<Names>& only) {
+          const std::optional<Names>& only, std::span<const uint64_t> with_plans) {
   Message request = command(wire::Command::CHECK, "", save.path);
+  command_of(request).mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
   command_of(request).set_partial(only.has_value());
   for (const std::string& name : only.value_or(Names())) command_of(request).add_only(name);
   request.values = {Tensor::of_bytes(to_binary(source))};

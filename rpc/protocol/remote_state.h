@@ -29,7 +29,9 @@ void write_rows(PlanClient& client, const std::string& table, std::span<const in
                 const Tensor& rows);
 
 // All pservers write in parallel, and pserver 0 commits. The folder must be absolute.
-void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep);
+// `source` declares the variables of `with_plans` too.
+void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep,
+          std::span<const uint64_t> with_plans = {});
 
 struct FoundSave {
   std::filesystem::path path;
@@ -42,6 +44,6 @@ bool has_save(PlanClient& client, const std::filesystem::path& folder);
 FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder);
 // Changes nothing unless every pserver finds its share intact.
 void load(PlanClient& client, const FoundSave& save, const Program& source,
-          const std::optional<Names>& only = {});
+          const std::optional<Names>& only = {}, std::span<const uint64_t> with_plans = {});
 
 }  // namespace cleave::remote

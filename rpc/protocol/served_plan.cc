@@ -6,20 +6,10 @@
 #include <limits>
 
 #include "framework/ir/roles.h"
+#include "rpc/protocol/description.h"
 
 namespace cleave {
 namespace {
-
-constexpr size_t kMostListed = 8;
-
-std::string join_some(Names items, std::string_view separator) {
-  if (items.size() > kMostListed) {
-    const size_t more = items.size() - kMostListed;
-    items.resize(kMostListed);
-    items.push_back(fmt::format("and {} more", more));
-  }
-  return fmt::format("{}", fmt::join(items, separator));
-}
 
 int replicas_of(const Program& program, int processes) {
   const int64_t trainers = program.attrs.get<int64_t>("trainers");
@@ -49,7 +39,8 @@ ServedPlan::ServedPlan(Program program, std::string description, int processes,
       sync_(shard_.program().attrs.get<std::string>("mode") == "sync"),
       replicas_(replicas_of(shard_.program(), processes)),
       respond_(std::move(respond)),
-      members_(processes) {
+      members_(processes),
+      combiner_(processes, respond_) {
   // One pserver is enough to hold a trainer back.
   if (shard_.program().attrs.has("max_lead") && shard_.place().pserver == 0) {
     max_lead_ = shard_.program().attrs.get<int64_t>("max_lead");
@@ -76,17 +67,23 @@ bool ServedPlan::join(int rank, const wire::Join& join) {
   const bool returning = member.state == State::kLost;
   if (returning && least_lead() != std::numeric_limits<int64_t>::max()) member.lead = least_lead();
   member.state = State::kActive;
+  member.longest_line = std::min(join.line(), kLongestLine);
   roll_call_ |= join.roll_call();
   saves_ |= join.saves();
   return returning && has_met_;
 }
 
 void ServedPlan::leave(int rank) {
-  members_[rank] = {.state = State::kLeft, .steps = members_[rank].steps};
+  Member& member = members_[rank];
+  combiner_.drop(rank, "has left");
+  member.leaves = true;
+  if (member.longest_line > 0 && member.request) return;
+  member = {.state = State::kLeft, .steps = member.steps};
 }
 
 void ServedPlan::lose(int rank) {
   Member& member = members_[rank];
+  combiner_.drop(rank, "was lost");
   if (member.counts()) member = {.state = State::kLost, .steps = member.steps};
 }
 
@@ -101,12 +98,27 @@ void ServedPlan::halt(const std::string& reason) {
 
 void ServedPlan::post(int rank, Message request) {
   Member& member = members_[rank];
-  if (member.request) fail("trainer {} already has a call under way", rank);
+  if (member.leaves) fail("trainer {} has left this plan", rank);
+  if (request.header.request().has_combine()) {
+    combiner_.post(rank, std::move(request));
+    return;
+  }
+  if (member.request && member.line.size() >= member.longest_line) {
+    fail("trainer {} already has a call under way", rank);
+  }
   const wire::Exchange& exchange = request.header.request().exchange();
   if (exchange.pushes_size() > replicas_) {
     fail("there are {} pushes from {} replicas", exchange.pushes_size(), replicas_);
   }
   if (request.header.request().has_exchange()) shard_.check(exchange, request.values);
+  if (member.request) {
+    member.line.push_back(std::move(request));
+  } else {
+    begin(member, std::move(request));
+  }
+}
+
+void ServedPlan::begin(Member& member, Message request) {
   member.request = std::move(request);
   if (member.exchange() != nullptr && member.exchange()->pushes().empty()) {
     answer_exchange(member, false);
@@ -254,7 +266,27 @@ void ServedPlan::hold_meeting() {
   }
 }
 
+bool ServedPlan::move_lines() {
+  bool moved = false;
+  for (Member& member : members_) {
+    for (; !member.request && !member.line.empty(); moved = true) {
+      begin(member, std::move(member.line.front()));
+      member.line.pop_front();
+    }
+    if (member.request || !member.leaves) continue;
+    leave(rank_of(member));
+    moved = true;
+  }
+  return moved;
+}
+
 void ServedPlan::advance() {
+  do {
+    decide();
+  } while (move_lines());
+}
+
+void ServedPlan::decide() {
   if (!sync_) advance_async();
   const auto is_awaited = [](const Member& member) { return member.counts() && !member.request; };
   if (std::ranges::none_of(members_, &Member::counts)) return;
@@ -270,7 +302,8 @@ std::string ServedPlan::describe_wait(const std::function<std::string(int)>& con
   auto waiter = std::ranges::find_if(members_, &Member::exchange);
   const bool stepping = waiter != members_.end();
   if (!stepping) waiter = std::ranges::find_if(members_, &Member::meet);
-  if (waiter == members_.end()) return {};
+  std::string tensors = combiner_.describe_wait(condition);
+  if (waiter == members_.end()) return tensors;
   const bool held_by_lead = waiter->applied_at.has_value();
   Names debts;
   for (const Member& member : members_) {
@@ -286,7 +319,8 @@ std::string ServedPlan::describe_wait(const std::function<std::string(int)>& con
   const std::string call = !stepping      ? waiter->meet()->call()
                            : held_by_lead ? "max_lead"
                                           : fmt::format("step {}", shard_.step() + 1);
-  return fmt::format("after {} steps, {} awaits {}", shard_.step(), call, join_some(debts, "; "));
+  return fmt::format("after {} steps, {} awaits {}{}", shard_.step(), call, join_some(debts, "; "),
+                     tensors.empty() ? "" : "; " + tensors);
 }
 
 std::string ServedPlan::describe_member(int rank) const {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "rpc/protocol/combiner.h"
 #include "rpc/protocol/commands.h"
 #include "rpc/protocol/shard.h"
 
@@ -37,11 +39,12 @@ class ServedPlan {
 
   // True if the trainer takes the place of a dead one, and the others have met already.
   bool join(int rank, const wire::Join& join);
+  // A trainer whose calls can wait in line leaves once they are answered.
   void leave(int rank);
   void lose(int rank);
   // Ends the others' pass, if this trainer still waits for its end.
   void stop(int rank);
-  // Takes an exchange or a meet. Throws, having changed nothing, if it is malformed.
+  // Takes an exchange, a meet or a combine. Throws, having changed nothing, if it is malformed.
   void post(int rank, Message request);
   // Runs and answers all that can go on now. Throws StateLost if a step fails.
   void advance();
@@ -65,7 +68,10 @@ class ServedPlan {
     std::optional<Message> request;
     std::optional<int64_t> applied_at;  // the request's pushes are in, and only its reply is held
     int64_t steps = 0;
-    int64_t lead = 0;  // async steps since the last joint call
+    int64_t lead = 0;          // async steps since the last joint call
+    std::deque<Message> line;  // behind `request`
+    size_t longest_line = 0;
+    bool leaves = false;
 
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
     [[nodiscard]] const wire::Exchange* exchange() const;
@@ -75,6 +81,10 @@ class ServedPlan {
   [[nodiscard]] int rank_of(const Member& member) const;
   [[nodiscard]] int64_t least_lead() const;
   [[nodiscard]] Message reply_to(const Member& member) const;
+  void begin(Member& member, Message request);
+  // False if no line has moved.
+  bool move_lines();
+  void decide();
   void respond(Member& member, Message reply);
   void apply(std::span<Member* const> members);
   void answer_exchange(Member& member, bool report);
@@ -91,6 +101,7 @@ class ServedPlan {
   Respond respond_;
   std::function<std::string()> over_limit_;
   std::vector<Member> members_;
+  Combiner combiner_;
   Ledger ledger_;
   std::optional<int> leader_;
   bool has_met_ = false;

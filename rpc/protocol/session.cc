@@ -63,7 +63,8 @@ void Session::add_pserver(const std::string& address) {
 
 std::string Session::name_of(int pserver) const {
   if (options_.embedded) return fmt::format("pserver {}", pserver);
-  return fmt::format("pserver {} ({})", pserver, pservers_[pserver].address);
+  const std::string name = fmt::format("pserver {} ({})", pserver, pservers_[pserver].address);
+  return options_.colocated ? fmt::format("trainer {} with {}", pserver, name) : name;
 }
 
 bool Session::is_open() const {
@@ -215,7 +216,7 @@ std::string Session::describe(const Wait& wait) const {
     const bool owes = std::ranges::any_of(wait.tickets, [&](const Ticket& ticket) {
       return ticket.pserver == number && !replies_.contains(ticket.id);
     });
-    if (!owes && health.connected && !pserver.is_late) continue;
+    if (!owes && health.connected && !pserver.is_late && pserver.notice.empty()) continue;
     text += "\n  " + name_of(number);
     if (!health.ever_connected) {
       text += " never came";

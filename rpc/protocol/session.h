@@ -23,6 +23,7 @@ struct SessionOptions {
   // The pservers are threads of this process, and always answer: no wait needs interrupting, so
   // an interrupt never costs the job.
   bool embedded = false;
+  bool colocated = false;  // each pserver is in the trainer process of its number
 };
 
 // One trainer process's seat in a job: its links to the pservers, and the one wait for their

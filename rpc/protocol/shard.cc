@@ -42,15 +42,16 @@ void check_named(const Var& var, const Value& value) {
 Shard::Shard(Program program, const OpRegistry& registry)
     : compiled_(std::move(program), registry),
       scope_(compiled_.program()),
-      place_(place_of(compiled_.program())) {
+      place_(place_of(compiled_.program())),
+      counter_(compiled_.program().attrs.get_or<std::string>("counter", kStepVar)) {
   const Program& own = compiled_.program();
   const std::vector<Op>& serve = own.ops(kServeBlock);
   if (serve.size() != 1 || serve[0].type != ops::kListenAndServe) {
     fail("a pserver program starts with a block '{}' of one listen_and_serve", kServeBlock);
   }
-  if (own.has_var(kStepVar) &&
-      (own.var(kStepVar).type != dense({}, DType::kInt64) || !own.var(kStepVar).persistent())) {
-    fail("'{}' must be state of one int64", kStepVar);
+  if (own.has_var(counter_) &&
+      (own.var(counter_).type != dense({}, DType::kInt64) || !own.var(counter_).persistent())) {
+    fail("'{}' must be state of one int64", counter_);
   }
   const Attrs& attrs = serve[0].attrs;
   for (const std::string& phase : attrs.get<Names>("phases")) {
@@ -71,7 +72,7 @@ Shard::Shard(Program program, const OpRegistry& registry)
 }
 
 int64_t Shard::step() const {
-  return program().has_var(kStepVar) ? scope_.at(kStepVar).data.item<int64_t>() : 0;
+  return program().has_var(counter_) ? scope_.at(counter_).data.item<int64_t>() : 0;
 }
 
 const Shard::Prefetch& Shard::prefetch_of(const std::string& table) const {

@@ -49,6 +49,7 @@ class Shard {
   CompiledProgram compiled_;
   Scope scope_;
   ShardPlace place_;
+  std::string counter_;  // of steps
   std::map<std::string, int, std::less<>> phases_;
   std::vector<int> optimize_blocks_;
   std::map<std::string, Prefetch, std::less<>> prefetches_;

@@ -87,7 +87,7 @@ class Job {
   std::vector<std::string> write(const fs::path& folder, const std::string& name) {
     std::vector<std::string> records;
     for (const ShardPlace at : places()) {
-      records.push_back(write_shard(scopes_[at.pserver], at, folder, name));
+      records.push_back(write_shard(std::array{&scopes_[at.pserver]}, at, folder, name));
     }
     return records;
   }
@@ -100,7 +100,8 @@ class Job {
 
   void load(const fs::path& folder, const std::optional<Names>& only = {}) {
     for (const ShardPlace at : places()) check_checkpoint(folder, source_, at, only);
-    for (const ShardPlace at : places()) load_shard(scopes_[at.pserver], at, folder, only);
+    for (const ShardPlace at : places())
+      load_shard(std::array{&scopes_[at.pserver]}, at, folder, only);
   }
 
   std::string load_error(const fs::path& folder) {
