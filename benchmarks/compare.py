@@ -21,6 +21,7 @@ from contestants import workload as w
 from targets import CONTESTANTS, SPEED, TARGETS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
+SIZES = ["1x1", "2x2"]
 RUN_SECONDS = 600
 # A run has learnt if it closes this part of the gap from the click rate's loss to the best loss.
 LEAST_LEARNT = 0.75
@@ -54,7 +55,7 @@ def parse_arguments():
     add("--targets", nargs="+", choices=groups, help="(default: all)")
     add("--contestants", nargs="+", choices=CONTESTANTS, help="run these instead of whole targets")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--sizes", nargs="+", choices=["1x1", "2x2"], default=["1x1", "2x2"])
+    add("--sizes", nargs="+", choices=SIZES, default=SIZES)
     add("--rounds", type=whole_number(1), default=5, help="(default: 5)")
     add("--steps", type=whole_number(1), default=200, help="timed, per trainer (default: 200)")
     add("--json", type=Path, metavar="FILE", help="(default: benchmarks.json in the build folder)")
@@ -81,7 +82,7 @@ def choose_entries(args):
         for workload in args.workloads
         for name, contestant in CONTESTANTS.items()
         for setting in contestant.settings
-        if (workload, name) in pairs and setting in ("", *args.sizes)
+        if (workload, name) in pairs and (setting in args.sizes or setting not in SIZES)
     ]
 
 
@@ -111,14 +112,16 @@ def command_of(entry, args, data):
     if contestant.script == "floor.py":
         command.append(args.build / "benchmarks/floor")
     if contestant.launched:
-        trainers, pservers = entry.setting.split("x")
-        launch = ["launch", "--trainers", trainers, "--pservers", pservers, "--"]
+        trainers, *pservers = re.findall(r"\d+", entry.setting)
+        placement = ["--pservers", *pservers] if pservers else ["--colocate"]
+        launch = ["launch", "--trainers", trainers, *placement, "--"]
         command = [sys.executable, "-m", "cleave", *launch, *command]
     return command
 
 
 def run_once(entry, command, worst_loss):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("CLEAVE_")}
+    environment["PYTHONPATH"] = str(Path(cleave.__file__).parents[1])  # for a peer's Python too
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with ProcessGroup() as group:
             process = subprocess.Popen(
@@ -143,9 +146,8 @@ def run_once(entry, command, worst_loss):
         entry.values += column("value")
         return
     entry.values.append(sum(column("samples")) / (max(column("end")) - min(column("start"))))
-    (loss,) = column("loss")
-    entry.losses.append(loss)
-    entry.learnt &= loss <= worst_loss
+    entry.losses += column("loss")
+    entry.learnt = all(loss <= worst_loss for loss in entry.losses)
 
 
 def judge(entries):
@@ -263,7 +265,8 @@ def main():
     path = args.json or args.build / "benchmarks.json"
     path.write_text(json.dumps(report, indent=2) + "\n")
     say(f"wrote {path}")
-    ours = [entry for entry in entries if not CONTESTANTS[entry.name].environment]
+    names = {target.ours for target in TARGETS}
+    ours = [entry for entry in entries if entry.name in names]
     sys.exit(any(entry.failure for entry in entries) or not all(entry.learnt for entry in ours))
 
 

@@ -1,5 +1,6 @@
 """The contestants, and the targets that compare them."""
 
+import itertools
 from dataclasses import dataclass
 
 WORKLOADS = ("sparse", "dnn")
@@ -36,7 +37,7 @@ def _cost(unit, *arguments):
 CONTESTANTS = {
     "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes(), "latest"),
     "pytorch": Contestant("pytorch_local.py", _only(), "latest"),
-    "fbgemm": Contestant("pytorch_local.py", _only("--fbgemm"), "fbgemm"),
+    "fbgemm": Contestant("pytorch_local.py", _only("--table", "fbgemm"), "fbgemm"),
     "paddle": Contestant("paddle_ps.py", _peer_sizes(), "paddle"),
     "floor": Contestant("floor.py", _only("alone")),
     "floor-grpc": Contestant("floor.py", _only("grpc")),
@@ -44,8 +45,20 @@ CONTESTANTS = {
     "overlap": _distributed("--overlap"),
     "sync": _distributed("--mode", "sync", sizes=["2x2"]),
     "text": _distributed("--from-text"),
-    "replicas": Contestant("cleave_train.py", _only("--replicas", "2")),
+    "replicas": Contestant(
+        "cleave_train.py",
+        {
+            "2 pservers": ("--replicas", "2"),
+            "1 pserver": ("--replicas", "2", "--pservers", "1"),
+            "1 pserver, overlap": ("--replicas", "2", "--pservers", "1", "--overlap"),
+        },
+    ),
     "bfloat16": _distributed("--bfloat16-wire"),
+    "kvstore": Contestant("cleave_kvstore.py", {"1x1": (), "2x2": ()}, launched=True),
+    "mxnet": Contestant("mxnet_kvstore.py", _peer_sizes(), "mxnet"),
+    "pytorch-cleave": Contestant(
+        "pytorch_local.py", {"1x1": ("--table", "cleave")}, "latest", True
+    ),
     "memory-10m": _cost("x payload", "memory", "--rows", "10000000"),
     "step-5m": _cost("ms", "uniform", "--rows", "5000000"),
     "step-50m": _cost("ms", "uniform", "--rows", "50000000"),
@@ -58,6 +71,10 @@ for _mode in ("sync", "async"):
         f"row-{_mode}-64": _cost("ns/row", "row", "--mode", _mode, "--trainers", "64"),
         f"transpile-{_mode}": _cost("s", "transpile", "--mode", _mode),
     }
+for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small")):
+    CONTESTANTS[f"{_system}-{_size}"] = Contestant(
+        "allreduce.py", {"2 colocated": (_system, _size)}, "latest", launched=True, unit="ms"
+    )
 for _name in ("write", "save", "load"):
     CONTESTANTS[_name] = Contestant("cleave_storage.py", _only(_name), unit="s")
 for _name in ("save", "load"):
@@ -87,6 +104,10 @@ def _targets():
         yield Target("replicas", workload, "replicas", "floor", 0.85)
     yield Target("text", "sparse", "text", "async", 0.75)
     yield Target("bfloat16", "sparse", "bfloat16", "async", None)
+    yield Target("kvstore", "sparse", "kvstore", "mxnet", 3)
+    yield Target("torch", "sparse", "pytorch-cleave", "pytorch", 1)
+    for size in ("large", "small"):
+        yield Target("allreduce", "sparse", f"cleave-{size}", f"gloo-{size}", 1)
     yield Target("size", "sparse", "memory-10m", None, 1.25)
     yield Target("size", "sparse", "step-50m", "step-5m", 1.5)
     yield Target("size", "sparse", "pause-50m", None, 50)

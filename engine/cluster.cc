@@ -1,11 +1,11 @@
 #include "engine/cluster.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <ranges>
 
+#include "engine/job/environment.h"
+#include "engine/job/open_mpi.h"
 #include "framework/base/error.h"
 #include "rpc/protocol/limits.h"
 #include "rpc/transport/address.h"
@@ -13,26 +13,9 @@
 namespace cleave {
 namespace {
 
-std::string trimmed(std::string_view text) {
-  const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
-  return std::string(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
-}
-
-std::string variable(const char* name) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): Cleave never sets one.
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : trimmed(value);
-}
-
-template <typename Number>
-void read_number(const char* name, Number& number) {
-  const std::string text = variable(name);
-  if (text.empty()) return;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    fail("{} must be a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", text);
-  }
-}
+using environment::read_number;
+using environment::trimmed;
+using environment::variable;
 
 void check_address(const char* field, const std::string& address) {
   try {
@@ -73,12 +56,12 @@ Cluster Cluster::from_environment() {
   }
   read_number("CLEAVE_TRAINERS", cluster.trainers);
   read_number("CLEAVE_RANK", cluster.rank);
-  int colocate = 0;
-  read_number("CLEAVE_COLOCATE", colocate);
-  cluster.colocate = colocate != 0;
-  if (cluster.trainers > 1 && variable("CLEAVE_RANK").empty()) {
+  if (variable("CLEAVE_RANK").empty() && !read_open_mpi(cluster) && cluster.trainers > 1) {
     fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
   }
+  int colocate = cluster.colocate ? 1 : 0;
+  read_number("CLEAVE_COLOCATE", colocate);
+  cluster.colocate = colocate != 0;
   cluster.check();
   return cluster;
 }

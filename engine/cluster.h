@@ -24,7 +24,7 @@ struct Cluster {
   std::filesystem::path tls_key;
   std::filesystem::path tls_ca;
 
-  // From the CLEAVE_ variables. An error names the variable.
+  // From the CLEAVE_ variables, and those of Open MPI's mpirun. An error names the variable.
   static Cluster from_environment();
   // The same, but with no addresses, and as the only trainer.
   static Cluster settings_from_environment();

@@ -13,19 +13,26 @@
 #include "rpc/protocol/session.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/in_process.h"
+#include "rpc/transport/shortcut.h"
 
 namespace cleave {
 namespace {
 
-std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster) {
+// Gives the trainer's network a shortcut to the pserver.
+std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster,
+                                             std::unique_ptr<RealNetwork>& network) {
   HostOptions options{.index = cluster.rank, .pservers = cluster.trainers, .embedded = true};
   std::string address =
       cluster.pservers.empty() ? cluster.rendezvous : cluster.pservers[cluster.rank];
-  if (cluster.pservers.empty() && cluster.rank > 0) {
+  const bool registers = cluster.pservers.empty() && cluster.rank > 0;
+  if (registers) {
     options.rendezvous = cluster.rendezvous;
     address = Address{Address::parse(cluster.rendezvous).own_host_towards(), 0}.text();
   }
-  return HostThread::listen(address, cluster, std::move(options));
+  std::unique_ptr<RealNetwork> listener = listen_as_pserver(address, cluster, options);
+  std::tie(network, listener) =
+      add_shortcut(std::move(network), std::move(listener), registers ? options.address : address);
+  return std::make_unique<HostThread>(std::move(listener), std::move(options));
 }
 
 // The liveness limit ends this wait.
@@ -59,7 +66,8 @@ Job::Job(const Cluster& cluster, int local_pservers)
                          .rank = cluster.rank,
                          .trainers = cluster.trainers,
                          .limits = limits_of(cluster),
-                         .embedded = cluster.is_local()};
+                         .embedded = cluster.is_local(),
+                         .colocated = cluster.colocate};
   if (cluster.is_local()) {
     constexpr int kMostThreads = 1024;
     if (local_pservers < 1 || local_pservers > kMostThreads) {
@@ -73,8 +81,8 @@ Job::Job(const Cluster& cluster, int local_pservers)
     }
     parts_->network = hub.attach("trainer");
   } else {
-    if (cluster.colocate) parts_->hosts.push_back(colocate_pserver(cluster));
     parts_->network = make_grpc_network(grpc_options_of(cluster));
+    if (cluster.colocate) parts_->hosts.push_back(colocate_pserver(cluster, parts_->network));
   }
   parts_->session = std::make_unique<Session>(*parts_->network, std::move(options));
 }

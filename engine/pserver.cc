@@ -7,6 +7,7 @@
 #include "framework/ir/verifier.h"
 #include "rpc/protocol/session.h"
 #include "rpc/transport/address.h"
+#include "rpc/transport/real_network.h"
 
 namespace cleave {
 
@@ -32,9 +33,10 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   if (host.storage && !std::filesystem::is_directory(*host.storage)) {
     fail("the storage {} is not a folder", host.storage->native());
   }
-  const auto thread = HostThread::listen(options.listen, cluster, std::move(host));
-  if (options.on_listening) options.on_listening(thread->address());
-  if (const std::string failure = thread->wait(); !failure.empty()) throw Error(failure);
+  std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, host);
+  HostThread thread(std::move(network), std::move(host));
+  if (options.on_listening) options.on_listening(thread.address());
+  if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
 }
 
 std::string status(const std::string& address, const Cluster& cluster) {

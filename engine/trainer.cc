@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <mutex>
 
 #include "engine/train/step_loop.h"
@@ -16,6 +15,7 @@ namespace cleave {
 namespace {
 
 namespace fs = std::filesystem;
+using variables::whole_path;
 
 constexpr int kMaxReplicas = 1024;
 
@@ -40,11 +40,6 @@ PlanOptions plan_options(const TrainerOptions& options, const Session& session) 
           .placement = options.placement,
           .min_block_size = options.min_block_size,
           .max_lead = options.max_lead};
-}
-
-fs::path whole_path(const fs::path& folder) {
-  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
-  return fs::absolute(folder);
 }
 
 Names temporaries_among(const Program& program, const Names& fetch) {
@@ -91,19 +86,12 @@ class Trainer::Turn {
   explicit Turn(const Trainer& trainer) : shared_(trainer.shared_.get()) {
     if (getpid() != shared_->process)
       fail("this process is a fork: only its parent can use the trainer");
-    // The system clock, since ThreadSanitizer does not know the lock that the steady one takes.
-    const auto tick = std::chrono::duration_cast<std::chrono::milliseconds>(
-        std::chrono::duration<Seconds>(kTick));
-    while (!shared_->mutex.try_lock_until(std::chrono::system_clock::now() + tick))
-      check_interrupt();
+    lock_ = lock_interruptibly(shared_->mutex);
     ++shared_->turns;
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  ~Turn() {
-    --shared_->turns;
-    shared_->mutex.unlock();
-  }
+  ~Turn() { --shared_->turns; }
 
   TrainerState& operator*() const {
     if (!shared_->state) fail("the trainer is closed");
@@ -114,6 +102,7 @@ class Trainer::Turn {
 
  private:
   Shared* shared_;
+  std::unique_lock<std::recursive_timed_mutex> lock_;
 };
 
 Trainer::Trainer(Program program, const TrainerOptions& options, std::shared_ptr<Job> job)

@@ -1,8 +1,11 @@
+import contextlib
 import os
 import secrets
 from pathlib import Path
 
 import pytest
+
+from support.hosts import TwoHosts
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -25,3 +28,9 @@ def shared_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as stack:
+        yield TwoHosts(stack)

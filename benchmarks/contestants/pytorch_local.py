@@ -1,4 +1,4 @@
-"""PyTorch in one process, with sparse gradients or with FBGEMM's fused table and optimizer."""
+"""PyTorch in one process, with its own table, FBGEMM's, or one on Cleave's pservers."""
 
 import itertools
 
@@ -31,11 +31,25 @@ def fused_table():
     return lambda ids: tables((ids - first_ids).T.flatten(), offsets), []
 
 
+def distributed_table():
+    import cleave.torch
+
+    rows = {
+        "optimizer": cleave.optim.Adagrad(w.RATE),
+        "init": cleave.init.normal(0, w.ROW_DEVIATION),
+    }
+    table = cleave.torch.Embedding(w.ROWS, w.DIM, **rows)
+    return lambda ids: table(ids).flatten(1), []
+
+
+TABLES = {"plain": plain_table, "fbgemm": fused_table, "cleave": distributed_table}
+
+
 def main():
     parser = w.argument_parser(__doc__)
-    parser.add_argument("--fbgemm", action="store_true")
+    parser.add_argument("--table", choices=TABLES, default="plain")
     args = parser.parse_args()
-    lookup, optimizers = fused_table() if args.fbgemm else plain_table()
+    lookup, optimizers = TABLES[args.table]()
     layers = []
     for shape in itertools.pairwise(w.widths(args.workload)):
         layers += [torch.nn.Linear(*shape), torch.nn.ReLU(inplace=True)]

@@ -17,8 +17,8 @@ HostThread::HostThread(std::unique_ptr<RealNetwork> network, HostOptions options
         serve(*network, std::move(options));
       }) {}
 
-std::unique_ptr<HostThread> HostThread::listen(const std::string& address, const Cluster& cluster,
-                                               HostOptions options) {
+std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& address, const Cluster& cluster,
+                                               HostOptions& options) {
   GrpcOptions grpc = grpc_options_of(cluster);
   grpc.listen = address;
   std::unique_ptr<RealNetwork> network = make_grpc_network(grpc);
@@ -36,7 +36,7 @@ std::unique_ptr<HostThread> HostThread::listen(const std::string& address, const
   }
   options.address = known_as.text();
   options.limits = limits_of(cluster);
-  return std::make_unique<HostThread>(std::move(network), std::move(options));
+  return network;
 }
 
 HostThread::~HostThread() {

@@ -14,13 +14,14 @@ namespace cleave {
 
 class RealNetwork;
 
+// A pserver's network over gRPC. Completes the options with its address and its time limits.
+std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& address, const Cluster& cluster,
+                                               HostOptions& options);
+
 // A pserver at work on a thread of its own.
 class HostThread {
  public:
   HostThread(std::unique_ptr<RealNetwork> network, HostOptions options);
-  // Listens over gRPC.
-  static std::unique_ptr<HostThread> listen(const std::string& address, const Cluster& cluster,
-                                            HostOptions options);
   HostThread(const HostThread&) = delete;
   HostThread& operator=(const HostThread&) = delete;
   // Fails the job if it has not ended.

@@ -51,32 +51,6 @@ void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
   remote::write(state.client, var.name, slices);
 }
 
-// The distinct ids of all trainers but the padding, and their rows.
-std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gathered) {
-  IdIndex index;
-  index.reset(0);
-  std::vector<std::span<const std::byte>> rows;
-  for (const auto& [rank, values] : gathered) {
-    const auto ids = values.at(0).data.read<int64_t>();
-    check_value(values.at(1), dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
-    for (int64_t i = 0; i < std::ssize(ids); ++i) {
-      const std::span<const std::byte> row = row_of(values[1].data, i);
-      if (ids[i] == var.padding_id()) continue;
-      const int64_t place = index.insert(ids[i]);
-      if (place == std::ssize(rows)) rows.push_back(row);
-      if (!std::ranges::equal(rows[place], row)) {
-        fail(
-            "cannot write '{}': trainer {} gives id {} a second row, which conflicts with the "
-            "first",
-            var.name, rank, ids[i]);
-      }
-    }
-  }
-  Tensor united(var.type.dtype, var.type.shape.with_rows(index.size()));
-  for (int64_t place = 0; place < index.size(); ++place) set_row(united, place, rows[place]);
-  return {Ints(index.ids().begin(), index.ids().end()), united};
-}
-
 bool matches(const std::string& pattern, const Var& var) {
   return var.persistent() && fnmatch(pattern.c_str(), var.name.c_str(), 0) == 0;
 }
@@ -115,12 +89,47 @@ const Var& persistent(const Program& program, const std::string& name, bool with
   return var;
 }
 
+std::filesystem::path whole_path(const std::filesystem::path& folder) {
+  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
+  return std::filesystem::absolute(folder);
+}
+
 void check_ids(const Var& var, std::span<const int64_t> ids) {
   const int64_t bound = var.type.shape[0];
   for (const int64_t id : ids) {
     if (bound < 0 || (id >= 0 && id < bound) || id == var.padding_id()) continue;
     fail("'{}' has {} rows, so it has no id {}", var.name, bound, id);
   }
+}
+
+void check_rows(const Var& var, const Tensor& rows, std::span<const int64_t> ids) {
+  check_ids(var, ids);
+  check_written(var.name, rows, dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
+}
+
+std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gathered) {
+  IdIndex index;
+  index.reset(0);
+  std::vector<std::span<const std::byte>> rows;
+  for (const auto& [rank, values] : gathered) {
+    const auto ids = values.at(0).data.read<int64_t>();
+    check_value(values.at(1), dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      const std::span<const std::byte> row = row_of(values[1].data, i);
+      if (ids[i] == var.padding_id()) continue;
+      const int64_t place = index.insert(ids[i]);
+      if (place == std::ssize(rows)) rows.push_back(row);
+      if (!std::ranges::equal(rows[place], row)) {
+        fail(
+            "cannot write '{}': trainer {} gives id {} a second row, which conflicts with the "
+            "first",
+            var.name, rank, ids[i]);
+      }
+    }
+  }
+  Tensor united(var.type.dtype, var.type.shape.with_rows(index.size()));
+  for (int64_t place = 0; place < index.size(); ++place) set_row(united, place, rows[place]);
+  return {Ints(index.ids().begin(), index.ids().end()), united};
 }
 
 Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids) {
@@ -165,8 +174,7 @@ void write_rows(TrainerState& state, const std::string& name, const Tensor& rows
     const Var& table = state.source().var(var.attrs.get<std::string>("slot_of"));
     if (const auto padding = table.padding_id()) var.attrs.set("padding_id", *padding);
   }
-  check_ids(var, ids);
-  check_written(name, rows, dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
+  check_rows(var, rows, ids);
   const auto lead = [&](const PlanClient::Gathered& gathered) {
     const auto [all_ids, all_rows] = unite(var, gathered);
     check_ids(var, all_ids);

@@ -14,18 +14,15 @@ namespace {
 using nb::literals::operator""_a;
 
 template <typename Read>
-nb::object without_gil(const Read& read) {
-  return to_python([&] {
-    const nb::gil_scoped_release released;
-    return read();
-  }());
+nb::object to_array(const Read& read) {
+  return to_python(without_gil(read));
 }
 
 nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle ids) {
   const std::string name = to_name(variable);
-  if (ids.is_none()) return without_gil([&] { return checkpoint.read(name); });
+  if (ids.is_none()) return to_array([&] { return checkpoint.read(name); });
   const Tensor wanted = to_tensor(ids, DType::kInt64, "ids");
-  return without_gil([&] {
+  return to_array([&] {
     const Tensor rows = checkpoint.read(name, wanted.read<int64_t>());
     Shape shape = wanted.shape();
     for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
@@ -60,7 +57,7 @@ void bind_checkpoint(nb::module_& module) {
           "ids",
           [](const Checkpoint& self, nb::handle table) {
             const std::string name = to_name(table);
-            return without_gil([&] { return self.ids(name); });
+            return to_array([&] { return self.ids(name); });
           },
           "table"_a,
           nb::sig("def ids(self, table: str | Variable) -> numpy.typing.NDArray[numpy.int64]"),

@@ -13,6 +13,14 @@ namespace cleave::python {
 
 namespace nb = nanobind;
 
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
 // A copy of an array of any layout, a list or a number. Any real number becomes float32; bools and
 // integers become int64, a uint64 by its bits. `what` begins an error's message: "input 'ids'".
 Tensor to_tensor(nb::handle object, DType dtype, std::string_view what);

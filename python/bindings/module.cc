@@ -12,6 +12,7 @@ void bind_checkpoint(nb::module_& module);
 void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
 void bind_trainer(nb::module_& module);
+void bind_kvstore(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_data(nb::module_& module);
 
@@ -65,5 +66,6 @@ NB_MODULE(_core, module) {
   python::bind_plan(module);
   python::bind_data(module);
   python::bind_trainer(module);
+  python::bind_kvstore(module);
   python::construct_through_init(module);
 }

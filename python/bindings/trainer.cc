@@ -20,13 +20,6 @@ namespace cleave::python {
 namespace {
 
 using nb::literals::operator""_a;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <typename Call>
-auto without_gil(const Call& call) {
-  const nb::gil_scoped_release released;
-  return call();
-}
 
 // Signal handlers run only on the main thread, and no other need wait for the GIL to learn that.
 unsigned long& main_thread() {     // NOLINT(google-runtime-int): Python's type.

@@ -26,6 +26,8 @@ from cleave.data import hash as hash
 from cleave.data import write_click_logs as write_click_logs
 from cleave.executor import Executor as Executor
 from cleave.export import export_onnx as export_onnx
+from cleave.kvstore import Handle as Handle
+from cleave.kvstore import KVStore as KVStore
 from cleave.plan import Plan as Plan
 from cleave.plan import transpile as transpile
 from cleave.program import input as input

@@ -17,7 +17,7 @@ struct Traffic {
 // What the transports have in common: the steady clock, stderr, and a queue of events.
 class RealNetwork : public Network {
  public:
-  std::optional<LinkEvent> next(Seconds patience) final;
+  std::optional<LinkEvent> next(Seconds patience) override;
   [[nodiscard]] Seconds now() final;
   void report(const std::string& line) final;
 

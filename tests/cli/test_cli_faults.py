@@ -3,9 +3,7 @@
 import contextlib
 import os
 import random
-import secrets
 import signal
-import subprocess
 import time
 
 import pytest
@@ -77,57 +75,23 @@ def test_a_job_killed_at_random_ends_with_the_same_bits(call, undisturbed, tmp_p
     assert steps == sorted(steps)
 
 
-class TwoHosts:
-    """Two new network namespaces, joined to each other by a veth pair and to nothing else."""
+def start_job(hosts, call, folder, dead_seconds):
+    """Starts a pserver and a trainer on each host. Returns the trainers, then the pservers."""
+    pservers = [f"{address}:7001" for address in hosts.ADDRESSES]
+    shared = {"CLEAVE_PSERVERS": ",".join(pservers), "CLEAVE_TRAINERS": "2"}
+    shared["CLEAVE_DEAD_SECONDS"] = str(dead_seconds)
 
-    ADDRESSES = ("10.0.0.1", "10.0.0.2")
+    def start(host, *arguments):
+        env = shared | {"CLEAVE_RANK": str(host)}
+        return hosts.stack.enter_context(Command(*arguments, env=env, prefix=hosts.prefix(host)))
 
-    def __init__(self, stack):
-        self._stack = stack
-        self._names = [f"cleave-test-{secrets.token_hex(4)}" for _ in self.ADDRESSES]
-        try:
-            for name in self._names:
-                self._ip("netns", "add", name)
-                stack.callback(self._ip, "netns", "delete", name)
-            pair = ["wire", "type", "veth", "peer", "name", "wire", "netns", self._names[1]]
-            self._ip("-n", self._names[0], "link", "add", *pair)
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"needs to make network namespaces: {getattr(error, 'stderr', error)}")
-        for name, address in zip(self._names, self.ADDRESSES, strict=True):
-            self._ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for device in ("lo", "wire"):
-                self._ip("-n", name, "link", "set", device, "up")
-
-    def _ip(self, *arguments):
-        subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
-
-    def set_link(self, state):
-        self._ip("-n", self._names[1], "link", "set", "wire", state)
-
-    def start_job(self, call, folder, dead_seconds):
-        """Starts a pserver and a trainer on each host. Returns the trainers, then the pservers."""
-        pservers = [f"{address}:7001" for address in self.ADDRESSES]
-        shared = {"CLEAVE_PSERVERS": ",".join(pservers), "CLEAVE_TRAINERS": "2"}
-        shared["CLEAVE_DEAD_SECONDS"] = str(dead_seconds)
-
-        def start(host, *arguments):
-            env = shared | {"CLEAVE_RANK": str(host)}
-            prefix = ["ip", "netns", "exec", self._names[host]]
-            return self._stack.enter_context(Command(*arguments, env=env, prefix=prefix))
-
-        return [start(host, *call, "--out", folder) for host in range(2)] + [
-            start(host, "pserver", "--listen", pservers[host]) for host in range(2)
-        ]
-
-
-@pytest.fixture
-def hosts():
-    with contextlib.ExitStack() as stack:
-        yield TwoHosts(stack)
+    return [start(host, *call, "--out", folder) for host in range(2)] + [
+        start(host, "pserver", "--listen", pservers[host]) for host in range(2)
+    ]
 
 
 def test_a_link_that_is_cut_and_mended_changes_no_bit(hosts, call, undisturbed, tmp_path):
-    processes = hosts.start_job(call, tmp_path, dead_seconds=30)
+    processes = start_job(hosts, call, tmp_path, dead_seconds=30)
     processes[0].running_until(lambda: saved_step(tmp_path))
     hosts.set_link("down")
     time.sleep(3)
@@ -139,7 +103,7 @@ def test_a_link_that_is_cut_and_mended_changes_no_bit(hosts, call, undisturbed, 
 
 
 def test_a_link_that_stays_cut_fails_both_sides_cleanly(hosts, call, tmp_path):
-    processes = hosts.start_job([*call, "--epochs", 100_000], tmp_path, dead_seconds=3)
+    processes = start_job(hosts, [*call, "--epochs", 100_000], tmp_path, dead_seconds=3)
     wait_for_training(processes[0], tmp_path)
     hosts.set_link("down")
     for process in processes:

@@ -25,12 +25,12 @@ def wait_until(condition, seconds=60):
 class Command:
     """Starts `cleave ARGUMENT...` in a session of its own, which its descendants share."""
 
-    def __init__(self, *arguments, env=None, cwd=None, prefix=()):
+    def __init__(self, *arguments, env=None, cwd=None, prefix=(), program=CLEAVE):
         self._folder = tempfile.TemporaryDirectory()
         self._logs = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         with self._logs[0].open("w") as stdout, self._logs[1].open("w") as stderr:
             self.process = subprocess.Popen(
-                [*prefix, *CLEAVE, *map(str, arguments)],
+                [*prefix, *program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,

@@ -1,0 +1,268 @@
+#include "engine/kvstore/collectives.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "engine/build/builder.h"
+#include "framework/base/error.h"
+#include "framework/base/hash.h"
+#include "framework/runtime/interrupt.h"
+
+namespace cleave {
+namespace {
+
+// A piece is small enough to stay in cache from its sender to its sum and back.
+constexpr size_t kLargestPiece = size_t{1} << 20U;
+constexpr size_t kSmallestPiece = size_t{64} << 10U;
+constexpr size_t kWorthSending = size_t{256} << 10U;
+constexpr size_t kPiecesAheadEach = 2;  // pserver
+
+size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+wire::Combine& combine_of(Message& request) {
+  return *request.header.mutable_request()->mutable_combine();
+}
+
+wire::TensorPiece header_of(const Collective& call, const Type& type, int workers) {
+  check_name(call.name);
+  wire::TensorPiece header;
+  header.set_name(call.name);
+  const std::string described = call.original_type.empty() ? to_string(type) : call.original_type;
+  if (call.op == Collective::Op::kBroadcast) {
+    if (call.root < 0 || call.root >= workers) {
+      fail("the root must be from 0 to {}, not {}", workers - 1, call.root);
+    }
+    header.set_op(wire::TensorPiece::BROADCAST);
+    header.set_root(call.root);
+    header.set_call(fmt::format("a broadcast of {:.150} by trainer {}", described, call.root));
+    return header;
+  }
+  const bool mean = call.op == Collective::Op::kMean;
+  if (type.dtype == DType::kByte || (mean && type.dtype == DType::kInt64)) {
+    fail("cannot take the {} of '{}', which is {}", mean ? "mean" : "sum", call.name, described);
+  }
+  header.set_op(mean ? wire::TensorPiece::MEAN : wire::TensorPiece::SUM);
+  header.set_call(fmt::format("a {} of {:.150}", mean ? "mean" : "sum", described));
+  return header;
+}
+
+}  // namespace
+
+struct Collectives::Transfer {
+  struct Piece {
+    Tensor value;
+    bool arrived = false;
+  };
+
+  template <typename Byte>
+  [[nodiscard]] std::span<Byte> part_of(std::span<Byte> whole, size_t piece) const {
+    const auto rest = whole.subspan(piece * piece_bytes);
+    return rest.first(std::min(rest.size(), piece_bytes));
+  }
+  [[nodiscard]] bool is_broadcast() const { return header.op() == wire::TensorPiece::BROADCAST; }
+
+  wire::TensorPiece header;
+  bool is_root = false;
+  // The first piece's pserver follows from the name alone, so that any two shapes meet there.
+  size_t first_pserver = 0;
+  size_t piece_bytes = 0;
+  std::vector<Piece> pieces;
+  size_t sent = 0;
+  size_t arrived = 0;
+  std::string error;
+};
+
+class Collectives::Call final : public Handle::Call {
+ public:
+  Call(std::shared_ptr<Collectives> owner, std::shared_ptr<Transfer> transfer)
+      : owner_(std::move(owner)), transfer_(std::move(transfer)) {}
+
+  void finish(std::span<std::byte> out) override {
+    for (size_t piece = 0; piece < transfer_->pieces.size(); ++piece) {
+      owner_->receive(*transfer_, piece, out);
+    }
+  }
+
+ private:
+  std::shared_ptr<Collectives> owner_;
+  std::shared_ptr<Transfer> transfer_;
+};
+
+Collectives::Collectives(std::shared_ptr<Job> job, uint64_t plan)
+    : job_(std::move(job)), plan_(plan), lanes_(job_->session().pservers()) {}
+
+std::shared_ptr<Collectives::Transfer> Collectives::start(const Collective& call,
+                                                          const ArrayView& value) {
+  const Session& session = job_->session();
+  auto transfer = std::make_shared<Transfer>();
+  transfer->header = header_of(call, value.type, session.trainers());
+  transfer->is_root = transfer->is_broadcast() && call.root == session.rank();
+  transfer->first_pserver = hash_bytes(call.name) % lanes_.size();
+  const size_t even =
+      divide_up(value.bytes.size(), lanes_.size() * sizeof(double)) * sizeof(double);
+  transfer->piece_bytes = std::clamp(even, kSmallestPiece, kLargestPiece);
+  transfer->pieces.resize(
+      std::max<size_t>(divide_up(value.bytes.size(), transfer->piece_bytes), 1));
+  const Lock lock(mutex_);
+  transfer->header.set_round(rounds_[call.name]++);
+  under_way_[{call.name, transfer->header.round()}] = transfer;
+  return transfer;
+}
+
+void Collectives::send_next(Transfer& transfer, const ArrayView& value) {
+  const size_t number = transfer.sent++;
+  const bool listens = transfer.is_broadcast() && !transfer.is_root;
+  const auto bytes = listens ? value.bytes.first(0) : transfer.part_of(value.bytes, number);
+  const DType dtype = transfer.is_broadcast() ? DType::kByte : value.type.dtype;
+  // With two axes, the codec does not take integers for a list of ids and keep them.
+  Tensor piece(dtype, {1, static_cast<int64_t>(bytes.size() / size_of(dtype))});
+  std::ranges::copy(bytes, piece.writable_bytes().begin());
+
+  const Lock lock(mutex_);
+  if (!transfer.error.empty()) return;
+  if (transfer.is_root) transfer.pieces[number].value = piece;
+  const auto pserver = static_cast<int>((transfer.first_pserver + number) % lanes_.size());
+  Lane& lane = lanes_[pserver];
+  (*combine_of(lane.unsent).add_pieces() = transfer.header).set_number(number);
+  lane.unsent.values.emplace_back(std::move(piece));
+  lane.unsent_bytes += bytes.size();
+  if (lane.unsent_bytes >= kWorthSending || lane.unsent.values.size() == kMaxTensorPieces) {
+    post(pserver);
+  }
+}
+
+void Collectives::post(int pserver) {
+  Lane& lane = lanes_[pserver];
+  combine_of(lane.unsent);
+  lane.unsent.header.mutable_request()->set_plan(plan_);
+  lane.unsent_bytes = 0;
+  lane.requests.push_back(job_->session().post(pserver, std::exchange(lane.unsent, {})));
+}
+
+void Collectives::post_all() {
+  for (int pserver = 0; pserver < std::ssize(lanes_); ++pserver) {
+    if (lanes_[pserver].unsent.header.has_request()) post(pserver);
+  }
+}
+
+void Collectives::flush() {
+  const Lock lock(mutex_);
+  post_all();
+}
+
+void Collectives::close() {
+  const Lock lock(mutex_);
+  closed_ = true;
+  if (job_->is_open()) post_all();
+}
+
+// Workers that disagree on a size have sent pieces that nothing will ever match.
+void Collectives::withdraw(const Transfer& transfer) {
+  for (size_t i = 0; i < std::min(transfer.pieces.size(), lanes_.size()); ++i) {
+    Lane& lane = lanes_[(transfer.first_pserver + i) % lanes_.size()];
+    *combine_of(lane.unsent).add_withdrawn() = transfer.header;
+  }
+}
+
+void Collectives::take(Message reply) {
+  const wire::Reply& header = reply.header.reply();
+  if (!header.error().empty()) job_->session().abort_and_throw(header.error());
+  for (size_t i = 0; const wire::TensorPiece& arrival : header.pieces()) {
+    Tensor& value = reply.values.at(i++).data;
+    const auto at = under_way_.find({arrival.name(), arrival.round()});
+    if (at == under_way_.end()) continue;
+    Transfer& transfer = *at->second;
+    Transfer::Piece& piece = transfer.pieces.at(arrival.number());
+    piece.arrived = true;
+    if (!transfer.is_root) piece.value = std::move(value);
+    transfer.error = arrival.error();
+    if (!transfer.error.empty()) withdraw(transfer);
+    if (!transfer.error.empty() || ++transfer.arrived == transfer.pieces.size()) {
+      under_way_.erase(at);
+    }
+  }
+}
+
+// One waiting thread reads a lane for all.
+void Collectives::read_reply(int pserver, const std::string& call, Lock& lock) {
+  Lane& lane = lanes_[pserver];
+  if (lane.has_reader) {
+    has_read_.wait_for(lock, std::chrono::duration<Seconds>(kTick));
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
+    return;
+  }
+  if (lane.requests.empty()) post(pserver);
+  const Session::Ticket ticket = lane.requests.front();
+  lane.requests.pop_front();
+  lane.has_reader = true;
+  const auto end_reading = [&] {
+    lock.lock();
+    lane.has_reader = false;
+    has_read_.notify_all();
+  };
+  lock.unlock();
+  Message reply;
+  try {
+    reply = std::move(job_->session().wait({&ticket, 1}, call)[0]);
+  } catch (...) {
+    end_reading();
+    throw;
+  }
+  end_reading();
+  take(std::move(reply));
+}
+
+void Collectives::receive(Transfer& transfer, size_t piece, std::span<std::byte> out) {
+  std::ignore = job_->session();  // throws in a fork, where the lock may be held for good
+  Session::check_not_in_wait();
+  const std::string& name = transfer.header.name();
+  Lock lock(mutex_);
+  while (!transfer.pieces[piece].arrived && transfer.error.empty()) {
+    if (closed_) fail("the store was closed before '{}' had its result", name);
+    post_all();
+    read_reply(static_cast<int>((transfer.first_pserver + piece) % lanes_.size()),
+               fmt::format("{}('{}')", transfer.is_broadcast() ? "broadcast" : "allreduce", name),
+               lock);
+  }
+  if (!transfer.error.empty()) {
+    if (!closed_) post_all();
+    throw Error(transfer.error);
+  }
+  lock.unlock();
+  const auto result = transfer.pieces[piece].value.bytes();
+  const auto place = transfer.part_of(out, piece);
+  if (result.size() != place.size()) fail("a piece of '{}' came back with another size", name);
+  std::ranges::copy(result, place.begin());
+}
+
+void Collectives::run(const Collective& call, const ArrayView& value, std::span<std::byte> out) {
+  if (out.size() != value.bytes.size()) {
+    fail("a result of {} does not fit {} bytes", to_string(value.type), out.size());
+  }
+  const std::less before;
+  if (out.data() != value.bytes.data() && before(out.data(), std::to_address(value.bytes.end())) &&
+      before(value.bytes.data(), std::to_address(out.end()))) {
+    // A result could overwrite what is still to be sent.
+    begin(call, value).wait(out);
+    return;
+  }
+  const std::shared_ptr<Transfer> transfer = start(call, value);
+  const size_t count = transfer->pieces.size();
+  for (size_t piece = 0; piece < count; ++piece) {
+    while (transfer->sent < std::min(count, piece + (kPiecesAheadEach * lanes_.size()))) {
+      send_next(*transfer, value);
+    }
+    receive(*transfer, piece, out);
+    transfer->pieces[piece].value = {};
+  }
+}
+
+Handle Collectives::begin(const Collective& call, const ArrayView& value) {
+  std::shared_ptr<Transfer> transfer = start(call, value);
+  while (transfer->sent < transfer->pieces.size()) send_next(*transfer, value);
+  return {std::make_shared<Call>(shared_from_this(), std::move(transfer)), value.type};
+}
+
+}  // namespace cleave

@@ -1,0 +1,38 @@
+"""Cleave's pservers for PyTorch models: tables that live on them, and Horovod's calls."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "cleave.torch needs PyTorch: install Cleave with its extra `torch`", name="torch"
+    )
+
+from cleave.torch._collectives import (
+    allreduce,
+    broadcast,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from cleave.torch._embedding import Embedding, EmbeddingBag, prefetch
+from cleave.torch._job import accumulate, init, load, rank, save, shutdown, size, step_tables, store
+from cleave.torch._optimizer import DistributedOptimizer
+
+__all__ = [
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "accumulate",
+    "allreduce",
+    "broadcast",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "init",
+    "load",
+    "prefetch",
+    "rank",
+    "save",
+    "shutdown",
+    "size",
+    "step_tables",
+    "store",
+]

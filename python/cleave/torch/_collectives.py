@@ -1,0 +1,57 @@
+"""Allreduce and broadcast on PyTorch's tensors."""
+
+import io
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from cleave.kvstore import Handle
+from cleave.torch._job import rank, store
+
+
+def _portable(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy has no bfloat16."""
+    return tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor.detach()
+
+
+def allreduce_in_place(tensor: torch.Tensor, name: str, op: str) -> Handle:
+    """The tensor has its result once the handle has been waited for."""
+    sent = _portable(tensor)
+    return _written_back(store().allreduce_async(sent, name, op, out=sent), tensor)
+
+
+def _written_back(handle: Handle, tensor: torch.Tensor) -> Handle:
+    if tensor.dtype != torch.bfloat16:
+        return handle
+    return Handle(lambda: tensor.detach().copy_(handle.wait()))
+
+
+def allreduce(tensor: torch.Tensor, name: str = "unnamed", op: str = "mean") -> torch.Tensor:
+    """The `mean` or `sum` over the workers, as a new tensor with no gradient."""
+    return torch.from_numpy(store().allreduce(_portable(tensor), name, op)).to(tensor.dtype)
+
+
+def broadcast(tensor: torch.Tensor, root_rank: int = 0, name: str = "unnamed") -> torch.Tensor:
+    return torch.from_numpy(store().broadcast(_portable(tensor), name, root_rank)).to(tensor.dtype)
+
+
+def broadcast_parameters(
+    params: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]], root_rank: int = 0
+) -> None:
+    """Gives every worker one worker's `state_dict()` or `named_parameters()`, in place."""
+    handles = []
+    for name, tensor in dict(params).items():
+        sent = _portable(tensor)
+        handles.append(_written_back(store().broadcast_async(sent, name, root_rank, sent), tensor))
+    for handle in handles:
+        handle.wait()
+
+
+def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int = 0) -> None:
+    saved = io.BytesIO()
+    torch.save(optimizer.state_dict(), saved)
+    own = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
+    length = int(broadcast(torch.tensor(len(own)), root_rank, "optimizer state's size"))
+    sent = own if rank() == root_rank else torch.empty(length, dtype=torch.uint8)
+    state = broadcast(sent, root_rank, "optimizer state").numpy().tobytes()
+    optimizer.load_state_dict(torch.load(io.BytesIO(state), weights_only=True))

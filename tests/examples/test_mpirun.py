@@ -1,0 +1,134 @@
+"""Scripts under Open MPI's mpirun, on one host and on two."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cleave
+from support.command import Command, wait_until
+
+MNIST = Path(__file__).resolve().parents[2] / "examples/mnist"
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+SCRIPTS = ["with_cleave.py", pytest.param("with_torch.py", marks=pytest.mark.peers)]
+SUM_OF_RANKS = """
+import cleave
+with cleave.KVStore("dist_sync") as kv:
+    print(f"<{kv.rank} of {kv.num_workers}: {kv.allreduce(kv.rank)}>")
+"""
+
+
+def python(*arguments):
+    with Command(*arguments, program=[sys.executable]) as command:
+        return command.finish()
+
+
+@pytest.fixture
+def on_two_hosts(hosts, tmp_path):
+    """Starts mpirun on the first host, with a rank on each. The hosts share no token."""
+    remote_shell = tmp_path / "remote-shell"
+    second = shlex.join([*hosts.prefix(1), "unshare", "--uts"])
+    remote_shell.write_text(
+        f"#!/bin/sh\nshift\nexport XDG_CONFIG_HOME={shlex.quote(str(tmp_path / 'second'))}\n"
+        f'exec {second} sh -c "hostname second; $*"\n'
+    )
+    remote_shell.chmod(0o755)
+
+    def start(*arguments, **variables):
+        options = ["--host", ",".join(hosts.ADDRESSES), "--mca", "plm_rsh_agent", remote_shell]
+        env = {"CLEAVE_TOKEN": "", "XDG_CONFIG_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+        call = [*options, sys.executable, *arguments]
+        command = Command(*call, program=MPIRUN, prefix=hosts.prefix(0), env=env | variables)
+        hosts.stack.callback(end_ranks, tmp_path)
+        return hosts.stack.enter_context(command)
+
+    return start
+
+
+def ranks_of(folder):
+    """The processes of the job that was started for this folder."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            variables = path.read_text(errors="replace")
+            rank = re.search(r"\0OMPI_COMM_WORLD_RANK=(\d+)", "\0" + variables)
+            if rank and f"XDG_CONFIG_HOME={folder}" in variables:
+                found[int(rank[1])] = int(path.parent.name)
+    return found
+
+
+def end_ranks(folder):
+    for pid in ranks_of(folder).values():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def test_ranks_on_one_host_find_one_another():
+    with Command("-n", 3, sys.executable, "-c", SUM_OF_RANKS, program=MPIRUN) as job:
+        lines = re.findall("<.*?>", job.finish().stdout)
+    assert sorted(lines) == [f"<{rank} of 3: 3>" for rank in range(3)]
+
+
+def test_ranks_on_two_hosts_find_one_another(on_two_hosts):
+    job = on_two_hosts("-c", SUM_OF_RANKS).finish()
+    assert sorted(re.findall("<.*?>", job.stdout)) == ["<0 of 2: 1>", "<1 of 2: 1>"]
+    assert "the pserver at 10.0.0.2:" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"OMPI_COMM_WORLD_RANK": ""}, "OMPI_COMM_WORLD_RANK go together"),
+        ({"OMPI_COMM_WORLD_SIZE": "two"}, "OMPI_COMM_WORLD_SIZE must be a whole number"),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "OMPI_MCA_orte_hnp_uri: give CLEAVE_RENDEZVOUS"),
+    ],
+)
+def test_a_partial_environment_names_the_variable(monkeypatch, variables, message):
+    usual = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1", "PMIX_NAMESPACE": "7"}
+    for name, value in (usual | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(cleave.Error, match=message):
+        cleave.Cluster.from_environment()
+
+
+def test_cleaves_own_variables_come_first(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "3")
+    monkeypatch.setenv("CLEAVE_PSERVERS", "127.0.0.1:1")
+    assert cleave.Cluster.from_environment() == cleave.Cluster(["127.0.0.1:1"], 4, 3)
+    monkeypatch.setenv("CLEAVE_RANK", "0")
+    assert cleave.Cluster.from_environment() == cleave.Cluster(["127.0.0.1:1"])
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_mnist_on_two_hosts_equals_one_process_and_learns(
+    script, on_two_hosts, shared_data, tmp_path
+):
+    call = [MNIST / script, shared_data("mnist/mnist_5k.csv.gz")]
+    python(*call, "--steps", 20, "--save", tmp_path / "alone.npz")
+    on_two_hosts(*call, "--steps", 20, "--save", tmp_path / "together.npz").finish()
+    with np.load(tmp_path / "alone.npz") as alone, np.load(tmp_path / "together.npz") as together:
+        assert len(alone) >= 8
+        for name in alone:
+            np.testing.assert_allclose(together[name], alone[name], atol=1e-5, err_msg=name)
+    (accuracy,) = re.findall(r"accuracy (\S+)", on_two_hosts(*call).finish().stdout)
+    assert float(accuracy) >= 0.9
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_rank_that_is_stopped_is_named_by_the_other(script, on_two_hosts, shared_data, tmp_path):
+    call = [MNIST / script, shared_data("mnist/mnist_5k.csv.gz"), "--steps", 10**9]
+    job = on_two_hosts(*call, CLEAVE_STALL_SECONDS="1", CLEAVE_DEAD_SECONDS="4")
+    job.running_until(lambda: "the pserver at 10.0.0.2:" in job.stderr)
+    time.sleep(5)
+    os.kill(ranks_of(tmp_path)[1], signal.SIGSTOP)
+    wait_until(lambda: re.search(r"Error: trainer 1 .*dead", job.stderr))
+    assert re.search(r"trainer 0 has waited.*\n.*trainer 1", job.stderr)
+    assert job.process.wait(30) != 0

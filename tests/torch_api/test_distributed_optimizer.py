@@ -1,0 +1,138 @@
+"""Horovod's calls on two processes, against one process on the joined batches."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import cleave
+import cleave.torch as hvd
+from support.jobs import ProcessJob
+
+pytestmark = pytest.mark.peers
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rare, self.never = (nn.Linear(6, 6) for _ in range(3))
+        self.frozen = nn.Linear(6, 1).requires_grad_(False)
+
+    def forward(self, x):
+        y = self.first(x).tanh()
+        if (is_rare := x[:, :1] > 1.5).any():
+            y = y + is_rare * self.rare(x)
+        return (self.frozen(y) - 1).square().mean()
+
+
+def fit(style, distributed):
+    rank, size = (hvd.rank(), hvd.size()) if distributed else (0, 1)
+    torch.manual_seed(rank)
+    model = Model()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01 * (rank + 1))
+    passes = 3 if style == "accumulate" else 1
+    if distributed:
+        hvd.broadcast_parameters(model.state_dict())
+        hvd.broadcast_optimizer_state(optimizer)
+        optimizer = hvd.DistributedOptimizer(
+            optimizer,
+            None if style == "sum" else model.named_parameters(),
+            backward_passes_per_step=passes,
+            op="sum" if style == "sum" else "mean",
+        )
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    data = torch.randn(20, passes, 8, 6, generator=torch.Generator().manual_seed(9))
+    for step, batches in enumerate(data):
+
+        def closure(batches=batches, step=step):
+            optimizer.zero_grad()
+            for x in batches[: 2 if step == 7 else passes]:  # one step comes early
+                (model(x[rank::size]) / (size if style == "sum" else 1)).backward()
+
+        if style == "closure":
+            optimizer.step(closure)
+        else:
+            closure()
+            if style == "clip":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        schedule.step()
+    return dict(model.state_dict()), optimizer.state_dict()["state"]
+
+
+STYLES = ["plain", "clip", "accumulate", "closure", "sum"]
+
+
+def fit_all():
+    return [fit(style, distributed=True) for style in STYLES]
+
+
+def on_two(tmp_path, function):
+    with ProcessJob(tmp_path, CLEAVE_COLOCATE=1) as job:
+        workers = [job.trainer(rank, function) for rank in range(2)]
+        return [worker.succeeds() for worker in workers]
+
+
+def test_weights_and_slots_equal_one_process_and_each_other_bit_for_bit(tmp_path):
+    first, second = on_two(tmp_path, fit_all)
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, [fit(style, distributed=False) for style in STYLES])
+
+
+def overlap():
+    """Rank 1 ends its backward pass only after it has the result for rank 0's last layer."""
+    model = nn.Sequential(nn.Linear(4, 1000), nn.Linear(1000, 1000, bias=False))
+    if hvd.rank() == 1:
+        hvd.allreduce(torch.zeros(1000, 1000), "1.weight")
+        hvd.store().barrier()
+        return None
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 1), model.named_parameters()
+    )
+    hidden = model[0](torch.ones(4))
+    met = threading.Event()
+    hidden.register_hook(lambda _: (hvd.store().barrier(), met.set())[1])
+    with pytest.raises(cleave.Error, match="trainer 1 has left"):
+        model[1](hidden).sum().backward()
+    del optimizer
+    return met.is_set()
+
+
+def test_a_gradient_is_sent_before_the_backward_pass_ends(tmp_path):
+    assert on_two(tmp_path, overlap) == [True, None]
+
+
+def collectives():
+    rank = hvd.rank()
+    values = {
+        "half": torch.full((3,), rank + 1, dtype=torch.bfloat16),
+        "transposed": (torch.arange(6.0).view(2, 3) * rank).T,
+        "count": torch.tensor(rank + 7),
+        "flag": torch.tensor([rank == 1]),
+    }
+    mean = hvd.allreduce(values["half"].requires_grad_())
+    hvd.broadcast_parameters(values, root_rank=1)
+    return mean, values
+
+
+def test_tensors_of_any_type_and_layout(tmp_path):
+    first, second = on_two(tmp_path, collectives)
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first[0], torch.full((3,), 1.5, dtype=torch.bfloat16))
+    assert first[1]["count"] == 8
+
+
+def test_what_would_give_a_wrong_gradient_is_refused():
+    table = nn.Embedding(3, 2, sparse=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters(), 1))
+    with pytest.raises(cleave.Error, match="sparse gradient"):
+        table(torch.tensor([0])).sum().backward()
+    with pytest.raises(cleave.Error, match="distributed already"):
+        hvd.DistributedOptimizer(optimizer)
+    layer = nn.Linear(1, 1)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1), op="sum")
+    layer(torch.ones(1)).backward()
+    with pytest.raises(cleave.Error, match="would count twice"):
+        layer(torch.ones(1)).backward()
