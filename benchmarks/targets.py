@@ -22,6 +22,10 @@ def _only(*arguments):
     return {"": arguments}
 
 
+def _threads(*arguments):
+    return {"1 thread": (*arguments, "--threads", "1"), "all threads": arguments}
+
+
 def _peer_sizes():
     return {f"{n}x{n}": ("--processes", str(n)) for n in (1, 2)}
 
@@ -36,8 +40,8 @@ def _cost(unit, *arguments):
 
 CONTESTANTS = {
     "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes(), "latest"),
-    "pytorch": Contestant("pytorch_local.py", _only(), "latest"),
-    "fbgemm": Contestant("pytorch_local.py", _only("--table", "fbgemm"), "fbgemm"),
+    "pytorch": Contestant("pytorch_local.py", _threads(), "latest"),
+    "fbgemm": Contestant("pytorch_local.py", _threads("--table", "fbgemm"), "fbgemm"),
     "paddle": Contestant("paddle_ps.py", _peer_sizes(), "paddle"),
     "floor": Contestant("floor.py", _only("alone")),
     "floor-grpc": Contestant("floor.py", _only("grpc")),
@@ -71,7 +75,7 @@ for _mode in ("sync", "async"):
         f"row-{_mode}-64": _cost("ns/row", "row", "--mode", _mode, "--trainers", "64"),
         f"transpile-{_mode}": _cost("s", "transpile", "--mode", _mode),
     }
-for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small")):
+for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small", "bucket")):
     CONTESTANTS[f"{_system}-{_size}"] = Contestant(
         "allreduce.py", {"2 colocated": (_system, _size)}, "latest", launched=True, unit="ms"
     )
@@ -106,8 +110,8 @@ def _targets():
     yield Target("bfloat16", "sparse", "bfloat16", "async", None)
     yield Target("kvstore", "sparse", "kvstore", "mxnet", 3)
     yield Target("torch", "sparse", "pytorch-cleave", "pytorch", 1)
-    for size in ("large", "small"):
-        yield Target("allreduce", "sparse", f"cleave-{size}", f"gloo-{size}", 1)
+    for size, bound in (("large", 1), ("small", 1), ("bucket", None)):
+        yield Target("allreduce", "sparse", f"cleave-{size}", f"gloo-{size}", bound)
     yield Target("size", "sparse", "memory-10m", None, 1.25)
     yield Target("size", "sparse", "step-50m", "step-5m", 1.5)
     yield Target("size", "sparse", "pause-50m", None, 50)

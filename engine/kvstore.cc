@@ -194,6 +194,11 @@ KVStore::State& KVStore::state() const {
   return *state_;
 }
 
+bool KVStore::contains(const std::string& key) const {
+  const std::scoped_lock lock(state().entries_mutex);
+  return state_->entries.contains(key);
+}
+
 Type KVStore::type_of(const std::string& key) const {
   return state().find(key).key->plan().var().type;
 }

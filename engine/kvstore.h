@@ -37,6 +37,7 @@ class KVStore {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_workers() const { return num_workers_; }
+  [[nodiscard]] bool contains(const std::string& key) const;
   // These three throw if there is no such key. The last two throw what a push would.
   [[nodiscard]] Type type_of(const std::string& key) const;
   void check_ids(const std::string& key, std::span<const int64_t> ids) const;

@@ -7,7 +7,7 @@ import torch
 import workload as w
 
 # The tensors of one exchange, their floats, and the exchanges that are timed.
-SIZES = {"large": (1, 16_000_000, 20), "small": (200, 1000, 50)}
+SIZES = {"large": (1, 16_000_000, 20), "small": (200, 1000, 20), "bucket": (1, 200_000, 100)}
 
 
 def with_cleave():

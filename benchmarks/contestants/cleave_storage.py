@@ -28,6 +28,11 @@ def peak_over_before(pid, call, *arguments):
     return peak_bytes(pid) / before
 
 
+def check_rows(trainer):
+    if trainer.row_count("table") != ROWS:
+        raise SystemExit(f"the table has {trainer.row_count('table')} rows, not {ROWS}")
+
+
 @contextlib.contextmanager
 def full_table(args):
     rows = np.random.default_rng(0).random((10_000, w.DIM), dtype=np.float32)
@@ -35,8 +40,7 @@ def full_table(args):
         for first in range(0, ROWS, len(rows)):
             trainer.write("table", rows, ids=np.arange(first, first + len(rows)))
         yield trainer, pid
-        if trainer.row_count("table") != ROWS:
-            raise SystemExit(f"the table has {trainer.row_count('table')} rows, not {ROWS}")
+        check_rows(trainer)
 
 
 def write(args, folder):
@@ -58,12 +62,22 @@ def save(args, folder):
         return seconds(trainer.save, folder)
 
 
-def load(args, folder):
-    with full_table(args) as (trainer, _):
+@contextlib.contextmanager
+def restarted(args, folder):
+    """A new job, and the memory of the pserver that saved. Its files are not cached."""
+    with full_table(args) as (trainer, pid):
+        held = peak_bytes(pid)
         trainer.save(folder)
-        for path in folder.rglob("*.safetensors"):
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with trainer_and_pserver(args, replicas=1) as (trainer, pid):
+        yield trainer, pid, held
+        check_rows(trainer)
+
+
+def load(args, folder):
+    with restarted(args, folder) as (trainer, _, _):
         return seconds(trainer.load, folder)
 
 
@@ -73,9 +87,9 @@ def save_memory(args, folder):
 
 
 def load_memory(args, folder):
-    with full_table(args) as (trainer, pid):
-        trainer.save(folder)
-        return peak_over_before(pid, trainer.load, folder)
+    with restarted(args, folder) as (trainer, pid, held):
+        trainer.load(folder)
+        return peak_bytes(pid) / held
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ def environment(role, addresses):
     host, port = addresses["ps"][0].split(":")
     count = str(len(addresses["ps"]))
     place = {"DMLC_ROLE": role, "DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": port}
-    sizes = {"DMLC_NUM_WORKER": count, "DMLC_NUM_SERVER": count, "OMP_NUM_THREADS": "1"}
-    return os.environ | place | sizes | {"DMLC_NODE_HOST": host}
+    sizes = {"DMLC_NUM_WORKER": count, "DMLC_NUM_SERVER": count}
+    threads = max(len(os.sched_getaffinity(0)) // int(count), 1)
+    return os.environ | place | sizes | {"DMLC_NODE_HOST": host, "OMP_NUM_THREADS": str(threads)}
 
 
 def pserver(args, index, addresses):

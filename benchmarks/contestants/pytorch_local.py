@@ -48,7 +48,9 @@ TABLES = {"plain": plain_table, "fbgemm": fused_table, "cleave": distributed_tab
 def main():
     parser = w.argument_parser(__doc__)
     parser.add_argument("--table", choices=TABLES, default="plain")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
     lookup, optimizers = TABLES[args.table]()
     layers = []
     for shape in itertools.pairwise(w.widths(args.workload)):

@@ -12,7 +12,7 @@ namespace cleave {
 namespace {
 
 // A piece is small enough to stay in cache from its sender to its sum and back.
-constexpr size_t kLargestPiece = size_t{1} << 20U;
+constexpr size_t kLargestPiece = size_t{512} << 10U;
 constexpr size_t kSmallestPiece = size_t{64} << 10U;
 constexpr size_t kWorthSending = size_t{256} << 10U;
 constexpr size_t kPiecesAheadEach = 2;  // pserver
@@ -109,14 +109,15 @@ std::shared_ptr<Collectives::Transfer> Collectives::start(const Collective& call
   return transfer;
 }
 
-void Collectives::send_next(Transfer& transfer, const ArrayView& value) {
+void Collectives::send_next(Transfer& transfer, const ArrayView& value, bool lends) {
   const size_t number = transfer.sent++;
   const bool listens = transfer.is_broadcast() && !transfer.is_root;
   const auto bytes = listens ? value.bytes.first(0) : transfer.part_of(value.bytes, number);
   const DType dtype = transfer.is_broadcast() ? DType::kByte : value.type.dtype;
   // With two axes, the codec does not take integers for a list of ids and keep them.
-  Tensor piece(dtype, {1, static_cast<int64_t>(bytes.size() / size_of(dtype))});
-  std::ranges::copy(bytes, piece.writable_bytes().begin());
+  const Shape shape{1, static_cast<int64_t>(bytes.size() / size_of(dtype))};
+  Tensor piece(dtype, shape, Buffer::borrow(bytes.data(), value.owner));
+  if (!lends) piece.writable_bytes();
 
   const Lock lock(mutex_);
   if (!transfer.error.empty()) return;
@@ -234,7 +235,7 @@ void Collectives::receive(Transfer& transfer, size_t piece, std::span<std::byte>
   const auto result = transfer.pieces[piece].value.bytes();
   const auto place = transfer.part_of(out, piece);
   if (result.size() != place.size()) fail("a piece of '{}' came back with another size", name);
-  std::ranges::copy(result, place.begin());
+  std::copy_n(result.data(), result.size(), place.data());
 }
 
 void Collectives::run(const Collective& call, const ArrayView& value, std::span<std::byte> out) {
@@ -250,9 +251,11 @@ void Collectives::run(const Collective& call, const ArrayView& value, std::span<
   }
   const std::shared_ptr<Transfer> transfer = start(call, value);
   const size_t count = transfer->pieces.size();
+  // A sum that has come back no longer needs its terms. A broadcast's result is the piece itself.
+  const bool lends = value.owner && !transfer->is_broadcast() && job_->session().trainers() > 1;
   for (size_t piece = 0; piece < count; ++piece) {
     while (transfer->sent < std::min(count, piece + (kPiecesAheadEach * lanes_.size()))) {
-      send_next(*transfer, value);
+      send_next(*transfer, value, lends);
     }
     receive(*transfer, piece, out);
     transfer->pieces[piece].value = {};
@@ -261,7 +264,7 @@ void Collectives::run(const Collective& call, const ArrayView& value, std::span<
 
 Handle Collectives::begin(const Collective& call, const ArrayView& value) {
   std::shared_ptr<Transfer> transfer = start(call, value);
-  while (transfer->sent < transfer->pieces.size()) send_next(*transfer, value);
+  while (transfer->sent < transfer->pieces.size()) send_next(*transfer, value, false);
   return {std::make_shared<Call>(shared_from_this(), std::move(transfer)), value.type};
 }
 

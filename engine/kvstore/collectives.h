@@ -42,7 +42,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   using Lock = std::unique_lock<std::mutex>;
 
   std::shared_ptr<Transfer> start(const Collective& call, const ArrayView& value);
-  void send_next(Transfer& transfer, const ArrayView& value);
+  // With `lends`, the piece travels from the value's own memory.
+  void send_next(Transfer& transfer, const ArrayView& value, bool lends);
   // Copies the piece's result to its place in `out`.
   void receive(Transfer& transfer, size_t piece, std::span<std::byte> out);
 

@@ -15,10 +15,15 @@ struct ArrayView {
         bytes(static_cast<const std::byte*>(elements), shape.elements() * size_of(dtype)) {}
   // NOLINTNEXTLINE(google-explicit-constructor): a tensor is an array.
   ArrayView(const Tensor& tensor)
-      : ArrayView(tensor.dtype(), tensor.shape(), tensor.bytes().data()) {}
+      : ArrayView(tensor.dtype(), tensor.shape(), tensor.bytes().data()) {
+    owner = std::make_shared<Buffer>(tensor.buffer());
+  }
 
   Type type;
   std::span<const std::byte> bytes;
+  // Keeps the elements alive, which saves a blocking allreduce from copying them. Any thread may
+  // release it, even a little after the call has returned.
+  std::shared_ptr<const void> owner;
 };
 
 // A call of a KVStore that is under way. It takes effect whether or not anyone waits for it.

@@ -75,7 +75,8 @@ class Key::Call final : public Handle::Call {
     }
     for (const Tensor& part : parts_) {
       if (part.bytes().size() > out.size()) fail("a reply is too long");
-      out = {std::ranges::copy(part.bytes(), out.begin()).out, out.end()};
+      std::copy_n(part.bytes().data(), part.bytes().size(), out.data());
+      out = out.subspan(part.bytes().size());
     }
     if (!out.empty()) fail("a reply is too short");
   }

@@ -15,8 +15,12 @@ namespace cleave {
 
 struct Buffer::Header {
   std::atomic<int64_t> references = 1;
-  size_t capacity = 0;
+  size_t capacity = 0;  // 0 for a loan
   Header* next_free = nullptr;
+};
+
+struct Buffer::Loan : Header {
+  std::shared_ptr<const void> owner;
 };
 
 // One stack per size class: the buffer that was released last is the likeliest to be in cache.
@@ -82,14 +86,26 @@ class Buffer::Pool {
   size_t kept_bytes_ = 0;
 };
 
-Buffer::Buffer(size_t bytes) : header_(Pool::instance().take(bytes)) {}
+Buffer::Buffer(size_t bytes)
+    : header_(Pool::instance().take(bytes)),
+      data_(reinterpret_cast<std::byte*>(header_) + kAlignment) {}
 
-Buffer::Buffer(const Buffer& other) : header_(other.header_) {
+Buffer Buffer::borrow(const std::byte* data, std::shared_ptr<const void> owner) {
+  Buffer buffer;
+  buffer.header_ = new Loan{{}, std::move(owner)};
+  buffer.data_ = const_cast<std::byte*>(data);
+  return buffer;
+}
+
+Buffer::Buffer(const Buffer& other) : header_(other.header_), data_(other.data_) {
   if (header_ != nullptr) header_->references.fetch_add(1, std::memory_order_relaxed);
 }
 
 Buffer::~Buffer() {
-  if (header_ != nullptr && header_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+  if (header_ == nullptr || header_->references.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+  if (header_->capacity == 0) {
+    delete static_cast<Loan*>(header_);
+  } else {
     Pool::instance().give_back(header_);
   }
 }
@@ -97,7 +113,7 @@ Buffer::~Buffer() {
 size_t Buffer::capacity() const { return header_ == nullptr ? 0 : header_->capacity; }
 
 bool Buffer::unique() const {
-  return header_ != nullptr && header_->references.load(std::memory_order_acquire) == 1;
+  return capacity() > 0 && header_->references.load(std::memory_order_acquire) == 1;
 }
 
 int64_t Buffer::system_allocations() { return Pool::instance().allocations; }

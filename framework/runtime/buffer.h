@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 namespace cleave {
@@ -12,18 +13,21 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t bytes);
+  // Someone else's memory, of any alignment, which `owner` keeps alive. It is never unique.
+  static Buffer borrow(const std::byte* data, std::shared_ptr<const void> owner);
   Buffer(const Buffer& other);
-  Buffer(Buffer&& other) noexcept : header_(std::exchange(other.header_, nullptr)) {}
+  Buffer(Buffer&& other) noexcept
+      : header_(std::exchange(other.header_, nullptr)),
+        data_(std::exchange(other.data_, nullptr)) {}
   Buffer& operator=(Buffer other) noexcept {
     std::swap(header_, other.header_);
+    std::swap(data_, other.data_);
     return *this;
   }
   ~Buffer();
 
   explicit operator bool() const { return header_ != nullptr; }
-  [[nodiscard]] std::byte* data() const {
-    return header_ == nullptr ? nullptr : reinterpret_cast<std::byte*>(header_) + kAlignment;
-  }
+  [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] size_t capacity() const;
   // True if no other reference exists, so that writing is safe.
   [[nodiscard]] bool unique() const;
@@ -34,9 +38,11 @@ class Buffer {
  private:
   static constexpr size_t kAlignment = 64;
   struct Header;
+  struct Loan;
   class Pool;
 
   Header* header_ = nullptr;
+  std::byte* data_ = nullptr;
 };
 
 }  // namespace cleave

@@ -22,7 +22,7 @@ std::span<std::byte> Tensor::writable_bytes() {
   const std::span<const std::byte> old = bytes();
   if (!buffer_.unique()) {
     Buffer own(old.size());
-    std::ranges::copy(old, own.data());
+    std::copy_n(old.data(), old.size(), own.data());
     buffer_ = std::move(own);
     offset_bytes_ = 0;
   }
@@ -69,8 +69,9 @@ Tensor concat_rows(std::span<const Tensor> parts) {
     rows += part.rows();
   }
   Tensor whole(parts[0].dtype(), row.with_rows(rows));
-  auto next = whole.writable_bytes().begin();
-  for (const Tensor& part : parts) next = std::ranges::copy(part.bytes(), next).out;
+  std::byte* next = whole.writable_bytes().data();
+  for (const Tensor& part : parts)
+    next = std::copy_n(part.bytes().data(), part.bytes().size(), next);
   return whole;
 }
 

@@ -33,6 +33,9 @@ class Tensor {
   Tensor() = default;
   // The elements are not initialised.
   Tensor(DType dtype, const Shape& shape) { reset(dtype, shape); }
+  // The buffer must have that many elements.
+  Tensor(DType dtype, const Shape& shape, Buffer buffer)
+      : buffer_(std::move(buffer)), size_(shape.elements()), shape_(shape), dtype_(dtype) {}
 
   template <typename T>
   static Tensor of(const Shape& shape, std::span<const T> elements) {

@@ -30,7 +30,7 @@ class Output {
       if (filled_ == 0) {
         write(head);
       } else {
-        std::ranges::copy(head, &piece_[filled_]);
+        std::copy_n(head.data(), head.size(), &piece_[filled_]);
         write(piece_);
       }
     }

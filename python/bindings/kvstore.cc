@@ -28,10 +28,31 @@ ArrayView view_of(const Input& array) {
   return {DType::kByte, {static_cast<int64_t>(array.nbytes())}, array.data()};
 }
 
+// To free an array takes the GIL, for which a network thread must not wait. So an array that was
+// lent stays here until nothing else holds it. The GIL guards the list.
+class Loans {
+ public:
+  static std::shared_ptr<const void> lend(const Input& array) {
+    return all().emplace_back(std::make_shared<Input>(array));
+  }
+  static void take_back() {
+    // Freeing one can run Python code, and so let another thread in.
+    for (std::shared_ptr<Input>& loan : std::exchange(all(), {})) {
+      if (loan.use_count() > 1) all().push_back(std::move(loan));
+    }
+  }
+
+ private:
+  static std::vector<std::shared_ptr<Input>>& all() {
+    static auto* const loans = new std::vector<std::shared_ptr<Input>>;  // outlives Python
+    return *loans;
+  }
+};
+
 Tensor copy_of(const Input& array) {
   const ArrayView view = view_of(array);
   Tensor tensor(view.type.dtype, view.type.shape);
-  std::ranges::copy(view.bytes, tensor.writable_bytes().begin());
+  std::copy_n(view.bytes.data(), view.bytes.size(), tensor.writable_bytes().data());
   return tensor;
 }
 
@@ -70,6 +91,7 @@ void bind_keys(nb::class_<KVStore>& store) {
            })
       .def("check_ids", [](const KVStore& self, const std::string& key,
                            const Ids& ids) { self.check_ids(key, list_of(ids)); })
+      .def("contains", &KVStore::contains)
       .def("check_can_push", &KVStore::check_can_push)
       .def(
           "init",
@@ -156,10 +178,14 @@ void bind_kvstore(nb::module_& module) {
           "combine",
           [](KVStore& self, const std::string& name, Collective::Op op, int root,
              const std::string& original_type, const Input& value, const Output& out) {
-            self.combine({name, op, root, original_type}, view_of(value), bytes_of(out));
+            ArrayView view = view_of(value);
+            view.owner = Loans::lend(value);
+            without_gil(
+                [&] { self.combine({name, op, root, original_type}, view, bytes_of(out)); });
+            view.owner.reset();
+            Loans::take_back();
           },
-          "name"_a, "op"_a, "root"_a, "original_type"_a, "value"_a, "out"_a.noconvert(),
-          WithoutGil())
+          "name"_a, "op"_a, "root"_a, "original_type"_a, "value"_a, "out"_a.noconvert())
       .def(
           "begin_combine",
           [](KVStore& self, const std::string& name, Collective::Op op, int root,

@@ -63,6 +63,9 @@ class Member:
     ) -> None:
         self._end(_cause(error))
 
+    def _send_the_rest(self) -> None:
+        """Runs before this process leaves a job."""
+
     def _end(self, cause: str | None) -> None:
         if cause is None:
             self._closable.close()
@@ -75,6 +78,8 @@ def disconnect(cluster: Cluster | None = None) -> None:
 
     The pservers end once every trainer process has left.
     """
+    for member in list(_members):
+        member._send_the_rest()
     for each in list(_jobs) if cluster is None else [cluster]:
         if job := _jobs.pop(each, None):
             job.leave()

@@ -68,6 +68,14 @@ std::string_view tls_refusal(std::string_view error) {
   return {};
 }
 
+// gRPC mallocs a buffer for each read. By default glibc soon hands those back to the kernel, and
+// every page faults again. Once a large block has been freed, it keeps up to twice that much.
+void let_malloc_keep_buffers() {
+  constexpr size_t kBlockBytes = size_t{8} << 20U;
+  void* volatile block = operator new(kBlockBytes);
+  operator delete(block);
+}
+
 // One call, from either end. It lives until gRPC has handed back every tag.
 struct Stream {
   enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
@@ -411,6 +419,7 @@ std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options) {
   }
   // Debian builds Abseil with a debugging aid that walks a graph of all locks at each of gRPC's.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  let_malloc_keep_buffers();
   return std::make_unique<GrpcNetwork>(options);
 }
 

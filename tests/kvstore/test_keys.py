@@ -227,6 +227,8 @@ MISTAKES = {
     "read-only": lambda kv: kv.pushpull("w", GOOD, out=READ_ONLY),
     "must be an array, not a list": lambda kv: kv.pull("w", out=[0]),
     "initialized before": lambda kv: kv.init("w", GOOD * 2),
+    "'w' has been initialized": lambda kv: kv.init(["new", "w"], [GOOD, GOOD]),
+    "no key 'x'": lambda kv: kv.set_rate(["w", "x"], 5),
     "both a key and an optimizer's slot": lambda kv: kv.init("w.sum", GOOD),
     "a str or an int": lambda kv: kv.pull(1.5),
     "2 keys need value": lambda kv: kv.push(["w", "w"], [GOOD]),
@@ -248,6 +250,7 @@ def test_match_4_a_mistake_changes_nothing_and_the_store_goes_on(kv, message):
     with pytest.raises(cleave.Error, match=message):
         MISTAKES[message](kv)
     assert_array_equal(kv.pull("w"), GOOD)
+    assert "new" not in kv
     kv.push("w", GOOD)
     assert_array_equal(kv.pull("w"), GOOD * 0)
 

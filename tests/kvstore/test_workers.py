@@ -218,16 +218,21 @@ def test_a_missing_push_is_reported_and_a_dead_worker_is_named(tmp_path):
         assert "trainer 1" in waiter.fails().splitlines()[-1]
 
 
+_OPEN = []
+
+
 def push_and_exit():
     kv = cleave.KVStore("dist_sync")
     kv.init("w", 0)
     time.sleep(kv.rank)
     kv.push("w", 10**kv.rank)
-    return kv.pull("w") if kv.rank == 1 else None
+    _OPEN.append(kv)
+    last_word = kv.broadcast_async(kv.rank + 5)
+    return kv.pull("w") + last_word.wait() if kv.rank == 1 else None
 
 
-def test_the_push_of_a_process_that_exits_at_once_still_counts(tmp_path):
+def test_the_calls_of_a_process_that_exits_at_once_still_count(tmp_path):
     with ProcessJob(tmp_path) as job:
         pservers = job.all_pservers()
         workers = [job.trainer(rank, push_and_exit) for rank in range(2)]
-        assert [each.succeeds() for each in workers + pservers] == [None, 11, None, None]
+        assert [each.succeeds() for each in workers + pservers] == [None, 16, None, None]

@@ -2,10 +2,12 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cleave
 import cleave.torch as hvd
@@ -131,8 +133,50 @@ def test_what_would_give_a_wrong_gradient_is_refused():
         table(torch.tensor([0])).sum().backward()
     with pytest.raises(cleave.Error, match="distributed already"):
         hvd.DistributedOptimizer(optimizer)
-    layer = nn.Linear(1, 1)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1), op="sum")
-    layer(torch.ones(1)).backward()
-    with pytest.raises(cleave.Error, match="would count twice"):
-        layer(torch.ones(1)).backward()
+
+
+def unusual_passes():
+    """The gradients after each of several kinds of pass. Rank r's own are r + 1 for each use."""
+    own, results = hvd.rank() + 1.0, {}
+
+    def make(**options):
+        weight = nn.Parameter(torch.ones(100_000))
+        return weight, hvd.DistributedOptimizer(torch.optim.SGD([weight], np.cos(1)), **options)
+
+    w, optimizer = make()
+    hvd.broadcast_optimizer_state(optimizer)
+    x = torch.tensor(own, requires_grad=True)
+    (w * own + checkpoint(lambda x: x * w, x, use_reentrant=True)).sum().backward()
+    results["inside and outside a checkpoint"] = w.grad
+
+    w, optimizer = make()
+    if hvd.rank() == 0:
+        early = x * 1
+        early.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            (w * early * 50).sum().backward()
+        optimizer.zero_grad()
+    (w * own).sum().backward()
+    results["after a pass that raised"] = w.grad
+
+    w, optimizer = make(op=hvd.Sum)
+    for _ in range(2):
+        (w * own).sum().backward()
+    results["two sums"] = w.grad
+
+    (a, first), (b, second) = make(), make()
+    (a * 2 + b * 200 if hvd.rank() == 0 else b * 200 + a * 2).sum().backward()
+    first.step()
+    second.step()
+    results["two optimizers"] = torch.cat([a.grad, b.grad])
+    return {name: gradient.unique().tolist() for name, gradient in results.items()}
+
+
+def test_unusual_passes_still_give_the_right_gradient(tmp_path):
+    expected = {
+        "inside and outside a checkpoint": [3],
+        "after a pass that raised": [1.5],
+        "two sums": [6],
+        "two optimizers": [2, 200],
+    }
+    assert on_two(tmp_path, unusual_passes) == [expected] * 2

@@ -2,11 +2,13 @@
 
 import copy
 import os
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cleave
 import cleave.torch as ct
@@ -134,16 +136,46 @@ def test_accumulation_a_new_rate_and_a_backward_pass_that_fails():
     assert_same(remote, local, optimizer, "sum")
 
 
-def test_a_checkpointed_block_does_not_split_the_update():
-    from torch.utils.checkpoint import checkpoint
-
+@pytest.mark.parametrize("block_first", [True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_block_does_not_split_the_update(reentrant, block_first):
     remote, local, optimizer = pair(optimizer="adagrad")
     for table in (remote, local):
-        x = table(EVERY_ID)
-        inner = checkpoint(lambda x, t=table: x * t(EVERY_ID.flip(0)), x, use_reentrant=False)
-        (inner + table(EVERY_ID).sin()).sum().backward()
+        x = torch.ones(DIM, requires_grad=True)
+        terms = [
+            partial(checkpoint, lambda x, t=table: x * t(EVERY_ID), x, use_reentrant=reentrant),
+            lambda t=table: t(EVERY_ID).sin(),
+        ]
+        sum(term() for term in (terms if block_first else terms[::-1])).sum().backward()
     optimizer.step()
     assert_same(remote, local, optimizer, "sum")
+
+
+def test_backward_passes_per_step_holds_the_tables_too_though_the_ids_are_reused():
+    remote, local, optimizer = pair(optimizer="adagrad")
+    weight = nn.Parameter(torch.ones(1))
+    dense = ct.DistributedOptimizer(torch.optim.SGD([weight], 0), backward_passes_per_step=2)
+    buffer = torch.zeros(9, dtype=torch.int64)
+    for passes in (2, 1, 2):
+        for _ in range(passes):
+            (weight * remote(buffer.random_(12))).square().sum().backward()
+            local(buffer.clone()).square().sum().backward()
+        dense.step()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(remote, local, optimizer, "sum")
+
+
+def test_a_grad_scaler_and_a_table_that_is_frozen_for_a_while():
+    remote, local, optimizer = pair()
+    scaler = torch.amp.GradScaler("cpu")
+    ct.use_grad_scaler(scaler)
+    scaler.scale(remote(EVERY_ID).sum() * 1e38).backward()
+    assert not remote.requires_grad_(False)(EVERY_ID).requires_grad
+    scaler.scale(remote.requires_grad_()(EVERY_ID).square().sum()).backward()
+    local(EVERY_ID).square().sum().backward()
+    optimizer.step()
+    assert_same(remote, local, optimizer)
 
 
 def test_save_and_load_also_drop_prefetched_rows(tmp_path):
@@ -159,6 +191,7 @@ def test_mistakes_are_errors_and_change_nothing():
     remote, local, optimizer = pair()
     for message, mistake in {
         "id 50 is outside": lambda: remote(torch.tensor([50])),
+        "no id 51": lambda: (remote(EVERY_ID), remote.prefetch(torch.tensor([51]))),
         "integers, not torch.float32": lambda: remote(torch.ones(1)),
         "cannot be copied": lambda: copy.deepcopy(remote),
         "initialized before": lambda: ct.Embedding(1, 1, optimizer=None, name=remote.name),
@@ -230,16 +263,19 @@ def test_two_workers_with_ddp_and_data_loaders_equal_one_process(tmp_path):
 def train_unevenly(mode):
     ct.init(mode)
     table = ct.Embedding(None, 1, optimizer=optim.SGD(1), init=0)
-    for step in range(3):
-        if step <= 2 * ct.rank():
-            table(torch.tensor([5])).sum().backward()
-        else:
-            ct.step_tables()
+    table(torch.tensor([5])).sum().backward()
+    table(torch.tensor([5])).sum().backward() if ct.rank() == 1 else ct.step_tables()
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = ct.DistributedOptimizer(torch.optim.SGD([weight], 0))
+    for fallback in (weight.sum().backward, lambda: None):
+        (weight * table(torch.tensor([5]))).sum().backward() if ct.rank() == 1 else fallback()
+        optimizer.step()
+    table(torch.tensor([5])).sum().backward()
     ct.store().barrier()
     return table.read(torch.tensor(5)).item()
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("sync", -2), ("async", -4)])
+@pytest.mark.parametrize(("mode", "expected"), [("sync", -3.5), ("async", -7)])
 def test_sync_takes_the_mean_over_the_workers_and_async_each_gradient(tmp_path, mode, expected):
     with ProcessJob(tmp_path) as job:
         job.all_pservers()

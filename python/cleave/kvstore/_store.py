@@ -1,5 +1,7 @@
 """The store that users hold."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +59,9 @@ class KVStore(Member):
     def num_workers(self) -> int:
         return self._core.num_workers()
 
+    def __contains__(self, key: str | int) -> bool:
+        return self._core.contains(name_of(key))
+
     def init(self, key: Keys, value: Any) -> None:
         """Worker 0's value counts. A key is initialized once."""
         keys, values = [key], [value]
@@ -67,6 +72,9 @@ class KVStore(Member):
             _arrays.floats(each, f"the value for '{name}'")
             for name, each in zip(names, values, strict=True)
         ]
+        for name, count in Counter(names).items():
+            if count > 1 or name in self:
+                raise Error(f"the key '{name}' has been initialized before")
         for name, array in zip(names, arrays, strict=True):
             self._core.init(name, array)
 
@@ -102,8 +110,11 @@ class KVStore(Member):
 
     def set_rate(self, key: Keys, rate: float) -> None:
         """Changes the learning rate, and keeps the slots."""
-        for each in key if isinstance(key, list | tuple) else [key]:
-            self._core.set_rate(name_of(each), rate)
+        names = list(map(name_of, key if isinstance(key, list | tuple) else [key]))
+        for name in names:
+            self._core.shape_of(name)  # raises for an unknown key
+        for name in names:
+            self._core.set_rate(name, rate)
 
     def push(self, key: Keys, value: Any, *, row_ids: Any = None) -> None:
         """Sends an array, or the sum of a list of them, and does not wait for the update.
@@ -169,6 +180,10 @@ class KVStore(Member):
         values = _arrays.floats(rows, f"the rows for '{name}'")
         self._core.write_rows(name, values, _arrays.ids(row_ids).ravel())
 
+    def check_ids(self, key: str | int, row_ids: Any) -> None:
+        """Raises unless the key has a row for each id."""
+        self._core.check_ids(name_of(key), _arrays.ids(row_ids).ravel())
+
     def row_count(self, table: str | int) -> int:
         return self._core.row_count(name_of(table))
 
@@ -210,6 +225,10 @@ class KVStore(Member):
     def load(self, folder: Path) -> None:
         """Needs the keys and optimizers that were saved, on any number of workers and pservers."""
         self._core.load(folder)
+
+    def _send_the_rest(self) -> None:
+        with contextlib.suppress(Error):  # the store is closed, or its job has ended
+            self.flush()
 
     def _send(self, key: Keys, prepare: Callable[..., Send], **arguments: Any) -> Handle:
         if not isinstance(key, list | tuple):

@@ -14,13 +14,29 @@ from cleave.torch._collectives import (
     broadcast_parameters,
 )
 from cleave.torch._embedding import Embedding, EmbeddingBag, prefetch
-from cleave.torch._job import accumulate, init, load, rank, save, shutdown, size, step_tables, store
+from cleave.torch._job import (
+    accumulate,
+    init,
+    load,
+    local_rank,
+    rank,
+    save,
+    shutdown,
+    size,
+    step_tables,
+    store,
+    use_grad_scaler,
+)
 from cleave.torch._optimizer import DistributedOptimizer
 
+Average, Sum = "mean", "sum"  # Horovod's names for `op`
+
 __all__ = [
+    "Average",
     "DistributedOptimizer",
     "Embedding",
     "EmbeddingBag",
+    "Sum",
     "accumulate",
     "allreduce",
     "broadcast",
@@ -28,6 +44,7 @@ __all__ = [
     "broadcast_parameters",
     "init",
     "load",
+    "local_rank",
     "prefetch",
     "rank",
     "save",
@@ -35,4 +52,5 @@ __all__ = [
     "size",
     "step_tables",
     "store",
+    "use_grad_scaler",
 ]

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 
 from cleave.kvstore import Handle
@@ -47,9 +48,18 @@ def broadcast_parameters(
         handle.wait()
 
 
+def _without_numpy(value: object) -> object:
+    """A schedule can leave NumPy's numbers in the state, and a safe load refuses them."""
+    if isinstance(value, dict):
+        return {key: _without_numpy(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int = 0) -> None:
     saved = io.BytesIO()
-    torch.save(optimizer.state_dict(), saved)
+    torch.save(_without_numpy(optimizer.state_dict()), saved)
     own = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
     length = int(broadcast(torch.tensor(len(own)), root_rank, "optimizer state's size"))
     sent = own if rank() == root_rank else torch.empty(length, dtype=torch.uint8)

@@ -7,6 +7,7 @@ import torch
 
 from cleave._core import Error, Initializer, Optimizer
 from cleave.torch import _job
+from cleave.torch._tables import Table
 
 
 class _Lookup(torch.autograd.Function):
@@ -49,7 +50,7 @@ class _Rows(torch.nn.Module):
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
         self._tables = _job.tables()
-        self.name = f"embedding_{self._tables.count}" if name is None else name
+        self.name = f"embedding_{len(self._tables.all)}" if name is None else name
         self._tables.store.init_table(
             self.name,
             embedding_dim,
@@ -61,8 +62,9 @@ class _Rows(torch.nn.Module):
             expire_after=expire_after,
             seed=seed,
         )
-        self._table = self._tables.add(self.name, trains=optimizer is not None)
-        self._anchor = torch.empty(0, requires_grad=True)
+        self._table = Table(self.name, trains=optimizer is not None)
+        self._tables.all.append(self._table)
+        self._anchor = torch.empty(0, requires_grad=self._table.trains)
 
     @classmethod
     def from_pretrained(cls, embeddings: torch.Tensor, **options: Any) -> Self:
@@ -86,6 +88,11 @@ class _Rows(torch.nn.Module):
         """Changes the learning rate. Every worker calls it."""
         self._tables.store.set_rate(self.name, rate)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws the table. A parent's call does not reach it: rows are no parameter."""
+        self._anchor.requires_grad_(requires_grad and self._table.trains)
+        return self
+
     def prefetch(self, ids: torch.Tensor) -> None:
         """Starts to fetch the rows for a later call with the same ids, and changes no result.
 
@@ -106,7 +113,7 @@ class _Rows(torch.nn.Module):
         return self._tables.read(self._table, ids, self._infers())
 
     def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        if self._table.trains and torch.is_grad_enabled():
+        if self._anchor.requires_grad and torch.is_grad_enabled():
             return _Lookup.apply(self._anchor, self, self._checked(ids))
         return self._read(self._checked(ids))
 

@@ -1,7 +1,10 @@
 """This process's part in the job, which all of cleave.torch shares."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+
+import torch
 
 from cleave._core import Error
 from cleave.cluster import Cluster, Path
@@ -49,6 +52,11 @@ def rank() -> int:
     return store().rank
 
 
+def local_rank() -> int:
+    """Among this host's workers, under mpirun or `cleave launch`."""
+    return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", rank()))
+
+
 def size() -> int:
     return store().num_workers
 
@@ -66,6 +74,11 @@ def load(folder: Path) -> None:
 def step_tables() -> None:
     """Stands in for a backward pass that reaches no table, when other workers' passes do."""
     tables().push()
+
+
+def use_grad_scaler(scaler: torch.amp.GradScaler) -> None:
+    """Unscales the tables' gradients. A worker whose gradients overflow sits that step out."""
+    tables().loss_scale = scaler.get_scale
 
 
 @contextlib.contextmanager

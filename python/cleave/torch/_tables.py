@@ -1,12 +1,15 @@
 """The lookups and gradients of a process's tables, from one backward pass to the next."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
+from cleave._core import NotFinite
 from cleave.kvstore import Handle, KVStore
-from cleave.torch._backward import at_end_of_backward, current_pass
+from cleave.torch._backward import Pass, current_pass
 
 _MOST_PREFETCHED = 4
 
@@ -23,26 +26,31 @@ class Table:
     name: str
     trains: bool
     prefetches: list[_Prefetch] = field(default_factory=list)
-    # The ids and the gradient of each lookup, and the backward pass that gave them.
-    gradients: list[tuple[torch.Tensor, torch.Tensor, int | None]] = field(default_factory=list)
     awaits_backward: "weakref.WeakSet[object]" = field(default_factory=weakref.WeakSet)
+
+
+class _Gradient(NamedTuple):
+    table: str
+    ids: torch.Tensor
+    rows: torch.Tensor
 
 
 class Tables:
     def __init__(self, store: KVStore) -> None:
         self.store = store
+        self.all: list[Table] = []
         self.accumulating = False
-        self.count = 0
-        self._tables: list[Table] = []
-
-    def add(self, name: str, trains: bool) -> Table:
-        self._tables.append(Table(name, trains))
-        self.count += 1
-        return self._tables[-1]
+        self.loss_scale: Callable[[], float] | None = None
+        self.pushes = 0
+        self.held: list[_Gradient] = []  # of earlier passes
+        self._of_pass: weakref.WeakKeyDictionary[Pass, list[_Gradient]]
+        self._of_pass = weakref.WeakKeyDictionary()
 
     def prefetch(self, table: Table, ids: torch.Tensor, inference: bool) -> None:
         prefetch = _Prefetch(ids.clone(), inference)
-        if not table.awaits_backward:
+        if table.awaits_backward:
+            self.store.check_ids(table.name, ids)
+        else:
             prefetch.rows = self._pull(table, prefetch)
         table.prefetches = [*table.prefetches[1 - _MOST_PREFETCHED :], prefetch]
 
@@ -56,45 +64,63 @@ class Tables:
 
     def forget_rows(self) -> None:
         """For when the tables have changed other than by a backward pass."""
-        for table in self._tables:
+        for table in self.all:
             for prefetch in table.prefetches:
                 prefetch.rows = None
 
-    def add_gradient(self, table: Table, ids: torch.Tensor, gradient: torch.Tensor) -> None:
-        table.gradients.append((ids, gradient, current_pass()))
-        at_end_of_backward(self._end_pass)
+    def join_pass(self) -> Pass:
+        """The running backward pass, whose end is now a step of the tables."""
+        running = current_pass()
+        if running not in self._of_pass:
+            self._of_pass[running] = []
+            own = weakref.proxy(running)
+            gradients = self._of_pass[running]
+            running.at_end(0, lambda: self._end_pass(gradients, own.holds_tables))
+        return running
+
+    def add_gradient(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        self._of_pass[self.join_pass()].append(_Gradient(table.name, ids, rows))
+
+    def push(self) -> None:
+        """One step of every table, which those without a gradient sit out."""
+        gradients, self.held = self.held, []
+        self.pushes += 1
+        sync = self.store.type == "dist_sync" and self.store.num_workers > 1
+        # The mean over the workers, as DDP takes it for the dense part.
+        divisor = (self.store.num_workers if sync else 1) * (self.loss_scale or (lambda: 1))()
+        pushed: set[str] = set()
+        try:
+            self._send(gradients, divisor)
+            pushed = {each.table for each in gradients}
+        except NotFinite:
+            if self.loss_scale is None:  # which overflows by design
+                raise
+        finally:
+            for table in filter(lambda each: each.trains, self.all):
+                if sync and table.name not in pushed:
+                    self.store.sit_out(table.name)
+                for prefetch in table.prefetches:
+                    prefetch.rows = self._pull(table, prefetch)
 
     def _pull(self, table: Table, what: _Prefetch) -> Handle:
         return self.store.pull_rows_async(table.name, what.ids, inference=what.inference)
 
-    def _end_pass(self) -> None:
-        own = current_pass()
-        if not any(at == own for table in self._tables for _, _, at in table.gradients):
-            return
-        # A gradient of any other pass is from one that raised before its end.
-        for table in self._tables:
-            table.gradients = [(i, g, None) for i, g, at in table.gradients if at in (own, None)]
-        if not self.accumulating:
+    def _end_pass(self, gradients: list[_Gradient], holds: bool) -> None:
+        if holds or self.accumulating:  # the caller may reuse these tensors meanwhile
+            self.held += [_Gradient(name, i.clone(), rows.clone()) for name, i, rows in gradients]
+        else:
+            self.held += gradients
             self.push()
 
-    def push(self) -> None:
-        used = {table.name: table.gradients for table in self._tables if table.gradients}
-        for table in self._tables:
-            table.gradients = []
-        sync = self.store.type == "dist_sync" and self.store.num_workers > 1
-        # The mean over the workers, as DDP takes it for the dense part.
-        values = [
-            [g / self.store.num_workers if sync else g for _, g, _ in parts]
-            for parts in used.values()
-        ]
-        ids = [[i for i, _, _ in parts] for parts in used.values()]
-        if len(used) == 1:
-            self.store.push(next(iter(used)), values[0], row_ids=ids[0])
+    def _send(self, gradients: list[_Gradient], divisor: float) -> None:
+        ids: dict[str, list[torch.Tensor]] = {}
+        rows: dict[str, list[torch.Tensor]] = {}
+        for each in gradients:
+            ids.setdefault(each.table, []).append(each.ids)
+            rows.setdefault(each.table, []).append(
+                each.rows / divisor if divisor != 1 else each.rows
+            )
+        if len(ids) == 1:  # which spares the checks that several keys need beforehand
+            self.store.push(*ids, *rows.values(), row_ids=ids[gradients[0].table])
         else:
-            self.store.push(list(used), values, row_ids=ids)
-        for table in self._tables:
-            if table.trains and table.name not in used and sync:
-                self.store.sit_out(table.name)
-            if table.trains:
-                for prefetch in table.prefetches:
-                    prefetch.rows = self._pull(table, prefetch)
+            self.store.push(list(ids), list(rows.values()), row_ids=list(ids.values()))
