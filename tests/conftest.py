@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("CLEAVE_")]:
         del os.environ[name]
     os.environ["CLEAVE_TOKEN"] = secrets.token_hex(16)
+    # A run in the background or under nohup ignores these, and so would the tests' processes.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")
