@@ -26,7 +26,7 @@ float fit(const cleave::Cluster& cluster) {
     store.push("line", Tensor::of<float>({2}, {error * x, error}));
   }
   const Tensor own = Tensor::scalar(std::abs(error));
-  const float total = store.begin_combine({.name = "error"}, own).wait().item<float>();
+  const auto total = store.begin_combine({.name = "error"}, own).wait().item<float>();
   store.close();
   return total;
 }

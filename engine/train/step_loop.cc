@@ -335,6 +335,7 @@ Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
   Crew& crew = *state.evaluation_crew;
   ++state.changes;
   const auto started = state.client.meet("evaluate", state.urgency(Urgency::kEvaluation));
+  const int64_t earlier_losses = state.client.progress().losses();
   std::exception_ptr error;
   std::string cause;
   try {
@@ -357,8 +358,11 @@ Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
   own.emplace_back(Tensor::of_bytes(cause));
   const auto gathered = state.client.meet("evaluate", Urgency::kConclusion, std::move(own));
   if (error) std::rethrow_exception(error);
+  // An async job has said that it goes on without a dead trainer and its data.
+  int64_t excused = state.client.progress().losses() - earlier_losses;
   for (const auto& [rank, nothing] : started) {
-    if (!gathered.contains(rank)) fail("trainer {} gave up in the middle of evaluate", rank);
+    if (!gathered.contains(rank) && excused-- <= 0)
+      fail("trainer {} gave up in the middle of evaluate", rank);
   }
   totals.clear();
   for (const auto& [rank, values] : gathered) {

@@ -84,7 +84,9 @@ void ServedPlan::leave(int rank) {
 void ServedPlan::lose(int rank) {
   Member& member = members_[rank];
   combiner_.drop(rank, "was lost");
-  if (member.counts()) member = {.state = State::kLost, .steps = member.steps};
+  if (!member.counts()) return;
+  member = {.state = State::kLost, .steps = member.steps};
+  ++losses_;
 }
 
 void ServedPlan::stop(int rank) {
@@ -129,6 +131,7 @@ void ServedPlan::fill(wire::Progress& progress) const {
   progress.set_step(shard_.step());
   progress.set_samples(ledger_.samples);
   progress.set_saved_step(ledger_.saved_step);
+  progress.set_losses(losses_);
   if (!sync_) progress.set_halt(halt_);
 }
 

@@ -104,6 +104,7 @@ class ServedPlan {
   Combiner combiner_;
   Ledger ledger_;
   std::optional<int> leader_;
+  int64_t losses_ = 0;
   bool has_met_ = false;
   bool roll_call_ = false;
   bool saves_ = false;

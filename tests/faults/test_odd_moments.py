@@ -1,6 +1,7 @@
 """Signals and partitions that come when a trainer is not simply in a step."""
 
 import itertools
+import os
 import signal
 import sys
 import time
@@ -172,3 +173,26 @@ def test_a_partition_as_a_trainer_leaves_does_not_make_it_look_dead():
         time.sleep(2.5)
         relay.reset()
         job.wait()
+
+
+def evaluate_while_the_other_dies():
+    with cleave.Program() as program:
+        w = cleave.parameter("w", [1], init=1.0)
+        loss = cleave.nn.mean(w * cleave.input("x", [None, 1]), name="loss")
+        cleave.optim.SGD(1).minimize(loss)
+
+    def batches(rank):
+        yield {"x": [[10.0 * rank + 3]]}
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with cleave.Trainer(program, "async") as trainer:
+        return trainer.evaluate(batches(trainer.rank))
+
+
+def test_an_async_evaluation_goes_on_without_a_trainer_that_dies_in_it(tmp_path):
+    with ProcessJob(tmp_path, CLEAVE_DEAD_SECONDS=2) as job:
+        job.all_pservers()
+        survivor, _ = (job.trainer(rank, evaluate_while_the_other_dies) for rank in range(2))
+        assert survivor.succeeds() == {"loss": 3}
+        assert "trainer 1 is dead" in survivor.stderr
