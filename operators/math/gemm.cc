@@ -1,12 +1,13 @@
 // Compiled with contraction, so that `sum += a * b` is one instruction.
 //
 // `b` is copied, some rows at a time, into panels that are a few vectors wide. A tile of the
-// result, kTileRows by one panel, stays in registers while the panel streams past; `a` is read in
-// place.
+// result, kTileRows by one panel, stays in registers while the panel streams past. `a` is read in
+// place, unless it is transposed: then each of a tile's columns would be in another cache line.
 #include "operators/math/gemm.h"
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "framework/base/simd.h"
 #include "operators/rows.h"
@@ -15,7 +16,8 @@ namespace cleave::math {
 namespace {
 
 constexpr int kTileRows = 6;
-constexpr int64_t kMaxDepth = 256;    // rows of `b` at a time
+constexpr int64_t kBlockRows = 16 * kTileRows;  // of `a`, which one panel serves before the next
+constexpr int64_t kMaxDepth = 256;              // rows of `b` at a time
 constexpr int64_t kMaxColumns = 512;  // columns of `b` at a time: both keep the panels in cache
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -23,6 +25,12 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // The size of the fewest, and then most even, pieces of at most `most`.
 constexpr int64_t even_piece(int64_t total, int64_t most) {
   return ceil_div(total, ceil_div(total, most));
+}
+
+bool is_packed(const Matrix& a) { return a.row_step == 1 && a.column_step != 1; }
+
+int64_t block_size(const Matrix& a) {
+  return is_packed(a) ? kBlockRows * std::min(a.columns, kMaxDepth) : 0;
 }
 
 void finish(float* out, int64_t position, int64_t column, const Epilogue& epilogue) {
@@ -63,6 +71,7 @@ void multiply_tile(const Tile& tile) {
   }
   const float* panel = tile.panel;
   const float* const end = panel + (tile.depth * kVectors * N);
+#pragma GCC unroll 4
   for (int64_t at = 0; panel != end; panel += kVectors * N, at += tile.a_column_step) {
     Lanes<N> b[kVectors];
 #pragma GCC unroll 8
@@ -97,8 +106,13 @@ void multiply_tile(const Tile& tile) {
 template <int N, int kMostVectors>
 class Product {
  public:
-  Product(const Matrix& a, const Matrix& b, float* out, float* panels, const Epilogue& epilogue)
-      : a_(a), b_(b), out_(out), panels_(panels), epilogue_(epilogue) {}
+  Product(const Matrix& a, const Matrix& b, float* out, float* scratch, const Epilogue& epilogue)
+      : a_(a),
+        b_(b),
+        out_(out),
+        block_(scratch),
+        panels_(scratch + block_size(a)),
+        epilogue_(epilogue) {}
 
   void run() {
     const int64_t depth = even_piece(b_.rows, kMaxDepth);
@@ -110,9 +124,7 @@ class Product {
         depth_ = std::min(depth, b_.rows - first_row_);
         plan_panels();
         for (int i = 0; i < panel_count_; ++i) pack(plan_[i]);
-        for (int64_t row = 0; row < a_.rows; row += kTileRows) {
-          for (int i = 0; i < panel_count_; ++i) multiply_panel(row, plan_[i]);
-        }
+        for (int64_t row = 0; row < a_.rows; row += kBlockRows) multiply_block(row);
       }
     }
   }
@@ -151,6 +163,31 @@ class Product {
     }
   }
 
+  // Where the packed rows of a tile start.
+  [[nodiscard]] float* packed_tile(int64_t row) const {
+    return block_ + (row % kBlockRows * depth_);
+  }
+
+  void pack_block(int64_t first, int64_t end) const {
+    const int64_t whole_end = end - ((end - first) % kTileRows);
+    for (int64_t column = 0; column < depth_; ++column) {
+      const float* from = a_.data + ((first_row_ + column) * a_.column_step);
+      float* to = block_ + (column * kTileRows);
+      for (int64_t row = first; row < whole_end; row += kTileRows, to += kTileRows * depth_) {
+        std::memcpy(to, from + row, kTileRows * sizeof(float));
+      }
+      for (int64_t row = whole_end; row < end; ++row) *to++ = from[row];
+    }
+  }
+
+  void multiply_block(int64_t first) const {
+    const int64_t end = std::min(first + kBlockRows, a_.rows);
+    if (is_packed(a_)) pack_block(first, end);
+    for (int i = 0; i < panel_count_; ++i) {
+      for (int64_t row = first; row < end; row += kTileRows) multiply_panel(row, plan_[i]);
+    }
+  }
+
   void multiply_panel(int64_t row, const Panel& panel) const {
     const int64_t position = (row * b_.columns) + panel.first_column;
     const bool last = first_row_ + depth_ == b_.rows;
@@ -164,6 +201,10 @@ class Product {
               .rows = std::min<int64_t>(kTileRows, a_.rows - row),
               .adds = first_row_ > 0,
               .epilogue = {}};
+    if (is_packed(a_)) {
+      tile.a = packed_tile(row);
+      tile.a_column_step = kTileRows;
+    }
     // A tile that ends within a vector is made in a buffer.
     const bool whole = panel.columns == panel.vectors * N;
     alignas(64) std::array<float, kTileRows * kMostVectors * N> buffer;
@@ -202,6 +243,7 @@ class Product {
   Matrix a_;
   Matrix b_;
   float* out_;
+  float* block_;
   float* panels_;
   Epilogue epilogue_;
   // The part of `b` that the panels hold.
@@ -263,14 +305,15 @@ void multiply(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
     return;
   }
   const int64_t width = std::min(ceil_div(b.columns, 16) * 16, kMaxColumns);
-  float* panels = scratch.reset<float>({std::min(b.rows, kMaxDepth), width}).data();
+  float* room =
+      scratch.reset<float>({block_size(a) + (std::min(b.rows, kMaxDepth) * width)}).data();
   const Isa isa = cpu_isa();
   if (isa == Isa::kAvx512) {
-    run_with_avx512([&] { Product<16, 4>(a, b, out, panels, epilogue).run(); });
+    run_with_avx512([&] { Product<16, 4>(a, b, out, room, epilogue).run(); });
   } else if (isa == Isa::kAvx2) {
-    run_with_avx2([&] { Product<8, 2>(a, b, out, panels, epilogue).run(); });
+    run_with_avx2([&] { Product<8, 2>(a, b, out, room, epilogue).run(); });
   } else {
-    Product<4, 2>(a, b, out, panels, epilogue).run();
+    Product<4, 2>(a, b, out, room, epilogue).run();
   }
 }
 
