@@ -34,13 +34,14 @@ float fit(const cleave::Cluster& cluster) {
 }  // namespace
 
 int main() {
-  cleave::Cluster cluster{.trainers = 2, .token = "an example's secret", .timeout_seconds = 60};
+  cleave::Cluster cluster{.token = "an example's secret", .timeout_seconds = 60};
   std::promise<std::string> address;
   const cleave::ServeOptions options{
       .listen = "127.0.0.1:0",
       .on_listening = [&](const std::string& at) { address.set_value(at); }};
   auto pserver = std::async(std::launch::async, cleave::serve, options, cluster);
   cluster.pservers = {address.get_future().get()};
+  cluster.trainers = 2;
   auto first = std::async(std::launch::async, fit, cluster);
   cluster.rank = 1;
   const float error = fit(cluster);

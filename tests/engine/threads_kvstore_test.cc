@@ -42,13 +42,14 @@ void work(const Cluster& cluster) {
   store.close();
 }
 
-TEST(OverGrpc, ThreadsOfTwoWorkersShareTheirStores) {
-  Cluster cluster{.trainers = 2, .token = "a test's secret", .timeout_seconds = 60};
+TEST(StoresOverGrpc, ThreadsOfTwoWorkersShareTheirStores) {
+  Cluster cluster{.token = "a test's secret", .timeout_seconds = 60};
   std::promise<std::string> address;
   const ServeOptions options{.listen = "127.0.0.1:0",
                              .on_listening = [&](const std::string& at) { address.set_value(at); }};
   auto pserver = std::async(std::launch::async, serve, options, cluster);
   cluster.pservers = {address.get_future().get()};
+  cluster.trainers = 2;
   auto first = std::async(std::launch::async, work, cluster);
   cluster.rank = 1;
   work(cluster);
