@@ -22,12 +22,14 @@ std::vector<float> elements(const Tensor& tensor) {
 }
 
 void use(KVStore& store, const std::string& key) {
+  const int workers = store.num_workers();
   for (int step = 1; step <= 20; ++step) {
     store.push(key, filled(4, 1));
     store.push("shared", filled(4, 1));
-    EXPECT_THAT(elements(store.pull(key).wait()), Each(-2 * step));
+    EXPECT_THAT(elements(store.pull(key).wait()), Each(-workers * step));
     const Tensor own = filled(100, static_cast<float>(store.rank() + step));
-    EXPECT_THAT(elements(store.begin_combine({.name = key}, own).wait()), Each((2 * step) + 1));
+    EXPECT_THAT(elements(store.begin_combine({.name = key}, own).wait()),
+                Each((workers * step) + workers - 1));
   }
 }
 
@@ -38,9 +40,11 @@ void work(const Cluster& cluster) {
   auto other = std::async(std::launch::async, [&] { use(store, "a"); });
   use(store, "b");
   other.get();
-  EXPECT_THAT(elements(store.pull("shared").wait()), Each(-80));
+  EXPECT_THAT(elements(store.pull("shared").wait()), Each(-40 * store.num_workers()));
   store.close();
 }
+
+TEST(Stores, ThreadsShareAStore) { work({}); }
 
 TEST(StoresOverGrpc, ThreadsOfTwoWorkersShareTheirStores) {
   Cluster cluster{.token = "a test's secret", .timeout_seconds = 60};
