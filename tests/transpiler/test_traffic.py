@@ -1,4 +1,4 @@
-"""The bytes per step that a plan explains are within 10% of what a job sends over gRPC."""
+"""A job sends over gRPC what its plan explains, and little more than its arrays."""
 
 import numpy as np
 import pytest
@@ -80,3 +80,22 @@ def test_a_job_sends_and_receives_what_its_plan_explains(loss_of, mode):
     explained = cleave.transpile(program, 2, 2, mode).bytes_per_step(BATCH, DISTINCT)
     for measured in ThreadJob().run(bytes_per_step):
         assert explained == pytest.approx(tuple(measured), rel=0.1)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_click_model_moves_at_most_a_twentieth_more_than_its_ids_rows_and_layers(mode):
+    with cleave.Program() as program:
+        rows = rows_of(cleave.table("emb", 16), cleave.input("ids", [None, 26], "int64"))
+        optim.Adagrad(0.01).minimize(nn.mean(nn.linear(nn.relu(nn.linear(rows, 64)), 1)))
+    batches = np.random.default_rng(0).zipf(1.05, (STEPS, 256, 26))
+    distinct = sum(len(np.unique(ids)) for ids in batches)
+    dense = (26 * 16 + 1) * 64 + 65
+    payload = distinct * (8 + 2 * 4 * 16) + STEPS * 2 * 4 * dense
+
+    def moved(cluster):
+        with cleave.Trainer(program, mode=mode, cluster=cluster) as trainer:
+            trainer.train({"ids": ids} for ids in batches)
+            return trainer.stats().bytes_sent + trainer.stats().bytes_received
+
+    for measured in ThreadJob().run(moved):
+        assert 1 <= measured / payload <= 1.05
