@@ -25,7 +25,8 @@ def draw(axes, entries):
         median, low, high = best["median"], min(best["values"]), max(best["values"])
         color = "#1f6fb2" if name in OURS else "#a0a6ad"
         axes.barh(label, median, xerr=[[median - low], [high - median]], color=color)
-        axes.text(high, label, f"  {median:,.0f}", verticalalignment="center")
+        remark = "" if best["learnt"] else " (learns less)"
+        axes.text(high, label, f"  {median:,.0f}{remark}", verticalalignment="center")
     axes.margins(x=0.3)
     axes.set_xticks([])
     axes.spines[["top", "right", "bottom"]].set_visible(False)

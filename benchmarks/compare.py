@@ -77,12 +77,13 @@ def choose_entries(args):
         chosen = [each for each in TARGETS if not args.targets or each.group in args.targets]
         pairs = [(each.workload, name) for each in chosen for name in (each.ours, each.theirs)]
         pairs += [(workload, name) for workload in WORKLOADS for name in args.contestants or ()]
+    other_sizes = tuple(set(SIZES) - set(args.sizes))
     return [
         Entry(workload, name, setting)
         for workload in args.workloads
         for name, contestant in CONTESTANTS.items()
         for setting in contestant.settings
-        if (workload, name) in pairs and (setting in args.sizes or setting not in SIZES)
+        if (workload, name) in pairs and not setting.startswith(other_sizes)
     ]
 
 
@@ -167,6 +168,10 @@ def judge(entries):
         by_round = [a / b for a, b in zip(ours.values, divisors, strict=True)]
         at_least = CONTESTANTS[target.ours].unit == SPEED
         reached = target.bound and (ratio >= target.bound if at_least else ratio <= target.bound)
+        # A setting that failed might have been the peer's best.
+        fair = not any(
+            e.failure for e in entries if (e.workload, e.name) == (target.workload, target.theirs)
+        )
         verdicts.append(
             {
                 "workload": target.workload,
@@ -176,7 +181,7 @@ def judge(entries):
                 "lowest": min(by_round),
                 "highest": max(by_round),
                 "at_least" if at_least else "at_most": target.bound,
-                "met": reached and ours.learnt,
+                "met": reached and ours.learnt and fair,
             }
         )
     return verdicts

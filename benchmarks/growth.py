@@ -14,8 +14,12 @@ import cleave
 from cleave import nn, optim
 from contestants.pserver_process import cpu_seconds, peak_bytes, started
 
-USUAL = {"rows": 500_000, "batch": 1024, "slots": 26, "layers": 10, "trainers": 2, "pservers": 2}
-FIGURES = ["Start, CPU ms", "Trainer, CPU ms", "Pservers, CPU ms", "Trainer, MiB", "Pserver, MiB"]
+USUAL = {"rows": 2_000_000, "batch": 1024, "slots": 26, "layers": 10, "trainers": 2, "pservers": 2}
+FIGURES = [
+    *("Start, a trainer, ms", "Start, all pservers, ms"),
+    *("Step, a trainer, ms", "Step, all pservers, ms"),
+    *("A trainer, MiB", "A pserver, MiB"),
+]
 STEPS = 30
 
 
@@ -30,7 +34,7 @@ def program(size):
 
 
 def train(size, mode, cluster, pserver_ids):
-    """One trainer's view of FIGURES. Times are for a step of every trainer."""
+    """One trainer's view of FIGURES: CPU time, and peak memory above an idle process's."""
     shape = size["batch"], size["slots"]
     own_rows = np.arange(cluster.rank, size["rows"], cluster.trainers)
     filling = np.resize(own_rows, (-(-len(own_rows) // np.prod(shape)), *shape))
@@ -40,20 +44,22 @@ def train(size, mode, cluster, pserver_ids):
     def spent():
         return np.array([time.process_time(), sum(map(cpu_seconds, pserver_ids))])
 
-    before = time.process_time()
+    def peaks():
+        return np.array([peak_bytes(os.getpid()), max(map(peak_bytes, pserver_ids))])
+
+    idle, before = peaks(), spent()
     with cleave.Trainer(program(size), mode, cluster=cluster) as trainer:
         trainer.step({"ids": filling[0]})
-        start = time.process_time() - before
+        start = spent() - before
         trainer.train({"ids": ids} for ids in filling)
         assert trainer.row_count("table") == size["rows"]
         before = spent()
         trainer.train({"ids": ids} for ids in drawn)
         step = (spent() - before) / STEPS
-        own = peak_bytes(os.getpid()) - own_rows.nbytes - filling.nbytes - drawn.nbytes
-        peaks = np.array([own, max(map(peak_bytes, pserver_ids))])
+        memory = peaks() - idle
         trainer.evaluate([])  # no pserver ends before all have been measured
     cleave.disconnect(cluster)
-    return [1000 * start, *1000 * step, *peaks / 2**20]
+    return [*1000 * start, *1000 * step, *memory / 2**20]
 
 
 def measure(size, mode):

@@ -30,6 +30,11 @@ def _peer_sizes():
     return {f"{n}x{n}": ("--processes", str(n)) for n in (1, 2)}
 
 
+def _peer_sizes_and_threads():
+    sizes = _peer_sizes()
+    return sizes | {f"{size}, 1 thread": (*sizes[size], "--threads", "1") for size in sizes}
+
+
 def _distributed(*arguments, sizes=("1x1", "2x2")):
     return Contestant("cleave_train.py", dict.fromkeys(sizes, arguments), launched=True)
 
@@ -39,10 +44,10 @@ def _cost(unit, *arguments):
 
 
 CONTESTANTS = {
-    "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes(), "latest"),
+    "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes_and_threads(), "latest"),
     "pytorch": Contestant("pytorch_local.py", _threads(), "latest"),
     "fbgemm": Contestant("pytorch_local.py", _threads("--table", "fbgemm"), "fbgemm"),
-    "paddle": Contestant("paddle_ps.py", _peer_sizes(), "paddle"),
+    "paddle": Contestant("paddle_ps.py", _peer_sizes_and_threads(), "paddle"),
     "floor": Contestant("floor.py", _only("alone")),
     "floor-grpc": Contestant("floor.py", _only("grpc")),
     "async": _distributed(),
@@ -105,6 +110,7 @@ def _targets():
             for ours in ("async", "overlap"):
                 yield Target(peer, workload, ours, peer, bound)
         yield Target("sync", workload, "sync", "async", 0.8)
+        yield Target("sync", workload, "sync", "overlap", None)
         yield Target("replicas", workload, "replicas", "floor", 0.85)
     yield Target("text", "sparse", "text", "async", 0.75)
     yield Target("bfloat16", "sparse", "bfloat16", "async", None)

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cleave_model
 import numpy as np
@@ -17,11 +18,11 @@ from cleave import nn, optim
 
 
 @contextlib.contextmanager
-def trainer_and_pserver(args, replicas=1):
+def trainer_and_pserver(args):
     program = cleave_model.program(args.workload)
     with (
         started() as (addresses, (pid,)),
-        cleave.Trainer(program, args.mode, replicas, cluster=cleave.Cluster(addresses)) as trainer,
+        cleave.Trainer(program, args.mode, cluster=cleave.Cluster(addresses)) as trainer,
     ):
         yield trainer, pid
 
@@ -46,7 +47,7 @@ def tcp_bytes():
 def wire(args):
     """Bytes moved, over the least that ids, rows, dense parameters and their gradients take."""
     timed = w.load(args.folder, "timed0")
-    with trainer_and_pserver(args, replicas=1) as (trainer, _):
+    with trainer_and_pserver(args) as (trainer, _):
         trainer.train(cleave_model.feeds(w.load(args.folder, "warm0")))
         before = tcp_bytes()
         trainer.train(cleave_model.feeds(timed))
@@ -61,12 +62,21 @@ def row(args):
     parts = [np.concatenate(part) for part in loaded]
     count = max(2, len(parts[0]) // 64) * 64
     batches = w.Batches(*(np.resize(part, (count, *part.shape[1:])) for part in parts))
-    feeds = cleave_model.feeds(batches, args.trainers)
-    with trainer_and_pserver(args, args.trainers) as (trainer, pid):
-        trainer.train(feeds)
-        before = cpu_seconds(pid)
-        trainer.train(feeds)
-        return 1e9 * (cpu_seconds(pid) - before) / distinct_ids(batches)
+    feeds = cleave_model.feeds(batches)
+
+    def train(rank):
+        """Each is a thread with a connection of its own, as a process would have."""
+        program, own = cleave_model.program(args.workload), feeds[rank :: args.trainers]
+        cluster = cleave.Cluster(addresses, args.trainers, rank)
+        with cleave.Trainer(program, args.mode, cluster=cluster) as trainer:
+            trainer.train(own)
+            before = cpu_seconds(pid)
+            trainer.train(own)
+            return before, cpu_seconds(pid)
+
+    with started() as (addresses, (pid,)), ThreadPoolExecutor(args.trainers) as pool:
+        before, after = zip(*pool.map(train, range(args.trainers)), strict=True)
+    return 1e9 * (max(after) - min(before)) / distinct_ids(batches)
 
 
 def fill(trainer, args):

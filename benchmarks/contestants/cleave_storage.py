@@ -13,6 +13,7 @@ from pserver_process import peak_bytes
 
 ROWS = 10_000_000
 BYTES = ROWS * (8 + 2 * 4 * w.DIM)  # ids, rows and Adagrad's slots
+PATTERN = np.random.default_rng(0).random((10_000, w.DIM), dtype=np.float32)
 
 
 def seconds(call, *arguments):
@@ -21,24 +22,24 @@ def seconds(call, *arguments):
     return time.monotonic() - start
 
 
-def peak_over_before(pid, call, *arguments):
-    Path(f"/proc/{pid}/clear_refs").write_text("5")  # makes the present size the peak
-    before = peak_bytes(pid)
-    call(*arguments)
-    return peak_bytes(pid) / before
+def present_bytes(pid):
+    """Also makes that the peak."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_bytes(pid)
 
 
 def check_rows(trainer):
     if trainer.row_count("table") != ROWS:
         raise SystemExit(f"the table has {trainer.row_count('table')} rows, not {ROWS}")
+    ids = np.arange(0, ROWS, 1009)
+    np.testing.assert_array_equal(trainer.read("table", ids=ids), PATTERN[ids % len(PATTERN)])
 
 
 @contextlib.contextmanager
 def full_table(args):
-    rows = np.random.default_rng(0).random((10_000, w.DIM), dtype=np.float32)
-    with trainer_and_pserver(args, replicas=1) as (trainer, pid):
-        for first in range(0, ROWS, len(rows)):
-            trainer.write("table", rows, ids=np.arange(first, first + len(rows)))
+    with trainer_and_pserver(args) as (trainer, pid):
+        for first in range(0, ROWS, len(PATTERN)):
+            trainer.write("table", PATTERN, ids=np.arange(first, first + len(PATTERN)))
         yield trainer, pid
         check_rows(trainer)
 
@@ -66,12 +67,12 @@ def save(args, folder):
 def restarted(args, folder):
     """A new job, and the memory of the pserver that saved. Its files are not cached."""
     with full_table(args) as (trainer, pid):
-        held = peak_bytes(pid)
+        held = present_bytes(pid)
         trainer.save(folder)
     for path in folder.rglob("*.safetensors"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with trainer_and_pserver(args, replicas=1) as (trainer, pid):
+    with trainer_and_pserver(args) as (trainer, pid):
         yield trainer, pid, held
         check_rows(trainer)
 
@@ -83,7 +84,9 @@ def load(args, folder):
 
 def save_memory(args, folder):
     with full_table(args) as (trainer, pid):
-        return peak_over_before(pid, trainer.save, folder)
+        held = present_bytes(pid)
+        trainer.save(folder)
+        return peak_bytes(pid) / held
 
 
 def load_memory(args, folder):

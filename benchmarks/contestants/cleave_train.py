@@ -45,8 +45,9 @@ def main():
         samples = trainer.train(timed).samples
         end = time.monotonic()
         loss = trainer.evaluate(test)["loss"]
-        if trainer.rank == 0:
-            w.report(start=start, end=end, samples=samples, loss=loss)
+        w.report(start=start, end=end)
+        if trainer.rank == 0:  # these are of the whole job
+            w.report(samples=samples, loss=loss)
 
 
 def as_counts(dense):

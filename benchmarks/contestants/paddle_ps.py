@@ -71,7 +71,7 @@ def trainer(args, index, addresses, barrier):
     def prepare(name):
         line = f"1 %d {w.DENSE}{' %f' * w.DENSE} {w.SLOTS}{' %d' * w.SLOTS}"
         dataset = paddle.distributed.InMemoryDataset()
-        threads = len(os.sched_getaffinity(0)) // args.processes or 1
+        threads = args.threads or len(os.sched_getaffinity(0)) // args.processes or 1
         dataset.init(batch_size=w.BATCH, thread_num=threads, use_var=inputs, pipe_command="cat")
         # With fewer files than threads, it would use fewer threads.
         dataset.set_filelist(

@@ -13,6 +13,7 @@ def run(description, pserver, trainer):
     """Calls pserver(args, index, addresses) and trainer(args, index, addresses, barrier)."""
     parser = workload.argument_parser(description)
     parser.add_argument("--processes", type=int, default=1, help="of each role")
+    parser.add_argument("--threads", type=int, help="of each process (default: the peer's own)")
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
 

@@ -9,19 +9,20 @@ import workload as w
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 
-def start_server(job, index, addresses):
+def start_server(args, job, index, addresses):
     import tensorflow.compat.v1 as tf  # only after the fork
 
     tf.disable_eager_execution()
-    return tf, tf.train.Server(tf.train.ClusterSpec(addresses), job_name=job, task_index=index)
+    config = tf.ConfigProto(intra_op_parallelism_threads=args.threads)
+    return tf, tf.train.Server(tf.train.ClusterSpec(addresses), job, index, config=config)
 
 
 def pserver(args, index, addresses):
-    start_server("ps", index, addresses)[1].join()
+    start_server(args, "ps", index, addresses)[1].join()
 
 
 def trainer(args, index, addresses, barrier):
-    tf, server = start_server("worker", index, addresses)
+    tf, server = start_server(args, "worker", index, addresses)
     worker = f"/job:worker/task:{index}"
     with tf.device(tf.train.replica_device_setter(cluster=addresses, worker_device=worker)):
         inputs = ids, dense, label = (

@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import baseline
@@ -61,9 +61,9 @@ def cleave_score(case, train, test, seed):
     return json.loads(done.stdout)[f"test_{case.metric}"]
 
 
-def compare(name, data, seeds):
+def compare(name, data, seeds, options):
     """Prints a row of the table. True unless Cleave is worse by more than seeds explain."""
-    case = CASES[name]
+    case = replace(CASES[name], options=f"{CASES[name].options} {options}")
     with tempfile.TemporaryDirectory() as folder:
         train, test = data / case.train, [data / path for path in case.test]
         if not test:
@@ -89,6 +89,7 @@ def main():
     parser.add_argument("data", type=Path, help="the folder with the files of docs/quality.md")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--options", default="", help="more of them, for `cleave train`")
     args = parser.parse_args()
     if args.seeds < 2:
         parser.error("seed noise takes at least 2 seeds")
@@ -97,7 +98,7 @@ def main():
             parser.error(f"{args.data} lacks {CASES[name].train}")
     print("| Data | Model | Test metric | Cleave | PyTorch | Cleave is | Linear, scikit-learn |")
     print("| --- " * 7 + "|")
-    results = [compare(name, args.data, args.seeds) for name in args.only]
+    results = [compare(name, args.data, args.seeds, args.options) for name in args.only]
     sys.exit(0 if all(results) else 1)
 
 
