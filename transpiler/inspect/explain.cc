@@ -111,7 +111,7 @@ std::string memory(const Analysis& plan) {
 }
 
 std::string bytes_per_step(const Plan& plan, const Workload& workload) {
-  const Traffic traffic = estimate_traffic(plan, workload);
+  const TrafficEstimate traffic = estimate_traffic(plan, workload);
   Rows rows{{"variable", "sent", "received", "distinct ids"}};
   Bytes rest = traffic.total;
   for (const auto& [name, bytes] : traffic.by_parameter) {

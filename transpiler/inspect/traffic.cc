@@ -62,7 +62,7 @@ class Estimator {
     traffic_.distinct_ids = assume_distinct_ids(plan.source(), workload);
   }
 
-  Traffic estimate() && {
+  TrafficEstimate estimate() && {
     const std::vector<Transfer> transfers = transfers_of(trainer_);
     for (const Transfer& transfer : transfers) {
       if (transfer.kind == Transfer::kPrefetch) ++prefetches_[transfer.name];
@@ -146,12 +146,12 @@ class Estimator {
   std::map<std::string, int> prefetches_;
   std::map<std::string, std::string> parameter_of_slice_;
   std::set<std::string> ids_sent_;  // a list travels once, whatever the tables that use it
-  Traffic traffic_;
+  TrafficEstimate traffic_;
 };
 
 }  // namespace
 
-Traffic estimate_traffic(const Plan& plan, const Workload& workload) {
+TrafficEstimate estimate_traffic(const Plan& plan, const Workload& workload) {
   check_count("batch_size", workload.batch_size);
   check_count("distinct_ids", workload.other_distinct_ids.value_or(0));
   return Estimator(plan, workload).estimate();

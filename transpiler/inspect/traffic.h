@@ -24,8 +24,8 @@ struct Bytes {
   int64_t received = 0;
 };
 
-// An estimate of what one trainer sends and receives in a step, when it knows its next batch.
-struct Traffic {
+// What one trainer sends and receives in a step, when it knows its next batch.
+struct TrafficEstimate {
   Bytes total;
   std::vector<Bytes> by_pserver;
   // Without headers and scalars. A frozen parameter travels only once, so it is not here.
@@ -34,6 +34,6 @@ struct Traffic {
   int round_trips = 0;
 };
 
-Traffic estimate_traffic(const Plan& plan, const Workload& workload);
+TrafficEstimate estimate_traffic(const Plan& plan, const Workload& workload);
 
 }  // namespace cleave
