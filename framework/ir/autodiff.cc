@@ -124,14 +124,18 @@ class Backward final : public GradBuilder {
 
 }  // namespace
 
+void add_target(std::vector<Objective>& objectives, const std::string& loss,
+                const std::string& target) {
+  const auto at = std::ranges::find(objectives, loss, &Objective::loss);
+  (at == objectives.end() ? objectives.emplace_back(Objective{.loss = loss}) : *at)
+      .targets.push_back(target);
+}
+
 std::vector<Objective> objectives_of(const Program& program) {
   std::vector<Objective> objectives;
   for (const Var& var : program.vars()) {
     if (!var.trainable() || !var.attrs.has("minimizes")) continue;
-    const auto& loss = var.attrs.get<std::string>("minimizes");
-    const auto at = std::ranges::find(objectives, loss, &Objective::loss);
-    (at == objectives.end() ? objectives.emplace_back(Objective{.loss = loss}) : *at)
-        .targets.push_back(var.name);
+    add_target(objectives, var.attrs.get<std::string>("minimizes"), var.name);
   }
   return objectives;
 }

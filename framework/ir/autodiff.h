@@ -16,6 +16,10 @@ struct Objective {
   Names targets;
 };
 
+// Adds the target to the objective of that loss, which is appended if it is new.
+void add_target(std::vector<Objective>& objectives, const std::string& loss,
+                const std::string& target);
+
 // What the parameters' `minimizes` attributes ask for, in order of declaration.
 std::vector<Objective> objectives_of(const Program& program);
 

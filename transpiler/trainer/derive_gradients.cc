@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <map>
 
 #include "framework/ir/autodiff.h"
@@ -14,10 +13,7 @@ Program derive_gradients(Program program, const Target& trainer) {
   std::map<std::string, Names> rows_by_table;
   for (const Var& var : program.vars()) {
     if (var.role != Role::kTemporary || !var.attrs.has("minimizes")) continue;
-    const auto& loss = var.attrs.get<std::string>("minimizes");
-    const auto at = std::ranges::find(objectives, loss, &Objective::loss);
-    (at == objectives.end() ? objectives.emplace_back(Objective{.loss = loss}) : *at)
-        .targets.push_back(var.name);
+    add_target(objectives, var.attrs.get<std::string>("minimizes"), var.name);
     if (var.attrs.has(kRowsOf)) rows_by_table[var.attrs.get<Names>(kRowsOf)[0]].push_back(var.name);
   }
   const std::vector<Op> forward = program.ops(kComputeBlock);

@@ -24,10 +24,7 @@ std::set<std::string> find_trained_lookups(const Program& trial, const Target& t
     if (!looks_up_table(trial, op) || !trainer->trains(op.inputs[0])) continue;
     const Attrs& attrs = trial.var(op.inputs[0]).attrs;
     if (!attrs.has("minimizes")) continue;
-    const auto& loss = attrs.get<std::string>("minimizes");
-    const auto at = std::ranges::find(objectives, loss, &Objective::loss);
-    (at == objectives.end() ? objectives.emplace_back(Objective{.loss = loss}) : *at)
-        .targets.push_back(op.outputs[0]);
+    add_target(objectives, attrs.get<std::string>("minimizes"), op.outputs[0]);
   }
   std::set<std::string> trained;
   for (const Objective& objective : objectives) {
