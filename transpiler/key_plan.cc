@@ -3,20 +3,14 @@
 #include <algorithm>
 
 #include "framework/base/error.h"
-#include "framework/base/hash.h"
 #include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/ir/text.h"
 #include "framework/ir/verifier.h"
+#include "transpiler/analysis/analysis.h"
+#include "transpiler/pass.h"
 
 namespace cleave {
-namespace {
-
-std::string entry_of(const Program& program, const std::string& name, const std::string& block) {
-  return fmt::format("{}:{}", name, program.find_block(block) - program.blocks.data());
-}
-
-}  // namespace
 
 KeyPlan::KeyPlan(Program source, std::string key, const PlanOptions& options, int first_pserver,
                  const OpRegistry& registry)
@@ -39,14 +33,12 @@ KeyPlan::KeyPlan(Program source, std::string key, const PlanOptions& options, in
     for (Slice& slice : slices_) slice.pserver = first_pserver++ % options.pservers;
   }
   attrs_.set("seed", static_cast<int64_t>(source_.seed()));
-  std::string identity = to_text(source_) + std::to_string(first_pserver);
-  for (const auto& [name, value] : attrs_) identity += name + to_text(value);
-  attrs_.set("plan", fmt::format("{:016x}", hash_bytes(identity)));
+  add_fingerprint(attrs_, to_text(source_) + std::to_string(first_pserver));
 }
 
 std::string KeyPlan::input_name(VarKind kind, int trainer) const {
-  return fmt::format("{}@{}{}", key_, kind == VarKind::kDense ? "PUSH" : "ROW_PUSH",
-                     options_.merges() ? fmt::format(".trainer_{}", trainer) : "");
+  const std::string name = key_ + (kind == VarKind::kDense ? "@PUSH" : "@ROW_PUSH");
+  return options_.merges() ? on_trainer(name, trainer) : name;
 }
 
 std::string KeyPlan::name_in(const Slice& slice, const std::string& name,
@@ -99,7 +91,7 @@ std::string KeyPlan::add_update(Program& program, const Slice& slice, const Name
     if (op.outputs[0] == key_ && !var().is_table()) op.attrs.set("lazy", true);
     append(program, slice, block, std::move(op));
   }
-  return entry_of(program, gradient, block);
+  return block_entry(program, gradient, block);
 }
 
 std::string KeyPlan::add_prefetch(Program& program, const Slice& slice) const {
@@ -115,7 +107,7 @@ std::string KeyPlan::add_prefetch(Program& program, const Slice& slice) const {
   const std::string ids = name + "@IDS";
   program.add_var({.name = ids, .role = Role::kInput, .type = dense({kDynamic}, DType::kInt64)});
   append_op(program, block, {ops::kLookup, {matrix, ids}, {name + "@ROWS"}}, *registry_);
-  return entry_of(program, name, block);
+  return block_entry(program, name, block);
 }
 
 Program KeyPlan::pserver_program(int pserver) const {

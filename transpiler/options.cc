@@ -6,6 +6,8 @@
 #include <array>
 
 #include "framework/base/error.h"
+#include "framework/base/hash.h"
+#include "framework/ir/text.h"
 
 namespace cleave {
 namespace {
@@ -50,6 +52,11 @@ Attrs to_attrs(const PlanOptions& options) {
               {"min_block_size", options.min_block_size}};
   if (options.max_lead) attrs.set("max_lead", *options.max_lead);
   return attrs;
+}
+
+void add_fingerprint(Attrs& plan_attrs, std::string identity) {
+  for (const auto& [name, value] : plan_attrs) identity += name + to_text(value);
+  plan_attrs.set("plan", fmt::format("{:016x}", hash_bytes(identity)));
 }
 
 std::string_view to_string(Mode mode) { return kModes.at(static_cast<size_t>(mode)); }

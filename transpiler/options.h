@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "framework/ir/attrs.h"
@@ -35,6 +36,8 @@ struct PlanOptions {
 // Throws if an option is out of range.
 void check_options(const PlanOptions& options);
 Attrs to_attrs(const PlanOptions& options);
+// Sets `plan` to a hash of the attributes and of `identity`, which is all else that makes the plan.
+void add_fingerprint(Attrs& plan_attrs, std::string identity);
 
 std::string_view to_string(Mode mode);
 std::string_view to_string(Placement placement);

@@ -46,4 +46,8 @@ void order_blocks(Program& program, std::initializer_list<std::string_view> name
   });
 }
 
+std::string block_entry(const Program& program, const std::string& name, std::string_view block) {
+  return fmt::format("{}:{}", name, program.find_block(block) - program.blocks.data());
+}
+
 }  // namespace cleave

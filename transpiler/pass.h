@@ -40,4 +40,7 @@ Program change_variables(const Program& program,
 // Puts the blocks of these names first, in this order, and makes those that are missing.
 void order_blocks(Program& program, std::initializer_list<std::string_view> names);
 
+// How listen_and_serve ties a gradient or a table to its block: "emb@GRAD:3".
+std::string block_entry(const Program& program, const std::string& name, std::string_view block);
+
 }  // namespace cleave

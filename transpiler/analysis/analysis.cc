@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "framework/base/hash.h"
 #include "framework/ir/autodiff.h"
 #include "framework/ir/prune.h"
 #include "framework/ir/structural_ops.h"
@@ -108,9 +107,7 @@ Analysis::Analysis(Program program, const PlanOptions& options, const OpRegistry
       plan_attrs(to_attrs(options)) {
   if (options.merges()) check_samples_apart(*this);
   if (reduces()) check_reducible(*this);
-  std::string identity = to_text(source);
-  for (const auto& [name, value] : plan_attrs) identity += name + to_text(value);
-  plan_attrs.set("plan", fmt::format("{:016x}", hash_bytes(identity)));
+  add_fingerprint(plan_attrs, to_text(source));
 }
 
 std::set<int> Analysis::pservers_of(const Op& measure) const {

@@ -13,6 +13,14 @@
 
 namespace cleave {
 
+inline std::string on_trainer(const std::string& name, int trainer) {
+  return name + ".trainer_" + std::to_string(trainer);
+}
+
+inline std::string on_pserver(const std::string& name, int pserver) {
+  return name + ".pserver_" + std::to_string(pserver);
+}
+
 // All that the passes of every role must agree on.
 struct Analysis {
   // Throws, with the op and the reason, if the program cannot be distributed exactly.
@@ -30,7 +38,7 @@ struct Analysis {
   }
   // What a trainer calls its own part of a value that the pservers merge.
   [[nodiscard]] std::string from_trainer(const std::string& name, int trainer) const {
-    return options.merges() ? name + ".trainer_" + std::to_string(trainer) : name;
+    return options.merges() ? on_trainer(name, trainer) : name;
   }
 
   [[nodiscard]] const std::vector<Slice>& slices(const std::string& parameter) const {
@@ -48,10 +56,6 @@ struct Analysis {
   Layout layout;
   Attrs plan_attrs;  // the options and the fingerprint
 };
-
-inline std::string on_pserver(const std::string& name, int pserver) {
-  return name + ".pserver_" + std::to_string(pserver);
-}
 
 // A value of the joined batches.
 inline std::string over_all(const std::string& name) { return name + "@ALL"; }

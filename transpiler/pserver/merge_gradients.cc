@@ -62,8 +62,7 @@ Names table_grad_list(const Target& pserver, const std::string& table) {
   Names names;
   if (pserver->options.mode == Mode::kAsync) return names;
   for (int trainer = 0; trainer < pserver->options.trainers; ++trainer) {
-    names.push_back(
-        on_pserver(grad_name(table) + ".trainer_" + std::to_string(trainer), pserver.number));
+    names.push_back(on_pserver(on_trainer(grad_name(table), trainer), pserver.number));
   }
   return names;
 }

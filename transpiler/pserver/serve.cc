@@ -1,4 +1,3 @@
-#include "framework/base/error.h"
 #include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/pserver/passes.h"
@@ -26,20 +25,17 @@ Program serve_rows(Program program, const Target& pserver) {
 }
 
 Program listen_and_serve(Program program, const Target& pserver) {
-  const auto entry = [&](const std::string& name, const std::string& block) {
-    return fmt::format("{}:{}", name, program.find_block(block) - program.blocks.data());
-  };
   Names phases;
   for (const std::string_view phase : {kReducePhase, kMeasurePhase, kStepPhase}) {
     if (program.find_block(phase) != nullptr) phases.emplace_back(phase);
   }
   Names grad_to_block;
   for (const Optimized& optimized : optimized_by(pserver)) {
-    grad_to_block.push_back(entry(optimized.gradient, optimized.block));
+    grad_to_block.push_back(block_entry(program, optimized.gradient, optimized.block));
   }
   Names prefetch;
   for (const std::string& table : tables_of(program)) {
-    prefetch.push_back(entry(table, prefetch_block(table)));
+    prefetch.push_back(block_entry(program, table, prefetch_block(table)));
   }
   const Attrs attrs{{"phases", phases}, {"grad_to_block", grad_to_block}, {"prefetch", prefetch}};
   pserver.append(program, kServeBlock, {ops::kListenAndServe, {}, {}, attrs});
