@@ -80,7 +80,7 @@ Variable squared_error(const Variable& prediction, const Variable& label, Name n
 
 Variable metric(const Variable& x, Name name) {
   return report("metric", {x}, name, [&](Name own) {
-    if (x.type() != dense(x.shape()) || !x.shape().is_static() || x.shape().elements() != 1) {
+    if (!is_one_number(x.type())) {
       fail("a metric must be one float32 number, such as a mean over the batch");
     }
     return identity(shaped(x, {}), own);

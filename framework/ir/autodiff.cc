@@ -169,7 +169,7 @@ void append_backward(Program& program, std::span<const Op> forward,
                      const OpRegistry& registry) {
   for (const Objective& objective : objectives) {
     const Type& type = program.var(objective.loss).type;
-    if (type != dense(type.shape) || !type.shape.is_static() || type.shape.elements() != 1) {
+    if (!is_one_number(type)) {
       fail("the loss '{}' must be one float32 number, but it is {}", objective.loss,
            to_string(type));
     }

@@ -81,6 +81,11 @@ inline Type dense(const Shape& shape, DType dtype = DType::kFloat32) {
   return {.kind = VarKind::kDense, .dtype = dtype, .shape = shape};
 }
 
+// Dense, of this dtype, and with one element, whatever its rank.
+inline bool is_one_number(const Type& type, DType dtype = DType::kFloat32) {
+  return type == dense(type.shape, dtype) && type.shape.is_static() && type.shape.elements() == 1;
+}
+
 std::string to_string(const Type& type);  // "float32[batch, 13]", "ragged int64[batch, ?]"
 
 }  // namespace cleave

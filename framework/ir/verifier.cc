@@ -194,8 +194,7 @@ void check_var(const Program& program, const Var& var) {
   if (!std::isfinite(var.attrs.get_or("rate_multiplier", 1.0))) {
     fail("rate_multiplier must be finite");
   }
-  if (var.attrs.flag("metric") && (var.type.kind != VarKind::kDense ||
-                                   !var.type.shape.is_static() || var.type.shape.elements() != 1)) {
+  if (var.attrs.flag("metric") && !is_one_number(var.type, var.type.dtype)) {
     fail("a metric must be one number");
   }
   if (var.persistent()) {

@@ -152,8 +152,7 @@ constexpr OpDef kIncrement{
 }  // namespace
 
 void expect_scalar(const ShapeContext& op, int input, DType dtype) {
-  const Type& type = op.input(input);
-  if (type != dense(type.shape, dtype) || !type.shape.is_static() || type.shape.elements() != 1) {
+  if (!is_one_number(op.input(input), dtype)) {
     fail("'{}' must be one {} number", op.input_var(input).name, to_string(dtype));
   }
 }
