@@ -84,12 +84,6 @@ Variable binary(std::string_view type, const Operand& a, const Operand& b, Name 
   });
 }
 
-int leading_unknown(const Shape& shape) {
-  int axis = 0;
-  while (axis < shape.rank() && shape[axis] < 0) ++axis;
-  return axis;
-}
-
 // Adds the op that `attrs_for` describes, given the axis and its length.
 Variable along(std::string_view type, const Variable& x, int64_t axis, Name name,
                const std::function<Attrs(int64_t length)>& attrs_for) {
@@ -185,7 +179,7 @@ Variable less(const Operand& a, const Operand& b, Name name) { return greater(b,
 Variable reshape(const Variable& x, const Ints& shape, Name name) {
   return compose("reshape", {x}, [&] {
     const Shape old = x.shape();
-    const int kept = leading_unknown(old);
+    const int kept = math::leading_unknown(old);
     Ints lengths = shape;
     const auto rest = lengths.begin() + std::min<int64_t>(kept, std::ssize(lengths));
     for (auto at = lengths.begin(); at != rest && *at < 0; ++at) {
@@ -204,7 +198,7 @@ Variable flatten(const Variable& x, Name name) {
   return compose("flatten", {x}, [&] {
     const Shape shape = x.shape();
     if (shape.rank() == 0) fail("a scalar has no axis to keep");
-    Ints lengths(shape.begin(), shape.begin() + std::max(leading_unknown(shape), 1));
+    Ints lengths(shape.begin(), shape.begin() + std::max(math::leading_unknown(shape), 1));
     lengths.push_back(-1);
     return reshape(x, lengths, name);
   });

@@ -18,7 +18,7 @@ class Random {
  public:
   Random(uint64_t seed, uint64_t stream) : state_(mix_bits(mix_bits(seed) + stream)) {}
 
-  uint64_t bits() { return mix_bits(state_ += 0x9E3779B97F4A7C15ULL); }
+  uint64_t bits() { return mix_bits(state_ += kGoldenRatio); }
   uint64_t below(uint64_t bound) { return bits() % bound; }
   double uniform() { return static_cast<double>(bits() >> 11U) * 0x1p-53; }
 

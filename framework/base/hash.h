@@ -5,7 +5,10 @@
 
 namespace cleave {
 
-// Initial values, shards and fingerprints depend on these two, so their results never change.
+// Initial values, shards and fingerprints depend on these, so their results never change.
+
+// SplitMix64's increment: the draws are mix_bits of a counter that rises by this.
+inline constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
 
 // A bijection that spreads every input bit over the result (SplitMix64's finalizer).
 constexpr uint64_t mix_bits(uint64_t x) {

@@ -19,7 +19,6 @@ namespace {
 
 constexpr size_t kWords = 4;
 constexpr size_t kGroup = 2 * kWords;  // this many values come from one seed
-constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
 
 // Groups are drawn side by side, each in its own lane of a vector.
 constexpr size_t kLanes = 16;

@@ -10,16 +10,11 @@
 namespace cleave::math {
 namespace {
 
-int unknown_axes(const Shape& shape) {
-  return static_cast<int>(std::ranges::find_if(shape, [](int64_t length) { return length >= 0; }) -
-                          shape.begin());
-}
-
 // The unknown lengths that lead stay as they are, so that samples are never mixed.
 void infer_reshape(ShapeContext& op) {
   const Type& type = array_input(op, 0);
   const Shape shape(op.attrs().get<Ints>("shape"));
-  const int kept = unknown_axes(type.shape);
+  const int kept = leading_unknown(type.shape);
   if (shape.rank() < kept || subshape(shape, 0, kept) != subshape(type.shape, 0, kept)) {
     fail("the shape {} must begin with {}", to_string(shape),
          to_string(subshape(type.shape, 0, kept)));
@@ -44,7 +39,7 @@ constexpr OpDef kReshape{
         [](KernelContext& op) {
           const Value& x = op.input(0);
           const Shape& declared = op.output_var().type.shape;
-          const int kept = unknown_axes(declared);
+          const int kept = leading_unknown(declared);
           Shape shape = subshape(x.data.shape(), 0, data_axis(x, kept));
           for (int axis = kept; axis < declared.rank(); ++axis) shape.push_back(declared[axis]);
           op.output() = {x.kind, x.data.reshaped(shape), x.index};

@@ -78,6 +78,12 @@ Shape subshape(const Shape& shape, int first, int end) {
   return Shape(std::span(shape.begin() + first, shape.begin() + end));
 }
 
+int leading_unknown(const Shape& shape) {
+  int axis = 0;
+  while (axis < shape.rank() && shape[axis] < 0) ++axis;
+  return axis;
+}
+
 std::string sum_to(GradBuilder& g, std::string gradient, const Type& type) {
   if (is_ragged(g.type_of(gradient)) && !is_ragged(type)) gradient = g.emit("pool", {gradient});
   const Shape from = g.type_of(gradient).shape;

@@ -44,6 +44,8 @@ Shape with_last(const Shape& shape, int64_t length);
 Shape appended(Shape shape, int64_t length);
 // The axes from `first` up to `end`.
 Shape subshape(const Shape& shape, int first, int end);
+// How many axes come before the first of known length.
+int leading_unknown(const Shape& shape);
 inline Ints to_ints(const Shape& shape) { return {shape.begin(), shape.end()}; }
 
 // Gradient rules.

@@ -83,7 +83,6 @@ void dropout_mask(KernelContext& op) {
   const auto kept = static_cast<float>(1 / (1 - rate));
   uint64_t counter = hash_bytes(op.output_var().name, op.options().random_key);
   std::generate_n(make_output(op, op.input(0)), op.input(0).data.size(), [&] {
-    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15ULL;
     return kept * static_cast<float>(mix_bits(counter += kGoldenRatio) >= threshold);
   });
 }
