@@ -17,7 +17,6 @@ namespace cleave::python {
 namespace {
 
 using nb::literals::operator""_a;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // A Python object that may be copied and dropped without the GIL.
 using Held = std::shared_ptr<nb::object>;
@@ -124,10 +123,7 @@ Feed untyped_feed(const nb::dict& arrays) {
 }
 
 nb::object next_batch(BatchSource& source) {
-  const std::optional<Feed> batch = [&] {
-    const nb::gil_scoped_release released;
-    return source.next();
-  }();
+  const std::optional<Feed> batch = without_gil([&] { return source.next(); });
   if (!batch) return nb::none();
   return to_python(*batch);
 }

@@ -12,6 +12,7 @@
 #include "framework/ir/binary.h"
 #include "framework/ir/program_file.h"
 #include "framework/ir/text.h"
+#include "framework/ir/text_syntax.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -66,7 +67,6 @@ void bind_initializer(nb::module_& module) {
 }
 
 void bind_variable(nb::module_& module) {
-  static constexpr std::array kRoles{"temporary", "input", "parameter", "state"};
   nb::class_<Variable> variable(module, "Variable", "A variable of a program. It holds no value.");
   variable.def_prop_ro("name", &Variable::name)
       .def_prop_ro("shape", shape_of, "None stands for a length that is known only when running.")
@@ -75,7 +75,8 @@ void bind_variable(nb::module_& module) {
           "kind", [](const Variable& self) { return to_string(self.type().kind); },
           "'dense', 'ragged', 'sparse' or 'table'.")
       .def_prop_ro(
-          "role", [](const Variable& self) { return kRoles.at(static_cast<int>(self.var().role)); },
+          "role",
+          [](const Variable& self) { return syntax::kRoles.at(static_cast<int>(self.var().role)); },
           "'input', 'parameter', 'state' or 'temporary'.")
       .def_prop_ro("trainable", [](const Variable& self) { return self.var().trainable(); })
       .def_prop_ro("attrs", [](const Variable& self) { return to_dict(self.var().attrs); })
