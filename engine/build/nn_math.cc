@@ -29,8 +29,6 @@ Variable compose(std::string_view function, const std::vector<Variable>& argumen
   }
 }
 
-Variable named(const Variable& x, Name name) { return name.empty() ? x : identity(x, name); }
-
 Variable as_float(const Variable& x) { return cast(x, DType::kFloat32); }
 
 Variable shaped(const Variable& x, const Shape& shape) {
@@ -112,7 +110,7 @@ Variable constant(Builder builder, const Tensor& value, Name name) {
 }
 
 Variable cast(const Variable& x, DType dtype, Name name) {
-  if (x.type().dtype == dtype) return detail::named(x, name);
+  if (x.type().dtype == dtype) return name.empty() ? x : identity(x, name);
   if (dtype != DType::kFloat32 && dtype != DType::kInt64) {
     fail("cast: the dtype must be float32 or int64, got {}", to_string(dtype));
   }

@@ -16,8 +16,6 @@ Variable op(std::string_view type, const std::vector<Variable>& inputs, Attrs at
 Variable compose(std::string_view function, const std::vector<Variable>& arguments,
                  const std::function<Variable()>& build);
 
-// x itself, unless it has to get a name.
-Variable named(const Variable& x, Name name);
 Variable as_float(const Variable& x);
 // x itself if it has that shape.
 Variable shaped(const Variable& x, const Shape& shape);

@@ -4,7 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "engine/data/layout.h"
+#include "engine/data/cell.h"
 #include "engine/data/record_reader.h"
 
 namespace cleave::data {

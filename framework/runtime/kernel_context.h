@@ -43,7 +43,6 @@ class KernelContext {
         scratch_(&scratch),
         options_(&options) {}
 
-  [[nodiscard]] const Program& program() const { return *program_; }
   [[nodiscard]] const Attrs& attrs() const { return operands_->op->attrs; }
   [[nodiscard]] const RunOptions& options() const { return *options_; }
 

@@ -53,7 +53,6 @@ class ChunkedArray {
       chunks_.emplace_back((kFirstChunk << chunks_.size()) * width_ * sizeof(T));
     }
   }
-  void clear() { chunks_.clear(); }
 
  private:
   static constexpr size_t kFirstChunk = 16;

@@ -36,8 +36,8 @@ void expect_type(const ShapeContext& op, int input, const Type& type) {
   if (op.input(input) != type) fail("'{}' must be {}", op.input_var(input).name, to_string(type));
 }
 
-int known_axis(const ShapeContext& op, const Type& type, std::string_view attribute) {
-  const int64_t axis = op.attrs().get<int64_t>(attribute);
+int known_axis(const ShapeContext& op, const Type& type) {
+  const int64_t axis = op.attrs().get<int64_t>("axis");
   if (axis < 0 || axis >= type.shape.rank()) fail("there is no axis {}", axis);
   if (type.shape[static_cast<int>(axis)] < 0) fail("axis {} must have a known length", axis);
   return static_cast<int>(axis);

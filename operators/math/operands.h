@@ -25,8 +25,8 @@ inline const Type& float_input(const ShapeContext& op, int input) {
   return array_input(op, input, DType::kFloat32);
 }
 void expect_type(const ShapeContext& op, int input, const Type& type);
-// The attribute, which must be an axis of known length.
-int known_axis(const ShapeContext& op, const Type& type, std::string_view attribute = "axis");
+// The attribute `axis`, which must be an axis of known length.
+int known_axis(const ShapeContext& op, const Type& type);
 // A list of known lengths of at least 1.
 Shape known_shape(const Ints& lengths);
 // The attribute, which must fit a float32.

@@ -8,7 +8,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "framework/base/error.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {

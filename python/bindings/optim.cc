@@ -7,7 +7,6 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "framework/base/error.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {

@@ -5,7 +5,6 @@
 #include <optional>
 #include <set>
 
-#include "framework/base/error.h"
 #include "framework/ir/autodiff.h"
 #include "framework/ir/structural_ops.h"
 
