@@ -349,7 +349,7 @@ void KVStore::barrier() {
 void KVStore::save(const fs::path& folder) {
   State& own = state();
   const auto turn = own.begin_joint_call();
-  const fs::path path = variables::whole_path(folder);
+  const fs::path path = variables::absolute_folder(folder);
   const std::string call = fmt::format("save('{}')", folder.native());
   own.agree_and_settle(call);
   own.lead_once(call, [&] { remote::save(own.client, path, own.saved, 1, own.plan_numbers()); });
@@ -358,7 +358,7 @@ void KVStore::save(const fs::path& folder) {
 void KVStore::load(const fs::path& folder) {
   State& own = state();
   const auto turn = own.begin_joint_call();
-  const fs::path path = variables::whole_path(folder);
+  const fs::path path = variables::absolute_folder(folder);
   const std::string call = fmt::format("load('{}')", folder.native());
   own.agree_and_settle(call);
   own.lead_once(call, [&] {

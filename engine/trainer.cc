@@ -15,7 +15,7 @@ namespace cleave {
 namespace {
 
 namespace fs = std::filesystem;
-using variables::whole_path;
+using variables::absolute_folder;
 
 constexpr int kMaxReplicas = 1024;
 
@@ -126,7 +126,7 @@ Trainer::Trainer(Plan plan, const TrainerOptions& options, std::shared_ptr<Job> 
 
 void Trainer::join(const TrainerOptions& options) {
   TrainerOptions own = options;
-  if (own.checkpoint_dir) own.checkpoint_dir = whole_path(*own.checkpoint_dir);
+  if (own.checkpoint_dir) own.checkpoint_dir = absolute_folder(*own.checkpoint_dir);
   shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job);
   TrainerState& state = *shared_->state;
   if (!own.checkpoint_dir || state.client.is_returning()) return;
@@ -262,7 +262,7 @@ void Trainer::write(const std::string& name, const Tensor& rows, std::span<const
 void Trainer::save(const fs::path& folder) {
   const Turn turn(*this);
   turn->jointly(fmt::format("save('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
-    remote::save(turn->client, whole_path(folder), turn->source(), turn->options.keep);
+    remote::save(turn->client, absolute_folder(folder), turn->source(), turn->options.keep);
     return std::string();
   });
 }
@@ -272,7 +272,7 @@ void Trainer::load(const fs::path& folder) {
   if (turn->training)
     fail("load cannot be called from inside train, whose place in the data it would change");
   turn->jointly(fmt::format("load('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
-    remote::load(turn->client, remote::latest_save(turn->client, whole_path(folder)),
+    remote::load(turn->client, remote::latest_save(turn->client, absolute_folder(folder)),
                  turn->source());
     return std::string();
   });

@@ -89,7 +89,7 @@ const Var& persistent(const Program& program, const std::string& name, bool with
   return var;
 }
 
-std::filesystem::path whole_path(const std::filesystem::path& folder) {
+std::filesystem::path absolute_folder(const std::filesystem::path& folder) {
   if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
   return std::filesystem::absolute(folder);
 }

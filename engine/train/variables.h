@@ -10,8 +10,8 @@ namespace cleave::variables {
 
 // Throws unless it is a parameter or state, and can be used with or without ids as said.
 const Var& persistent(const Program& program, const std::string& name, bool with_ids);
-// A checkpoint's folder as the pservers need it.
-std::filesystem::path whole_path(const std::filesystem::path& folder);
+// A checkpoint's folder as the pservers need it. Throws if the path is empty.
+std::filesystem::path absolute_folder(const std::filesystem::path& folder);
 // Throws unless each id is the padding or within the variable's rows.
 void check_ids(const Var& var, std::span<const int64_t> ids);
 // The same, and unless there is a finite row for each.
