@@ -43,7 +43,7 @@ void split_list(std::string_view cell, char separator, Cells& entries);
 
 // A number as C writes it, with `decimal` for the point. It may be infinite.
 std::optional<double> parse_number(std::string_view cell, char decimal = '.');
-// True for "", "?", "NA", "N/A", "NaN", "null", "None" and "\N", in any letter case.
+// True for "", "?", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "None" and "\N", in any case.
 bool is_missing(std::string_view cell);
 // "true" or "false" in any letter case.
 std::optional<bool> parse_bool(std::string_view cell);
@@ -64,6 +64,7 @@ std::string class_key(std::string_view cell);
 uint64_t column_seed(std::string_view column);
 int64_t category_id(std::string_view cell, uint64_t column_seed);
 
+// False too if it has a NUL byte.
 bool is_utf8(std::string_view text);
 // Throws BadLine unless it is.
 void check_text(std::string_view text);

@@ -118,8 +118,7 @@ ColumnRole infer_role(const Profile& profile, const Sample& sample, const std::s
       profile.numbers + profile.dressed_numbers == profile.cells) {
     fail(
         "{}: column {} has cells such as {}, which are not plain numbers. Pass --decimal , if that "
-        "is "
-        "their decimal mark; or else write them plainly, or name the column in --categorical, "
+        "is their decimal mark; or else write them plainly, or name the column in --categorical, "
         "--lists or --ignore",
         source, shown(profile.name), shown(profile.dressed_example));
   }

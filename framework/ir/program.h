@@ -26,6 +26,8 @@ enum class Role : uint8_t {
 //   minimizes         the loss whose gradient updates this parameter
 //   rate_multiplier   scales this parameter's learning rate
 //   padding_id        the id that a table reads as zeros and never stores
+//   admit_after, expire_after   bound a table's size: see Table
+//   rate              marks the state that holds an optimizer's base rate
 //   slot_of           the parameter that this optimizer state belongs to; a slot of kind table
 //                     lives beside that table's rows and has a constant init
 //   slice_of, first_row   on a pserver: the whole variable that this is a block or a copy of

@@ -14,7 +14,7 @@ inline constexpr std::string_view kPushBlock = "push";        // queues the grad
 inline constexpr std::string_view kFlushBlock = "flush";      // sends them, if no pull follows
 
 // The first block of a pserver program, and its phases. Each phase is a block that runs once every
-// trainer in the step has sent its inputs. All programs have the last.
+// trainer in the step has sent its inputs. All programs that take steps have the last.
 inline constexpr std::string_view kServeBlock = "serve";
 inline constexpr std::string_view kReducePhase = "reduce";
 inline constexpr std::string_view kMeasurePhase = "measure";
@@ -23,7 +23,9 @@ inline constexpr std::string_view kStepPhase = "step";
 // Both kinds of program have these attributes, and `trainer` or `pserver`, their own number:
 //   plan         the fingerprint, which differs if the source or any option does
 //   mode         "sync" or "async"
-//   trainers, pservers, and max_lead if there is one
+//   trainers, pservers, placement, min_block_size, and max_lead if there is one
 // The pserver program of a KVStore key has `counter`, its name for kStepVar.
+//
+// A pserver's prefetch block for NAME reads the input NAME@IDS and writes NAME@ROWS.
 
 }  // namespace cleave
