@@ -6,8 +6,9 @@ import pytest
 
 import cleave
 from support.clicks import SLICED, batches
+from support.exactness import assert_identical
 from support.jobs import ProcessJob, ThreadJob, in_thread
-from support.saving import adam_model, assert_same, saved_state, saves_in, state
+from support.saving import adam_model, saved_state, saves_in, state
 
 
 def faulty_disk(faulty_system, place):
@@ -62,7 +63,7 @@ def kill_in_a_second_save(faulty_system, place, victim, stage):
 
     cluster = cleave.Cluster([address], timeout_seconds=60)
     with cleave.Trainer(program, cluster=cluster, checkpoint_dir=folder) as trainer:
-        assert_same(state(trainer, program), states[trainer.steps])
+        assert_identical(state(trainer, program), states[trainer.steps])
         trainer.save(folder)
         assert len(saves_in(folder)) == 1, "the next save clears up"
     cleave.disconnect(cluster)
@@ -113,16 +114,16 @@ def test_ckpt_4_a_full_disk_at_each_stage_fails_only_the_save(faulty_system, tmp
             if cleave.Checkpoint(folder).step < stage:
                 assert message is not None
                 assert saves_in(folder) == saves, "the failed save takes no space"
-                assert_same(saved_state(folder), before)
+                assert_identical(saved_state(folder), before)
             elif message is not None:
                 # Only the sync after the commit failed. Both saves stay, as either may survive.
                 assert (call, path) == ("sync", str(folder))
-                assert_same(saved_state(saves[0]), before)
+                assert_identical(saved_state(saves[0]), before)
         assert call == "full", "the last stage was reached"
-        assert_same(saved_state(folder), state(trainer, program))
+        assert_identical(saved_state(folder), state(trainer, program))
         with cleave.Trainer(program) as undisturbed:
             undisturbed.train(feeds[:stage])
-            assert_same(state(trainer, program), state(undisturbed, program))
+            assert_identical(state(trainer, program), state(undisturbed, program))
     assert calls >= {"write", "sync", "close"}
 
 

@@ -7,8 +7,9 @@ import pytest
 
 import cleave
 from support.clicks import batches
+from support.exactness import assert_identical
 from support.jobs import ProcessJob
-from support.saving import adam_model, assert_same, saved_state, saves_in, state, train_and_save
+from support.saving import adam_model, saved_state, saves_in, state, train_and_save
 
 
 @contextlib.contextmanager
@@ -42,7 +43,7 @@ def test_storage_confines_saves_and_loads(tmp_path):
             for folder in (storage / "a" / "b", storage):
                 trainer.save(folder)
                 trainer.load(folder)
-                assert_same(saved_state(folder), state(trainer, adam_model()))
+                assert_identical(saved_state(folder), state(trainer, adam_model()))
 
 
 def test_storage_confines_links_inside_a_checkpoint(tmp_path):
@@ -96,4 +97,4 @@ def test_pservers_that_see_different_folders_say_so(tmp_path, monkeypatch):
 
             shutil.copytree(hosts[0] / "run", hosts[1] / "run", dirs_exist_ok=True)
             trainer.load(folder)
-            assert_same(state(trainer, adam_model()), saved)
+            assert_identical(state(trainer, adam_model()), saved)

@@ -12,7 +12,8 @@ import pytest
 
 import cleave
 from support.clicks import SLICED
-from support.saving import assert_same, saves_in, state, values_by_safetensors
+from support.exactness import assert_identical
+from support.saving import saves_in, state, values_by_safetensors
 
 FIXTURES = Path(__file__).with_name("format_1")
 SAVED_AT = 12  # in the second pass, of nine steps each
@@ -49,7 +50,7 @@ def test_every_saved_value_is_read():
         trainer.load(FIXTURES / "checkpoint")
         for reader in (checkpoint, trainer):
             assert reader.row_count("emb") == len(ids["emb"])
-            assert_same(
+            assert_identical(
                 {name: reader.read(name, ids.get(name)) for name in checkpoint.names}, values
             )
 

@@ -5,9 +5,9 @@ import pytest
 
 import cleave
 from support.clicks import IDS, batches
+from support.exactness import assert_identical
 from support.saving import (
     adam_model,
-    assert_same,
     counting_model,
     saved_state,
     saves_in,
@@ -24,7 +24,7 @@ def test_a_checkpoint_gives_what_the_trainer_held(tmp_path):
     assert (checkpoint.step, checkpoint.samples) == (2, 12)
     assert checkpoint.path == saves_in(tmp_path)[0]
     assert {*checkpoint.names, "rows"} == saved.keys()
-    assert_same(saved_state(tmp_path), saved)
+    assert_identical(saved_state(tmp_path), saved)
 
     trained = np.unique([feed["ids"] for feed in batches(0, 2)])
     assert len(trained) < len(IDS)
@@ -76,5 +76,5 @@ def test_the_safetensors_library_reads_every_value(tmp_path):
     (save,) = saves_in(tmp_path)
     values, ids = values_by_safetensors(save)
     assert ids["emb"].tolist() == IDS.tolist()
-    assert_same(values, saved)
+    assert_identical(values, saved)
     assert cleave.Program.load(save / "program.cleave") == adam_model()

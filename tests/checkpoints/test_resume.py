@@ -7,10 +7,10 @@ import pytest
 import cleave
 from cleave import nn, optim
 from support.clicks import SLICED, batches
+from support.exactness import assert_identical
 from support.jobs import ProcessJob, ThreadJob, wait_until
 from support.saving import (
     adam_model,
-    assert_same,
     counting_model,
     numbered_samples,
     saves_in,
@@ -49,7 +49,7 @@ def test_ckpt_1_a_restarted_job_ends_with_the_same_bits(tmp_path):
     steps, resumed_counts, resumed = run_processes(tmp_path, tmp_path / "run", 20)
     assert steps == 10
     assert resumed_counts == counts == (20, 75 + 75 + 72, 2)
-    assert_same(resumed, straight)
+    assert_identical(resumed, straight)
 
 
 def test_ckpt_7_a_finished_job_runs_no_step(tmp_path):
@@ -57,7 +57,7 @@ def test_ckpt_7_a_finished_job_runs_no_step(tmp_path):
     saves = saves_in(tmp_path / "run")
     more_steps, same_counts, again = run_processes(tmp_path, tmp_path / "run", 100)
     assert (steps, more_steps, same_counts) == (100, 0, counts)
-    assert_same(again, finished)
+    assert_identical(again, finished)
     assert saves_in(tmp_path / "run") == saves
 
 

@@ -6,8 +6,9 @@ import pytest
 import cleave
 from cleave import nn, optim
 from support.clicks import SLICED, assert_equals_local, batches, click_model, joined, state_of
+from support.exactness import assert_identical
 from support.jobs import ThreadJob
-from support.saving import adam_model, assert_same, saved_state, saves_in, state, train_and_save
+from support.saving import adam_model, saved_state, saves_in, state, train_and_save
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def test_ckpt_2_a_save_loads_on_any_number_of_pservers(saved_on_three, pservers,
         with cleave.Trainer(program, cluster=cluster, placement=placement, **SLICED) as trainer:
             trainer.load(folder)
             assert (trainer.steps, trainer.samples) == (8, 96)
-            assert_same(state(trainer, program), saved)
+            assert_identical(state(trainer, program), saved)
             trainer.train(batches(cluster.rank, 16)[8:])
             return state_of(program, trainer.read)
 
@@ -50,7 +51,7 @@ def test_ckpt_2_a_save_loads_in_a_single_process(saved_on_three, options):
     program, feeds = adam_model(), joined(batches(0, 16), batches(1, 16))
     with cleave.Trainer(program, **options) as trainer:
         trainer.load(folder)
-        assert_same(state(trainer, program), saved)
+        assert_identical(state(trainer, program), saved)
         trainer.train(feeds[8:])
         assert_equals_local(state_of(program, trainer.read), program, feeds)
 
@@ -73,7 +74,7 @@ def test_moving_between_pserver_counts_changes_no_bit(tmp_path, optimizer):
             part.train(feeds[first : first + 3])
     with cleave.Trainer(program) as straight:
         straight.train(feeds)
-        assert_same(saved_state(tmp_path), state(straight, program))
+        assert_identical(saved_state(tmp_path), state(straight, program))
 
 
 def test_loading_takes_a_trained_job_back(tmp_path):
@@ -90,9 +91,9 @@ def test_loading_takes_a_trained_job_back(tmp_path):
 
         trainer.load(tmp_path)
         assert trainer.steps == 1
-        assert_same(state(trainer, program), early)
+        assert_identical(state(trainer, program), early)
         trainer.train(feeds[1:])
-        assert_same(state(trainer, program), late)
+        assert_identical(state(trainer, program), late)
 
 
 def test_dropout_goes_on_as_if_nothing_had_happened(tmp_path):
@@ -163,7 +164,7 @@ def test_ckpt_5_a_damaged_file_is_named_and_the_live_state_stays(saved_on_three,
                     trainer.load(copy)
                 assert str(file.parent) in str(error.value)
                 assert file.name in str(error.value)
-                assert_same(state(trainer, program), before)
+                assert_identical(state(trainer, program), before)
             trainer.train(batches(cluster.rank, 6)[3:])
             return state_of(program, trainer.read)
 
@@ -185,7 +186,7 @@ def test_saves_that_lost_their_list_are_never_a_fresh_start(tmp_path):
     (tmp_path / "manifest.json").unlink()
     with pytest.raises(cleave.Error, match=f"json is missing, though .*{save.name}"):
         cleave.Trainer(adam_model(), checkpoint_dir=tmp_path)
-    assert_same(saved_state(save), saved)
+    assert_identical(saved_state(save), saved)
 
 
 def test_ckpt_6_a_table_of_another_width_is_refused(tmp_path):
@@ -233,8 +234,8 @@ def test_a_relative_folder_of_any_name(tmp_path, monkeypatch, name):
     saved = train_and_save(program, name)
     with cleave.Trainer(program) as trainer:
         trainer.load(name)
-        assert_same(state(trainer, program), saved)
-    assert_same(saved_state(tmp_path / name), saved)
+        assert_identical(state(trainer, program), saved)
+    assert_identical(saved_state(tmp_path / name), saved)
 
 
 def test_a_checkpoint_dir_that_cannot_be_a_folder_is_refused_before_training(tmp_path):

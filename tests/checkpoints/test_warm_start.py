@@ -4,8 +4,9 @@ import pytest
 import cleave
 from cleave import optim
 from support.clicks import SLICED, batches, click_model
+from support.exactness import assert_identical
 from support.jobs import ThreadJob
-from support.saving import adam_model, assert_same, state, train_and_save
+from support.saving import adam_model, state, train_and_save
 
 
 def fresh_state(program):
@@ -28,7 +29,7 @@ def test_a_changed_model_takes_what_fits_by_name(tmp_path, capfd):
             return result, state(trainer, program)
 
     for result, started in ThreadJob().run(work):
-        assert_same(started, fresh_state(program) | pick(saved, "emb", "rows", "out"))
+        assert_identical(started, fresh_state(program) | pick(saved, "emb", "rows", "out"))
         assert set(result.loaded) == set(pick(saved, "emb", "out"))
         assert result.left == {
             "renamed.weight": "not in the checkpoint",
@@ -49,7 +50,7 @@ def test_what_is_skipped_keeps_its_live_values_and_slots(tmp_path, skip, layers)
         trainer.train(batches(1, 2))
         live = state(trainer, program)
         result = trainer.warm_start(tmp_path, skip=skip)
-        assert_same(state(trainer, program), live | pick(saved, *layers))
+        assert_identical(state(trainer, program), live | pick(saved, *layers))
         assert set(result.left.values()) == {"skipped"}
         assert trainer.steps == 2
 

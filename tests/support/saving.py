@@ -21,12 +21,6 @@ def state(trainer, program):
     return state_of(program, trainer.read) | {"rows": np.array(trainer.row_count("emb"))}
 
 
-def assert_same(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, value in expected.items():
-        np.testing.assert_array_equal(actual[name], value, err_msg=name, strict=True)
-
-
 def train_and_save(program, folder, steps=5, pservers=2):
     """Returns the state that was saved."""
     with cleave.Trainer(program, pservers=pservers, **SLICED) as trainer:
