@@ -14,10 +14,6 @@ from support.jobs import ProcessJob, ThreadJob, wait_until
 from support.relay import Relay
 
 
-def is_there(process):
-    return lambda: "there" in process.stdout
-
-
 def step_and_sleep():
     with cleave.Trainer(click_model()) as trainer:
         trainer.step(batches(1, 1)[0])
@@ -46,7 +42,7 @@ def test_a_signal_that_lands_in_the_reader_does_not_wait_for_a_stuck_peer(tmp_pa
         pserver = job.pserver(0)
         job.trainer(1, step_and_sleep)
         reader = job.trainer(0, read_slowly, number)
-        wait_until(is_there(reader))
+        wait_until(lambda: "there" in reader.stdout)
         reader.signal(number)
         reader.succeeds(10)
         assert "trainer 0 was interrupted in step 2" in pserver.fails(10)

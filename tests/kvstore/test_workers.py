@@ -141,10 +141,8 @@ def fill(kv):
 
 def advance(kv, steps):
     for step in steps:
-        for rank in range(kv.rank, 2, kv.num_workers):
-            assert kv.num_workers == 2
-            kv.push(["w", "one"], [gradient(rank, step), step])
-            kv.push("emb", gradient(rank, step)[:50], row_ids=np.arange(50) * (step + 1) << 40)
+        kv.push(["w", "one"], [gradient(kv.rank, step), step])
+        kv.push("emb", gradient(kv.rank, step)[:50], row_ids=np.arange(50) * (step + 1) << 40)
 
 
 def state(kv):
