@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import os
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -82,10 +81,7 @@ def main():
         f"{10 * count:,} {name}": USUAL | {name: 10 * count} for name, count in USUAL.items()
     }
     rounds = [[measure(size, args.mode) for size in sizes.values()] for _ in range(args.rounds)]
-    usual, *grown = (
-        [statistics.median(values) for values in zip(*runs, strict=True)]
-        for runs in zip(*rounds, strict=True)
-    )
+    usual, *grown = np.median(rounds, axis=0)
     cells = [[f"{value:.1f}" for value in usual]]
     cells += [[f"x {ratio:.1f}" for ratio in np.divide(row, usual)] for row in grown]
     rows = [[name, *row] for name, row in zip(sizes, cells, strict=True)]

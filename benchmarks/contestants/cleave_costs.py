@@ -58,10 +58,9 @@ def wire(args):
 
 def row(args):
     """A pserver's CPU time per row that it is asked for. Every trainer count gets the same ids."""
-    loaded = zip(*(w.load(args.folder, f"timed{rank}") for rank in range(2)), strict=True)
-    parts = [np.concatenate(part) for part in loaded]
-    count = max(2, len(parts[0]) // 64) * 64
-    batches = w.Batches(*(np.resize(part, (count, *part.shape[1:])) for part in parts))
+    timed = w.load_joined(args.folder, ["timed0", "timed1"])
+    count = max(2, len(timed.ids) // 64) * 64
+    batches = w.Batches(*(np.resize(part, (count, *part.shape[1:])) for part in timed))
     feeds = cleave_model.feeds(batches)
 
     def train(rank):

@@ -30,8 +30,7 @@ def main():
         return cleave.Schema.infer(paths, format="criteo").dataset(paths, batch_size=w.BATCH)
 
     def from_memory(names):
-        loaded = zip(*(w.load(args.folder, name) for name in names), strict=True)
-        return cleave_model.feeds(w.Batches(*map(np.concatenate, loaded)), len(names))
+        return cleave_model.feeds(w.load_joined(args.folder, names), len(names))
 
     with cleave.Trainer(program, **options) as trainer:
         if args.from_text:  # a data set shards itself

@@ -3,7 +3,6 @@
 import os
 import subprocess
 
-import numpy as np
 import workload as w
 
 if __name__ == "__main__":
@@ -12,7 +11,7 @@ if __name__ == "__main__":
     parser.add_argument("binary")
     args = parser.parse_args()
     ids = args.folder / "floor-ids"
-    np.concatenate([w.load(args.folder, name).ids for name in ("warm0", "timed0")]).tofile(ids)
+    w.load_joined(args.folder, ["warm0", "timed0"]).ids.tofile(ids)
     command = [args.binary, ids, w.WARM_STEPS, args.wire, *w.widths(args.workload)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     w.report(value=float(subprocess.check_output(list(map(str, command)), env=environment)))

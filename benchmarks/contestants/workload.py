@@ -79,6 +79,12 @@ def load(folder, name):
         return Batches(*arrays.values())
 
 
+def load_joined(folder, names):
+    """The batches of several files, one file after the other."""
+    files = [load(folder, name) for name in names]
+    return Batches(*map(np.concatenate, zip(*files, strict=True)))
+
+
 def text_file(folder, name, suffix, line, scale=lambda dense: dense):
     """Writes a file of arrays as text, once. `line` formats a label, dense features and ids."""
     path = folder / f"{name}.{suffix}"
