@@ -20,7 +20,7 @@ class Call:
     input_vars: Sequence[Variable]
     output_var: Variable
     attrs: Mapping[str, Any]
-    offsets: str  # of the first input that is a list
+    offsets: str  # of the first input if it is a list and the output is not, or else ""
 
     @property
     def x(self) -> str:

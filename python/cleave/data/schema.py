@@ -16,7 +16,7 @@ class Schema:
     list. `str(schema)` says what was decided.
 
     Attributes:
-        label: the label's column.
+        label: the label's column, or None if there is none.
         weight: the column of the samples' weights, or None.
         categorical: the columns of "ids".
         numeric: the columns of "dense"; one with several numbers counts once for each.

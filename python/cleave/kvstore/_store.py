@@ -33,7 +33,9 @@ class KVStore(Member):
     the sum of every worker's next push; in `dist_async`, with each push as it arrives. With no
     `cluster`, the environment says where those two are.
 
-    Where a call takes a key, it also takes a list of keys, with a list for each other argument.
+    `init`, pushes and pulls also take a list of keys, with a list for each other argument;
+    `set_rate` takes one rate for a list of keys.
+
     A call has read its arguments by the time it returns. Every worker makes the joint calls:
     `init`, `init_table`, `set_optimizer`, `set_rate`, `write_rows`, `barrier`, `save` and `load`.
     """
