@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(Cleave VERSION 0.1.0 LANGUAGES CXX)
 
-option(CLEAVE_BUILD_TESTS "Build the C++ tests and examples" ON)
+option(CLEAVE_BUILD_TESTS "Build the C++ tests and examples" OFF)
 option(CLEAVE_BUILD_PYTHON "Build the Python module" ${SKBUILD})
 option(CLEAVE_LIBFUZZER "Link the fuzz targets to libFuzzer" OFF)
 
@@ -12,6 +12,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(GNUInstallDirs)
 include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/layer.cmake)
@@ -21,6 +22,7 @@ add_subdirectory(operators)
 add_subdirectory(transpiler)
 add_subdirectory(rpc)
 add_subdirectory(engine)
+include(cmake/package.cmake)
 
 if(CLEAVE_BUILD_PYTHON)
   add_subdirectory(python)

@@ -1,22 +1,62 @@
+# Finds all that the build needs, and names all that is missing in one message.
+set(missing)
+
+macro(cleave_need_package debian_name package)
+  find_package(${package} ${ARGN} QUIET)
+  if(NOT ${package}_FOUND)
+    list(APPEND missing ${debian_name})
+  endif()
+endmacro()
+
+# `kind` is library, file or program. The path of re2 goes into CLEAVE_RE2, and so on.
+macro(cleave_need debian_name kind)
+  foreach(name IN ITEMS ${ARGN})
+    string(MAKE_C_IDENTIFIER CLEAVE_${name} found)
+    string(TOUPPER ${found} found)
+    cmake_language(CALL find_${kind} ${found} ${name})
+    if(NOT ${found})
+      list(APPEND missing ${debian_name})
+    endif()
+  endforeach()
+endmacro()
+
 find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(fmt REQUIRED)
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-find_package(Protobuf REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(ZLIB REQUIRED)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+cleave_need_package(libabsl-dev absl CONFIG)
+cleave_need_package(libfmt-dev fmt)
+cleave_need_package(libprotobuf-dev Protobuf)
+cleave_need_package(nlohmann-json3-dev nlohmann_json)
+cleave_need_package(zlib1g-dev ZLIB)
+cleave_need(libc-ares-dev library cares)
+cleave_need(libfast-float-dev file fast_float/fast_float.h)
+cleave_need(libgrpc++-dev library libgrpc++.a libgrpc.a libgpr.a libaddress_sorting.a libupb.a)
+cleave_need(libre2-dev library re2)
+cleave_need(libssl-dev library ssl crypto)
+cleave_need(libxxhash-dev library xxhash)
+cleave_need(libzstd-dev library zstd)
+cleave_need(prometheus-cpp-dev library prometheus-cpp-pull prometheus-cpp-core)
+cleave_need(protobuf-compiler program protoc)
+if(NOT SKBUILD)
+  cleave_need(libcli11-dev file CLI/CLI.hpp)
+endif()
+if(CLEAVE_BUILD_PYTHON)
+  cleave_need_package(python3-dev Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
+
+if(missing)
+  list(REMOVE_DUPLICATES missing)
+  list(JOIN missing " " missing)
+  message(FATAL_ERROR "Cleave cannot be built without these packages, as Debian names them:\n"
+                      "  apt-get install ${missing}")
+endif()
 
 # Debian's shared gRPC has process-wide symbols that crash beside the copies in grpcio and
 # TensorFlow, so gRPC itself is linked statically. What it needs in turn stays shared.
 # Neither of gRPC's own descriptions serves: pkg-config takes over a minute to walk Abseil's
 # packages, and the CMake package names only the shared libraries.
-find_package(absl CONFIG REQUIRED)
 add_library(cleave_grpc INTERFACE)
-foreach(name IN ITEMS grpc++ grpc gpr address_sorting upb)
-  find_library(CLEAVE_${name}_ARCHIVE lib${name}.a REQUIRED)
-  target_link_libraries(cleave_grpc INTERFACE ${CLEAVE_${name}_ARCHIVE})
-endforeach()
 target_link_libraries(cleave_grpc INTERFACE
+  ${CLEAVE_LIBGRPC___A} ${CLEAVE_LIBGRPC_A} ${CLEAVE_LIBGPR_A} ${CLEAVE_LIBADDRESS_SORTING_A}
+  ${CLEAVE_LIBUPB_A}
   absl::cord absl::flat_hash_map absl::random_random absl::statusor absl::str_format
-  absl::synchronization absl::time absl::variant cares re2 ssl crypto ZLIB::ZLIB)
+  absl::synchronization absl::time absl::variant
+  ${CLEAVE_CARES} ${CLEAVE_RE2} ${CLEAVE_SSL} ${CLEAVE_CRYPTO} ZLIB::ZLIB)

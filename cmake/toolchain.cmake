@@ -1,3 +1,7 @@
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O")
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
 find_program(CLEAVE_CCACHE ccache)
 if(CLEAVE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # With relative paths, checkouts in different folders share one cache.

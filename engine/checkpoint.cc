@@ -5,32 +5,12 @@
 #include <set>
 
 #include "engine/all_ops.h"
+#include "engine/state/access.h"
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 #include "framework/storage/checkpoint_reader.h"
 
 namespace cleave {
-namespace {
-
-void check_bound(const Var& var, std::span<const int64_t> ids) {
-  if (var.type.shape.rank() == 0) fail("'{}' is one number, and has no rows", var.name);
-  const int64_t bound = var.type.shape[0];
-  if (bound == kDynamic) return;
-  for (const int64_t id : ids) {
-    if ((id < 0 || id >= bound) && id != var.padding_id()) {
-      fail("'{}' has {} rows, so it has no id {}", var.name, bound, id);
-    }
-  }
-}
-
-Tensor gather(const Tensor& whole, std::span<const int64_t> ids) {
-  Tensor rows(whole.dtype(), whole.shape().with_rows(std::ssize(ids)));
-  auto next = rows.writable_bytes().begin();
-  for (const int64_t id : ids) next = std::ranges::copy(whole.slice_rows(id, 1).bytes(), next).out;
-  return rows;
-}
-
-}  // namespace
 
 class Checkpoint::Files {
  public:
@@ -91,16 +71,13 @@ Tensor Checkpoint::read(const std::string& name) const {
 
 Tensor Checkpoint::read(const std::string& name, std::span<const int64_t> ids) const {
   const Var& var = files_->reader.variable(name);
-  check_bound(var, ids);
-  if (!var.is_table()) return gather(read(name), ids);
+  variables::check_ids(
+      variables::with_padding(program(), variables::persistent(program(), name, true)), ids);
+  if (!var.is_table()) return variables::pick_rows(read(name), ids);
   files_->check_once(files_->reader.table_of(name), Part::kIds);
   files_->check_once(name, Part::kValues);
   Tensor rows = files_->reader.read_rows(name, ids);
-  const std::optional<int64_t> padding_id = var.padding_id();
-  const int64_t width = rows.row_size();
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] == padding_id) std::ranges::fill(rows.write<float>().subspan(i * width, width), 0);
-  }
+  variables::zero_padding(var, ids, rows);
   return rows;
 }
 
@@ -111,6 +88,19 @@ Tensor Checkpoint::ids(const std::string& table) const {
 
 int64_t Checkpoint::row_count(const std::string& table) const {
   return files_->reader.row_count(table);
+}
+
+void Checkpoint::load_into(Scope& scope) const {
+  Names names;
+  for (const Var& var : scope.program().vars()) {
+    if (!var.persistent()) continue;
+    if (files_->reader.variable(var.name).type != var.type) {
+      fail("'{}' has another type in the checkpoint", var.name);
+    }
+    names.push_back(var.name);
+  }
+  files_->reader.check_share({}, names);
+  load_scope(scope, {}, files_->reader, names);
 }
 
 }  // namespace cleave

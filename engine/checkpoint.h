@@ -10,6 +10,8 @@
 
 namespace cleave {
 
+class Scope;
+
 // Reads a checkpoint with no trainer, and holds none of its values in memory. It stays at the save
 // that it opened, even when a running job replaces that. Whatever it returns has passed its
 // checksum. Threads can share one.
@@ -36,6 +38,8 @@ class Checkpoint {
   // The ids that have a row, in increasing order.
   [[nodiscard]] Tensor ids(const std::string& table) const;
   [[nodiscard]] int64_t row_count(const std::string& table) const;
+  // Fills the persistent variables of a scope whose program is a part of this one.
+  void load_into(Scope& scope) const;
 
  private:
   class Files;

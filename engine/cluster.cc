@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "engine/job/environment.h"
-#include "engine/job/open_mpi.h"
+#include "engine/job/task.h"
 #include "framework/base/error.h"
 #include "rpc/protocol/limits.h"
 #include "rpc/transport/address.h"
@@ -17,12 +17,17 @@ using environment::read_number;
 using environment::trimmed;
 using environment::variable;
 
-void check_address(const char* field, const std::string& address) {
+Address parse_field(const char* field, const std::string& address) {
   try {
-    if (Address::parse(address).port == 0) fail("no one can reach port 0 of '{}'", address);
+    return Address::parse(address);
   } catch (const Error& error) {
     fail("{}: {}", field, error.what());
   }
+}
+
+void check_address(const char* field, const std::string& address) {
+  if (parse_field(field, address).port != 0) return;
+  fail("{}: no one can reach port 0 of '{}'", field, address);
 }
 
 void check_seconds(const char* field, double seconds) {
@@ -43,6 +48,7 @@ Cluster Cluster::settings_from_environment() {
   cluster.tls_cert = variable("CLEAVE_TLS_CERT");
   cluster.tls_key = variable("CLEAVE_TLS_KEY");
   cluster.tls_ca = variable("CLEAVE_TLS_CA");
+  cluster.metrics = variable("CLEAVE_METRICS");
   return cluster;
 }
 
@@ -56,7 +62,7 @@ Cluster Cluster::from_environment() {
   }
   read_number("CLEAVE_TRAINERS", cluster.trainers);
   read_number("CLEAVE_RANK", cluster.rank);
-  if (variable("CLEAVE_RANK").empty() && !read_open_mpi(cluster) && cluster.trainers > 1) {
+  if (variable("CLEAVE_RANK").empty() && !read_task(cluster) && cluster.trainers > 1) {
     fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
   }
   int colocate = cluster.colocate ? 1 : 0;
@@ -87,6 +93,7 @@ void Cluster::check() const {
   if (colocate && !pservers.empty() && std::ssize(pservers) != trainers) {
     fail("{} colocated trainers need as many pservers, not {}", trainers, pservers.size());
   }
+  if (!metrics.empty()) parse_field("metrics (CLEAVE_METRICS)", metrics);
   check_seconds("stall_seconds (CLEAVE_STALL_SECONDS)", stall_seconds);
   check_seconds("dead_seconds (CLEAVE_DEAD_SECONDS)", dead_seconds);
   check_seconds("timeout_seconds (CLEAVE_TIMEOUT_SECONDS)", timeout_seconds);

@@ -23,8 +23,10 @@ struct Cluster {
   std::filesystem::path tls_cert;
   std::filesystem::path tls_key;
   std::filesystem::path tls_ca;
+  // Where pservers serve Prometheus metrics. Each takes the first free port from this one on.
+  std::string metrics;
 
-  // From the CLEAVE_ variables, and those of Open MPI's mpirun. An error names the variable.
+  // From the CLEAVE_ variables, and those of mpirun, srun or torchrun. An error names the variable.
   static Cluster from_environment();
   // The same, but with no addresses, and as the only trainer.
   static Cluster settings_from_environment();

@@ -7,10 +7,15 @@
 #include <mutex>
 
 #include "engine/all_ops.h"
+#include "engine/bad_batch.h"
+#include "engine/job.h"
 #include "engine/pserver.h"
-#include "engine/train/variables.h"
+#include "engine/state/access.h"
+#include "engine/train/crew.h"
+#include "framework/ir/structural_ops.h"
 #include "framework/storage/table.h"
 #include "rpc/protocol/remote_state.h"
+#include "transpiler/plan.h"
 
 namespace cleave {
 namespace {
@@ -75,6 +80,29 @@ struct TrainerRun {
     Feed results;
     for (const std::string& name : fetch) results[name] = crew->batch().scopes[0].at(name);
     return results;
+  }
+
+  // A trainer program declares no table. Its bound and padding show where its ids are gathered.
+  Var declared_table(const std::string& name) const {
+    Var table{.name = name, .type = dense({kDynamic})};
+    for (const Block& block : program.blocks) {
+      for (const Op& op : block.ops) {
+        if (op.type != ops::kDeduplicate || op.attrs.get<std::string>("table") != name) continue;
+        table.attrs = op.attrs;
+        table.type = dense({op.attrs.get_or<int64_t>("num_rows", kDynamic)});
+      }
+    }
+    return table;
+  }
+
+  Tensor read_rows(const std::string& name, std::span<const int64_t> ids) {
+    const bool is_dense = program.has_var(name) && program.var(name).type.shape.rank() > 0;
+    const Var var = is_dense ? program.var(name) : declared_table(name);
+    variables::check_ids(var, ids);
+    if (is_dense) return variables::pick_rows(remote::read(client, name), ids);
+    Tensor rows = remote::read_rows(client, name, ids);
+    variables::zero_padding(var, ids, rows);
+    return rows;
   }
 
   Program program;
@@ -167,10 +195,9 @@ Tensor Executor::read(const Program& program, const std::string& name,
                       std::span<const int64_t> ids) {
   const std::scoped_lock lock(state().mutex);
   if (state_->closed) fail("the executor is closed");
-  if (program.attrs.has("trainer"))
-    return remote::read_rows(state_->trainer_run(program).client, name, ids);
+  if (program.attrs.has("trainer")) return state_->trainer_run(program).read_rows(name, ids);
   const Var& var = variables::persistent(program, name, true);
-  variables::check_ids(var, ids);
+  variables::check_ids(variables::with_padding(program, var), ids);
   const Value& value = state_->local_run(program).scope.at(name);
   if (!var.is_table()) return variables::pick_rows(value.data, ids);
   Tensor rows;

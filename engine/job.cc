@@ -7,11 +7,11 @@
 
 #include "engine/job/credentials.h"
 #include "engine/job/host_thread.h"
+#include "engine/job/listener.h"
 #include "framework/base/error.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/protocol/session.h"
-#include "rpc/transport/address.h"
 #include "rpc/transport/in_process.h"
 #include "rpc/transport/shortcut.h"
 
@@ -21,18 +21,17 @@ namespace {
 // Gives the trainer's network a shortcut to the pserver.
 std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster,
                                              std::unique_ptr<RealNetwork>& network) {
-  HostOptions options{.index = cluster.rank, .pservers = cluster.trainers, .embedded = true};
-  std::string address =
-      cluster.pservers.empty() ? cluster.rendezvous : cluster.pservers[cluster.rank];
-  const bool registers = cluster.pservers.empty() && cluster.rank > 0;
-  if (registers) {
-    options.rendezvous = cluster.rendezvous;
-    address = Address{Address::parse(cluster.rendezvous).own_host_towards(), 0}.text();
-  }
-  std::unique_ptr<RealNetwork> listener = listen_as_pserver(address, cluster, options);
-  std::tie(network, listener) =
-      add_shortcut(std::move(network), std::move(listener), registers ? options.address : address);
-  return std::make_unique<HostThread>(std::move(listener), std::move(options));
+  HostOptions options{.index = cluster.rank,
+                      .pservers = cluster.trainers,
+                      .rendezvous = cluster.rendezvous,
+                      .embedded = true};
+  const std::string listed = cluster.pservers.empty() ? "" : cluster.pservers[cluster.rank];
+  std::unique_ptr<RealNetwork> listener = listen_as_pserver(listed, cluster, options);
+  // The shortcut goes by the very text that the trainer dials.
+  const std::string given = listed.empty() && cluster.rank == 0 ? cluster.rendezvous : listed;
+  std::tie(network, listener) = add_shortcut(std::move(network), std::move(listener),
+                                             given.empty() ? options.address : given);
+  return std::make_unique<HostThread>(std::move(listener), std::move(options), cluster.metrics);
 }
 
 // The liveness limit ends this wait.

@@ -3,6 +3,7 @@
 #include "engine/all_ops.h"
 #include "engine/job/credentials.h"
 #include "engine/job/host_thread.h"
+#include "engine/job/listener.h"
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 #include "rpc/protocol/session.h"
@@ -29,12 +30,11 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     fail("there is no pserver {} of {}", host.index, host.pservers);
   }
   if (!host.rendezvous.empty()) std::ignore = Address::parse(host.rendezvous);
-  if (host.index == 0) host.rendezvous.clear();
   if (host.storage && !std::filesystem::is_directory(*host.storage)) {
     fail("the storage {} is not a folder", host.storage->native());
   }
   std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, host);
-  HostThread thread(std::move(network), std::move(host));
+  HostThread thread(std::move(network), std::move(host), cluster.metrics);
   if (options.on_listening) options.on_listening(thread.address());
   if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
 }

@@ -12,7 +12,9 @@
 namespace cleave {
 
 struct ServeOptions {
-  std::string listen = "127.0.0.1:0";
+  // By default the rendezvous for pserver 0, a free port on the route to it for the others, and
+  // without one 127.0.0.1:0.
+  std::string listen;
   // For trainers that are given only a rendezvous, which is pserver 0's address.
   int index = 0;
   int pservers = 1;
@@ -27,7 +29,7 @@ struct ServeOptions {
 };
 
 // Is a pserver until the job's trainers have left, or throws the job's first error.
-// Of the cluster, it uses the token, the time limits and the certificates.
+// Of the cluster, it uses the token, the time limits, the certificates and `metrics`.
 void serve(const ServeOptions& options,
            const Cluster& cluster = Cluster::settings_from_environment());
 

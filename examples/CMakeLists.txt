@@ -4,3 +4,7 @@ foreach(example both_sides kvstore)
   add_test(NAME example.${example} COMMAND ${example})
   set_tests_properties(example.${example} PROPERTIES TIMEOUT 120)
 endforeach()
+
+# For clang-tidy. Its test builds it as a project of its own.
+add_executable(embed EXCLUDE_FROM_ALL embed/embed.cc)
+target_link_libraries(embed PRIVATE Cleave::cleave)

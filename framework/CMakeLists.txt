@@ -1,3 +1,3 @@
 cleave_layer(cleave_framework
   PUBLIC fmt::fmt Threads::Threads
-  PRIVATE PkgConfig::XXHASH nlohmann_json::nlohmann_json)
+  PRIVATE ${CLEAVE_XXHASH} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

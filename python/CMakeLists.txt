@@ -1,4 +1,3 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
@@ -21,5 +20,6 @@ nanobind_add_stub(python_package
   PYTHON_PATH $<TARGET_FILE_DIR:_core>
   DEPENDS _core)
 
-install(TARGETS _core LIBRARY DESTINATION cleave COMPONENT python)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION cleave COMPONENT python)
+install(TARGETS _core LIBRARY DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi
+        DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)

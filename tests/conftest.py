@@ -13,7 +13,7 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 def pytest_configure():
     """Keeps the tests, and the processes they start, out of the user's jobs and token file."""
-    for name in [name for name in os.environ if name.startswith("CLEAVE_")]:
+    for name in [name for name in os.environ if name.startswith(("CLEAVE_", "SLURM_"))]:
         del os.environ[name]
     os.environ["CLEAVE_TOKEN"] = secrets.token_hex(16)
     # A run in the background or under nohup ignores these, and so would the tests' processes.
@@ -35,6 +35,6 @@ def shared_data():
 
 
 @pytest.fixture
-def hosts():
+def hosts(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield TwoHosts(stack)
+        yield TwoHosts(stack, tmp_path_factory.mktemp("hosts"))

@@ -3,41 +3,37 @@
 #include <chrono>
 
 #include "engine/all_ops.h"
-#include "engine/job/credentials.h"
+#include "engine/job/metrics_page.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/protocol/host.h"
-#include "rpc/transport/address.h"
 
 namespace cleave {
+namespace {
 
-HostThread::HostThread(std::unique_ptr<RealNetwork> network, HostOptions options)
+constexpr Seconds kPublishEvery = 0.25;
+
+std::unique_ptr<MetricsPage> open_metrics(const std::string& address, const HostOptions& options) {
+  if (address.empty()) return nullptr;
+  const std::string name = options.name(options.knows_place());
+  try {
+    auto page = std::make_unique<MetricsPage>(address);
+    log_line(fmt::format("{} has its metrics at http://{}/metrics", name, page->address()));
+    return page;
+  } catch (const Error& error) {
+    fail("{} cannot serve metrics (CLEAVE_METRICS): {}", name, error.what());
+  }
+}
+
+}  // namespace
+
+HostThread::HostThread(std::unique_ptr<RealNetwork> network, HostOptions options,
+                       const std::string& metrics)
     : address_(options.address),
+      metrics_(open_metrics(metrics, options)),
       thread_([this, network = std::move(network), options = std::move(options)]() mutable {
         serve(*network, std::move(options));
       }) {}
-
-std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& address, const Cluster& cluster,
-                                               HostOptions& options) {
-  GrpcOptions grpc = grpc_options_of(cluster);
-  grpc.listen = address;
-  std::unique_ptr<RealNetwork> network = make_grpc_network(grpc);
-  const Address bound = Address::parse(network->address());
-  // A name stays a name, since a certificate may be made out to it.
-  Address known_as{Address::parse(address).host, bound.port};
-  if (bound.is_wildcard() && !options.rendezvous.empty()) {
-    known_as.host = Address::parse(options.rendezvous).own_host_towards();
-  }
-  if (!bound.is_loopback() && grpc.certificate.empty()) {
-    network->report(fmt::format(
-        "warning: the pserver at {} listens beyond loopback without TLS, so its token and data "
-        "travel in the clear; set CLEAVE_TLS_CERT, CLEAVE_TLS_KEY and CLEAVE_TLS_CA",
-        bound.text()));
-  }
-  options.address = known_as.text();
-  options.limits = limits_of(cluster);
-  return network;
-}
 
 HostThread::~HostThread() {
   stop();
@@ -46,7 +42,11 @@ HostThread::~HostThread() {
 
 void HostThread::serve(RealNetwork& network, HostOptions options) {
   Host host(network, std::move(options), all_ops());
-  while (!host.ended()) {
+  for (Seconds publish_at = 0; !host.ended();) {
+    if (metrics_ && network.now() >= publish_at) {
+      metrics_->publish(host.figures(), network.traffic());
+      publish_at = network.now() + kPublishEvery;
+    }
     if (std::optional<LinkEvent> event = network.next(kTick)) host.handle(std::move(*event));
     const std::scoped_lock lock(mutex_);
     if (stopping_) host.stop("was told to stop");

@@ -7,21 +7,19 @@
 #include <string>
 #include <thread>
 
-#include "engine/cluster.h"
 #include "rpc/protocol/host_options.h"
 
 namespace cleave {
 
+class MetricsPage;
 class RealNetwork;
-
-// A pserver's network over gRPC. Completes the options with its address and its time limits.
-std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& address, const Cluster& cluster,
-                                               HostOptions& options);
 
 // A pserver at work on a thread of its own.
 class HostThread {
  public:
-  HostThread(std::unique_ptr<RealNetwork> network, HostOptions options);
+  // `metrics` is as in Cluster.
+  HostThread(std::unique_ptr<RealNetwork> network, HostOptions options,
+             const std::string& metrics = {});
   HostThread(const HostThread&) = delete;
   HostThread& operator=(const HostThread&) = delete;
   // Fails the job if it has not ended.
@@ -36,6 +34,7 @@ class HostThread {
   void stop();
 
   std::string address_;
+  std::unique_ptr<MetricsPage> metrics_;
   std::mutex mutex_;
   std::condition_variable changed_;
   bool stopping_ = false;

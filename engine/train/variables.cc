@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cmath>
 #include <sstream>
 
 #include "framework/storage/id_index.h"
@@ -11,27 +10,6 @@
 
 namespace cleave::variables {
 namespace {
-
-std::span<const std::byte> row_of(const Tensor& tensor, int64_t row) {
-  const size_t bytes = tensor.row_size() * size_of(tensor.dtype());
-  return tensor.bytes().subspan(row * bytes, bytes);
-}
-
-void set_row(Tensor& tensor, int64_t row, std::span<const std::byte> bytes) {
-  std::ranges::copy(bytes, tensor.writable_bytes().subspan(row * bytes.size()).begin());
-}
-
-void check_written(const std::string& name, const Tensor& value, const Type& type) {
-  try {
-    check_value(value, type);
-    if (type.dtype == DType::kFloat32 &&
-        !std::ranges::all_of(value.read<float>(), [](float x) { return std::isfinite(x); })) {
-      fail("the value holds NaN or infinity");
-    }
-  } catch (const Error& error) {
-    fail("cannot write '{}': {}", name, error.what());
-  }
-}
 
 void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
   const Layout& layout = state.plan.analysis().layout;
@@ -81,32 +59,6 @@ std::string reason_to_leave(const Var& var, const Program& saved, const Names& s
 
 }  // namespace
 
-const Var& persistent(const Program& program, const std::string& name, bool with_ids) {
-  const Var& var = program.var(name);
-  if (!var.persistent()) fail("'{}' is not a parameter or state: fetch it instead", name);
-  if (var.is_table() && !with_ids) fail("'{}' is a table, so it needs ids", name);
-  if (with_ids && var.type.shape.rank() == 0) fail("'{}' is one number, and has no rows", name);
-  return var;
-}
-
-std::filesystem::path absolute_folder(const std::filesystem::path& folder) {
-  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
-  return std::filesystem::absolute(folder);
-}
-
-void check_ids(const Var& var, std::span<const int64_t> ids) {
-  const int64_t bound = var.type.shape[0];
-  for (const int64_t id : ids) {
-    if (bound < 0 || (id >= 0 && id < bound) || id == var.padding_id()) continue;
-    fail("'{}' has {} rows, so it has no id {}", var.name, bound, id);
-  }
-}
-
-void check_rows(const Var& var, const Tensor& rows, std::span<const int64_t> ids) {
-  check_ids(var, ids);
-  check_written(var.name, rows, dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
-}
-
 std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gathered) {
   IdIndex index;
   index.reset(0);
@@ -132,23 +84,9 @@ std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gather
   return {Ints(index.ids().begin(), index.ids().end()), united};
 }
 
-Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids) {
-  Tensor rows(whole.dtype(), whole.shape().with_rows(std::ssize(ids)));
-  for (int64_t place = 0; const int64_t id : ids) set_row(rows, place++, row_of(whole, id));
-  return rows;
-}
-
-void zero_padding(const Var& table, std::span<const int64_t> ids, Tensor& rows) {
-  const std::optional<int64_t> padding = table.padding_id();
-  for (int64_t place = 0; padding && place < std::ssize(ids); ++place) {
-    if (ids[place] != *padding) continue;
-    std::ranges::fill(rows.write<float>().subspan(place * rows.row_size(), rows.row_size()), 0.0F);
-  }
-}
-
 Tensor read_rows(TrainerState& state, const std::string& name, std::span<const int64_t> ids) {
   const Var& var = persistent(state.source(), name, true);
-  check_ids(var, ids);
+  check_ids(with_padding(state.source(), var), ids);
   if (!var.is_table()) return pick_rows(remote::read(state.client, name), ids);
   Tensor rows = remote::read_rows(state.client, name, ids);
   zero_padding(var, ids, rows);
@@ -169,11 +107,7 @@ void write(TrainerState& state, const std::string& name, const Tensor& value) {
 
 void write_rows(TrainerState& state, const std::string& name, const Tensor& rows,
                 std::span<const int64_t> ids) {
-  Var var = persistent(state.source(), name, true);
-  if (var.is_table() && var.attrs.has("slot_of")) {
-    const Var& table = state.source().var(var.attrs.get<std::string>("slot_of"));
-    if (const auto padding = table.padding_id()) var.attrs.set("padding_id", *padding);
-  }
+  const Var var = with_padding(state.source(), persistent(state.source(), name, true));
   check_rows(var, rows, ids);
   const auto lead = [&](const PlanClient::Gathered& gathered) {
     const auto [all_ids, all_rows] = unite(var, gathered);
@@ -196,8 +130,7 @@ WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, c
   const Program& source = state.source();
   // The leader tells the others in two lines a variable: its name, and any reason to leave it.
   const auto lead = [&](const PlanClient::Gathered&) {
-    const remote::FoundSave save =
-        remote::latest_save(state.client, std::filesystem::absolute(folder));
+    const remote::FoundSave save = remote::latest_save(state.client, absolute_folder(folder));
     check_patterns(skip, source, save.source);
     std::string told;
     Names loaded;

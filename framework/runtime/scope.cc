@@ -33,6 +33,18 @@ Scope::Scope(const Program& program) : program_(&program), values_(program.vars(
   scratch_.resize(ops);
 }
 
+Scope Scope::share_state() const {
+  Scope shared;
+  shared.program_ = program_;
+  shared.values_.resize(values_.size());
+  shared.scratch_.resize(scratch_.size());
+  for (size_t var = 0; var < values_.size(); ++var) {
+    if (program_->vars()[var].persistent()) shared.values_[var] = values_[var];
+  }
+  return shared;
+}
+
+Scope::Scope() = default;
 Scope::Scope(Scope&&) noexcept = default;
 Scope& Scope::operator=(Scope&&) noexcept = default;
 Scope::~Scope() = default;

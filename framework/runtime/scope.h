@@ -18,6 +18,9 @@ class Scope {
   Scope& operator=(Scope&&) noexcept;
   ~Scope();
 
+  // With this one's persistent values, which neither may then change. This one must outlive it.
+  [[nodiscard]] Scope share_state() const;
+
   [[nodiscard]] const Program& program() const { return *program_; }
   Value& at(int position) { return values_[position]; }
   Value& at(std::string_view name) { return values_[program_->position_of(name)]; }
@@ -28,7 +31,9 @@ class Scope {
  private:
   friend class CompiledProgram;
 
-  const Program* program_;
+  Scope();
+
+  const Program* program_ = nullptr;
   std::vector<Value> values_;
   std::vector<std::unique_ptr<Table>> tables_;
   std::vector<std::shared_ptr<void>> scratch_;  // one per op

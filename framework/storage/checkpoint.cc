@@ -133,6 +133,8 @@ bool is_wanted(const std::optional<Names>& only, const std::string& name) {
   return !only || std::ranges::count(*only, name) > 0;
 }
 
+}  // namespace
+
 void load_scope(Scope& scope, ShardPlace place, const CheckpointReader& reader,
                 const std::optional<Names>& only) {
   std::map<Table*, Names> tables;  // the name of each column that is loaded
@@ -157,8 +159,6 @@ void load_scope(Scope& scope, ShardPlace place, const CheckpointReader& reader,
     reader.read_table(columns, place, *table);
   }
 }
-
-}  // namespace
 
 std::string write_shard(std::span<Scope* const> scopes, ShardPlace place, const fs::path& folder,
                         const std::string& save_name) {

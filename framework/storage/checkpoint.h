@@ -11,6 +11,8 @@
 
 namespace cleave {
 
+class CheckpointReader;
+
 // One pserver's part of a job's state. Its scopes hold whole variables, or slices and copies that
 // name their whole with `slice_of` and `first_row`, and its shards of every table. Small variables
 // such as counters may be on several pservers, with equal values.
@@ -72,5 +74,8 @@ void check_checkpoint(const std::filesystem::path& folder, const Program& source
 // those that are left out start afresh.
 void load_shard(std::span<Scope* const> scopes, ShardPlace place,
                 const std::filesystem::path& folder, const std::optional<Names>& only = {});
+// The same for one scope, from a save that is open.
+void load_scope(Scope& scope, ShardPlace place, const CheckpointReader& reader,
+                const std::optional<Names>& only);
 
 }  // namespace cleave

@@ -229,8 +229,10 @@ int64_t Table::offset(int column) const {
   return static_cast<int64_t>(rows_->columns.at(column).offset);
 }
 
+int64_t Table::rows_in_memory() const { return static_cast<int64_t>(rows_->index.size()); }
+
 int64_t Table::size() const {
-  if (!expires()) return static_cast<int64_t>(rows_->index.size());
+  if (!expires()) return rows_in_memory();
   int64_t live = 0;
   rows_->for_each_live([&](Row) { ++live; });
   return live;

@@ -36,6 +36,8 @@ class Table {
   // Where a column starts in a row, in floats.
   [[nodiscard]] int64_t offset(int column) const;
   [[nodiscard]] int64_t size() const;
+  // With the expired rows that have not been swept yet, and so with no pass over the table.
+  [[nodiscard]] int64_t rows_in_memory() const;
   // The memory in use, the index included.
   [[nodiscard]] int64_t bytes() const;
 

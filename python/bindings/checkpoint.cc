@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/predictor.h"
 #include "framework/base/error.h"
 #include "python/bindings/convert.h"
 
@@ -21,18 +22,39 @@ nb::object to_array(const Read& read) {
 nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle ids) {
   const std::string name = to_name(variable);
   if (ids.is_none()) return to_array([&] { return checkpoint.read(name); });
-  const Tensor wanted = to_tensor(ids, DType::kInt64, "ids");
-  return to_array([&] {
-    const Tensor rows = checkpoint.read(name, wanted.read<int64_t>());
-    Shape shape = wanted.shape();
-    for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
-    return rows.reshaped(shape);
-  });
+  return read_rows(ids, [&](std::span<const int64_t> each) { return checkpoint.read(name, each); });
+}
+
+void bind_predictor(nb::module_& module) {
+  nb::class_<Predictor>(module, "Predictor",
+                        "Serves a checkpoint from memory. Threads can predict at the same time.")
+      .def(
+          "__init__",
+          [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch) {
+            const Names names = to_names(fetch);
+            new (self) Predictor(without_gil([&] { return Predictor(checkpoint, names); }));
+          },
+          "checkpoint"_a, "fetch"_a,
+          nb::sig("def __init__(self, checkpoint: str | os.PathLike[str], fetch: "
+                  "collections.abc.Iterable[str | Variable] | str | Variable) -> None"),
+          "Loads what these values of the forward pass need.")
+      .def_prop_ro("step", &Predictor::step, "The steps that had been applied.")
+      .def(
+          "predict",
+          [](const Predictor& self, nb::handle mapping) {
+            const Feed feed = to_feed(self.program(), mapping);
+            return to_python(without_gil([&] { return self.predict(feed); }));
+          },
+          "feed"_a,
+          nb::sig("def predict(self, feed: collections.abc.Mapping[typing.Any, typing.Any])"
+                  " -> dict[str, typing.Any]"),
+          "Needs only the inputs that it uses.");
 }
 
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
+  bind_predictor(module);
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "Reads a checkpoint with no trainer. It stays at the save that it opened, "
                          "even when a running job replaces that.")

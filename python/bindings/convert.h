@@ -41,6 +41,16 @@ nb::object to_python(Tensor tensor);
 nb::object to_python(const Value& value);
 nb::dict to_python(const Feed& values);
 
+// Rows come in the shape of the ids.
+template <typename Read>
+nb::object read_rows(nb::handle given, const Read& read) {
+  const Tensor ids = to_tensor(given, DType::kInt64, "ids");
+  const Tensor rows = without_gil([&] { return read(ids.read<int64_t>()); });
+  Shape shape = ids.shape();
+  for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
+  return to_python(rows.reshaped(shape));
+}
+
 // The program of the innermost `with cleave.Program()` of this thread. Throws if there is none.
 Builder current_builder();
 

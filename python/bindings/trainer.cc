@@ -12,6 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "engine/executor.h"
+#include "engine/job/task.h"
 #include "engine/pserver.h"
 #include "framework/runtime/interrupt.h"
 #include "python/bindings/convert.h"
@@ -110,16 +111,6 @@ auto with_source(const Trainer& trainer, const nb::object& batches, const Use& u
   return result;
 }
 
-// Rows come in the shape of the ids.
-template <typename Read>
-nb::object read_rows(nb::handle given, const Read& read) {
-  const Tensor ids = to_tensor(given, DType::kInt64, "ids");
-  const Tensor rows = without_gil([&] { return read(ids.read<int64_t>()); });
-  Shape shape = ids.shape();
-  for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
-  return to_python(rows.reshaped(shape));
-}
-
 void write(Trainer& self, nb::handle variable, nb::handle given, nb::handle given_ids) {
   const std::string name = to_name(variable);
   Tensor value = to_tensor(given, self.plan().source().var(name).type.dtype,
@@ -174,7 +165,14 @@ void bind_cluster(nb::module_& module) {
       .def_rw("timeout_seconds", &Cluster::timeout_seconds)
       .def_rw("tls_cert", &Cluster::tls_cert)
       .def_rw("tls_key", &Cluster::tls_key)
-      .def_rw("tls_ca", &Cluster::tls_ca);
+      .def_rw("tls_ca", &Cluster::tls_ca)
+      .def_rw("metrics", &Cluster::metrics);
+  nb::class_<Task>(module, "Task")
+      .def_ro("engine", &Task::engine)
+      .def_ro("size_variable", &Task::size_variable)
+      .def_ro("size", &Task::size)
+      .def_ro("local_rank", &Task::local_rank);
+  module.def("find_task", &find_task);
   nb::class_<Job>(module, "Job")
       .def(nb::init<const Cluster&, int>(), "cluster"_a, "local_pservers"_a, WithoutGil())
       .def("is_open", &Job::is_open)

@@ -12,6 +12,7 @@ from cleave import optim as optim
 from cleave._core import Checkpoint as Checkpoint
 from cleave._core import Error as Error
 from cleave._core import NotFinite as NotFinite
+from cleave._core import Predictor as Predictor
 from cleave._core import Program as Program
 from cleave._core import Variable as Variable
 from cleave._core import verify_plan as verify_plan

@@ -29,7 +29,7 @@ def job_of(cluster: Cluster) -> _core.Job:
         return _jobs[cluster]
 
 
-def _cause(error: BaseException | None) -> str | None:
+def describe_failure(error: BaseException | None) -> str | None:
     """None if the process is ending as it should."""
     if error is None or isinstance(error, GeneratorExit):
         return None
@@ -61,7 +61,7 @@ class Member:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._end(_cause(error))
+        self._end(describe_failure(error))
 
     def _send_the_rest(self) -> None:
         """Runs before this process leaves a job."""
@@ -85,10 +85,9 @@ def disconnect(cluster: Cluster | None = None) -> None:
             job.leave()
 
 
-@atexit.register
-def _leave_at_exit() -> None:
-    # Python leaves an uncaught exception here, and at a prompt one that the user got over.
-    cause = None if hasattr(sys, "ps1") else _cause(getattr(sys, "last_value", None))
+def leave_jobs(error: BaseException | None) -> None:
+    """Ends this process's part in every job, and fails them if it ends with that error."""
+    cause = describe_failure(error)
     if cause is not None:
         for job in list(_jobs.values()):
             job.abort(cause)
@@ -97,3 +96,9 @@ def _leave_at_exit() -> None:
         # A daemon thread may be in the middle of a call, and is left to end with the process.
         if not (member._owner.daemon and member._owner.is_alive()):
             member._end(cause)
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    # Python leaves an uncaught exception here, and at a prompt one that the user got over.
+    leave_jobs(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))

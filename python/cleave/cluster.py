@@ -30,7 +30,8 @@ def _read(cluster: _core.Cluster, name: str) -> Any:
 class Cluster:
     """A job's addresses, as `host:port`, and this process's place. With none, it runs alone.
 
-    The token, the time limits and the certificates default to their `CLEAVE_` variables.
+    The token, the time limits, the certificates and `metrics`, where pservers serve Prometheus,
+    default to their `CLEAVE_` variables.
     """
 
     pservers: Sequence[str] = ()
@@ -45,6 +46,7 @@ class Cluster:
     tls_cert: Path | None = _setting("tls_cert")  # noqa: RUF009
     tls_key: Path | None = _setting("tls_key")  # noqa: RUF009
     tls_ca: Path | None = _setting("tls_ca")  # noqa: RUF009
+    metrics: str | None = _setting("metrics")
 
     def __post_init__(self) -> None:
         listed = self.pservers.split(",") if isinstance(self.pservers, str) else self.pservers
@@ -55,7 +57,7 @@ class Cluster:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """What the `CLEAVE_` variables say."""
+        """What the `CLEAVE_` variables say, or else those of mpirun, srun or torchrun."""
         found = _core.Cluster.from_environment()
         return cls(**{each.name: _read(found, each.name) for each in dataclasses.fields(cls)})
 
@@ -77,8 +79,15 @@ class Cluster:
         return cluster
 
 
+def or_default(cluster: Cluster | None, default: Callable[[], Cluster] = Cluster) -> Cluster:
+    """Checks the `cluster` argument of a call."""
+    if not isinstance(cluster, Cluster | None):
+        raise ArgumentError(f"cluster must be a cleave.Cluster, not a {type(cluster).__name__}")
+    return cluster or default()
+
+
 def serve(
-    listen: str = "127.0.0.1:0",
+    listen: str | None = None,
     *,
     index: int = 0,
     pservers: int = 1,
@@ -91,7 +100,8 @@ def serve(
     """Is a pserver until the job's trainers have left, or raises the job's first error.
 
     Where the trainers are given only a rendezvous, which is pserver 0's address, each pserver
-    needs its `index` and the number of `pservers`, and all but the first the `rendezvous`.
+    needs its `index`, the number of `pservers` and the `rendezvous`, from which it can tell where
+    to `listen`. Otherwise that is by default a free port on loopback.
     Checkpoints can only be in `storage`. Steps stop once the tables take `memory_limit` bytes.
     """
 
@@ -99,10 +109,11 @@ def serve(
         if on_listening is not None:
             on_listening(address)
 
-    settings = (cluster or Cluster()).compiled()
-    _core.serve(settings, listen, index, pservers, rendezvous or "", storage, memory_limit, tell)
+    settings = or_default(cluster).compiled()
+    listen, rendezvous = listen or "", rendezvous or ""
+    _core.serve(settings, listen, index, pservers, rendezvous, storage, memory_limit, tell)
 
 
 def status(address: str, cluster: Cluster | None = None) -> str:
     """What a running pserver is doing: who waits for whom, its tables, and each trainer's step."""
-    return _core.status(address, (cluster or Cluster()).compiled())
+    return _core.status(address, or_default(cluster).compiled())

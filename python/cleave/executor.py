@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from cleave import _core
 from cleave._core import Program, Variable
 from cleave._membership import Member
-from cleave.cluster import Cluster
+from cleave.cluster import Cluster, or_default
 
 Feed = Mapping[Any, Any]
 Fetch = Iterable[str | Variable] | str | Variable | None
@@ -18,7 +18,7 @@ class Executor(Member):
     """Keeps each program's values from one run to the next."""
 
     def __init__(self, cluster: Cluster | None = None) -> None:
-        self._core = _core.Executor((cluster or Cluster()).compiled())
+        self._core = _core.Executor(or_default(cluster).compiled())
         super().__init__(self._core)
 
     def run(

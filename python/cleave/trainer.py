@@ -14,7 +14,7 @@ from cleave import _core
 from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
 from cleave._membership import Member, job_of
-from cleave.cluster import Cluster, Path
+from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset
 from cleave.executor import Feed, Fetch
 
@@ -68,7 +68,7 @@ class WarmStart:
 
 
 class Trainer(Member):
-    """With no `cluster`, the `CLEAVE_` variables say where to train.
+    """With no `cluster`, the environment says where to train.
 
     `train`, `evaluate`, `write`, `save`, `load`, `warm_start` and, in sync mode, `step` are joint
     calls: every trainer process makes them.
@@ -108,7 +108,7 @@ class Trainer(Member):
             raise ArgumentError(f"Trainer: expected a Program, got {type(program).__name__}")
         if not isinstance(replicas, int) or replicas < 1:
             raise Error(f"replicas must be a whole number from 1, not {replicas!r}")
-        cluster = cluster or Cluster.from_environment()
+        cluster = or_default(cluster, Cluster.from_environment)
         if cluster.is_local:
             job = _core.Job(cluster.compiled(), replicas if pservers is None else pservers)
         elif pservers is None:
@@ -181,6 +181,8 @@ class Trainer(Member):
         """
         if isinstance(batches, Iterator) and isinstance(epochs, int) and epochs > 1:
             raise Error(f"an iterator can be read once, not for {epochs} epochs: pass a list")
+        if on_event is not None and not callable(on_event):
+            raise ArgumentError(f"on_event must be a function, not a {type(on_event).__name__}")
         tell = None if on_event is None else lambda *fields: on_event(Event(*fields))
         with self._saving_on_sigterm():
             fields = self._core.train(
@@ -228,7 +230,7 @@ class Trainer(Member):
             *self._core.warm_start(folder, [skip] if isinstance(skip, str) else skip)
         )
         if self.rank == 0:
-            print(f"cleave: warm start from {folder}: {result}", file=sys.stderr)
+            print(f"cleave: trainer 0: warm start from {folder}: {result}", file=sys.stderr)
         return result
 
     def _source(self, batches: Batches) -> object:

@@ -26,7 +26,7 @@ Host::Host(Network& network, HostOptions options, const OpRegistry& registry)
     : network_(&network),
       options_(std::move(options)),
       registry_(&registry),
-      knows_place_(options_.pservers > 1 || options_.program),
+      knows_place_(options_.knows_place()),
       seats_(network),
       rendezvous_(network, options_.address,
                   options_.index == 0 && !options_.program ? options_.pservers : 1),
@@ -40,11 +40,6 @@ Host::Host(Network& network, HostOptions options, const OpRegistry& registry)
   registration.set_address(options_.address);
   coordinator_ = network.connect(options_.rendezvous);
   network.send(coordinator_, std::move(message));
-}
-
-std::string Host::name() const {
-  return knows_place_ ? fmt::format("pserver {} ({})", options_.index, options_.address)
-                      : fmt::format("the pserver at {}", options_.address);
 }
 
 void Host::handle(LinkEvent event) {
@@ -348,7 +343,7 @@ void Host::lose(int rank, const std::string& reason) {
       "and its unread data is skipped unless it returns",
       rank, reason));
   seats_.send_to_all(warning);
-  if (!options_.embedded) network_->report(warning.header.warning());
+  if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
 }
 
 void Host::advance() {
@@ -397,6 +392,18 @@ std::string Host::describe_status() const {
     }
   }
   return text;
+}
+
+HostFigures Host::figures() const {
+  HostFigures figures{.index = knows_place_ ? std::optional(options_.index) : std::nullopt,
+                      .address = options_.address,
+                      .idle = network_->now() - progress_at_,
+                      .trainers = {{"awaited", seats_.count(SeatState::kVacant)},
+                                   {"present", seats_.count(SeatState::kTaken)},
+                                   {"left", seats_.count(SeatState::kLeft)},
+                                   {"lost", seats_.count(SeatState::kLost)}}};
+  for (const auto& [number, plan] : plans_) figures.plans.push_back(plan->figures(number));
+  return figures;
 }
 
 // A trainer that waits reports and times out by itself. What is left is a job that never starts.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/storage/memory_watch.h"
+#include "rpc/protocol/host_figures.h"
 #include "rpc/protocol/host_options.h"
 #include "rpc/protocol/rendezvous.h"
 #include "rpc/protocol/seats.h"
@@ -27,7 +28,8 @@ class Host {
   void stop(const std::string& reason);
 
   [[nodiscard]] bool ended() const;
-  [[nodiscard]] std::string name() const;
+  [[nodiscard]] std::string name() const { return options_.name(knows_place_); }
+  [[nodiscard]] HostFigures figures() const;
   // The job's first error, or empty.
   [[nodiscard]] const std::string& failure() const { return failure_; }
 

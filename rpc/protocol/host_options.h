@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -26,6 +28,13 @@ struct HostOptions {
   TimeLimits limits;
   // In a trainer's own process, which does the reporting and the timing out.
   bool embedded = false;
+
+  // Before any trainer has said which pserver this is.
+  [[nodiscard]] bool knows_place() const { return pservers > 1 || program; }
+  [[nodiscard]] std::string name(bool with_index) const {
+    return with_index ? fmt::format("pserver {} ({})", index, address)
+                      : fmt::format("the pserver at {}", address);
+  }
 };
 
 }  // namespace cleave

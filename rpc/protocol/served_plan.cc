@@ -135,6 +135,16 @@ void ServedPlan::fill(wire::Progress& progress) const {
   if (!sync_) progress.set_halt(halt_);
 }
 
+PlanFigures ServedPlan::figures(uint64_t number) const {
+  const auto waits = [](const Member& member) { return member.request.has_value(); };
+  return {.number = number,
+          .steps = shard_.step(),
+          .samples = ledger_.samples,
+          .saved_step = ledger_.saved_step,
+          .waiting = std::ranges::count_if(members_, waits),
+          .tables = shard_.table_figures()};
+}
+
 Message ServedPlan::reply_to(const Member& member) const {
   Message reply;
   reply.header.mutable_reply()->set_id(member.request ? member.request->header.request().id() : 0);

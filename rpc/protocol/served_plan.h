@@ -56,6 +56,7 @@ class ServedPlan {
   }
 
   void fill(wire::Progress& progress) const;
+  [[nodiscard]] PlanFigures figures(uint64_t number) const;
   // Who owes what; empty if nobody waits. `condition` says how a trainer process is doing.
   [[nodiscard]] std::string describe_wait(const std::function<std::string(int)>& condition) const;
   [[nodiscard]] std::string describe_member(int rank) const;

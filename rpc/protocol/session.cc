@@ -163,7 +163,7 @@ void Session::take(LinkEvent event) {
   if (header.has_failure()) {
     end(header.failure());
   } else if (header.has_warning()) {
-    network_->report(header.warning());
+    network_->report(fmt::format("trainer {} is told: {}", rank(), header.warning()));
   } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
     if (id != 0) replies_[id] = std::move(*event.message);
     pserver->notice.clear();

@@ -156,6 +156,15 @@ int64_t Shard::table_bytes() const {
   return bytes;
 }
 
+std::vector<TableFigures> Shard::table_figures() const {
+  std::vector<TableFigures> figures;
+  for (const Var* var : tables_) {
+    const Table& table = *scope_.at(var->name).table;
+    figures.push_back({var->name, table.rows_in_memory(), table.bytes()});
+  }
+  return figures;
+}
+
 Names Shard::describe_tables() const {
   const auto rows_of = [&](const Var* table) { return scope_.at(table->name).table; };
   std::vector<const Var*> tables = tables_;

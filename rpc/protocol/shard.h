@@ -7,6 +7,7 @@
 
 #include "framework/runtime/compiled_program.h"
 #include "framework/storage/checkpoint.h"
+#include "rpc/protocol/host_figures.h"
 #include "rpc/protocol/network.h"
 
 namespace cleave {
@@ -34,6 +35,7 @@ class Shard {
   // The inputs that this trainer of a sync plan sends.
   [[nodiscard]] Names inputs_from(int trainer) const;
   [[nodiscard]] int64_t table_bytes() const;
+  [[nodiscard]] std::vector<TableFigures> table_figures() const;
   // One phrase for each table, the largest first.
   [[nodiscard]] Names describe_tables() const;
 

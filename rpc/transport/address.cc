@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <charconv>
+#include <climits>
 #include <memory>
 #include <system_error>
 
@@ -76,6 +77,14 @@ Address Address::resolved() const {
 }
 
 bool Address::is_loopback() const { return host.starts_with("127.") || host == "::1"; }
+
+bool Address::is_own_name_on_loopback() const {
+  const auto first_label = [](std::string_view name) { return name.substr(0, name.find('.')); };
+  std::array<char, HOST_NAME_MAX + 1> own{};
+  gethostname(own.data(), HOST_NAME_MAX);
+  const std::string_view label = first_label(host);
+  return label == first_label(own.data()) && label != "localhost" && resolved().is_loopback();
+}
 
 std::string Address::own_host_towards() const {
   const AddressList list = look_up(resolved());

@@ -17,6 +17,12 @@ struct Address {
   // These two need a resolved address.
   [[nodiscard]] bool is_loopback() const;
   [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  // Debian resolves a machine's own name to 127.0.1.1, though other machines reach it by that name.
+  [[nodiscard]] bool is_own_name_on_loopback() const;
+  // What to bind, so that all who are given this address get through.
+  [[nodiscard]] Address for_listening() const {
+    return is_own_name_on_loopback() ? Address{"0.0.0.0", port} : *this;
+  }
   // This machine's IP address on the route to it. Sends nothing.
   [[nodiscard]] std::string own_host_towards() const;
   // Throws, with the system's reason, unless a listener could bind it now.

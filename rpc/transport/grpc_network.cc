@@ -16,6 +16,7 @@
 #include "rpc/protocol/codec.h"
 #include "rpc/protocol/switchboard.h"
 #include "rpc/transport/address.h"
+#include "rpc/transport/health.h"
 
 namespace cleave {
 namespace {
@@ -92,6 +93,7 @@ struct Stream {
   Connection connection = 0;
   std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
   int unfinished = 0;
+  bool is_health_check = false;
   bool started = false;
   bool writing = false;
   bool ending = false;
@@ -288,7 +290,13 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     stream.started = true;
     if (stream.server && !stopping_) {
       await_call();
-      if (has_token(*stream.server_context)) {
+      // A probe cannot present the token, and learns only that a pserver is here.
+      const std::string& method = stream.server_context->method();
+      if (method.starts_with(health::kService)) {
+        stream.is_health_check = true;
+        stream.status = {grpc::StatusCode::UNIMPLEMENTED, "only Check is served"};
+        stream.ending = method != health::kCheck;
+      } else if (has_token(*stream.server_context)) {
         switchboard_.on_accepted(stream.connection);
       } else {
         stream.status = {grpc::StatusCode::UNAUTHENTICATED,
@@ -298,6 +306,14 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     }
     read_next(stream);
     write_next(stream);
+  }
+
+  static void answer_health_check(Stream& stream) {
+    grpc::ByteBuffer response;
+    stream.status = health::check(stream.incoming, response);
+    if (stream.status.ok()) stream.unwritten.push_back(response);
+    write_next(stream);
+    stream.ending = true;
   }
 
   void on_read(Stream& stream) {
@@ -333,7 +349,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     } else if (tag.operation == Stream::kStart) {
       on_started(stream);
     } else if (tag.operation == Stream::kRead) {
-      on_read(stream);
+      stream.is_health_check ? answer_health_check(stream) : on_read(stream);
     } else if (tag.operation == Stream::kWrite) {
       write_next(stream);
     }

@@ -29,7 +29,7 @@ Seconds RealNetwork::now() {
       .count();
 }
 
-void RealNetwork::report(const std::string& line) {
+void log_line(const std::string& line) {
   std::ignore = std::fputs(("cleave: " + line + "\n").c_str(), stderr);
 }
 

@@ -7,8 +7,9 @@ import pytest
 import cleave
 from cleave import nn, optim
 from support.clicks import SLICED, batches
+from support.command import wait_until
 from support.exactness import assert_identical
-from support.jobs import ProcessJob, ThreadJob, wait_until
+from support.jobs import ProcessJob, ThreadJob
 from support.saving import (
     adam_model,
     counting_model,

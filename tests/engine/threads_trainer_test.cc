@@ -8,6 +8,7 @@
 #include "engine/build/nn.h"
 #include "engine/build/optim.h"
 #include "engine/executor.h"
+#include "engine/predictor.h"
 #include "engine/pserver.h"
 #include "engine/trainer.h"
 #include "engine/transpile.h"
@@ -106,6 +107,30 @@ TEST(Replicas, CanBeReadAndStoppedFromOtherThreads) {
 
   EXPECT_EQ(training.get().samples, samples);
   expect_equals_local(neighbour);
+}
+
+TEST(Predictor, GivesEachThreadWhatTheTrainerPredicts) {
+  const std::filesystem::path folder = testing::TempDir() + fmt::format("predictor-{}", getpid());
+  Trainer trainer(make_model(), {}, std::make_shared<Job>(Cluster()));
+  Batches batches;
+  trainer.train(batches);
+  trainer.save(folder);
+  const Predictor predictor(folder, {"layer"});
+  std::filesystem::remove_all(folder);
+
+  std::array<std::future<Feed>, kSteps> replies;
+  for (int step = 0; step < kSteps; ++step) {
+    replies.at(step) = std::async(std::launch::async, [&, step] {
+      std::ignore = predictor.predict(batch_of(0, 0, 2));
+      return predictor.predict(batch_of(step, 0, 1));
+    });
+  }
+
+  for (int step = 0; step < kSteps; ++step) {
+    const Feed expected = trainer.predict(batch_of(step, 0, 1), {"layer"});
+    EXPECT_TRUE(std::ranges::equal(replies.at(step).get().at("layer").data.read<float>(),
+                                   expected.at("layer").data.read<float>()));
+  }
 }
 
 // Two pservers and two trainers on loopback.

@@ -12,7 +12,8 @@ import pytest
 import cleave
 from cleave import nn, optim
 from support.clicks import TEN_IDS, batches, click_model, counting_model, train_and_read
-from support.jobs import ProcessJob, ThreadJob, free_addresses, in_thread, wait_until
+from support.command import wait_until
+from support.jobs import ProcessJob, ThreadJob, free_addresses, in_thread
 from support.relay import Relay
 
 

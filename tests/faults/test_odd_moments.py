@@ -10,7 +10,8 @@ import pytest
 
 import cleave
 from support.clicks import TEN_IDS, batches, click_model, counting_model
-from support.jobs import ProcessJob, ThreadJob, wait_until
+from support.command import wait_until
+from support.jobs import ProcessJob, ThreadJob
 from support.relay import Relay
 
 

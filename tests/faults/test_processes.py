@@ -21,7 +21,8 @@ from support.clicks import (
     joined,
     state_of,
 )
-from support.jobs import ProcessJob, wait_until
+from support.command import wait_until
+from support.jobs import ProcessJob
 from support.relay import Relay
 
 QUICK = {"CLEAVE_DEAD_SECONDS": 3}
@@ -214,7 +215,7 @@ def test_an_async_job_takes_a_restarted_trainer_back(tmp_path, after_its_loss):
 
 
 @pytest.mark.parametrize(("restarts", "cause"), [(False, "is dead"), (True, "a new process")])
-def test_hang_6_and_7_a_pserver_is_killed(tmp_path, restarts, cause):
+def test_hang_6_and_hang_7_a_pserver_is_killed(tmp_path, restarts, cause):
     with ProcessJob(tmp_path, CLEAVE_DEAD_SECONDS=60 if restarts else 3) as job:
         pservers = job.all_pservers()
         trainers = [job.trainer(rank, train_until, 5, "") for rank in range(2)]

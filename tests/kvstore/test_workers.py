@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cleave
 from cleave import optim
-from support.jobs import ProcessJob, ThreadJob, wait_until
+from support.command import wait_until
+from support.jobs import ProcessJob, ThreadJob
 
 SHAPE = (3001, 9)
 

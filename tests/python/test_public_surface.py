@@ -349,3 +349,18 @@ def test_the_calls_of_a_kvstore(kind):
         kv.row_sparse_pull("w", row_ids=ids, out=array)
         assert_allclose(array[:, 0], [0, 0, -0.2])
         assert_array_equal(kv.allreduce(array, name="g", op="mean"), array)
+
+
+def test_an_argument_of_the_wrong_kind_is_a_cleave_error():
+    with cleave.Program() as program:
+        optim.SGD(0.1).minimize(nn.mean(cleave.parameter("w", [1])))
+    for call in (
+        lambda: cleave.Trainer(program, cluster="a:1"),
+        lambda: cleave.KVStore("dist_sync", cluster="a:1"),
+        lambda: cleave.Executor("a:1"),
+        lambda: cleave.serve(cluster="a:1"),
+    ):
+        with pytest.raises(cleave.Error, match="cluster must be a cleave"):
+            call()
+    with cleave.Trainer(program) as trainer, pytest.raises(cleave.Error, match="on_event must"):
+        trainer.train([], on_event=3)

@@ -5,14 +5,23 @@ import subprocess
 
 import pytest
 
+from support.command import Command
+
 
 class TwoHosts:
     """Two new network namespaces, joined to each other by a veth pair and to nothing else."""
 
     ADDRESSES = ("10.0.0.1", "10.0.0.2")
+    NAMES = ("node01", "node02")
 
-    def __init__(self, stack):
+    def __init__(self, stack, folder):
         self.stack = stack
+        self._hosts_files = [folder / f"hosts-of-{name}" for name in self.NAMES]
+        for own, path in zip(self.NAMES, self._hosts_files, strict=True):
+            # As Debian sets it up: a host's own name is on loopback.
+            known = dict(zip(self.NAMES, self.ADDRESSES, strict=True)) | {own: "127.0.1.1"}
+            lines = [f"{address} {name}\n" for name, address in known.items()]
+            path.write_text("127.0.0.1 localhost\n" + "".join(lines))
         self._names = [f"cleave-test-{secrets.token_hex(4)}" for _ in self.ADDRESSES]
         try:
             for name in self._names:
@@ -36,3 +45,19 @@ class TwoHosts:
     def prefix(self, host):
         """Runs the command that follows on that host."""
         return ["ip", "netns", "exec", self._names[host]]
+
+    def named_prefix(self, host):
+        """The same, with a host name, and with the names of both."""
+        name = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
+        own = [self.NAMES[host], str(self._hosts_files[host])]
+        return [*self.prefix(host), "unshare", "--uts", "sh", "-c", name, *own]
+
+    def add_name(self, name, host):
+        for path in self._hosts_files:
+            with path.open("a") as file:
+                file.write(f"{self.ADDRESSES[host]} {name}\n")
+
+    def start(self, host, program, *arguments, **options):
+        """A Command there, which ends with the test."""
+        command = Command(*arguments, program=program, prefix=self.named_prefix(host), **options)
+        return self.stack.enter_context(command)

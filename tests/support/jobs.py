@@ -8,7 +8,6 @@ import queue
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
@@ -16,15 +15,6 @@ from threading import Thread
 import cleave
 
 TESTS = Path(__file__).resolve().parents[1]
-
-
-def wait_until(condition, seconds=30):
-    """Returns the first true value of condition()."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"{condition.__qualname__} stayed false for {seconds} s"
-        time.sleep(0.005)
-    return value
 
 
 def free_addresses(count):

@@ -19,7 +19,8 @@ from support.clicks import (
     state_of,
     train_and_read,
 )
-from support.jobs import ThreadJob, free_addresses, in_thread, wait_until
+from support.command import wait_until
+from support.jobs import ThreadJob, free_addresses, in_thread
 from support.relay import Relay
 
 

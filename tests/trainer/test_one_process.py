@@ -11,7 +11,8 @@ import pytest
 import cleave
 from cleave import nn, optim
 from support.clicks import IDS, assert_equals_local, batches, click_model, local_state, state_of
-from support.jobs import in_thread, wait_until
+from support.command import wait_until
+from support.jobs import in_thread
 
 
 def linear_model(rate=0.01):

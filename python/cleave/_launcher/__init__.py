@@ -1,4 +1,4 @@
-"""Runs the processes of a job on this host."""
+"""Starts the processes of a job on this host, or describes them to a cluster."""
 
 from cleave._launcher.job import Console, launch
 

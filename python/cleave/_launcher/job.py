@@ -5,23 +5,18 @@ import functools
 import itertools
 import os
 import queue
-import re
 import signal
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from cleave._core import Error
+from cleave._launcher import roles
 from cleave._launcher.process import Process, ProcessGroup
 
-# After a failure, the other processes have this long to end by themselves and say why.
-_SETTLE_SECONDS = 3
 # After a signal, trainers have this long, which a last checkpoint may need.
 _STOP_SECONDS = 60
-
-_CLUSTER_VARIABLES = ("CLEAVE_PSERVERS", "CLEAVE_COLOCATE")
 
 # A process that has ended, or a signal that the launcher received.
 _Events = queue.SimpleQueue[Process | signal.Signals]
@@ -50,6 +45,7 @@ def launch(
     pservers: int,
     restarts: int = 0,
     keep_going: bool = False,
+    memory_limit: int | None = None,
     stdin: bytes = b"",
     console: Console | None = None,
 ) -> list[int]:
@@ -60,7 +56,7 @@ def launch(
     """
     console = console or Console()
     for restart in itertools.count():
-        attempt = _Attempt(console, keep_going and restart == restarts)
+        attempt = _Attempt(console, keep_going and restart == restarts, memory_limit)
         failure = attempt.run(command, trainers, pservers, stdin)
         if failure is None:
             break
@@ -73,10 +69,11 @@ def launch(
 
 
 class _Attempt:
-    def __init__(self, console: Console, keep_going: bool) -> None:
+    def __init__(self, console: Console, keep_going: bool, memory_limit: int | None) -> None:
         self.lost_ranks: list[int] = []
         self._console = console
         self._keep_going = keep_going
+        self._memory_limit = memory_limit
         self._events = _Events()
         self._trainers: list[Process] = []
         self._pservers: list[Process] = []
@@ -91,7 +88,7 @@ class _Attempt:
         """Returns the cause of the failure, if the job failed."""
         with (
             _queued_signals(self._events),
-            _reserved_address() as address,
+            roles.reserved_address() as address,
             ProcessGroup() as self._pserver_group,
             ProcessGroup() as self._trainer_group,
         ):
@@ -102,25 +99,20 @@ class _Attempt:
             process.drain()
         if self._signals:
             raise Error(f"stopped by {self._signals[0].name}")
-        return _first_cause(self._failed).describe_end() if self._failed else None
+        return roles.first_cause(self._failed).describe_end() if self._failed else None
 
     def _start(
         self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes, address: str
     ) -> None:
-        environment = {k: v for k, v in os.environ.items() if k not in _CLUSTER_VARIABLES}
-        environment.update(CLEAVE_RENDEZVOUS=address, CLEAVE_TRAINERS=str(trainers))
-        environment.setdefault("PYTHONUNBUFFERED", "1")
-        if pservers == 0:
-            environment["CLEAVE_COLOCATE"] = "1"
-
-        serve = [sys.executable, "-P", "-m", "cleave", "pserver", "--pservers", str(pservers)]
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ}
+        environment |= roles.trainer_variables(address, trainers, pservers)
         for index in range(pservers):
             name = f"pserver {index}"
-            place = ["--index", str(index), "--rendezvous" if index else "--listen", address]
+            arguments = roles.pserver_arguments(address, index, pservers, self._memory_limit)
             self._pservers.append(
                 Process(
                     name,
-                    serve + place,
+                    [sys.executable, "-P", "-m", "cleave", *arguments],
                     group=self._pserver_group,
                     environment=environment,
                     stdin=b"",
@@ -159,10 +151,10 @@ class _Attempt:
             cause_is_known = bool(self._signals) or any(each.killed for each in self._failed)
             return cause_is_known or self._ended.issuperset(self._trainers + self._pservers)
 
-        self._wait(settled, _SETTLE_SECONDS)
+        self._wait(settled, roles.SETTLE_SECONDS)
         failed = list(self._failed)  # those that end from now on are not to blame
         self._trainer_group.send(signal.SIGTERM)
-        self._wait(trainers_ended, _SETTLE_SECONDS)
+        self._wait(trainers_ended, roles.SETTLE_SECONDS)
         self._failed = failed
 
     def _wait(self, done: Callable[[], bool], seconds: float | None = None) -> None:
@@ -200,27 +192,6 @@ class _Attempt:
     def _write(self, stream: Callable[[str, str], None], name: str, line: str) -> None:
         with self._console.lock:
             stream(name, line)
-
-
-def _first_cause(failed: list[Process]) -> Process:
-    """The process that failed first is often not the first to exit: it tells the others, who quote
-    its name, before it prints its own traceback."""
-
-    def is_consequence(process: Process) -> bool:
-        named = set(re.findall(r"\b(?:trainer|pserver) \d+", process.last_words))
-        return any(other.name in named for other in failed if other is not process)
-
-    return min(failed, key=lambda process: (not process.killed, is_consequence(process)))
-
-
-@contextlib.contextmanager
-def _reserved_address() -> Iterator[str]:
-    """A free loopback port. While it is bound but not listening, the system hands it to nobody
-    else, yet a server that asks for it by number, with SO_REUSEADDR, gets it."""
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reservation.getsockname()[1]}"
 
 
 @contextlib.contextmanager

@@ -88,6 +88,23 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
         metavar="N",
         help="after a failure, start all processes again, at most this often (default: 0)",
     )
+    add_memory_limit(parser)
+
+
+def pserver_count(args: argparse.Namespace) -> int:
+    """Of the processes that `add_processes` asks for."""
+    if args.colocate and args.memory_limit:
+        raise WrongCall("--memory-limit is for separate pservers, and cannot go with --colocate")
+    return 0 if args.colocate else args.pservers or 1
+
+
+def add_memory_limit(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--memory-limit",
+        type=byte_count,
+        metavar="SIZE",
+        help="stop the job before a pserver's tables outgrow this size, such as 16G",
+    )
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:

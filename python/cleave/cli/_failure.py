@@ -1,8 +1,9 @@
 """Turns a failure into a message and an exit status."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import cleave
 
@@ -24,3 +25,14 @@ def report_failure(name: str, work: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print(f"{name}: interrupted", file=sys.stderr)
     return 1
+
+
+@contextlib.contextmanager
+def failing_as(role: str | None) -> Iterator[None]:
+    """Says whose last line it is, where a cluster gathers all processes' output."""
+    try:
+        yield
+    except (cleave.Error, KeyboardInterrupt) as error:
+        if role is None:
+            raise
+        raise cleave.Error(f"{role} stops: {str(error) or 'interrupted'}") from None

@@ -1,9 +1,16 @@
-"""Run a training script as several trainers on this host, with their pservers."""
+"""Run a training script as several trainers, with their pservers."""
 
 import argparse
+import os
+import signal
+from collections.abc import Sequence
+from typing import NoReturn
 
+import cleave
 from cleave._launcher import launch
-from cleave.cli._arguments import WrongCall, add_processes
+from cleave.cli import _kubernetes
+from cleave.cli._arguments import WrongCall, add_processes, pserver_count
+from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
 
 
@@ -15,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for async jobs: if a trainer is killed and no restart is left, let the others finish",
     )
     add_trace(parser)
+    _kubernetes.add_arguments(parser)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what each trainer runs"
     )
@@ -26,11 +34,30 @@ def run(args: argparse.Namespace) -> None:
         raise WrongCall("give the trainers' command, as in: cleave launch -- python train.py")
     if args.keep_going and args.colocate:
         raise WrongCall("--keep-going cannot go with --colocate: a trainer takes its pserver along")
-    start_trace(args.trace)
-    launch(
-        command,
-        trainers=args.trainers or 1,
-        pservers=0 if args.colocate else args.pservers or 1,
-        restarts=args.restarts,
-        keep_going=args.keep_going,
-    )
+    if _kubernetes.is_asked_for(args):
+        _kubernetes.print_manifests(args, command)
+    elif task := find_task():
+        if become_trainer_or_serve(args, task):
+            _replace_by(command)
+    else:
+        start_trace(args.trace)
+        launch(
+            command,
+            trainers=args.trainers or 1,
+            pservers=pserver_count(args),
+            restarts=args.restarts,
+            keep_going=args.keep_going,
+            memory_limit=args.memory_limit,
+        )
+
+
+def _replace_by(command: Sequence[str]) -> NoReturn:
+    """An engine signals all of a task's processes, so a child would get each signal twice."""
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        name = f"trainer {os.environ['CLEAVE_RANK']}"
+        raise cleave.Error(f"cannot run {command[0]!r} as {name}: {error.strerror}") from None

@@ -62,26 +62,24 @@ def _predict(args: argparse.Namespace) -> Iterator[tuple[list[str], Prediction]]
     data = schema.dataset(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
-    program = cleave.Program.load(folder.program)
+    predictor = cleave.Predictor(folder.checkpoint, fetch="prediction")
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
     elif schema.task == "multiclass" and args.probabilities:
         print(f"the probabilities of {', '.join(schema.classes)}", file=sys.stderr)
-    with cleave.Trainer(program, cluster=cleave.Cluster()) as trainer:
-        trainer.load(folder.checkpoint)
-        for feed in data:
-            kept = feed.pop("keep", [])
-            values = trainer.predict(feed, fetch=["prediction"])["prediction"]
-            # By way of text, a float32 keeps its own few digits.
-            numbers = values.astype(str).astype(float)
-            if schema.task != "multiclass":
-                predictions = numbers.ravel().tolist()
-            elif args.probabilities:
-                predictions = numbers.tolist()
-            else:
-                classes = schema.classes
-                predictions = [classes[index] for index in values.argmax(axis=1)]
-            for i, prediction in enumerate(predictions):
-                yield [column[i] for column in kept], prediction
+    for feed in data:
+        kept = feed.pop("keep", [])
+        values = predictor.predict(feed)["prediction"]
+        # By way of text, a float32 keeps its own few digits.
+        numbers = values.astype(str).astype(float)
+        if schema.task != "multiclass":
+            predictions = numbers.ravel().tolist()
+        elif args.probabilities:
+            predictions = numbers.tolist()
+        else:
+            classes = schema.classes
+            predictions = [classes[index] for index in values.argmax(axis=1)]
+        for i, prediction in enumerate(predictions):
+            yield [column[i] for column in kept], prediction
     if data.skipped:
         print(f"bad lines skipped: {data.skipped:,}", file=sys.stderr)

@@ -1,30 +1,28 @@
 """Serve one job's parameters, until its trainers have left."""
 
 import argparse
+import contextlib
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import WrongCall, address, byte_count, whole_number
+from cleave.cli._arguments import WrongCall, add_memory_limit, address, whole_number
+from cleave.cli._failure import failing_as
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--listen",
         type=address,
-        default="127.0.0.1:0",
         metavar="HOST:PORT",
-        help="port 0 picks a free one; the address is printed on stdout (default: 127.0.0.1:0)",
+        help="port 0 picks a free one; the address is printed on stdout "
+        "(default: what suits --rendezvous, or else 127.0.0.1:0)",
     )
     parser.add_argument(
         "--storage", type=Path, metavar="DIR", help="read and write checkpoints only in this folder"
     )
-    parser.add_argument(
-        "--memory-limit",
-        type=byte_count,
-        metavar="SIZE",
-        help="stop the job before its tables outgrow this size, such as 16G",
-    )
+    add_memory_limit(parser)
     group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
     group.add_argument(
         "--index", type=whole_number(0), default=0, metavar="I", help="this pserver's (default: 0)"
@@ -42,17 +40,23 @@ def run(args: argparse.Namespace) -> None:
         raise WrongCall(f"--index {args.index} needs --pservers of {args.index + 1} or more")
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with failing_as(f"pserver {args.index}" if args.rendezvous else None), stopped_by_sigterm():
         cleave.serve(
             args.listen,
             index=args.index,
             pservers=args.pservers,
-            rendezvous=args.rendezvous if args.index > 0 else None,
+            rendezvous=args.rendezvous,
             storage=args.storage,
             memory_limit=args.memory_limit,
             on_listening=lambda where: print(where, flush=True),
         )
+
+
+@contextlib.contextmanager
+def stopped_by_sigterm() -> Iterator[None]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
     finally:
         # One that comes as the job ends would interrupt the report of why it ended.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -18,10 +18,13 @@ from cleave.cli._arguments import (
     add_processes,
     given,
     number_between,
+    pserver_count,
     whole_number,
 )
+from cleave.cli._failure import failing_as
 from cleave.cli._history import History
 from cleave.cli._run_folder import RunFolder, write_json
+from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
 from cleave.cli._trainer import Job, train
 from cleave.cli._watch import Watcher, describe
@@ -30,6 +33,7 @@ _JOINT_BATCH_SIZE = 256
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
 _JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction", "bfloat16_wire")
+_PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", "memory_limit")
 _TRAINER_OPTIONS = (
     *("mode", "replicas", "overlap", "max_lead"),
     *("checkpoint_every", "skip_non_finite", "bfloat16_wire"),
@@ -74,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
 
     group = parser.add_argument_group(
-        "distribution", "Without --trainers, --pservers or --colocate, all runs in this process."
+        "distribution", "Without any of the first five, this process starts no other."
     )
     add_processes(group)
     add_mode(group)
@@ -96,8 +100,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
-    launched = bool(args.trainers or args.pservers or args.colocate or args.restarts)
+    launched = any(given(args, _PROCESS_OPTIONS).values())
+    if launched and (task := find_task()):
+        if not become_trainer_or_serve(args, task):
+            return
+        launched = False
     cluster = cleave.Cluster() if launched else cleave.Cluster.from_environment()
+    with failing_as(None if cluster.is_local else f"trainer {cluster.rank}"):
+        _run(args, cluster, launched)
+
+
+def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> None:
     trainers = args.trainers or cluster.trainers
 
     origin = RunFolder.trained(args.init_from) if args.init_from else None
@@ -168,6 +181,7 @@ def _is_among(folder: Path, paths: str) -> bool:
 
 def _check(args: argparse.Namespace) -> None:
     _data.check(args)
+    pserver_count(args)
     for paths in args.data + (args.test or []):
         if args.out and _is_among(args.out, paths):
             raise WrongCall(f"--out {args.out} is within {paths}, and would be read as data")
@@ -214,7 +228,8 @@ def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
     return launch(
         _TRAINER_COMMAND,
         trainers=args.trainers or 1,
-        pservers=0 if args.colocate else args.pservers or 1,
+        pservers=pserver_count(args),
+        memory_limit=args.memory_limit,
         restarts=args.restarts,
         keep_going=args.mode == "async" and not args.colocate,
         stdin=json.dumps(dataclasses.asdict(job)).encode(),

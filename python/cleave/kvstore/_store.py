@@ -8,7 +8,7 @@ from typing import Any
 from cleave import _core
 from cleave._core import CollectiveOp, Error, Initializer, Optimizer, StoreKind
 from cleave._membership import Member, job_of
-from cleave.cluster import Cluster, Path
+from cleave.cluster import Cluster, Path, or_default
 from cleave.kvstore import _arrays, _collectives
 from cleave.kvstore._handle import Handle, joined
 from cleave.kvstore._keys import Key, Send, name_of
@@ -45,7 +45,7 @@ class KVStore(Member):
             raise Error(f"a KVStore's kind is one of {', '.join(_KINDS)}, not {kind!r}")
         job = None
         if _KINDS[kind] is not StoreKind.local:
-            cluster = cluster or Cluster.from_environment()
+            cluster = or_default(cluster, Cluster.from_environment)
             job = _core.Job(cluster.compiled(), 1) if cluster.is_local else job_of(cluster)
         elif cluster is not None:
             raise Error(f"a {kind} store has no cluster: use dist_sync or dist_async")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from cleave._core import Error
+from cleave._core import Error, find_task
 from cleave.cluster import Cluster, Path
 from cleave.kvstore import KVStore
 from cleave.torch._tables import Tables
@@ -53,8 +53,11 @@ def rank() -> int:
 
 
 def local_rank() -> int:
-    """Among this host's workers, under mpirun or `cleave launch`."""
-    return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", rank()))
+    """Among this host's workers under mpirun, srun or torchrun, and otherwise the rank."""
+    if os.environ.get("CLEAVE_RANK"):
+        return int(os.environ.get("CLEAVE_LOCAL_RANK") or rank())
+    task = find_task()
+    return task.local_rank if task else rank()
 
 
 def size() -> int:

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import cleave
-from support.command import Command, wait_until
+from support import one_script
+from support.command import CLEAVE, Command, wait_until
+from support.runs import SMALL, assert_same_bits
 
 MNIST = Path(__file__).resolve().parents[2] / "examples/mnist"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -79,32 +81,21 @@ def test_ranks_on_one_host_find_one_another():
 def test_ranks_on_two_hosts_find_one_another(on_two_hosts):
     job = on_two_hosts("-c", SUM_OF_RANKS).finish()
     assert sorted(re.findall("<.*?>", job.stdout)) == ["<0 of 2: 1>", "<1 of 2: 1>"]
-    assert "the pserver at 10.0.0.2:" in job.stderr
+    assert "pserver 1 (10.0.0.2:" in job.stderr
 
 
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"OMPI_COMM_WORLD_RANK": ""}, "OMPI_COMM_WORLD_RANK go together"),
-        ({"OMPI_COMM_WORLD_SIZE": "two"}, "OMPI_COMM_WORLD_SIZE must be a whole number"),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "OMPI_MCA_orte_hnp_uri: give CLEAVE_RENDEZVOUS"),
-    ],
-)
-def test_a_partial_environment_names_the_variable(monkeypatch, variables, message):
-    usual = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1", "PMIX_NAMESPACE": "7"}
-    for name, value in (usual | variables).items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(cleave.Error, match=message):
-        cleave.Cluster.from_environment()
+def test_launch_gives_each_rank_on_two_hosts_its_role(on_two_hosts, tmp_path):
+    on_two_hosts(*CLEAVE[1:], "launch", "--", *one_script.command(tmp_path)).finish()
+    one_script.assert_equals_local(tmp_path, trainers=1, pservers=1)
 
 
-def test_cleaves_own_variables_come_first(monkeypatch):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "3")
-    monkeypatch.setenv("CLEAVE_PSERVERS", "127.0.0.1:1")
-    assert cleave.Cluster.from_environment() == cleave.Cluster(["127.0.0.1:1"], 4, 3)
-    monkeypatch.setenv("CLEAVE_RANK", "0")
-    assert cleave.Cluster.from_environment() == cleave.Cluster(["127.0.0.1:1"])
+def test_train_shares_the_ranks_among_its_roles(tmp_path):
+    cleave.write_click_logs(tmp_path / "logs.tsv", rows=1000)
+    train = [*CLEAVE, "train", *SMALL, "--data", tmp_path / "logs.tsv", "--json", "--trainers", 2]
+    with Command("-n", 3, *train, "--out", tmp_path / "ranks", program=MPIRUN) as job:
+        assert job.finish().json["samples"] == 1000
+    python(*train[1:], "--out", tmp_path / "launched")
+    assert_same_bits(tmp_path / "launched", tmp_path / "ranks")
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -126,7 +117,7 @@ def test_mnist_on_two_hosts_equals_one_process_and_learns(
 def test_a_rank_that_is_stopped_is_named_by_the_other(script, on_two_hosts, shared_data, tmp_path):
     call = [MNIST / script, shared_data("mnist/mnist_5k.csv.gz"), "--steps", 10**9]
     job = on_two_hosts(*call, CLEAVE_STALL_SECONDS="1", CLEAVE_DEAD_SECONDS="4")
-    job.running_until(lambda: "the pserver at 10.0.0.2:" in job.stderr)
+    job.running_until(lambda: "pserver 1 (10.0.0.2:" in job.stderr)
     time.sleep(5)
     os.kill(ranks_of(tmp_path)[1], signal.SIGSTOP)
     wait_until(lambda: re.search(r"Error: trainer 1 .*dead", job.stderr))

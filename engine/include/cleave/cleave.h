@@ -1,0 +1,21 @@
+// All of Cleave's C++ interface. The headers that this one reaches are those that are installed.
+#pragma once
+
+#include "engine/build/nn.h"
+#include "engine/build/optim.h"
+#include "engine/checkpoint.h"
+#include "engine/data/array_dataset.h"
+#include "engine/data/click_logs.h"
+#include "engine/data/dataset.h"
+#include "engine/executor.h"
+#include "engine/kvstore.h"
+#include "engine/predictor.h"
+#include "engine/pserver.h"
+#include "engine/trainer.h"
+#include "engine/transpile.h"
+#include "framework/base/error.h"
+#include "framework/ir/program_file.h"
+#include "framework/ir/text.h"
+#include "framework/runtime/interrupt.h"
+#include "transpiler/inspect/dot.h"
+#include "transpiler/inspect/explain.h"

@@ -1,0 +1,107 @@
+#include "engine/job/metrics_page.h"
+
+#include <prometheus/collectable.h>
+#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+
+#include "framework/base/error.h"
+#include "rpc/transport/address.h"
+
+namespace cleave {
+namespace {
+
+using prometheus::MetricFamily;
+using prometheus::MetricType;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using Page = std::vector<MetricFamily>;
+
+// By Prometheus' convention, the name of a counter ends in _total.
+void add(Page& page, const std::string& name, const char* help, double value, Labels labels = {}) {
+  auto family = std::ranges::find(page, name, &MetricFamily::name);
+  if (family == page.end()) {
+    const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+    family = page.insert(page.end(), {name, help, type});
+  }
+  family->metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
+}
+
+Page page_of(const HostFigures& host, Traffic traffic) {
+  Page page;
+  add(page, "cleave_pserver_info", "Which pserver this is.", 1,
+      {{"index", host.index ? std::to_string(*host.index) : ""}, {"address", host.address}});
+  add(page, "cleave_sent_bytes_total", "Bytes sent over gRPC.", traffic.sent);
+  add(page, "cleave_received_bytes_total", "Bytes received over gRPC.", traffic.received);
+  for (const auto& [state, count] : host.trainers) {
+    add(page, "cleave_trainers", "Trainer processes.", count, {{"state", state}});
+  }
+  for (const PlanFigures& plan : host.plans) {
+    const Labels labels{{"plan", std::to_string(plan.number)}};
+    add(page, "cleave_steps_total", "Steps applied.", plan.steps, labels);
+    add(page, "cleave_samples_total", "Samples in those steps.", plan.samples, labels);
+    add(page, "cleave_saved_step", "The step of the last checkpoint.", plan.saved_step, labels);
+    add(page, "cleave_waiting_trainers", "Trainers that wait in a step or a joint call.",
+        plan.waiting, labels);
+    for (const TableFigures& table : plan.tables) {
+      const Labels both{labels[0], {"table", table.name}};
+      add(page, "cleave_table_rows", "Rows in this pserver's memory.", table.rows, both);
+      add(page, "cleave_table_bytes", "The memory of rows, slots and index.", table.bytes, both);
+    }
+  }
+  return page;
+}
+
+}  // namespace
+
+class MetricsPage::Latest : public prometheus::Collectable {
+ public:
+  void set(Page page, Seconds idle) {
+    const std::scoped_lock lock(mutex_);
+    page_ = std::move(page);
+    idle_ = idle;
+    set_at_ = Clock::now();
+  }
+
+  Page Collect() const override {
+    const std::scoped_lock lock(mutex_);
+    Page page = page_;
+    add(page, "cleave_idle_seconds", "The time since the job last made progress here.",
+        idle_ + std::chrono::duration<Seconds>(Clock::now() - set_at_).count());
+    return page;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  mutable std::mutex mutex_;
+  Page page_;
+  Seconds idle_ = 0;
+  Clock::time_point set_at_ = Clock::now();
+};
+
+MetricsPage::MetricsPage(const std::string& address) : latest_(std::make_shared<Latest>()) {
+  constexpr int kMostPorts = 256;
+  Address bound = Address::parse(address).for_listening().resolved();
+  Address{bound.host, 0}.check_free();
+  const int last_port = std::min(bound.port + kMostPorts - 1, int{UINT16_MAX});
+  for (; !exposer_; ++bound.port) {
+    try {
+      exposer_ = std::make_unique<prometheus::Exposer>(bound.text());
+    } catch (const std::runtime_error&) {
+      if (bound.port == last_port) fail("no port from {} to {} is free", address, last_port);
+    }
+  }
+  exposer_->RegisterCollectable(latest_);
+  address_ = Address{bound.host, exposer_->GetListeningPorts().at(0)}.text();
+}
+
+MetricsPage::~MetricsPage() = default;
+
+void MetricsPage::publish(const HostFigures& figures, Traffic traffic) {
+  latest_->set(page_of(figures, traffic), figures.idle);
+}
+
+}  // namespace cleave

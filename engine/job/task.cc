@@ -1,0 +1,182 @@
+#include "engine/job/task.h"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+
+#include "engine/job/environment.h"
+#include "framework/base/hash.h"
+#include "rpc/transport/address.h"
+
+namespace cleave {
+namespace {
+
+using environment::read_number;
+using environment::variable;
+
+// Above Ray's ports, and below torchrun's, Kubernetes' and those that Linux hands out by itself.
+constexpr int kFirstPort = 20000;
+constexpr int kPorts = 9000;
+constexpr std::string_view kAdvice = "give CLEAVE_RENDEZVOUS, a free host:port of rank 0";
+
+std::string required(const char* name) {
+  std::string value = variable(name);
+  if (value.empty()) fail("the environment lacks {}: {}", name, kAdvice);
+  return value;
+}
+
+int required_number(const char* name) {
+  std::ignore = required(name);
+  int number = 0;
+  read_number(name, number);
+  return number;
+}
+
+struct Engine {
+  const char* name;
+  std::array<const char*, 2> marks;  // either shows that the engine is there
+  const char* size;
+  const char* rank;
+  const char* local_rank;
+  // The same in all tasks, and different in another job on their hosts.
+  std::string (*job_id)();
+  bool (*spans_hosts)(const Task&);
+  std::string (*first_host)(const Task&);
+  const char* secret = nullptr;  // that the engine draws for each job
+};
+
+// The first address in "1234.0;tcp://10.0.0.1,172.17.0.1:40001".
+std::string host_of_mpirun(const Task& task) {
+  constexpr const char* kUri = "OMPI_MCA_orte_hnp_uri";
+  constexpr std::string_view kScheme = "tcp://";
+  const std::string uri = required(kUri);
+  const size_t scheme = uri.find(kScheme);
+  if (scheme == std::string::npos) fail("{} has no IPv4 address: {}", kUri, kAdvice);
+  const std::string addresses = uri.substr(scheme + kScheme.size());
+  const Address address{addresses.substr(0, addresses.find_first_of(",:")), kFirstPort};
+  if (task.rank == 0 && address.own_host_towards() != address.host) {
+    fail("rank 0 is not on mpirun's host, {}: {}", address.host, kAdvice);
+  }
+  return address.host;
+}
+
+// The first name in "rack[1-2]n[07,09-12],gpu3" is rack1n07.
+std::string first_node_of_step(const Task& task) {
+  constexpr const char* kList = "SLURM_STEP_NODELIST";
+  const std::string list = required(kList);
+  std::string node;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      node += list[at];
+      continue;
+    }
+    const size_t end = list.find(']', at);
+    if (end == std::string::npos) fail("{} must be a list of nodes, not '{}'", kList, list);
+    node += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = end;
+  }
+  if (task.rank == 0 && required("SLURMD_NODENAME") != node) {
+    fail("rank 0 is not on {}, the first of {}: {}", node, kList, kAdvice);
+  }
+  return node;
+}
+
+constexpr Engine kTorchrun{
+    .name = "torchrun",
+    .marks = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"},
+    .size = "WORLD_SIZE",
+    .rank = "RANK",
+    .local_rank = "LOCAL_RANK",
+    .job_id = [] { return required("TORCHELASTIC_RUN_ID") + ":" + required("MASTER_PORT"); },
+    .spans_hosts = [](const Task& task) { return required_number("LOCAL_WORLD_SIZE") < task.size; },
+    .first_host = [](const Task&) { return required("MASTER_ADDR"); },
+};
+
+constexpr Engine kOpenMpi{
+    .name = "mpirun",
+    .marks = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
+    .size = "OMPI_COMM_WORLD_SIZE",
+    .rank = "OMPI_COMM_WORLD_RANK",
+    .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+    .job_id = [] { return required("PMIX_NAMESPACE"); },
+    .spans_hosts =
+        [](const Task& task) { return required_number("OMPI_COMM_WORLD_LOCAL_SIZE") < task.size; },
+    .first_host = host_of_mpirun,
+    .secret = "OMPI_MCA_orte_precondition_transports",
+};
+
+// The script of an sbatch has SLURM_PROCID and SLURM_NTASKS too, but is no step, and runs alone.
+constexpr Engine kSlurm{
+    .name = "srun",
+    .marks = {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"},
+    .size = "SLURM_STEP_NUM_TASKS",
+    .rank = "SLURM_PROCID",
+    .local_rank = "SLURM_LOCALID",
+    .job_id = [] { return required("SLURM_JOB_ID") + "." + required("SLURM_STEP_ID"); },
+    .spans_hosts = [](const Task&) { return required_number("SLURM_STEP_NUM_NODES") > 1; },
+    .first_host = first_node_of_step,
+};
+
+// In the order in which they nest, innermost first.
+constexpr std::array kEngines{&kTorchrun, &kOpenMpi, &kSlurm};
+
+// `srun -n 4 --pty bash` is a step of four tasks, of which only the shell runs. The tasks of an
+// srun in that shell inherit the variable, but not the terminal.
+bool is_in_shell_of_srun() {
+  return !variable("SLURM_PTY_PORT").empty() && std::ifstream("/dev/tty").is_open();
+}
+
+const Engine* find_engine() {
+  const auto is_set = [](const char* name) { return !variable(name).empty(); };
+  for (const Engine* engine : kEngines) {
+    const auto* mark = std::ranges::find_if(engine->marks, is_set);
+    if (mark == engine->marks.end() || (engine == &kSlurm && is_in_shell_of_srun())) continue;
+    for (const char* name : {engine->size, engine->rank}) {
+      if (!is_set(name)) fail("{} and {} go together, but the second is not set", *mark, name);
+    }
+    return engine;
+  }
+  return nullptr;
+}
+
+Task task_of(const Engine& engine) {
+  Task task{.engine = engine.name, .size_variable = engine.size};
+  read_number(engine.size, task.size);
+  read_number(engine.rank, task.rank);
+  if (task.rank < 0 || task.rank >= task.size) {
+    fail("{} must be from 0 and below {}, which is {}, not {}", engine.rank, engine.size, task.size,
+         task.rank);
+  }
+  task.local_rank = task.rank;
+  read_number(engine.local_rank, task.local_rank);
+  return task;
+}
+
+}  // namespace
+
+std::optional<Task> find_task() {
+  const Engine* engine = find_engine();
+  return engine == nullptr ? std::nullopt : std::optional(task_of(*engine));
+}
+
+bool read_task(Cluster& cluster) {
+  const Engine* engine = find_engine();
+  if (engine == nullptr) return false;
+  const Task task = task_of(*engine);
+  cluster.trainers = task.size;
+  cluster.rank = task.rank;
+  if (cluster.is_local() && task.size > 1) {
+    const auto offset = static_cast<int>(hash_bytes(engine->job_id()) % kPorts);
+    Address address{"127.0.0.1", kFirstPort + offset};
+    if (engine->spans_hosts(task)) {
+      address.host = engine->first_host(task);
+      // Hosts need not share a token file.
+      if (cluster.token.empty() && engine->secret) cluster.token = variable(engine->secret);
+    }
+    cluster.rendezvous = address.text();
+  }
+  cluster.colocate = !cluster.rendezvous.empty();
+  return true;
+}
+
+}  // namespace cleave

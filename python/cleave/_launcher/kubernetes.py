@@ -1,0 +1,143 @@
+"""The manifests of a job on Kubernetes."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cleave._core import Error
+from cleave._launcher import roles
+
+Manifest = dict[str, Any]
+
+# Each pod has an address of its own, so one port serves them all.
+_PORT = 7001
+_LONGEST_HOST_NAME = 63
+_INDEX = {
+    "fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+}
+
+
+@dataclass(frozen=True)
+class KubernetesJob:
+    name: str
+    image: str
+    command: Sequence[str]
+    trainers: int
+    pservers: int  # with none, each trainer holds one
+    restarts: int = 0
+    keep_going: bool = False
+    memory_limit: int | None = None
+    volume_path: str = "/checkpoints"
+    volume_claim: str | None = None  # one that exists
+    volume_size: int = 10 * 2**30
+
+    def __post_init__(self) -> None:
+        most = _LONGEST_HOST_NAME - len(f"-trainer-{max(self.trainers, self.pservers) - 1}")
+        if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", self.name) or len(self.name) > most:
+            raise Error(
+                f"a job's name has at most {most} lower-case letters, digits and dashes, starts "
+                f"with a letter and does not end in a dash, unlike {self.name!r}"
+            )
+        if not self.volume_path.startswith("/"):
+            raise Error(f"the volume's path must start with /, unlike {self.volume_path!r}")
+        if tls := roles.own_variables(*roles.TLS_SETTINGS):
+            raise Error(f"{min(tls)} is set, but the manifests carry no certificates: unset it")
+
+    def manifests(self) -> list[Manifest]:
+        service = {
+            "clusterIP": "None",
+            # The processes find one another before any is ready.
+            "publishNotReadyAddresses": True,
+            "selector": self._labels(),
+            "ports": [{"name": "grpc", "port": _PORT}],
+        }
+        claim = {
+            "accessModes": ["ReadWriteMany"],
+            "resources": {"requests": {"storage": str(self.volume_size)}},
+        }
+        found = [
+            self._object("v1", "Secret", self.name, stringData={"token": secrets.token_hex(16)}),
+            self._object("v1", "Service", self.name, spec=service),
+        ]
+        if not self.volume_claim:
+            found.append(self._object("v1", "PersistentVolumeClaim", self.name, spec=claim))
+        if self.pservers:
+            found.append(self._job("pserver", self.pservers, self._pserver()))
+        return [*found, self._job("trainer", self.trainers, self._trainer())]
+
+    @property
+    def _rendezvous(self) -> str:
+        return f"{self.name}-{'pserver' if self.pservers else 'trainer'}-0.{self.name}:{_PORT}"
+
+    def _labels(self) -> dict[str, str]:
+        return {"app.kubernetes.io/name": "cleave", "app.kubernetes.io/instance": self.name}
+
+    def _object(self, version: str, kind: str, name: str, **rest: Any) -> Manifest:
+        metadata = {"name": name, "labels": self._labels()}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, **rest}
+
+    def _variables(self, index_name: str, plain: dict[str, str]) -> list[Manifest]:
+        token = {"secretKeyRef": {"name": self.name, "key": "token"}}
+        plain = {"PYTHONUNBUFFERED": "1"} | roles.own_variables(*roles.SETTINGS) | plain
+        return [
+            {"name": index_name, "valueFrom": _INDEX},
+            {"name": "CLEAVE_TOKEN", "valueFrom": token},
+            *({"name": name, "value": _literal(value)} for name, value in plain.items()),
+        ]
+
+    def _pserver(self) -> Manifest:
+        def probe(**timing: int) -> Manifest:
+            return {"grpc": {"port": _PORT}, "timeoutSeconds": 5, **timing}
+
+        place = roles.pserver_arguments(
+            self._rendezvous, "$(PSERVER_INDEX)", self.pservers, self.memory_limit
+        )
+        own = ["--listen", f"0.0.0.0:{_PORT}", "--storage", _literal(self.volume_path)]
+        return {
+            "command": ["cleave", *place, *own],
+            "env": self._variables("PSERVER_INDEX", {}),
+            "ports": [{"name": "grpc", "containerPort": _PORT}],
+            "startupProbe": probe(periodSeconds=2, failureThreshold=60),
+            "readinessProbe": probe(periodSeconds=10),
+            "livenessProbe": probe(periodSeconds=10, failureThreshold=6),
+        }
+
+    def _trainer(self) -> Manifest:
+        variables = roles.trainer_variables(self._rendezvous, self.trainers, self.pservers)
+        return {
+            "command": [_literal(word) for word in self.command],
+            "env": self._variables("CLEAVE_RANK", variables),
+        }
+
+    def _job(self, role: str, count: int, container: Manifest) -> Manifest:
+        mount = {"name": "checkpoints", "mountPath": self.volume_path}
+        claim = {"claimName": self.volume_claim or self.name}
+        pod = {
+            "subdomain": self.name,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 60,  # for a last checkpoint
+            "shareProcessNamespace": True,  # process 1 would ignore SIGTERM
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "containers": [
+                {"name": role, "image": self.image, **container, "volumeMounts": [mount]}
+            ],
+            "volumes": [{"name": "checkpoints", "persistentVolumeClaim": claim}],
+        }
+        labels = self._labels() | {"app.kubernetes.io/component": role}
+        spec = {
+            "completionMode": "Indexed",
+            "completions": count,
+            "parallelism": count,
+            "backoffLimitPerIndex": self.restarts,
+            "maxFailedIndexes": count - 1 if self.keep_going and role == "trainer" else 0,
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        }
+        return self._object("batch/v1", "Job", f"{self.name}-{role}", spec=spec)
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and variables, and turns $$ into $."""
+    return text.replace("$", "$$")

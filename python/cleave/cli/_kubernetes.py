@@ -1,0 +1,47 @@
+"""The options with which `cleave launch` prints manifests instead of starting processes."""
+
+import argparse
+import json
+from collections.abc import Sequence
+
+import cleave
+from cleave._launcher.kubernetes import KubernetesJob
+from cleave.cli._arguments import WrongCall, byte_count, given, pserver_count
+
+_OPTIONS = ("image", "volume_path", "volume_claim", "volume_size")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Kubernetes")
+    add = group.add_argument
+    add("--kubernetes", metavar="NAME", help="start nothing, and print a job of this name")
+    add("--image", help="with Cleave and the command's files in it")
+    add("--volume-path", metavar="DIR", help="where pods see the volume (default: /checkpoints)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--volume-claim", metavar="NAME", help="a ReadWriteMany claim that exists")
+    add("--volume-size", type=byte_count, metavar="SIZE", help="or of a new one (default: 10G)")
+
+
+def is_asked_for(args: argparse.Namespace) -> bool:
+    if args.kubernetes is None and (stray := given(args, _OPTIONS)):
+        raise WrongCall(f"--{min(stray).replace('_', '-')} needs --kubernetes")
+    return args.kubernetes is not None
+
+
+def print_manifests(args: argparse.Namespace, command: Sequence[str]) -> None:
+    if not args.image:
+        raise WrongCall("--kubernetes needs --image")
+    if args.trace:
+        raise WrongCall("--trace cannot go with --kubernetes")
+    try:
+        job = KubernetesJob(
+            args.kubernetes,
+            command=command,
+            trainers=args.trainers or 1,
+            pservers=pserver_count(args),
+            **given(args, (*_OPTIONS, "restarts", "keep_going", "memory_limit")),
+        )
+    except cleave.Error as error:
+        raise WrongCall(str(error)) from None
+    # In YAML, readers differ on whether a plain y or 1e3 is text.
+    print(json.dumps({"apiVersion": "v1", "kind": "List", "items": job.manifests()}, indent=2))

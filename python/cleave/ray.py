@@ -1,0 +1,159 @@
+"""Runs a training function on a Ray cluster. It needs the extra `ray`."""
+
+import contextlib
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from cleave._core import Error
+from cleave._launcher import roles
+from cleave._membership import describe_failure, leave_jobs
+from cleave.cluster import Cluster, serve
+
+__all__ = ["run"]
+
+_Result = TypeVar("_Result")
+
+
+def run(
+    function: Callable[..., _Result],
+    *args: Any,
+    trainers: int = 1,
+    pservers: int | None = None,
+    colocate: bool = False,
+    trainer_resources: Mapping[str, float] | None = None,
+    pserver_resources: Mapping[str, float] | None = None,
+    strategy: str = "SPREAD",
+    memory_limit: int | None = None,
+) -> list[_Result]:
+    """Calls `function(*args)` in each trainer, and returns the results by rank.
+
+    Trainers and pservers (1, or none with `colocate`) are the actors of one placement group, with
+    that `strategy`. Each has a bundle of its role's resources, by default `{"CPU": 1}`. The error
+    of a job that fails names the process that failed first.
+    """
+    if colocate and (pservers is not None or memory_limit is not None):
+        raise Error("colocate puts a pserver in each trainer: give no pservers or memory_limit")
+    pservers = 1 if pservers is None else pservers
+    for name, count in (("trainers", trainers), ("pservers", pservers)):
+        if not isinstance(count, int) or count < 1:
+            raise Error(f"{name} must be a whole number from 1, not {count!r}")
+    if not callable(function):
+        raise Error(f"expected a function for the trainers to call, got {type(function).__name__}")
+    pservers = 0 if colocate else pservers
+    bundles = {f"pserver {i}": dict(pserver_resources or {"CPU": 1}) for i in range(pservers)}
+    bundles |= {f"trainer {i}": dict(trainer_resources or {"CPU": 1}) for i in range(trainers)}
+    settings = Cluster()
+    try:
+        group = ray.util.placement_group(list(bundles.values()), strategy)
+    except ValueError as error:
+        raise Error(f"Ray refuses the placement group: {error}") from None
+    try:
+        _await(group.ready(), f"room for {len(bundles)} actors", settings)
+        actors = [_start(group, place, *entry) for place, entry in enumerate(bundles.items())]
+        rendezvous = _await(actors[0].reserve_address.remote(), "the first actor", settings)
+        variables = roles.trainer_variables(rendezvous, trainers, pservers)
+        variables |= roles.own_variables(*roles.SETTINGS, *roles.TLS_SETTINGS, "TRACE")
+        variables["CLEAVE_TOKEN"] = settings.token or secrets.token_hex(16)
+        serving = [
+            actor.serve.remote(variables, index, pservers, memory_limit)
+            for index, actor in enumerate(actors[:pservers])
+        ]
+        training = [
+            actor.train.remote(variables | {"CLEAVE_RANK": str(rank)}, function, *args)
+            for rank, actor in enumerate(actors[pservers:])
+        ]
+        _watch(dict(zip(serving + training, bundles, strict=True)), training)
+        return list(ray.get(training))
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+class _Actor:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reservation = contextlib.ExitStack()
+
+    def __repr__(self) -> str:
+        """Ray puts this in front of the actor's output."""
+        return self._name
+
+    def reserve_address(self) -> str:
+        host = ray.util.get_node_ip_address()
+        return self._reservation.enter_context(roles.reserved_address(host))
+
+    def serve(self, variables: dict[str, str], index: int, count: int, limit: int | None) -> None:
+        os.environ.update(variables)
+        rendezvous = variables["CLEAVE_RENDEZVOUS"]
+        serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
+
+    def train(self, variables: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
+        os.environ.update(variables)
+        try:
+            return function(*args)
+        finally:
+            leave_jobs(sys.exception())
+
+
+def _start(group: Any, place: int, name: str, bundle: dict[str, float]) -> Any:
+    rest = dict(bundle)
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, place)
+    actor = ray.remote(_Actor).options(
+        num_cpus=rest.pop("CPU", 0),
+        num_gpus=rest.pop("GPU", 0),
+        memory=rest.pop("memory", None),
+        resources=rest,
+        scheduling_strategy=strategy,
+    )
+    return actor.remote(name)
+
+
+def _await(reference: Any, what: str, settings: Cluster) -> Any:
+    start, pause = time.monotonic(), min(settings.stall_seconds, settings.timeout_seconds)
+    while not ray.wait([reference], timeout=pause)[0]:
+        waited = time.monotonic() - start
+        state = f"{waited:.0f} s for {what}; Ray has {ray.available_resources()} free"
+        if waited >= settings.timeout_seconds:
+            raise Error(f"the driver gave up after {state}")
+        print(f"cleave: the driver has waited {state}", file=sys.stderr)
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        raise Error(f"Ray could not give {what}: {error}") from error
+
+
+@dataclass(frozen=True)
+class _Failure:
+    name: str
+    killed: bool
+    last_words: str
+    error: Exception
+
+
+def _watch(names: dict[Any, str], training: list[Any]) -> None:
+    """Until the trainers have succeeded, or one actor has failed, and a little longer."""
+    running, failures = list(names), []
+    deadline: float | None = None
+    while running:
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+        ended, running = ray.wait(running, timeout=timeout)
+        if not ended:
+            break
+        try:
+            ray.get(ended[0])
+        except ray.exceptions.RayTaskError as error:
+            words = describe_failure(error.cause) or ""
+            failures.append(_Failure(names[ended[0]], False, words, error))
+        except ray.exceptions.RayError as error:
+            failures.append(_Failure(names[ended[0]], True, "its actor died", error))
+        if deadline is None and (failures or set(running).isdisjoint(training)):
+            deadline = time.monotonic() + roles.SETTLE_SECONDS
+    if failures:
+        first = roles.first_cause(failures)
+        raise Error(f"{first.name} failed: {first.last_words}") from first.error

@@ -1,0 +1,171 @@
+"""A real API server and job controller take the manifests. The test then plays the kubelet."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import one_script
+from support.command import cleave_command, wait_until
+
+PROGRAMS = Path(__file__).resolve().parents[2] / "build/kubernetes/bin"
+NASTY = ["$(CLEAVE_TOKEN)", "$$", "$HOME; y", '"a": [1e3]\n---', "", "é"]
+PROBE = """
+import sys, grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
+stub = health_pb2_grpc.HealthStub(channel)
+print(stub.Check(health_pb2.HealthCheckRequest(), wait_for_ready=True, timeout=30).status)
+"""
+
+
+def launch(*arguments, **options):
+    return cleave_command(
+        "launch", "--kubernetes", "clicks", "--image", "clicks:1", *arguments, **options
+    )
+
+
+@pytest.fixture
+def kubectl(hosts, tmp_path_factory):
+    if not (PROGRAMS / "kube-apiserver").exists():
+        pytest.skip("needs kube-apiserver, which scripts/setup installs if micromamba is there")
+    folder = tmp_path_factory.mktemp("kubernetes")
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True, capture_output=True)
+    (folder / "tokens").write_text("secret,admin,1,system:masters\n")
+    server = {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True}
+    configuration = {
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": "secret"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (folder / "config").write_text(json.dumps(configuration))
+
+    def start(program, *arguments):
+        env = {"HOME": str(folder), "no_proxy": "*", "NO_PROXY": "*"}
+        return hosts.start(0, [PROGRAMS / program], *arguments, cwd=folder, env=env)
+
+    def run(*arguments):
+        return start("kubectl", "--kubeconfig=config", *arguments)
+
+    start("etcd")
+    api = start(
+        "kube-apiserver",
+        *("--etcd-servers=http://127.0.0.1:2379", "--advertise-address=10.0.0.1", "--cert-dir=."),
+        *("--token-auth-file=tokens", "--service-cluster-ip-range=10.96.0.0/24"),
+        *("--service-account-key-file=key", "--service-account-signing-key-file=key"),
+        "--service-account-issuer=test",
+    )
+    api.running_until(lambda: run("get", "namespace", "default").process.wait() == 0)
+    start(
+        "kube-controller-manager",
+        *("--kubeconfig=config", "--leader-elect=false", "--secure-port=0"),
+        "--controllers=job,serviceaccount",
+    )
+    wait_until(lambda: run("get", "serviceaccount", "default").process.wait() == 0)
+    return lambda *arguments: run(*arguments).finish().stdout
+
+
+def expand(text, variables):
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
+
+
+def start_pod(hosts, host, pod, secret):
+    (container,) = pod["spec"]["containers"]
+    variables = {}
+    for variable in container["env"]:
+        source = variable.get("valueFrom", {})
+        if "secretKeyRef" in source:
+            assert source["secretKeyRef"]["name"] == secret["metadata"]["name"]
+            value = base64.b64decode(secret["data"][source["secretKeyRef"]["key"]]).decode()
+        elif "fieldRef" in source:
+            path = re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", source["fieldRef"]["fieldPath"])
+            value = pod["metadata"][path[1]][path[2]]
+        else:
+            value = expand(variable["value"], variables)
+        variables[variable["name"]] = value
+    command = [expand(word, variables) for word in container["command"]]
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return hosts.start(host, command, env=variables)
+
+
+@pytest.mark.peers
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("placement", "pservers"), [(["--pservers", 2], 2), (["--colocate"], 0)])
+def test_the_pods_that_kubernetes_makes_train_the_model(
+    kubectl, hosts, tmp_path, placement, pservers
+):
+    options = ["--trainers", 2, *placement, "--restarts", 2, "--volume-path", tmp_path]
+    manifests = launch(*options, "--", *one_script.command(tmp_path), *NASTY).stdout
+    (tmp_path / "job.json").write_text(manifests)
+    kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", tmp_path / "job.json")
+
+    def get(*what):
+        return json.loads(kubectl("get", *what, "-o", "json"))
+
+    selector = ",".join(map("=".join, get("service", "clicks")["spec"]["selector"].items()))
+    wait_until(lambda: len(get("pods", "-l", selector)["items"]) == 2 + pservers)
+    pods = {pod["spec"]["hostname"]: pod for pod in get("pods")["items"]}
+    secret = get("secret", "clicks")
+    for pod in pods.values():
+        get("pvc", pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"])
+
+    # The pod at which all meet comes last, and no name exists before its pod does.
+    running = []
+    for name in sorted(pods, key=lambda name: ("pserver" not in name, name), reverse=True):
+        spec, host = pods[name]["spec"], int(name[-1])
+        running.append(start_pod(hosts, host, pods[name], secret))
+        if name == "clicks-pserver-1":
+            for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                address = f"10.0.0.2:{spec['containers'][0][probe]['grpc']['port']}"
+                assert (
+                    hosts.start(0, [sys.executable], "-c", PROBE, address).finish().stdout == "1\n"
+                )
+        elif name == "clicks-trainer-0" and not pservers:
+            running[-1].running_until(lambda: "for the rendezvous" in running[-1].stderr)
+        hosts.add_name(f"{name}.{spec['subdomain']}", host)
+    for process in running:
+        process.finish()
+    one_script.assert_equals_local(tmp_path, trainers=2, pservers=2)
+    assert json.loads((tmp_path / "trainer-1.json").read_text())["arguments"] == NASTY
+
+
+def test_each_printing_draws_a_token_that_only_the_secret_holds():
+    first, second = (launch("--", "true") for _ in range(2))
+    tokens = [job.json["items"][0]["stringData"]["token"] for job in (first, second)]
+    assert len({*tokens, os.environ["CLEAVE_TOKEN"]}) == 3
+    assert first.stdout.count(tokens[0]) == 1
+
+
+def test_options_and_settings_reach_the_manifests():
+    options = ["--trainers", 3, "--keep-going", "--memory-limit", "1G", "--volume-claim", "mine"]
+    items = launch(*options, "--", "true", env={"CLEAVE_METRICS": "0.0.0.0:9400"}).json["items"]
+    assert [item["kind"] for item in items] == ["Secret", "Service", "Job", "Job"]
+    pservers, trainers = (item["spec"] for item in items[2:])
+    assert (pservers["maxFailedIndexes"], trainers["maxFailedIndexes"]) == (0, 2)
+    pod = pservers["template"]["spec"]
+    assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
+    assert f"--memory-limit {2**30}" in " ".join(pod["containers"][0]["command"])
+    assert {"name": "CLEAVE_METRICS", "value": "0.0.0.0:9400"} in pod["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "message"),
+    [
+        (["--kubernetes", "clicks"], {}, "--kubernetes needs --image"),
+        (["--image", "x"], {}, "--image needs --kubernetes"),
+        (["--image", "x", "--kubernetes", "My_Job"], {}, "lower-case letters"),
+        (["--image", "x", "--kubernetes", "a" * 54], {}, "at most 53"),
+        (["--image", "x", "--kubernetes", "a", "--volume-path", "data"], {}, "must start with /"),
+        (["--image", "x", "--kubernetes", "a"], {"CLEAVE_TLS_CA": "ca"}, "CLEAVE_TLS_CA is set"),
+    ],
+)
+def test_a_wrong_call_prints_no_manifest(options, env, message):
+    job = cleave_command("launch", *options, "--", "true", env=env, status=2)
+    assert message in job.stderr
+    assert job.stdout == ""

@@ -1,0 +1,90 @@
+"""Jobs on a Ray cluster of two hosts, which the test starts."""
+
+import contextlib
+import json
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import one_script
+from support.hosts import TwoHosts
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+DRIVER = """
+import json, os, sys, time, ray, cleave, cleave.ray
+from support import one_script
+ray.init(address="10.0.0.1:6379", _node_ip_address="10.0.0.1")
+folder = sys.argv[1]
+
+def failing(how):
+    with cleave.Trainer(one_script.model()) as trainer:
+        if trainer.rank == 1:
+            os.kill(os.getpid(), 9) if how == "killed" else 1 / 0
+        trainer.step(one_script.samples())
+
+try:
+    result = cleave.ray.run({call})
+except cleave.Error as error:
+    result = str(error)
+while ray.available_resources().get("CPU") != 6:  # whatever happened, all is given back
+    time.sleep(0.1)
+print("result", json.dumps(result))
+"""
+
+
+@pytest.fixture(scope="module")
+def run_on_ray(tmp_path_factory):
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory(prefix="ray") as folder, contextlib.ExitStack() as stack:
+        hosts = TwoHosts(stack, tmp_path_factory.mktemp("hosts"))
+        env = {"PYTHONPATH": str(Path(__file__).parents[1]), "RAY_TMPDIR": folder}
+        env |= {"RAY_DEDUP_LOGS": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        # The hosts share a token for Ray, and none for Cleave.
+        env |= {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "CLEAVE_TOKEN": "",
+        }
+        size = ["--num-cpus=3", "--object-store-memory=100000000", "--block"]
+        places = [["--head", "--include-dashboard=false"], ["--address=10.0.0.1:6379"]]
+        for host, place in enumerate(places):
+            own = f"--node-ip-address={hosts.ADDRESSES[host]}"
+            config = {"XDG_CONFIG_HOME": f"{folder}/{host}"}
+            node = hosts.start(host, RAY, "start", *place, own, *size, env=env | config)
+            node.running_until(lambda node=node: "Ray runtime started" in node.stdout + node.stderr)
+
+        def run(call, folder, **variables):
+            text = DRIVER.format(call=call)
+            job = hosts.start(0, [sys.executable], "-c", text, folder, env=env | variables).finish()
+            return json.loads(job.stdout.rpartition("result ")[2].splitlines()[0]), job.stderr
+
+        yield run
+
+
+@pytest.mark.parametrize(("placement", "pservers"), [("pservers=2", 2), ("colocate=True", 4)])
+def test_a_function_trains_on_both_hosts(run_on_ray, tmp_path, placement, pservers):
+    ranks, stderr = run_on_ray(f"one_script.train, folder, trainers=4, {placement}", tmp_path)
+    assert ranks == [0, 1, 2, 3]
+    one_script.assert_equals_local(tmp_path, trainers=4, pservers=pservers)
+    assert "(10.0.0.1:" in stderr and "(10.0.0.2:" in stderr
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [("raising", "ZeroDivisionError: division by zero"), ("killed", "its actor died")],
+)
+def test_the_trainer_that_failed_first_is_named(run_on_ray, tmp_path, how, cause):
+    error, _ = run_on_ray(f"failing, {how!r}, trainers=2", tmp_path)
+    assert error == f"trainer 1 failed: {cause}"
+
+
+def test_a_job_that_does_not_fit_says_so_and_gives_up(run_on_ray, tmp_path):
+    limits = {"CLEAVE_STALL_SECONDS": "0.5", "CLEAVE_TIMEOUT_SECONDS": "1.2"}
+    error, stderr = run_on_ray("print, trainers=6", tmp_path, **limits)
+    assert "the driver has waited" in stderr
+    assert "gave up" in error and "room for 7 actors" in error

@@ -1,0 +1,117 @@
+"""Jobs on a Slurm cluster of two hosts, which the test starts."""
+
+import shlex
+import shutil
+import signal
+import sys
+import types
+
+import pytest
+
+import cleave
+from support import one_script
+from support.command import CLEAVE, wait_until
+
+pytestmark = pytest.mark.peers
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=node01(10.0.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdSpoolDir={folder}/%n
+NodeName=node[01-02] NodeAddr=10.0.0.[1-2] CPUs=4
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+# It trains until it is told to stop.
+ENDLESS = """
+import itertools, sys, cleave
+from support import one_script
+with cleave.Trainer(one_script.model(), checkpoint_dir=sys.argv[1]) as trainer:
+    trainer.step(one_script.samples())
+    print("training", flush=True)
+    trainer.train(itertools.repeat(one_script.samples()))
+"""
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path_factory):
+    """slurm("srun", ...) starts one of Slurm's commands on the second host."""
+    if not shutil.which("slurmctld"):
+        pytest.skip("needs Debian's slurmctld, slurmd and slurm-client")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    env = {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def start(program, *arguments, **variables):
+        return hosts.start(1, [program], *arguments, env=env | variables, cwd=folder)
+
+    def says(*command):
+        return start(*command).finish().stdout.split()
+
+    def cancel_jobs():  # their processes are in sessions of their own
+        says("scancel", "--user=root")
+        wait_until(lambda: not says("squeue", "--noheader"))
+
+    controller = hosts.start(0, ["slurmctld", "-D"], env=env)
+    controller.running_until(lambda: "Running as primary" in controller.stderr)
+    for host in (0, 1):
+        hosts.start(host, ["slurmd", "-D"], env=env)
+    wait_until(lambda: says("sinfo", "--noheader", "--format=%D %t") == ["2", "idle"])
+    hosts.stack.callback(cancel_jobs)
+    return types.SimpleNamespace(start=start, says=says)
+
+
+def test_the_tasks_of_srun_are_colocated_trainers(slurm, tmp_path):
+    job = slurm.start("srun", "-N2", "-n4", *one_script.command(tmp_path)).finish()
+    one_script.assert_equals_local(tmp_path, trainers=4, pservers=4)
+    assert "pserver 3 (10.0.0.2:" in job.stderr
+
+
+def test_launch_gives_each_task_its_role_and_each_host_a_pserver(slurm, tmp_path):
+    launch = [*CLEAVE, "launch", "--trainers", 4, "--pservers", 2, "--"]
+    spread = ["-N2", "--ntasks-per-node=3"]
+    job = slurm.start("srun", *spread, *launch, *one_script.command(tmp_path)).finish()
+    one_script.assert_equals_local(tmp_path, trainers=4, pservers=2)
+    assert "pserver 0 (node01:" in job.stderr
+    assert "pserver 1 (10.0.0.2:" in job.stderr
+
+
+def test_an_sbatch_script_runs_alone_and_its_sruns_as_jobs(slurm, tmp_path):
+    runs = {"alone": [], "launched": ["srun", *CLEAVE, "launch", "--"], "tasks": ["srun"]}
+    lines = [shlex.join([*runs[name], *one_script.command(tmp_path / name)]) for name in runs]
+    (tmp_path / "job.sh").write_text("\n".join(["#!/bin/sh", "set -e", *lines, ""]))
+    slurm.start("sbatch", "--wait", "-N2", "-n3", tmp_path / "job.sh").finish()
+    one_script.assert_equals_local(tmp_path / "alone", trainers=1, pservers=1)
+    one_script.assert_equals_local(tmp_path / "launched", trainers=2, pservers=1)
+    one_script.assert_equals_local(tmp_path / "tasks", trainers=3, pservers=3)
+
+
+def test_a_script_in_an_interactive_shell_runs_alone_and_its_srun_as_a_job(slurm, tmp_path):
+    alone, tasks = (shlex.join(one_script.command(tmp_path / name)) for name in ("alone", "tasks"))
+    # The other tasks end at once, as shells with no input do.
+    typed = f'[ "$SLURM_PROCID" != 0 ] || {{ {alone} && srun --overlap {tasks}; }}'
+    shell = shlex.join(["srun", "-N2", "-n2", "--pty", "sh", "-c", typed])
+    slurm.start("script", "--quiet", "--return", "--command", shell, "/dev/null").finish()
+    one_script.assert_equals_local(tmp_path / "alone", trainers=1, pservers=1)
+    one_script.assert_equals_local(tmp_path / "tasks", trainers=2, pservers=2)
+
+
+def test_a_job_that_is_cancelled_saves_first(slurm, tmp_path, pytestconfig):
+    call = [*CLEAVE, "launch", "--", sys.executable, "-c", ENDLESS, tmp_path]
+    job = slurm.start("srun", "-N2", "-n3", *call, PYTHONPATH=str(pytestconfig.rootpath / "tests"))
+    job.running_until(lambda: job.stdout.count("training") == 2)
+    slurm.says("scancel", "--user=root")
+    assert job.process.wait(60) == 128 + signal.SIGTERM
+    assert cleave.Checkpoint(tmp_path).step >= 1
