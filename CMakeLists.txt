@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Cleave VERSION 0.1.0 LANGUAGES CXX)
 
 option(CLEAVE_BUILD_TESTS "Build the C++ tests and examples" OFF)
-option(CLEAVE_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(CLEAVE_BUILD_PYTHON "Build the Python module" OFF)
 option(CLEAVE_LIBFUZZER "Link the fuzz targets to libFuzzer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
