@@ -30,7 +30,18 @@ class Checkpoint::Files {
   std::set<std::pair<std::string, Part>> checked_;
 };
 
-Checkpoint::Checkpoint(const std::filesystem::path& path) : files_(std::make_shared<Files>(path)) {
+Checkpoint::Checkpoint(const std::filesystem::path& path) {
+  // A running job may remove the latest save, for a newer one, before its files are open.
+  constexpr int kMostTries = 100;
+  const auto saves = [&] { return read_manifest(path).value_or(Manifest()).saves; };
+  for (int tries = 1; !files_; ++tries) {
+    const Names listed = saves();
+    try {
+      files_ = std::make_shared<Files>(path);
+    } catch (const Error&) {
+      if (tries == kMostTries || saves() == listed) throw;
+    }
+  }
   try {
     verify(program(), all_ops());
   } catch (const Error& error) {

@@ -7,10 +7,19 @@
 
 #include "framework/base/error.h"
 #include "framework/runtime/interrupt.h"
+#include "rpc/transport/address.h"
 
 namespace {
 
 std::atomic<bool> interrupted = false;
+
+// Gives what is wrong with it, as CLI11 expects.
+std::string check_address(const std::string& text) try {
+  std::ignore = cleave::Address::parse(text);
+  return {};
+} catch (const cleave::Error& error) {
+  return error.what();
+}
 
 void stop_on_signals() {
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int) { interrupted = true; });
@@ -26,12 +35,14 @@ int main(int argc, char** argv) {
   CLI::App app("Serves one job's parameters, until its trainers have left.", "cleave-pserver");
   app.set_version_flag("--version", "cleave " CLEAVE_VERSION);
   app.add_option("--listen", options.listen,
-                 "host:port; by default what suits the rendezvous, or else 127.0.0.1:0");
+                 "host:port; by default what suits the rendezvous, or else 127.0.0.1:0")
+      ->check(check_address);
   app.add_option("--storage", options.storage, "read and write checkpoints only in this folder");
   app.add_option("--memory-limit", options.memory_limit, "for the tables, such as 16G")
       ->transform(CLI::AsSizeValue(false))
       ->check(CLI::PositiveNumber);
-  app.add_option("--rendezvous", options.rendezvous, "the address of pserver 0");
+  app.add_option("--rendezvous", options.rendezvous, "the address of pserver 0")
+      ->check(check_address);
   app.add_option("--index", options.index, "this pserver's, for a rendezvous (default: 0)");
   app.add_option("--pservers", options.pservers, "in all, for a rendezvous (default: 1)");
   app.callback([&] {

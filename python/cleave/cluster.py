@@ -1,10 +1,11 @@
 """Where a job's processes are, and how to be or to ask one of its pservers."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 from cleave import _core
 from cleave._arguments import ArgumentError
@@ -86,6 +87,11 @@ def or_default(cluster: Cluster | None, default: Callable[[], Cluster] = Cluster
     return cluster or default()
 
 
+def check_memory_limit(limit: object) -> None:
+    if limit is not None and not (isinstance(limit, SupportsIndex) and operator.index(limit) > 0):
+        raise ArgumentError(f"memory_limit must be a whole number of bytes, not {limit!r}")
+
+
 def serve(
     listen: str | None = None,
     *,
@@ -109,6 +115,7 @@ def serve(
         if on_listening is not None:
             on_listening(address)
 
+    check_memory_limit(memory_limit)
     settings = or_default(cluster).compiled()
     listen, rendezvous = listen or "", rendezvous or ""
     _core.serve(settings, listen, index, pservers, rendezvous, storage, memory_limit, tell)

@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ray
-
 from cleave._core import Error
 from cleave._launcher import roles
 from cleave._membership import describe_failure, leave_jobs
-from cleave.cluster import Cluster, serve
+from cleave.cluster import Cluster, check_memory_limit, serve
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    error.add_note("cleave.ray needs Ray: pip install 'cleave[ray]'")
+    raise
 
 __all__ = ["run"]
 
@@ -46,6 +50,10 @@ def run(
             raise Error(f"{name} must be a whole number from 1, not {count!r}")
     if not callable(function):
         raise Error(f"expected a function for the trainers to call, got {type(function).__name__}")
+    for resources in (trainer_resources, pserver_resources):
+        if not isinstance(resources, Mapping | None):
+            raise Error(f"resources must be a dict such as {{'CPU': 4}}, not {resources!r}")
+    check_memory_limit(memory_limit)
     pservers = 0 if colocate else pservers
     bundles = {f"pserver {i}": dict(pserver_resources or {"CPU": 1}) for i in range(pservers)}
     bundles |= {f"trainer {i}": dict(trainer_resources or {"CPU": 1}) for i in range(trainers)}
@@ -91,12 +99,18 @@ class _Actor:
     def serve(self, variables: dict[str, str], index: int, count: int, limit: int | None) -> None:
         os.environ.update(variables)
         rendezvous = variables["CLEAVE_RENDEZVOUS"]
-        serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
+        with self._reservation:
+            serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
 
     def train(self, variables: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
         os.environ.update(variables)
         try:
-            return function(*args)
+            with self._reservation:
+                return function(*args)
+        except SystemExit as exit:  # which Ray would take for the actor's death
+            if exit.code:
+                raise Error(f"it called sys.exit({exit.code!r})") from exit
+            return None
         finally:
             leave_jobs(sys.exception())
 

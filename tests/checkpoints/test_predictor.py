@@ -76,3 +76,24 @@ def test_a_damaged_file_is_refused(saved, tmp_path):
         shard.write_bytes(data[:start] + bytes(byte ^ 1 for byte in data[start:]))
     with pytest.raises(cleave.Error, match="shard-"):
         cleave.Predictor(copy, "out")
+
+
+def test_loading_beside_a_job_that_keeps_replacing_its_save(tmp_path):
+    with cleave.Program() as program:
+        w = cleave.parameter("w", [1], init=0.0)
+        optim.SGD(1.0).minimize(nn.mean(nn.identity(w, name="out")))
+
+    def step_and_save(trainer):
+        for _ in range(150):
+            trainer.step({})
+            trainer.save(tmp_path)
+
+    with cleave.Trainer(program) as trainer, ThreadPoolExecutor(1) as pool:
+        trainer.save(tmp_path)
+        saving, steps = pool.submit(step_and_save, trainer), set()
+        while not saving.done():
+            predictor = cleave.Predictor(tmp_path, "out")
+            assert predictor.predict({})["out"] == -predictor.step
+            steps.add(predictor.step)
+        saving.result()
+    assert len(steps) > 1

@@ -163,6 +163,7 @@ def test_options_and_settings_reach_the_manifests():
         (["--image", "x", "--kubernetes", "a" * 54], {}, "at most 53"),
         (["--image", "x", "--kubernetes", "a", "--volume-path", "data"], {}, "must start with /"),
         (["--image", "x", "--kubernetes", "a"], {"CLEAVE_TLS_CA": "ca"}, "CLEAVE_TLS_CA is set"),
+        (["--image", "x", "--kubernetes", "a"], {"CLEAVE_METRICS": "9400"}, "CLEAVE_METRICS"),
     ],
 )
 def test_a_wrong_call_prints_no_manifest(options, env, message):

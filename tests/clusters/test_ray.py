@@ -88,3 +88,16 @@ def test_a_job_that_does_not_fit_says_so_and_gives_up(run_on_ray, tmp_path):
     error, stderr = run_on_ray("print, trainers=6", tmp_path, **limits)
     assert "the driver has waited" in stderr
     assert "gave up" in error and "room for 7 actors" in error
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome"),
+    [
+        ("sys.exit, 0", [None]),
+        ("sys.exit, 3", "trainer 0 failed: it called sys.exit(3)"),
+        ("print, memory_limit='1G'", "memory_limit must be a whole number of bytes, not '1G'"),
+        ("print, trainer_resources=2", "resources must be a dict such as {'CPU': 4}, not 2"),
+    ],
+)
+def test_an_exit_or_a_wrong_argument(run_on_ray, tmp_path, call, outcome):
+    assert run_on_ray(call, tmp_path)[0] == outcome

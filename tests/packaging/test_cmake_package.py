@@ -90,7 +90,7 @@ def test_the_pserver_ends_on_sigterm(pserver):
         (["--index", 1], 2, "below --pservers"),
         (["--index", 1, "--pservers", 2], 2, "--rendezvous is required"),
         (["--memory-limit", "much"], 2, "--memory-limit"),
-        (["--listen", "7001"], 1, "an address is host:port"),
+        (["--listen", "7001"], 2, "an address is host:port"),
     ],
 )
 def test_the_pserver_refuses_a_wrong_call(pserver, arguments, status, message):

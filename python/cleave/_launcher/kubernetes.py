@@ -8,6 +8,7 @@ from typing import Any
 
 from cleave._core import Error
 from cleave._launcher import roles
+from cleave.cluster import Cluster
 
 Manifest = dict[str, Any]
 
@@ -44,6 +45,7 @@ class KubernetesJob:
             raise Error(f"the volume's path must start with /, unlike {self.volume_path!r}")
         if tls := roles.own_variables(*roles.TLS_SETTINGS):
             raise Error(f"{min(tls)} is set, but the manifests carry no certificates: unset it")
+        Cluster()  # a wrong setting is better refused here than in every pod
 
     def manifests(self) -> list[Manifest]:
         service = {

@@ -1,13 +1,12 @@
 """The `cleave` command. Each module that is listed here is one of its commands."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 import cleave
 from cleave.cli import export, launch, predict, pserver, status, train, transpile
 from cleave.cli._arguments import WrongCall
-from cleave.cli._failure import report_failure
+from cleave.cli._failure import report_failure, say_last
 
 _COMMANDS = (train, predict, export, transpile, launch, pserver, status)
 
@@ -33,5 +32,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return report_failure(args.parser.prog, lambda: args.run(args))
     except WrongCall as error:
-        print(f"{args.parser.prog}: {error}", file=sys.stderr)
+        say_last(args.parser.prog, error)
         return 2

@@ -8,6 +8,11 @@ from collections.abc import Callable, Iterator
 import cleave
 
 
+def say_last(name: str, cause: object) -> None:
+    """In one write, since other processes may share the stream."""
+    sys.stderr.write(f"{name}: {cause}\n")
+
+
 def report_failure(name: str, work: Callable[[], None]) -> int:
     """Does the work. What a user can mend becomes one message and status 1, with no traceback."""
     try:
@@ -19,11 +24,11 @@ def report_failure(name: str, work: Callable[[], None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        print(f"{name}: {cause}", file=sys.stderr)
+        say_last(name, cause)
     except cleave.Error as error:
-        print(f"{name}: {error}", file=sys.stderr)
+        say_last(name, error)
     except KeyboardInterrupt:
-        print(f"{name}: interrupted", file=sys.stderr)
+        say_last(name, "interrupted")
     return 1
 
 
