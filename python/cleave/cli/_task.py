@@ -7,9 +7,8 @@ import cleave
 from cleave import _core
 from cleave._launcher import roles
 from cleave.cli._arguments import WrongCall, pserver_count
-from cleave.cli._failure import failing_as
+from cleave.cli._serving import serve_until_stopped
 from cleave.cli._trace import start_trace
-from cleave.cli.pserver import stopped_by_sigterm
 
 
 def find_task() -> _core.Task | None:
@@ -46,12 +45,10 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
         os.environ["CLEAVE_RANK"] = str(tasks.rank - len(before))
         os.environ["CLEAVE_LOCAL_RANK"] = str(task.local_rank - on_this_host)
         return True
-    index = serving.index(tasks.rank)
-    with failing_as(f"pserver {index}"), stopped_by_sigterm():
-        cleave.serve(
-            index=index,
-            pservers=pservers,
-            rendezvous=tasks.rendezvous,
-            memory_limit=args.memory_limit,
-        )
+    serve_until_stopped(
+        index=serving.index(tasks.rank),
+        pservers=pservers,
+        rendezvous=tasks.rendezvous,
+        memory_limit=args.memory_limit,
+    )
     return False

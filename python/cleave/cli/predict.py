@@ -62,7 +62,7 @@ def _predict(args: argparse.Namespace) -> Iterator[tuple[list[str], Prediction]]
     data = schema.dataset(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
-    cleave.Program.load(folder.program)  # no other file of a run that is damaged is trusted
+    cleave.Program.load(folder.program)  # only to refuse a run whose model.cleave is damaged
     predictor = cleave.Predictor(folder.checkpoint, fetch="prediction")
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)

@@ -1,14 +1,10 @@
 """Serve one job's parameters, until its trainers have left."""
 
 import argparse
-import contextlib
-import signal
-from collections.abc import Iterator
 from pathlib import Path
 
-import cleave
 from cleave.cli._arguments import WrongCall, add_memory_limit, address, whole_number
-from cleave.cli._failure import failing_as
+from cleave.cli._serving import serve_until_stopped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,23 +36,12 @@ def run(args: argparse.Namespace) -> None:
         raise WrongCall(f"--index {args.index} needs --pservers of {args.index + 1} or more")
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
-    with failing_as(f"pserver {args.index}" if args.rendezvous else None), stopped_by_sigterm():
-        cleave.serve(
-            args.listen,
-            index=args.index,
-            pservers=args.pservers,
-            rendezvous=args.rendezvous,
-            storage=args.storage,
-            memory_limit=args.memory_limit,
-            on_listening=lambda where: print(where, flush=True),
-        )
-
-
-@contextlib.contextmanager
-def stopped_by_sigterm() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        # One that comes as the job ends would interrupt the report of why it ended.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    serve_until_stopped(
+        listen=args.listen,
+        index=args.index,
+        pservers=args.pservers,
+        rendezvous=args.rendezvous,
+        storage=args.storage,
+        memory_limit=args.memory_limit,
+        on_listening=lambda where: print(where, flush=True),
+    )
