@@ -1,4 +1,5 @@
 cleave_layer(cleave_operators PUBLIC cleave_framework)
 
 # Products need fused multiply-adds, and are not among the updates that contraction would disturb.
-set_source_files_properties(math/gemm.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(math/gemm.cc math/gemm_skipping.cc
+                            PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

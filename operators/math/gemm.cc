@@ -3,6 +3,7 @@
 // `b` is copied, some rows at a time, into panels that are a few vectors wide. A tile of the
 // result, kTileRows by one panel, stays in registers while the panel streams past. `a` is read in
 // place, unless it is transposed: then each of a tile's columns would be in another cache line.
+// A few rows of `a` repay neither copy.
 #include "operators/math/gemm.h"
 
 #include <algorithm>
@@ -10,7 +11,8 @@
 #include <cstring>
 
 #include "framework/base/simd.h"
-#include "operators/rows.h"
+#include "operators/math/gemm_panels.h"
+#include "operators/math/gemm_skipping.h"
 
 namespace cleave::math {
 namespace {
@@ -20,24 +22,11 @@ constexpr int64_t kBlockRows = 16 * kTileRows;  // of `a`, which one panel serve
 constexpr int64_t kMaxDepth = 256;              // rows of `b` at a time
 constexpr int64_t kMaxColumns = 512;  // columns of `b` at a time: both keep the panels in cache
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// The size of the fewest, and then most even, pieces of at most `most`.
-constexpr int64_t even_piece(int64_t total, int64_t most) {
-  return ceil_div(total, ceil_div(total, most));
-}
-
-bool is_packed(const Matrix& a) { return a.row_step == 1 && a.column_step != 1; }
+bool is_low(const Matrix& a) { return a.rows <= 3 * kTileRows; }
+bool is_packed(const Matrix& a) { return a.row_step == 1 && a.column_step != 1 && !is_low(a); }
 
 int64_t block_size(const Matrix& a) {
   return is_packed(a) ? kBlockRows * std::min(a.columns, kMaxDepth) : 0;
-}
-
-void finish(float* out, int64_t position, int64_t column, const Epilogue& epilogue) {
-  float& value = out[position];
-  if (epilogue.bias != nullptr) value += epilogue.bias[column];
-  if (epilogue.relu && value < 0) value = 0;
-  if (epilogue.gate != nullptr) value = epilogue.gate[position] > 0 ? value : 0;
 }
 
 struct Tile {
@@ -45,6 +34,7 @@ struct Tile {
   int64_t a_row_step;
   int64_t a_column_step;
   const float* panel;
+  int64_t panel_step;
   int64_t depth;
   float* out;
   int64_t out_row_step;
@@ -53,50 +43,43 @@ struct Tile {
   Epilogue epilogue;
 };
 
-template <int N, int kVectors>
+template <int N, int kRows, int kVectors>
 void multiply_tile(const Tile& tile) {
-  using Vector = typename Lanes<N>::Vector;
   // Rows past the end repeat the last one, and are not stored.
-  std::array<const float*, kTileRows> a;
-  Lanes<N> sums[kTileRows][kVectors];
+  std::array<const float*, kRows> a;
+  Lanes<N> sums[kRows][kVectors];
 #pragma GCC unroll 8
-  for (int row = 0; row < kTileRows; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     const int64_t own = std::min<int64_t>(row, tile.rows - 1);
     a[row] = tile.a + (own * tile.a_row_step);
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
-      sums[row][i].v = Vector{};
+      sums[row][i].v = typename Lanes<N>::Vector{};
       if (tile.adds) sums[row][i].load(tile.out + (own * tile.out_row_step) + (i * N));
     }
   }
   const float* panel = tile.panel;
-  const float* const end = panel + (tile.depth * kVectors * N);
 #pragma GCC unroll 4
-  for (int64_t at = 0; panel != end; panel += kVectors * N, at += tile.a_column_step) {
+  for (int64_t left = tile.depth, at = 0; left > 0;
+       --left, panel += tile.panel_step, at += tile.a_column_step) {
     Lanes<N> b[kVectors];
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) b[i].load(panel + (i * N));
 #pragma GCC unroll 8
-    for (int row = 0; row < kTileRows; ++row) {
+    for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) sums[row][i].v += a[row][at] * b[i].v;
     }
   }
   const Epilogue epilogue = tile.epilogue;
 #pragma GCC unroll 8
-  for (int row = 0; row < kTileRows; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     if (row >= tile.rows) break;
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
       const int64_t position = (row * tile.out_row_step) + (i * N);
       Lanes<N> sum = sums[row][i];
-      if (epilogue.bias != nullptr) sum.add(epilogue.bias + (i * N));
-      if (epilogue.relu) sum.v = sum.v < 0 ? Vector{} : sum.v;
-      if (epilogue.gate != nullptr) {
-        Lanes<N> gate;
-        gate.load(epilogue.gate + position);
-        sum.v = gate.v > 0 ? sum.v : Vector{};
-      }
+      finish(sum, epilogue, position, int64_t{i} * N);
       sum.store(tile.out + position);
     }
   }
@@ -122,8 +105,7 @@ class Product {
       end_column_ = std::min(column + width, b_.columns);
       for (first_row_ = 0; first_row_ < b_.rows; first_row_ += depth) {
         depth_ = std::min(depth, b_.rows - first_row_);
-        plan_panels();
-        for (int i = 0; i < panel_count_; ++i) pack(plan_[i]);
+        make_panels();
         for (int64_t row = 0; row < a_.rows; row += kBlockRows) multiply_block(row);
       }
     }
@@ -131,35 +113,29 @@ class Product {
 
  private:
   struct Panel {
-    float* data;
+    const float* data;
+    int64_t step;
     int64_t first_column;
     int64_t columns;
     int64_t vectors;
   };
 
   // Even widths, because a narrow tile leaves the multipliers idle.
-  void plan_panels() {
+  void make_panels() {
     panel_count_ = 0;
     for (int64_t column = first_column_; column < end_column_;) {
       const int64_t vectors = even_piece(ceil_div(end_column_ - column, N), kMostVectors);
-      plan_[panel_count_++] = {panels_ + ((column - first_column_) * depth_), column,
-                               std::min(vectors * N, end_column_ - column), vectors};
-      column += vectors * N;
-    }
-  }
-
-  void pack(const Panel& panel) const {
-    const int64_t width = panel.vectors * N;
-    const float* from =
-        b_.data + (first_row_ * b_.row_step) + (panel.first_column * b_.column_step);
-    for (int64_t row = 0; row < depth_; ++row, from += b_.row_step) {
-      float* to = panel.data + (row * width);
-      Lanes<N>{}.store(to + width - N);
-      if (b_.column_step == 1) {
-        copy_row(to, from, panel.columns);
-      } else {
-        for (int64_t i = 0; i < panel.columns; ++i) to[i] = from[i * b_.column_step];
+      const Matrix part =
+          b_.part(first_row_, column, depth_, std::min(vectors * N, end_column_ - column));
+      Panel& panel =
+          plan_[panel_count_++] = {part.data, part.row_step, column, part.columns, vectors};
+      if (!is_low(a_) || part.column_step != 1 || part.columns != vectors * N) {
+        float* packed = panels_ + ((column - first_column_) * depth_);
+        pack_panel<N>(part, packed);
+        panel.data = packed;
+        panel.step = vectors * N;
       }
+      column += vectors * N;
     }
   }
 
@@ -195,6 +171,7 @@ class Product {
               .a_row_step = a_.row_step,
               .a_column_step = a_.column_step,
               .panel = panel.data,
+              .panel_step = panel.step,
               .depth = depth_,
               .out = out_ + position,
               .out_row_step = b_.columns,
@@ -223,18 +200,16 @@ class Product {
     }
     multiply_tile_of<kMostVectors>(panel.vectors, tile);
     for (int64_t i = 0; !whole && i < tile.rows; ++i) {
-      const int64_t start = position + (i * b_.columns);
-      copy_row(out_ + start, tile.out + (i * tile.out_row_step), panel.columns);
-      for (int64_t j = 0; last && j < panel.columns; ++j) {
-        finish(out_, start + j, panel.first_column + j, epilogue_);
-      }
+      finish_row(tile.out + (i * tile.out_row_step), panel.columns, last ? epilogue_ : Epilogue(),
+                 out_, position + (i * b_.columns), panel.first_column);
     }
   }
 
   template <int kVectors>
   static void multiply_tile_of(int64_t vectors, const Tile& tile) {
     if (vectors == kVectors) {
-      multiply_tile<N, kVectors>(tile);
+      tile.rows <= 4 ? multiply_tile<N, 4, kVectors>(tile)
+                     : multiply_tile<N, kTileRows, kVectors>(tile);
     } else if constexpr (kVectors > 1) {
       multiply_tile_of<kVectors - 1>(vectors, tile);
     }
@@ -301,9 +276,12 @@ void multiply(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
     } else {
       multiply_by_column(a, b.data, out);
     }
-    for (int64_t i = 0; i < size; ++i) finish(out, i, b.columns == 1 ? 0 : i % b.columns, epilogue);
+    for (int64_t at = 0; at < size; at += b.columns) {
+      finish_row(out + at, b.columns, epilogue, out, at, 0);
+    }
     return;
   }
+  if (multiply_skipping_zeros(a, b, out, scratch, epilogue)) return;
   const int64_t width = std::min(ceil_div(b.columns, 16) * 16, kMaxColumns);
   float* room =
       scratch.reset<float>({block_size(a) + (std::min(b.rows, kMaxDepth) * width)}).data();

@@ -17,6 +17,12 @@ struct Matrix {
   [[nodiscard]] Matrix transposed(bool yes = true) const {
     return yes ? Matrix{data, columns, rows, column_step, row_step} : *this;
   }
+  [[nodiscard]] const float* at(int64_t row, int64_t column) const {
+    return data + (row * row_step) + (column * column_step);
+  }
+  [[nodiscard]] Matrix part(int64_t row, int64_t column, int64_t height, int64_t width) const {
+    return {at(row, column), height, width, row_step, column_step};
+  }
 };
 
 // What is done to a product, in this order, while it is still in registers.

@@ -47,8 +47,12 @@ import numpy as np, cleave
 from cleave import nn, optim
 
 rng = np.random.default_rng(0)
-for m, k, n in [(1, 1, 1), (5, 3, 1), (7, 1, 17), (13, 429, 64), (300, 257, 33), (40, 70, 530)]:
+dense = [(1, 1, 1), (5, 3, 1), (7, 1, 17), (13, 429, 64), (300, 257, 33), (40, 70, 530)]
+mostly_zeros = [(64, 64, 112), (131, 70, 125), (530, 577, 259)]
+for m, k, n in dense + mostly_zeros:
     a, b, dy = (rng.integers(-4, 5, s).astype(np.float32) for s in [(m, k), (k, n), (m, n)])
+    if (m, k, n) in mostly_zeros:
+        a, dy = (each * (rng.random(each.shape) < 0.3) for each in (a, dy))
     with cleave.Program() as program:
         y = nn.matmul(cleave.parameter("a", [m, k], a), cleave.parameter("b", [k, n], b), name="y")
         optim.SGD(1).minimize(nn.sum(y * cleave.input("dy", [m, n])))
