@@ -1,17 +1,29 @@
 #include "framework/runtime/buffer.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
+#include <memory>
 #include <mutex>
 #include <new>
 
 #include "framework/base/error.h"
 
 namespace cleave {
+namespace {
+
+// They spare a large matrix, whose rows are read at random, most of its TLB misses.
+void ask_for_huge_pages(void* memory, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  if (std::align(kHugePage, 2 * kHugePage, memory, bytes) == nullptr) return;
+  ::madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 struct Buffer::Header {
   std::atomic<int64_t> references = 1;
@@ -49,6 +61,7 @@ class Buffer::Pool {
     ++allocations;
     void* memory = operator new(capacity + kAlignment, std::align_val_t{kAlignment}, std::nothrow);
     if (memory == nullptr) fail("out of memory: could not allocate {} bytes", bytes);
+    ask_for_huge_pages(memory, capacity);
     return new (memory) Header{.capacity = capacity};
   }
 

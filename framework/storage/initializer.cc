@@ -145,7 +145,11 @@ class InitialValues::Drawer {
     });
     for (size_t lane = 0; lane < lanes_; ++lane) {
       const auto [out, skipped] = places_[lane];
-      for (size_t i = 0; i < out.size(); ++i) out[i] = drawn[skipped + i][lane];
+      if (out.size() == kGroup) {  // the same, as straight code
+        for (size_t i = 0; i < kGroup; ++i) out[i] = drawn[i][lane];
+      } else {
+        for (size_t i = 0; i < out.size(); ++i) out[i] = drawn[skipped + i][lane];
+      }
     }
     lanes_ = 0;
   }

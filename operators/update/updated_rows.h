@@ -7,6 +7,7 @@
 #include "framework/ir/op_def.h"
 #include "framework/runtime/kernel_context.h"
 #include "framework/storage/id_index.h"
+#include "operators/rows.h"
 
 // What all optimizers share: the form (w, gradient, rate, slots..., step) and the search for rows.
 namespace cleave {
@@ -34,15 +35,20 @@ class UpdatedRows {
   // independent, a whole dense parameter may come as one row.
   template <int kSlots, typename Update>
   void for_each(Update update) const {
-    constexpr size_t kAhead = 8;
+    with_width(width_, [&](auto width) { for_each_of<kSlots>(width, update); });
+  }
+
+ private:
+  template <int kSlots>
+  void for_each_of(auto width, auto update) const {
+    constexpr size_t kAhead = 16;
     constexpr int64_t kLineFloats = 16;
     const size_t count = columns_[0].size();
-    const int64_t width = width_;
     const float* gradient = gradient_;
     for (size_t i = 0; i < count; ++i, gradient += width) {
       for (int column = 0; column <= kSlots && i + kAhead < count; ++column) {
         const float* next = columns_[column][i + kAhead];
-        const int64_t length = column == 0 ? width : slot_width_;
+        const int64_t length = column == 0 ? int64_t{width} : slot_width_;
         for (int64_t at = 0; at < length; at += kLineFloats) __builtin_prefetch(next + at, 1);
       }
       update(gradient, columns_[0][i], kSlots > 0 ? columns_[1][i] : nullptr,
@@ -50,7 +56,6 @@ class UpdatedRows {
     }
   }
 
- private:
   void check_sparse(const KernelContext& op);
   void find_in_table(KernelContext& op, int slots);
   void write_out(const Value& gradient, int64_t size);
