@@ -65,20 +65,28 @@ void become(Op& op, std::string_view type, Op source) {
         std::move(source.attrs)};
 }
 
+// Each product, and the op that also takes a bias and a ReLU.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kLayers{
+    {{"matmul", "linear"}, {"gather_matmul", "gather_linear"}}};
+
 // add(matmul(x, w), b) is linear(x, w, b).
 void fuse_bias(Chain& chain, Op& op) {
-  if (op.type != "add" || chain.producer(op.inputs[0], "matmul") == nullptr) return;
-  if (chain.type_of(op.inputs[1]) != dense({chain.type_of(op.inputs[0]).shape.back()})) return;
-  Op product = chain.absorb(op.inputs[0]);
-  product.inputs.push_back(op.inputs[1]);
-  become(op, "linear", std::move(product));
+  for (const auto& [plain, layer] : kLayers) {
+    if (op.type != "add" || chain.producer(op.inputs[0], plain) == nullptr) continue;
+    if (chain.type_of(op.inputs[1]) != dense({chain.type_of(op.inputs[0]).shape.back()})) return;
+    Op product = chain.absorb(op.inputs[0]);
+    product.inputs.push_back(op.inputs[1]);
+    become(op, layer, std::move(product));
+  }
 }
 
 // relu(linear(x, w, b)) is linear(x, w, b) {relu}.
 void fuse_relu(Chain& chain, Op& op) {
-  if (op.type != "relu" || chain.producer(op.inputs[0], "linear") == nullptr) return;
-  become(op, "linear", chain.absorb(op.inputs[0]));
-  op.attrs.set("relu", true);
+  for (const auto& [plain, layer] : kLayers) {
+    if (op.type != "relu" || chain.producer(op.inputs[0], layer) == nullptr) continue;
+    become(op, layer, chain.absorb(op.inputs[0]));
+    op.attrs.set("relu", true);
+  }
 }
 
 // relu_grad(y, matmul(dz, w)) is gated_matmul(dz, w, y).

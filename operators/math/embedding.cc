@@ -14,20 +14,6 @@
 namespace cleave::math {
 namespace {
 
-// rows[positions[i]] += from[i], except for -1.
-void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions,
-                  const float* from) {
-  vectorized([=] {
-    with_width(width, [=](auto size) {
-      const float* next = from;
-      for (const int64_t position : positions) {
-        if (position >= 0) add_row(rows + (position * size), next, size);
-        next += size;
-      }
-    });
-  });
-}
-
 // Checks that the last input has a row for each id of input 1, and returns those ids.
 std::span<const int64_t> ids_with_gradient(const KernelContext& op, int64_t width) {
   expect_like(op, 2, op.input(1), appended(shape_of(op, 1), width));
@@ -96,7 +82,7 @@ void lookup_grad(KernelContext& op) {
   positions.resize(ids.size());
   std::ranges::transform(ids, positions.begin(),
                          [&](int64_t id) { return id == padding ? -1 : index.insert(id); });
-  scatter_rows(make_zeros(op, {}, {index.size(), width}), width, positions, read(op, 2));
+  scatter_rows(make_zeros(op, {}, {index.size(), width}), width, positions, read(op, 2), width);
   std::ranges::copy(index.ids(), op.output().index.reset<int64_t>({index.size()}).begin());
 }
 
@@ -150,7 +136,7 @@ constexpr OpDef kGatherGrad{
           const Shape& shape = shape_of(op, 0);
           const auto positions = ids_with_gradient(op, shape[1]);
           check_positions(positions, shape[0]);
-          scatter_rows(make_zeros(op, {}, shape), shape[1], positions, read(op, 2));
+          scatter_rows(make_zeros(op, {}, shape), shape[1], positions, read(op, 2), shape[1]);
         },
 };
 
@@ -196,6 +182,19 @@ void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positio
           }
           next += size;
         }
+      }
+    });
+  });
+}
+
+void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions, const float* from,
+                  int64_t step) {
+  vectorized([=] {
+    with_width(width, [=](auto size) {
+      const float* next = from;
+      for (const int64_t position : positions) {
+        if (position >= 0) add_row(rows + (position * size), next, size);
+        next += step;
       }
     });
   });

@@ -19,4 +19,8 @@ void check_positions(std::span<const int64_t> positions, int64_t rows);
 void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positions, int64_t group,
                  int64_t gap);
 
+// rows[positions[i]] += from[i], except for -1. The rows of `from` start `step` floats apart.
+void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions, const float* from,
+                  int64_t step);
+
 }  // namespace cleave::math

@@ -20,5 +20,6 @@ Family softmax_ops();
 Family source_ops();
 Family metric_ops();
 Family fused_ops();
+Family factored_ops();
 
 }  // namespace cleave::math

@@ -1,9 +1,9 @@
 // The ops that `fuse` makes of several others.
-#include <algorithm>
 #include <array>
 
 #include "operators/math/embedding.h"
 #include "operators/math/families.h"
+#include "operators/math/joined_parts.h"
 #include "operators/math/product.h"
 
 namespace cleave::math {
@@ -44,27 +44,6 @@ constexpr OpDef kGatedMatmul{
         },
 };
 
-bool is_gather(const Attrs& attrs, int input) {
-  return std::ranges::count(attrs.get<Ints>("gathers"), input) > 0;
-}
-
-void infer_gather_concat(ShapeContext& op) {
-  int64_t total = 0;
-  for (int i = 0; i < op.inputs(); ++i) {
-    Type part = float_input(op, i);
-    if (is_gather(op.attrs(), i)) {
-      if (++i == op.inputs()) fail("the last rows have no positions");
-      part = gathered_type(op, i - 1, i);
-    }
-    const Shape& shape = part.shape;
-    if (shape.rank() < 2 || shape[0] != kBatch || !subshape(shape, 1, shape.rank()).is_static()) {
-      fail("'{}' must have the batch axis, and then known lengths", op.input_var(i).name);
-    }
-    if (__builtin_add_overflow(total, shape.row_size(), &total)) fail("the result is too large");
-  }
-  op.add_output(dense({kBatch, total}));
-}
-
 void gather_concat(KernelContext& op) {
   const int64_t samples = op.input(op.inputs() - 1).samples();
   const int64_t total = op.output_var().type.shape[1];
@@ -88,12 +67,12 @@ void gather_concat(KernelContext& op) {
   }
 }
 
-// (parts...) {gathers} -> [batch, n]: the parts flattened, side by side. An input whose place is in
-// `gathers` is rows, and makes one part with the positions that follow it.
+// (parts...) {gathers} -> [batch, n]: the parts flattened, side by side.
 constexpr OpDef kGatherConcat{
     .name = "gather_concat",
     .max_inputs = kAnyNumber,
-    .infer = infer_gather_concat,
+    .infer =
+        [](ShapeContext& op) { op.add_output(dense({kBatch, joined_width(op, op.inputs())})); },
     .kernel = gather_concat,
 };
 

@@ -42,16 +42,6 @@ struct Network {
   Names fetch;
 };
 
-Names types_of(const Program& program, std::string_view block) {
-  Names types;
-  for (const Op& op : program.ops(block)) types.push_back(op.type);
-  return types;
-}
-
-std::vector<float> elements(const Value& value) {
-  return {value.data.read<float>().begin(), value.data.read<float>().end()};
-}
-
 void expect_same_results(const RandomModel& model, const Names& fetch) {
   const Feed fused = model.run(fuse(model.program, fetch, RandomModel::registry()), fetch);
   for (const auto& [name, value] : model.run(model.program, fetch)) {

@@ -12,6 +12,16 @@
 
 namespace cleave {
 
+inline Names types_of(const Program& program, std::string_view block) {
+  Names types;
+  for (const Op& op : program.ops(block)) types.push_back(op.type);
+  return types;
+}
+
+inline std::vector<float> elements(const Value& value) {
+  return {value.data.read<float>().begin(), value.data.read<float>().end()};
+}
+
 // A program that is built an op at a time, with a random value for each input.
 class RandomModel {
  public:
