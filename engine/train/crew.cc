@@ -1,6 +1,7 @@
 #include "engine/train/crew.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "engine/all_ops.h"
@@ -9,6 +10,7 @@
 #include "framework/ir/roles.h"
 #include "framework/ir/verifier.h"
 #include "framework/runtime/trace.h"
+#include "operators/factoring.h"
 #include "operators/fusion.h"
 
 namespace cleave {
@@ -25,12 +27,16 @@ Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Work
     for (const std::string& name : kept) {
       if (!program.has_var(name)) fail("cannot fetch '{}': no trainer computes it", name);
     }
-    programs_.emplace_back(fuse(std::move(program), kept, all_ops()), all_ops(), kept);
+    programs_.emplace_back(fuse(factor(std::move(program), kept, all_ops()), kept, all_ops()),
+                           all_ops(), kept);
     all_outboxes_.push_back(&outboxes_.emplace_back());
   }
 }
 
-void Crew::start(Batch& batch) const { batch.next_op.assign(replicas(), 0); }
+Crew::Cursors& Crew::start(Cursors& cursors) const {
+  cursors.assign(replicas(), {});
+  return cursors;
+}
 
 double* Crew::total(double StepTimes::* part) const {
   return times_ == nullptr ? nullptr : &(times_->*part);
@@ -46,11 +52,9 @@ void Crew::await_replies() {
   client_->finish_exchange();
 }
 
-bool Crew::resume(std::string_view block, Batch& batch, bool trace) {
-  const int index = programs_[0].block_index(block);
-  if (batch.next_op[0] == program().blocks[index].ops.size()) return true;
+bool Crew::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {
   const Span span("replicas",
-                  total(block == kPrepareBlock ? &StepTimes::input : &StepTimes::compute));
+                  total(blocks[0] == kPrepareBlock ? &StepTimes::input : &StepTimes::compute));
   std::atomic<bool> ended = true;
   workers_->run(replicas(), [&](int replica) {
     const CompiledProgram& compiled = programs_[replica];
@@ -59,15 +63,18 @@ bool Crew::resume(std::string_view block, Batch& batch, bool trace) {
                              .random_key = random_key(program().seed(), batch.step, trainer),
                              .trace_non_finite = trace,
                              .endpoint = &outboxes_[replica]};
-    if (!compiled.resume(index, batch.next_op[replica], batch.scopes[replica], options)) {
+    for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
+      const int block = compiled.block_index(blocks[at.block]);
+      if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
       ended = false;
+      return;
     }
   });
   return ended;
 }
 
-void Crew::run_block(std::string_view block, Batch& batch) {
-  for (start(batch); !resume(block, batch);) {
+void Crew::run_to_end(Blocks blocks, Batch& batch, Cursors& cursors) {
+  while (!resume(blocks, batch, cursors)) {
     has_shared_ |= !outboxes_[0].sends.empty();
     send({.inference = !training_});
     await_replies();
@@ -95,23 +102,16 @@ void Crew::prepare(Batch& batch, Feed feed) {
       first += batch.samples_of.emplace_back(count);
     }
   }
-  run_block(kPrepareBlock, batch);
+  run_to_end(std::array{kPrepareBlock}, batch, start(cursors_));
 }
 
 void Crew::begin_pull(Batch& batch, const ExchangeOptions& options) {
-  start(batch);
-  resume(kPullBlock, batch);
+  resume(std::array{kPullBlock}, batch, start(batch.cursors));
   send(options);
 }
 
-void Crew::finish_pull(Batch& batch) {
-  await_replies();
-  if (!resume(kPullBlock, batch)) fail("the pull block can have only one exchange");
-}
-
 void Crew::flush(Batch& batch, const ExchangeOptions& options) {
-  start(batch);
-  resume(kFlushBlock, batch);
+  resume(std::array{kFlushBlock}, batch, start(cursors_));
   send(options);
 }
 
@@ -122,7 +122,9 @@ void Crew::drop_queued() {
 // Runs the batch again, slowly, up to the first op that gives no finite value.
 std::string Crew::trace(Batch& batch, const std::string& finding) {
   try {
-    for (start(batch); !resume(kComputeBlock, batch, true) && outboxes_[0].sends.empty();) {
+    start(cursors_);
+    while (!resume(std::array{kComputeBlock}, batch, cursors_, true) &&
+           outboxes_[0].sends.empty()) {
       send({});
       await_replies();
     }
@@ -147,10 +149,9 @@ void Crew::compute(Batch& batch, bool report) {
     return fmt::format("trainer {}, step {}", session.rank(), batch.step + 1);
   };
   try {
-    run_block(kComputeBlock, batch);
-    if (!training_) return;
-    if (report) run_block(kReportBlock, batch);
-    run_block(kPushBlock, batch);
+    const std::array blocks{kPullBlock, kComputeBlock, report ? kReportBlock : kPushBlock,
+                            kPushBlock};
+    run_to_end(std::span(blocks).first(!training_ ? 2 : report ? 4 : 3), batch, batch.cursors);
   } catch (const NotFinite& error) {
     drop_queued();
     const std::string cause = fmt::format("{}: {}", place(), trace(batch, error.what()));
@@ -166,7 +167,7 @@ void Crew::run(Feed feed) {
   batch_.step = client_->progress().step();
   prepare(batch_, std::move(feed));
   begin_pull(batch_, {.inference = !training_});
-  finish_pull(batch_);
+  await_replies();
   batch_.step = client_->progress().step();
   compute(batch_, true);
   if (!training_) return;

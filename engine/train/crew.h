@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -21,10 +22,17 @@ struct StepTimes {
   double waiting = 0;  // exchanges
 };
 
-// The replicas of one process, each with its trainer program. They pass through each block
-// together, and their exchanges travel as one.
+// The replicas of one process, each with its trainer program. They run side by side from one
+// exchange to the next, and their exchanges travel as one.
 class Crew {
  public:
+  // Where a replica is in a sequence of blocks.
+  struct Cursor {
+    size_t block = 0;
+    size_t op = 0;
+  };
+  using Cursors = std::vector<Cursor>;
+
   // One batch on its way through the blocks. Several can be under way.
   struct Batch {
     Feed feed;
@@ -32,7 +40,7 @@ class Crew {
     int64_t step = 0;  // the steps applied before it, as far as is known
     std::vector<Scope> scopes;
     std::vector<int64_t> samples_of;
-    std::vector<size_t> next_op;
+    Cursors cursors;  // in the pull block and those that follow it
   };
 
   // `kept` names the values that will be read from the scopes.
@@ -48,22 +56,23 @@ class Crew {
   void prepare(Batch& batch, Feed feed);
   // Sends what is queued, and asks for the batch's parameters and rows; or only sends.
   void begin_pull(Batch& batch, const ExchangeOptions& options);
-  void finish_pull(Batch& batch);
   void flush(Batch& batch, const ExchangeOptions& options);
   void await_replies();
-  // Runs compute, then report if asked, then push, which queues the gradients. If it throws,
-  // nothing is queued. Throws BadBatch for a NaN.
+  // Once the pull is answered: runs the rest of its block, compute, report if asked, and push,
+  // which queues the gradients. If it throws, nothing is queued. Throws BadBatch for a NaN.
   void compute(Batch& batch, bool report);
   // All of the above for batch().
   void run(Feed feed);
 
  private:
+  using Blocks = std::span<const std::string_view>;
+
   // Returns false if the replicas have stopped for an exchange.
-  bool resume(std::string_view block, Batch& batch, bool trace = false);
-  void start(Batch& batch) const;
+  bool resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace = false);
+  Cursors& start(Cursors& cursors) const;
   void send(const ExchangeOptions& options);
   [[nodiscard]] double* total(double StepTimes::* part) const;
-  void run_block(std::string_view block, Batch& batch);
+  void run_to_end(Blocks blocks, Batch& batch, Cursors& cursors);
   void drop_queued();
   [[nodiscard]] std::string trace(Batch& batch, const std::string& finding);
 
@@ -76,6 +85,7 @@ class Crew {
   std::vector<Outbox*> all_outboxes_;
   bool has_shared_ = false;  // other trainers have used something of the current batch
   Batch batch_;
+  Cursors cursors_;  // in a block that is not among those of a batch's own
 };
 
 }  // namespace cleave

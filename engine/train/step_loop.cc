@@ -5,6 +5,8 @@
 #include <chrono>
 #include <deque>
 #include <limits>
+#include <thread>
+#include <utility>
 
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
@@ -158,10 +160,7 @@ class StepLoop {
 
   void receive() {
     crew_->await_replies();
-    if (Slot* slot = std::exchange(pulling_, nullptr)) {
-      crew_->finish_pull(slot->batch);
-      slot->pulled_at = steps();
-    }
+    if (Slot* slot = std::exchange(pulling_, nullptr)) slot->pulled_at = steps();
     if (const std::optional<Push> push = std::exchange(sent_, std::nullopt)) {
       state_->note_push(push->pulled_at);
       told_to_stop_ |= client_->last_step().stop();
@@ -201,6 +200,7 @@ class StepLoop {
     compute(slot);
     ahead_.pop_front();
     if (!overlap) send(0);
+    if (pservers_fill_cores_) receive();
     read_ahead();
     receive();
     if (state_->is_save_due()) {
@@ -292,6 +292,10 @@ class StepLoop {
   Clock::time_point started_ = Clock::now();
   Clock::time_point reported_ = started_;
   InterruptPoll poll_;
+  // Work beside them would hold one up, and all would then wait for that one.
+  bool pservers_fill_cores_ =
+      state_->session().is_embedded() &&
+      std::cmp_greater_equal(state_->session().pservers(), std::thread::hardware_concurrency());
 
   std::array<Slot, 2> slots_;
   std::deque<Slot*> ahead_;
