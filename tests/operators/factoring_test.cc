@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 #include "operators/fusion.h"
 #include "tests/operators/random_model.h"
