@@ -1,9 +1,9 @@
 // Functions of two elements, with broadcasting.
+#include "operators/math/binary.h"
+
 #include <algorithm>
 #include <array>
-#include <cmath>
 
-#include "framework/base/hash.h"
 #include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/broadcast.h"
@@ -27,7 +27,8 @@ Walk prepare(KernelContext& op) {
 
 // For functions that gain nothing from vector instructions.
 template <typename In, typename Out, typename Function>
-void apply(KernelContext& op, Function function) {
+void apply(KernelContext& op) {
+  const Function function;
   const Walk walk = prepare(op);
   const In* a = read<In>(op, 0);
   const In* b = read<In>(op, 1);
@@ -64,22 +65,21 @@ void apply_vectorized(KernelContext& op, Function function) {
 
 bool on_floats(const KernelContext& op) { return op.input(0).data.dtype() == DType::kFloat32; }
 
-// Integers wrap around.
 template <typename Function>
 void arithmetic(KernelContext& op) {
   if (on_floats(op)) {
     apply_vectorized(op, Function{});
   } else {
-    apply<int64_t, int64_t>(op, [](uint64_t a, uint64_t b) { return Function{}(a, b); });
+    apply<int64_t, int64_t, WrappingAround<Function>>(op);
   }
 }
 
 template <typename Function>
 void comparison(KernelContext& op) {
   if (on_floats(op)) {
-    apply<float, float>(op, Function{});
+    apply<float, float, Function>(op);
   } else {
-    apply<int64_t, float>(op, Function{});
+    apply<int64_t, float, Function>(op);
   }
 }
 
@@ -176,31 +176,21 @@ constexpr OpDef kNormalize = binary({
     .traits = kLinearInFirst,
     .infer = infer_floats,
     .gradient = quotient_gradient,
-    .kernel =
-        [](KernelContext& op) {
-          apply<float, float>(op, [](float a, float b) { return b == 0 ? 0 : a / b; });
-        },
+    .kernel = apply<float, float, Normalize>,
 });
 
-// A NaN on either side is kept.
 constexpr OpDef kMaximum = binary({
     .name = "maximum",
     .infer = infer_floats,
     .gradient = choice_gradient,
-    .kernel =
-        [](KernelContext& op) {
-          apply<float, float>(op, [](float a, float b) { return a < b || std::isnan(b) ? b : a; });
-        },
+    .kernel = apply<float, float, Maximum>,
 });
 
 constexpr OpDef kMinimum = binary({
     .name = "minimum",
     .infer = infer_floats,
     .gradient = choice_gradient,
-    .kernel =
-        [](KernelContext& op) {
-          apply<float, float>(op, [](float a, float b) { return b < a || std::isnan(b) ? b : a; });
-        },
+    .kernel = apply<float, float, Minimum>,
 });
 
 // These give 1 or 0, as float32.
@@ -222,12 +212,7 @@ constexpr OpDef kSigmoidCrossEntropy = binary({
           give(g, 0, times(g, g.grad(), error));
           give(g, 1, negated(g, times(g, g.grad(), g.input(0))));
         },
-    .kernel =
-        [](KernelContext& op) {
-          apply<float, float>(op, [](float logit, float label) {
-            return std::max(logit, 0.0F) - (logit * label) + std::log1p(std::exp(-std::abs(logit)));
-          });
-        },
+    .kernel = apply<float, float, SigmoidCrossEntropy>,
 });
 
 // (ids, ids) -> an id for each ordered pair.
@@ -238,12 +223,7 @@ constexpr OpDef kCross = binary({
           array_input(op, 0, DType::kInt64);
           infer_any(op);
         },
-    .kernel =
-        [](KernelContext& op) {
-          // The complement keeps the pair (0, b) from being the plain hash of b.
-          apply<int64_t, int64_t>(
-              op, [](uint64_t a, uint64_t b) { return mix_bits(mix_bits(~a) + b); });
-        },
+    .kernel = apply<int64_t, int64_t, Cross>,
 });
 
 constexpr std::array kOps{&kAdd,       &kSubtract, &kMultiply, &kDivide,

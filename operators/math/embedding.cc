@@ -34,24 +34,11 @@ Type lookup_type(const ShapeContext& op) {
 
 void lookup(KernelContext& op) {
   const Var& var = op.input_var(0);
-  const Value& source = op.input(0);
-  const int64_t bound = var.type.shape[0];
-  const int64_t width = var.type.shape[1];
   const auto ids = op.input(1).data.read<int64_t>();
-  const auto padding = var.padding_id();
-  check_ids(ids, var.name, bound, padding);
-  float* out = make_output(op, op.input(1), appended(shape_of(op, 1), width));
-  if (!var.is_table()) {
-    gather_rows(out, source.data, ids, std::ssize(ids), 0);
-    return;
-  }
-  const bool zeros = !op.options().training && bound < 0 && var.trainable();
-  source.table->read(ids, source.column,
-                     zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue,
-                     {out, ids.size() * width});
-  for (int64_t i = 0; padding && i < std::ssize(ids); ++i) {
-    if (ids[i] == *padding) zero_row(out + (i * width), width);
-  }
+  check_ids(ids, var.name, var.type.shape[0], var.padding_id());
+  float* out = make_output(op, op.input(1), appended(shape_of(op, 1), var.type.shape[1]));
+  var.is_table() ? read_table(op, ids, out)
+                 : gather_rows(out, op.input(0).data, ids, std::ssize(ids), 0);
 }
 
 constexpr OpDef kLookup{
@@ -151,6 +138,20 @@ Type gathered_type(const ShapeContext& op, int rows, int positions) {
   }
   const Type& type = array_input(op, positions, DType::kInt64);
   return {.kind = type.kind, .shape = appended(type.shape, shape[1])};
+}
+
+void read_table(const KernelContext& op, std::span<const int64_t> ids, float* out) {
+  const Var& var = op.input_var(0);
+  const Value& source = op.input(0);
+  const int64_t width = var.type.shape[1];
+  const bool zeros = !op.options().training && var.type.shape[0] < 0 && var.trainable();
+  source.table->read(ids, source.column,
+                     zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue,
+                     {out, ids.size() * width});
+  const auto padding = var.padding_id();
+  for (int64_t i = 0; padding && i < std::ssize(ids); ++i) {
+    if (ids[i] == *padding) zero_row(out + (i * width), width);
+  }
 }
 
 void check_positions(std::span<const int64_t> positions, int64_t rows) {

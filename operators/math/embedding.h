@@ -5,11 +5,14 @@
 
 #include "operators/math/operands.h"
 
-// What gather shares with the fused ops that read rows.
+// What gather shares and lookup share with the other kernels that read rows.
 namespace cleave::math {
 
 // The type of the rows of one input at the ids or positions of another.
 Type gathered_type(const ShapeContext& op, int rows, int positions);
+
+// What a lookup gives for these ids of the table that is its first input.
+void read_table(const KernelContext& op, std::span<const int64_t> ids, float* out);
 
 // Throws unless each position is -1 or one of the rows.
 void check_positions(std::span<const int64_t> positions, int64_t rows);

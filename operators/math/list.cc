@@ -6,6 +6,7 @@
 #include "framework/base/simd.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
+#include "operators/math/shapes.h"
 #include "operators/rows.h"
 
 namespace cleave::math {
@@ -88,12 +89,6 @@ Type padded_type(const ShapeContext& op, int input) {
   return without_lists(op, input, length);
 }
 
-Shape padded_shape(const Value& x, const Attrs& attrs) {
-  Shape shape{x.samples(), attrs.get<int64_t>("length")};
-  for (int axis = 1; axis < x.data.shape().rank(); ++axis) shape.push_back(x.data.shape()[axis]);
-  return shape;
-}
-
 // Calls visit(position when padded, position in the lists, elements) for what is kept of each list.
 template <typename Visit>
 void for_each_kept(const Value& x, const Attrs& attrs, Visit visit) {
@@ -158,6 +153,12 @@ constexpr OpDef kPadGrad{
 constexpr std::array kOps{&kPool, &kPoolGrad, &kPad, &kPadGrad};
 
 }  // namespace
+
+Shape padded_shape(const Value& x, const Attrs& attrs) {
+  Shape shape{x.samples(), attrs.get<int64_t>("length")};
+  for (int axis = 1; axis < x.data.shape().rank(); ++axis) shape.push_back(x.data.shape()[axis]);
+  return shape;
+}
 
 Family list_ops() { return kOps; }
 

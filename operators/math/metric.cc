@@ -1,8 +1,8 @@
 // AUC, as a histogram that adds up over batches and trainers. Other metrics are made of means.
+#include "operators/math/metric.h"
+
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cmath>
 #include <limits>
 #include <numeric>
 #include <vector>
@@ -14,17 +14,7 @@
 namespace cleave::math {
 namespace {
 
-// A bin is a score's sign, exponent and first 13 bits of mantissa. Scores of any scale are thus
-// told apart if they differ by one part in 8,192, and only the bins in use are stored.
-constexpr unsigned kBinBits = 22;
-
 Type histogram_type() { return {.kind = VarKind::kSparseRows, .shape = {1U << kBinBits, 2}}; }
-
-int64_t bin_of(float score) {
-  constexpr uint32_t kSign = 1U << 31U;
-  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // -0 becomes 0
-  return ((bits & kSign) != 0 ? ~bits : bits | kSign) >> (32 - kBinBits);
-}
 
 void auc_histogram(KernelContext& op) {
   struct Scratch {
@@ -44,12 +34,8 @@ void auc_histogram(KernelContext& op) {
   index.insert(bins, rows);
   float* counts = make_zeros(op, {}, {index.size(), 2});
   for (size_t i = 0; i < scores.size(); ++i) {
-    const float label = labels[i];
-    if (label < 0 || label > 1) fail("a label must be from 0 to 1, got {}", label);
-    const float given = weights == nullptr ? 1 : weights[i];
-    const float weight = std::isnan(scores[i]) ? scores[i] : given;
-    counts[2 * rows[i]] += weight * (1 - label);
-    counts[(2 * rows[i]) + 1] += weight * label;
+    if (is_bad_label(labels[i])) fail("a label must be from 0 to 1, got {}", labels[i]);
+    count_sample(scores[i], labels[i], weights == nullptr ? 1 : weights[i], counts + (2 * rows[i]));
   }
   std::ranges::copy(index.ids(), op.output().index.reset<int64_t>({index.size()}).begin());
 }

@@ -4,6 +4,7 @@
 
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
+#include "operators/math/shapes.h"
 
 namespace cleave::math {
 namespace {
@@ -76,23 +77,6 @@ constexpr OpDef kOuterSum{
           multiply(a.transposed(), b, make_output(op, {}, {a.columns, b.columns}),
                    op.scratch<Tensor>());
         },
-};
-
-// Matrices in the last two axes of a shape.
-struct Stack {
-  Stack(const Shape& shape, bool transposed)
-      : leading(subshape(shape, 0, shape.rank() - 2)),
-        first(Matrix{.rows = shape[shape.rank() - 2], .columns = shape.back()}.transposed(
-            transposed)) {}
-
-  [[nodiscard]] Matrix at(const float* data, int64_t index) const {
-    Matrix matrix = first;
-    matrix.data = data + (index * first.rows * first.columns);
-    return matrix;
-  }
-
-  Shape leading;
-  Matrix first;
 };
 
 void infer_batch_matmul(ShapeContext& op) {

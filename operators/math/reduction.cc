@@ -5,6 +5,7 @@
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
+#include "operators/math/shapes.h"
 #include "operators/rows.h"
 
 namespace cleave::math {
@@ -40,13 +41,9 @@ Type sum_type(const ShapeContext& op, int input) {
 // A value beside its sum, which is operand `a` of the walk.
 struct Sum {
   Sum(const Value& x, const Attrs& attrs)
-      : shape(shape_for(x, attrs, attrs.flag("keepdims"))),
-        walk(x.data.shape(), broadcast_strides(shape_for(x, attrs, true), x.data.shape()), {}),
+      : shape(summed_shape(x, attrs, attrs.flag("keepdims"))),
+        walk(x.data.shape(), broadcast_strides(summed_shape(x, attrs, true), x.data.shape()), {}),
         scale(static_cast<float>(attrs.get_or("scale", 1.0))) {}
-
-  static Shape shape_for(const Value& x, const Attrs& attrs, bool keepdims) {
-    return reduced(x.data.shape(), attrs.get<Ints>("axes"), keepdims, -data_axis(x, 0));
-  }
 
   Shape shape;
   Walk walk;
@@ -128,6 +125,10 @@ constexpr OpDef kReduceSumGrad{
 constexpr std::array kOps{&kReduceSum, &kReduceSumGrad};
 
 }  // namespace
+
+Shape summed_shape(const Value& x, const Attrs& attrs, bool keepdims) {
+  return reduced(x.data.shape(), attrs.get<Ints>("axes"), keepdims, -data_axis(x, 0));
+}
 
 Family reduction_ops() { return kOps; }
 

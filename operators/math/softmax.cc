@@ -1,8 +1,7 @@
 // Ops over classes, which are the last axis.
-#include <algorithm>
+#include "operators/math/softmax.h"
+
 #include <array>
-#include <cmath>
-#include <limits>
 
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
@@ -38,16 +37,8 @@ void softmax(KernelContext& op) {
   const float* x = read(op, 0);
   const float* mask = masked ? read(op, 1) : nullptr;
   float* y = make_output(op, op.input(0));
-  const auto counts = [=](int64_t i) { return !masked || mask[i] != 0; };
-  for (int64_t first = 0, end = classes; first < size; first = end, end += classes) {
-    float highest = std::numeric_limits<float>::lowest();
-    for (int64_t i = first; i < end; ++i) {
-      if (counts(i)) highest = std::max(highest, x[i]);
-    }
-    double total = 0;
-    for (int64_t i = first; i < end; ++i) total += y[i] = counts(i) ? std::exp(x[i] - highest) : 0;
-    if (total == 0) continue;
-    for (int64_t i = first; i < end; ++i) y[i] /= static_cast<float>(total);
+  for (int64_t at = 0; at < size; at += classes) {
+    softmax_of(x + at, masked ? mask + at : nullptr, classes, y + at);
   }
 }
 
@@ -73,13 +64,7 @@ void log_softmax(KernelContext& op) {
   const int64_t classes = shape_of(op, 0).back();
   const float* x = read(op, 0);
   float* y = make_output(op, op.input(0));
-  for (int64_t first = 0, end = classes; first < size; first = end, end += classes) {
-    const float highest = *std::max_element(x + first, x + end);
-    double total = 0;
-    for (int64_t i = first; i < end; ++i) total += std::exp(x[i] - highest);
-    const auto log_total = static_cast<float>(std::log(total));
-    for (int64_t i = first; i < end; ++i) y[i] = (x[i] - highest) - log_total;
-  }
+  for (int64_t at = 0; at < size; at += classes) log_softmax_of(x + at, classes, y + at);
 }
 
 constexpr OpDef kLogSoftmax{
@@ -160,7 +145,7 @@ constexpr OpDef kArgmax{
           const float* x = read(op, 0);
           auto* out = make_output<int64_t>(op, op.input(0), shape);
           for (int64_t row = 0, rows = shape.elements(); row < rows; ++row, x += classes) {
-            out[row] = std::max_element(x, x + classes) - x;
+            out[row] = argmax_of(x, classes);
           }
         },
 };

@@ -8,6 +8,7 @@
 #include "framework/base/hash.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
+#include "operators/math/unary.h"
 
 namespace cleave::math {
 namespace {
@@ -78,13 +79,10 @@ void dropout_mask(KernelContext& op) {
     ones_like(op);
     return;
   }
-  const double rate = op.attrs().get<double>("rate");
-  const auto threshold = static_cast<uint64_t>(std::ldexp(rate, 64));
-  const auto kept = static_cast<float>(1 / (1 - rate));
-  uint64_t counter = hash_bytes(op.output_var().name, op.options().random_key);
-  std::generate_n(make_output(op, op.input(0)), op.input(0).data.size(), [&] {
-    return kept * static_cast<float>(mix_bits(counter += kGoldenRatio) >= threshold);
-  });
+  const Dropout dropout(op.attrs().get<double>("rate"),
+                        hash_bytes(op.output_var().name, op.options().random_key));
+  float* out = make_output(op, op.input(0));
+  for (int64_t i = 0, size = op.input(0).data.size(); i < size; ++i) out[i] = dropout(i);
 }
 
 // (x) {rate} -> 0 with that probability and otherwise 1 / (1 - rate); ones when not training.

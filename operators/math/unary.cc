@@ -1,12 +1,12 @@
 // Functions of one element. The gradient of `f` is the op `f_grad`, of the value that the slope is
 // computed from and the output's gradient.
+#include "operators/math/unary.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
-#include <numbers>
 
-#include "framework/base/hash.h"
 #include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
@@ -14,90 +14,6 @@
 
 namespace cleave::math {
 namespace {
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
-
-// A function has the names of its two ops, value(x), and gradient(x or the value, dy).
-struct FromInput {
-  static constexpr bool kFromOutput = false;
-  static constexpr bool kVectorizes = false;
-};
-struct FromOutput : FromInput {
-  static constexpr bool kFromOutput = true;
-};
-
-struct Relu : FromOutput {
-  static constexpr std::array kNames{"relu", "relu_grad"};
-  static constexpr bool kVectorizes = true;
-  static float value(float x) { return x < 0 ? 0 : x; }  // keeps a NaN
-  static float gradient(float y, float dy) { return y > 0 ? dy : 0; }
-};
-
-struct Square : FromInput {
-  static constexpr std::array kNames{"square", "square_grad"};
-  static constexpr bool kVectorizes = true;
-  static float value(float x) { return x * x; }
-  static float gradient(float x, float dy) { return 2 * x * dy; }
-};
-
-struct Sigmoid : FromOutput {
-  static constexpr std::array kNames{"sigmoid", "sigmoid_grad"};
-  static float value(float x) { return sigmoid(x); }
-  static float gradient(float y, float dy) { return dy * y * (1 - y); }
-};
-
-struct Tanh : FromOutput {
-  static constexpr std::array kNames{"tanh", "tanh_grad"};
-  static float value(float x) { return std::tanh(x); }
-  static float gradient(float y, float dy) { return dy * (1 - (y * y)); }
-};
-
-struct Softplus : FromInput {
-  static constexpr std::array kNames{"softplus", "softplus_grad"};
-  static float value(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
-  static float gradient(float x, float dy) { return dy * sigmoid(x); }
-};
-
-struct Gelu : FromInput {
-  static constexpr std::array kNames{"gelu", "gelu_grad"};
-  static constexpr float kRootOfHalf = std::numbers::sqrt2_v<float> / 2;
-  static float normal_cdf(float x) { return std::erfc(-x * kRootOfHalf) / 2; }
-  static float value(float x) { return x * normal_cdf(x); }
-  static float gradient(float x, float dy) {
-    const float density = std::exp(-x * x / 2) * kRootOfHalf * std::numbers::inv_sqrtpi_v<float>;
-    return dy * (normal_cdf(x) + (x * density));
-  }
-};
-
-struct Exp : FromOutput {
-  static constexpr std::array kNames{"exp", "exp_grad"};
-  static float value(float x) { return std::exp(x); }
-  static float gradient(float y, float dy) { return dy * y; }
-};
-
-struct Log : FromInput {
-  static constexpr std::array kNames{"log", "log_grad"};
-  static float value(float x) { return std::log(x); }
-  static float gradient(float x, float dy) { return dy / x; }
-};
-
-struct Log1p : FromInput {
-  static constexpr std::array kNames{"log1p", "log1p_grad"};
-  static float value(float x) { return std::log1p(x); }
-  static float gradient(float x, float dy) { return dy / (1 + x); }
-};
-
-struct Sqrt : FromOutput {
-  static constexpr std::array kNames{"sqrt", "sqrt_grad"};
-  static float value(float x) { return std::sqrt(x); }
-  static float gradient(float y, float dy) { return dy / (2 * y); }
-};
-
-struct Abs : FromInput {
-  static constexpr std::array kNames{"abs", "abs_grad"};
-  static float value(float x) { return std::abs(x); }
-  static float gradient(float x, float dy) { return x == 0 ? 0 : dy * std::copysign(1.0F, x); }
-};
 
 template <typename F, typename Loop>
 void run(Loop loop) {
@@ -215,7 +131,7 @@ constexpr OpDef kToInt{
     .kernel =
         [](KernelContext& op) {
           convert<float, int64_t>(op, [](float x) {
-            if (std::isnan(x) || std::abs(x) >= 0x1p63F) fail("{} does not fit an int64", x);
+            if (!fits_int64(x)) fail("{} does not fit an int64", x);
             return static_cast<int64_t>(x);
           });
         },
@@ -232,12 +148,8 @@ constexpr OpDef kHash{
         },
     .kernel =
         [](KernelContext& op) {
-          const uint64_t key = mix_bits(op.attrs().get<int64_t>("seed"));
-          const uint64_t buckets = op.attrs().get_or<int64_t>("buckets", 0);
-          convert<int64_t, int64_t>(op, [=](uint64_t id) {
-            const uint64_t bits = mix_bits(id + key);
-            return static_cast<int64_t>(buckets == 0 ? bits : bits % buckets);
-          });
+          convert<int64_t, int64_t>(op, HashId(op.attrs().get<int64_t>("seed"),
+                                               op.attrs().get_or<int64_t>("buckets", 0)));
         },
 };
 
@@ -271,14 +183,15 @@ constexpr OpDef kBucketize{
 };
 
 template <typename... F>
-constexpr std::array kOpsWith{&kFunction<F>..., &kGradient<F>..., &kScale,
-                              &kStopGradient,   &kScaleGradient,  &kToFloat,
-                              &kToInt,          &kHash,           &kBucketize};
+constexpr auto ops_with(std::tuple<F...> /*functions*/) {
+  return std::array{&kFunction<F>..., &kGradient<F>..., &kScale, &kStopGradient, &kScaleGradient,
+                    &kToFloat,        &kToInt,          &kHash,  &kBucketize};
+}
+
+constexpr std::array kOps = ops_with(Functions());
 
 }  // namespace
 
-Family unary_ops() {
-  return kOpsWith<Relu, Square, Sigmoid, Tanh, Softplus, Gelu, Exp, Log, Log1p, Sqrt, Abs>;
-}
+Family unary_ops() { return kOps; }
 
 }  // namespace cleave::math

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "framework/base/error.h"
@@ -11,27 +10,6 @@
 
 namespace cleave {
 namespace {
-
-// A sum of squares is a fixed-point number whose digit i is worth 2^(32 i + kLowestPower). Digits
-// are never carried, so adding is exact in any order, with room for 2^31 rows. Each row's own sum
-// is first cut to its 32 leading bits. Together the digits span every row of finite floats.
-constexpr int kDigitBits = 32;
-constexpr int kLowestPower = -330;
-constexpr int kDigits = 21;
-
-// False if the square is not finite.
-bool accumulate(int64_t* digits, double square) {
-  if (square == 0) return true;
-  if (!std::isfinite(square)) return false;
-  const auto bits = std::bit_cast<uint64_t>(square);
-  const int power = static_cast<int>(bits >> 52U) - 1023;
-  const uint64_t leading = ((bits << 11U) | (uint64_t{1} << 63U)) >> 32U;
-  const unsigned place = power - (kDigitBits - 1) - kLowestPower;
-  const uint64_t shifted = leading << (place % kDigitBits);
-  digits[place / kDigitBits] += static_cast<uint32_t>(shifted);
-  digits[(place / kDigitBits) + 1] += static_cast<int64_t>(shifted >> 32U);
-  return true;
-}
 
 void expect_gradient(const ShapeContext& op, int input) {
   const Type& type = op.input(input);
@@ -48,11 +26,9 @@ void run_sum_squares(KernelContext& op) {
     const Tensor& data = op.input(i).data;
     bool finite = true;
     vectorized([&finite, to = digits.data(), all = data.read<float>(), width = data.row_size()] {
+      const auto add = [to](unsigned digit, uint32_t amount) { to[digit] += amount; };
       for (size_t first = 0; first < all.size(); first += width) {
-        const float* row = all.data() + first;
-        if (!accumulate(to, row_sum_of_squares(width, [row](int64_t at) { return row[at]; }))) {
-          finite = false;
-        }
+        if (!add_square_of_row(all.data() + first, width, add)) finite = false;
       }
     });
     if (!finite) fail("'{}' is not finite, so it has no norm", op.input_var(i).name);

@@ -51,8 +51,9 @@ void infer_optimizer(ShapeContext& op, const OptimizerLayout& layout) {
   }
 }
 
-void UpdatedRows::check_sparse(const KernelContext& op) {
+void UpdatedRows::check(const KernelContext& op) {
   check_value(op.input(kGradient), op.input_var(kGradient).type);
+  if (op.input(kGradient).kind != VarKind::kSparseRows) return;
   const auto ids = op.input(kGradient).index.read<int64_t>();
   numbers_.resize(ids.size());
   seen_.reset(std::ssize(ids));
@@ -92,11 +93,7 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
   const Value& gradient = op.input(kGradient);
   const Shape& shape = op.input_var(0).type.shape;
   const bool sparse = gradient.kind == VarKind::kSparseRows;
-  if (sparse) {
-    check_sparse(op);
-  } else {
-    check_value(gradient, op.input_var(0).type);
-  }
+  check(op);
   gradient_ = gradient.data.read<float>().data();
   width_ = shape.row_size();
   slot_width_ = layout.slot_per_row ? 1 : width_;

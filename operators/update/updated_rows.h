@@ -27,7 +27,9 @@ void infer_optimizer(ShapeContext& op, const OptimizerLayout& layout);
 // the same gradient, written out with zeros, would do, unless the op is {lazy}.
 class UpdatedRows {
  public:
-  // Checks the gradient before anything changes. `listed_only` says that the rows which a sparse
+  // Throws unless the gradient fits the parameter, and has each of its ids once.
+  void check(const KernelContext& op);
+  // Checks that before anything changes. `listed_only` says that the rows which a sparse
   // gradient lacks can be left out.
   void find(KernelContext& op, const OptimizerLayout& layout, bool listed_only);
 
@@ -56,7 +58,6 @@ class UpdatedRows {
     }
   }
 
-  void check_sparse(const KernelContext& op);
   void find_in_table(KernelContext& op, int slots);
   void write_out(const Value& gradient, int64_t size);
 
