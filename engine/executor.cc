@@ -21,8 +21,9 @@ namespace cleave {
 namespace {
 
 struct LocalRun {
-  explicit LocalRun(const Program& given)
-      : program(given),
+  LocalRun(const Program& given, Device* device)
+      : device(device),
+        program(given),
         compiled(local_program(given, all_ops()), all_ops()),
         scope(compiled.program()) {}
 
@@ -35,7 +36,7 @@ struct LocalRun {
     compiled.keep(fetch);
     compiled.bind(feed, scope);
     const int64_t steps = program.has_var(kStepVar) ? scope.at(kStepVar).data.item<int64_t>() : 0;
-    RunOptions options{.random_key = random_key(program.seed(), steps, 0)};
+    RunOptions options{.random_key = random_key(program.seed(), steps, 0), .device = device};
     try {
       run_blocks(options);
     } catch (const NotFinite&) {
@@ -61,14 +62,17 @@ struct LocalRun {
     }
   }
 
+  Device* device;
   Program program;
   CompiledProgram compiled;
   Scope scope;
 };
 
 struct TrainerRun {
-  TrainerRun(const Program& given, Session& session)
-      : program(given), client(session, {.plan_attrs = given.attrs}) {}
+  TrainerRun(const Program& given, Session& session, const DeviceOptions& device)
+      : program(given),
+        workers(1, device, session.rank()),
+        client(session, {.plan_attrs = given.attrs}) {}
 
   Feed step(Feed feed, const Names& fetch) {
     if (!crew || fetch != kept) {
@@ -106,8 +110,8 @@ struct TrainerRun {
   }
 
   Program program;
+  Workers workers;
   PlanClient client;
-  Workers workers{1};
   Names kept;
   std::unique_ptr<Crew> crew;
 };
@@ -127,7 +131,7 @@ void serve_program(const Program& program, const Cluster& cluster) {
 struct Executor::State {
   LocalRun& local_run(const Program& program) {
     const auto known = std::ranges::find(local_runs, program, &LocalRun::program);
-    return known == local_runs.end() ? local_runs.emplace_back(program) : *known;
+    return known == local_runs.end() ? local_runs.emplace_back(program, device.get()) : *known;
   }
 
   TrainerRun& trainer_run(const Program& program) {
@@ -144,20 +148,24 @@ struct Executor::State {
     }
     cluster.rank = static_cast<int>(trainer);
     if (!job) job = std::make_unique<Job>(cluster);
-    return trainer_runs.emplace_back(program, job->session());
+    return trainer_runs.emplace_back(program, job->session(), device_options);
   }
 
   std::mutex mutex;
   pid_t process = getpid();
   Cluster cluster;
+  DeviceOptions device_options;
+  std::shared_ptr<Device> device;
   std::unique_ptr<Job> job;
   std::list<LocalRun> local_runs;
   std::list<TrainerRun> trainer_runs;
   bool closed = false;
 };
 
-Executor::Executor(Cluster cluster) : state_(std::make_unique<State>()) {
+Executor::Executor(Cluster cluster, DeviceOptions device) : state_(std::make_unique<State>()) {
   cluster.check();
+  state_->device = open_device(device, cluster.rank);
+  state_->device_options = std::move(device);
   state_->cluster = std::move(cluster);
 }
 
@@ -213,6 +221,7 @@ void Executor::close() {
   state_->closed = true;
   state_->local_runs.clear();
   state_->trainer_runs.clear();
+  state_->device.reset();
   if (const std::unique_ptr<Job> job = std::move(state_->job)) job->leave();
 }
 

@@ -7,6 +7,7 @@
 
 #include "engine/cluster.h"
 #include "framework/ir/program.h"
+#include "framework/runtime/device.h"
 #include "framework/runtime/value.h"
 
 namespace cleave {
@@ -18,7 +19,8 @@ namespace cleave {
 //   plan.pserver_program(p)      serves at the cluster's address p until the job ends
 class Executor {
  public:
-  explicit Executor(Cluster cluster = Cluster::settings_from_environment());
+  explicit Executor(Cluster cluster = Cluster::settings_from_environment(),
+                    DeviceOptions device = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();

@@ -12,6 +12,7 @@
 #include "engine/bad_batch.h"
 #include "engine/data/batch_source.h"
 #include "engine/job.h"
+#include "framework/runtime/device.h"
 #include "transpiler/plan.h"
 
 namespace cleave {
@@ -33,6 +34,7 @@ struct TrainerOptions {
   bool skip_non_finite = false;
   // Steps round the values and gradients that cross the network. Pservers keep float32.
   bool bfloat16_wire = false;
+  DeviceOptions device;
 };
 
 using Metrics = std::map<std::string, double>;

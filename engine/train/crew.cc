@@ -27,8 +27,9 @@ Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Work
     for (const std::string& name : kept) {
       if (!program.has_var(name)) fail("cannot fetch '{}': no trainer computes it", name);
     }
-    programs_.emplace_back(fuse(factor(std::move(program), kept, all_ops()), kept, all_ops()),
-                           all_ops(), kept);
+    // A GPU has multiplications to spare.
+    if (workers.device(0) == nullptr) program = factor(std::move(program), kept, all_ops());
+    programs_.emplace_back(fuse(std::move(program), kept, all_ops()), all_ops(), kept);
     all_outboxes_.push_back(&outboxes_.emplace_back());
   }
 }
@@ -56,20 +57,28 @@ bool Crew::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {
   const Span span("replicas",
                   total(blocks[0] == kPrepareBlock ? &StepTimes::input : &StepTimes::compute));
   std::atomic<bool> ended = true;
-  workers_->run(replicas(), [&](int replica) {
+  const auto run_replica = [&](int replica) {
     const CompiledProgram& compiled = programs_[replica];
     const int64_t trainer = compiled.program().attrs.get<int64_t>("trainer");
+    // An empty part of a batch launches nothing.
+    Device* device = batch.samples_of[replica] > 0 ? workers_->device(replica) : nullptr;
     const RunOptions options{.training = training_,
                              .random_key = random_key(program().seed(), batch.step, trainer),
                              .trace_non_finite = trace,
-                             .endpoint = &outboxes_[replica]};
+                             .endpoint = &outboxes_[replica],
+                             .device = device};
     for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
       const int block = compiled.block_index(blocks[at.block]);
       if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
       ended = false;
       return;
     }
-  });
+  };
+  try {
+    workers_->run(replicas(), run_replica);
+  } catch (const DeviceError& error) {
+    client_->session().abort_and_throw(error.what());
+  }
   return ended;
 }
 

@@ -50,6 +50,7 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
     : plan(std::move(transpiled)),
       options(std::move(given)),
       job(std::move(joined)),
+      workers(options.replicas, options.device, job->session().rank() * options.replicas),
       client(job->session(),
              {.plan_attrs = plan.analysis().plan_attrs,
               .pserver_program = [&](int pserver) { return plan.pserver_program(pserver); },
@@ -57,7 +58,6 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
               .roll_call = true,
               .saves = options.checkpoint_dir.has_value(),
               .bfloat16 = options.bfloat16_wire}),
-      workers(options.replicas),
       measured(find_measured(plan.analysis())) {}
 
 std::unique_ptr<Crew> TrainerState::make_crew(const Names& kept, bool for_training, int replicas) {

@@ -44,8 +44,8 @@ struct TrainerState {
   Plan plan;
   TrainerOptions options;
   std::shared_ptr<Job> job;
+  Workers workers;  // before the client, so that a trainer without its GPU never joins
   PlanClient client;
-  Workers workers;
   // The losses and the metrics.
   Names measured;
   std::unique_ptr<Crew> training_crew;

@@ -2,7 +2,10 @@
 
 namespace cleave {
 
-Workers::Workers(int count) : errors_(count) {
+Workers::Workers(int count, const DeviceOptions& device, int first) : errors_(count) {
+  for (int replica = 0; replica < count; ++replica) {
+    devices_.push_back(open_device(device, first + replica));
+  }
   for (int thread = 1; thread < count; ++thread) threads_.emplace_back(&Workers::work, this);
 }
 

@@ -12,6 +12,7 @@
 #include <new>
 
 #include "framework/base/error.h"
+#include "framework/runtime/device.h"
 
 namespace cleave {
 namespace {
@@ -33,6 +34,7 @@ struct Buffer::Header {
 
 struct Buffer::Loan : Header {
   std::shared_ptr<const void> owner;
+  DeviceBlock* block = nullptr;  // the owner, if it is one
 };
 
 // One stack per size class: the buffer that was released last is the likeliest to be in cache.
@@ -110,6 +112,11 @@ Buffer Buffer::borrow(const std::byte* data, std::shared_ptr<const void> owner) 
   return buffer;
 }
 
+Buffer::Buffer(std::shared_ptr<DeviceBlock> block) {
+  DeviceBlock* own = block.get();
+  header_ = new Loan{{}, std::move(block), own};
+}
+
 Buffer::Buffer(const Buffer& other) : header_(other.header_), data_(other.data_) {
   if (header_ != nullptr) header_->references.fetch_add(1, std::memory_order_relaxed);
 }
@@ -125,8 +132,19 @@ Buffer::~Buffer() {
 
 size_t Buffer::capacity() const { return header_ == nullptr ? 0 : header_->capacity; }
 
-bool Buffer::unique() const {
-  return capacity() > 0 && header_->references.load(std::memory_order_acquire) == 1;
+bool Buffer::unique() const { return capacity() > 0 && !has_other_references(); }
+
+bool Buffer::has_other_references() const {
+  return header_ != nullptr && header_->references.load(std::memory_order_acquire) > 1;
+}
+
+DeviceBlock* Buffer::device_block() const {
+  return header_ == nullptr || header_->capacity > 0 ? nullptr : static_cast<Loan*>(header_)->block;
+}
+
+std::byte* Buffer::host_copy() const {
+  DeviceBlock* block = device_block();
+  return block == nullptr ? nullptr : const_cast<std::byte*>(block->host_copy());
 }
 
 int64_t Buffer::system_allocations() { return Pool::instance().allocations; }

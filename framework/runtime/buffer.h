@@ -7,6 +7,8 @@
 
 namespace cleave {
 
+class DeviceBlock;
+
 // A counted reference to 64-byte-aligned memory. Released memory goes to a pool, from which the
 // next request of about that size takes it, so that a warm step allocates none.
 class Buffer {
@@ -15,6 +17,8 @@ class Buffer {
   explicit Buffer(size_t bytes);
   // Someone else's memory, of any alignment, which `owner` keeps alive. It is never unique.
   static Buffer borrow(const std::byte* data, std::shared_ptr<const void> owner);
+  // Memory on a GPU, whose `data` is a copy. It is never unique.
+  explicit Buffer(std::shared_ptr<DeviceBlock> block);
   Buffer(const Buffer& other);
   Buffer(Buffer&& other) noexcept
       : header_(std::exchange(other.header_, nullptr)),
@@ -27,10 +31,13 @@ class Buffer {
   ~Buffer();
 
   explicit operator bool() const { return header_ != nullptr; }
-  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::byte* data() const { return data_ != nullptr ? data_ : host_copy(); }
   [[nodiscard]] size_t capacity() const;
   // True if no other reference exists, so that writing is safe.
   [[nodiscard]] bool unique() const;
+  [[nodiscard]] bool has_other_references() const;
+  // Null for host memory.
+  [[nodiscard]] DeviceBlock* device_block() const;
 
   // How often the pool has had to ask the system for memory.
   static int64_t system_allocations();
@@ -40,6 +47,8 @@ class Buffer {
   struct Header;
   struct Loan;
   class Pool;
+
+  [[nodiscard]] std::byte* host_copy() const;
 
   Header* header_ = nullptr;
   std::byte* data_ = nullptr;

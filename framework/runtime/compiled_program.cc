@@ -7,6 +7,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
+#include "framework/runtime/device.h"
 #include "framework/runtime/trace.h"
 
 namespace cleave {
@@ -137,14 +138,19 @@ bool CompiledProgram::resume(int block, size_t& next_op, Scope& scope,
     const Span op_span(instruction.def->name);
     KernelContext context(program_, instruction.operands, scope.values_,
                           scope.scratch_[instruction.scratch], options);
+    const auto named = [&op = *instruction.operands.op](const Error& error) {
+      return fmt::format("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
+    };
     try {
       check_present(instruction, scope);
-      instruction.def->kernel(context);
+      options.device == nullptr ? instruction.def->kernel(context)
+                                : options.device->run(*instruction.def, context);
+    } catch (const DeviceError& error) {
+      throw DeviceError(named(error));
     } catch (const Error& error) {
       // Such an op reports on the job or on its inputs, in words of its own.
       if (instruction.def->has(kHasEffect)) throw;
-      const Op& op = *instruction.operands.op;
-      fail("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
+      throw Error(named(error));
     }
     for (int i = 0; i < context.outputs(); ++i) {
       context.output(i).kind = context.output_var(i).type.kind;

@@ -8,6 +8,8 @@
 
 namespace cleave {
 
+class Device;
+
 // What the ops of rpc/ talk through. The executor only passes it on.
 class Endpoint {
  public:
@@ -21,6 +23,7 @@ struct RunOptions {
   // Throws NotFinite at the first op whose output is not finite. This is slow.
   bool trace_non_finite = false;
   Endpoint* endpoint = nullptr;
+  Device* device = nullptr;  // null for the CPU
 };
 
 // What a kernel sees. The shape rule has passed and every input is present, so a kernel checks only
@@ -49,6 +52,9 @@ class KernelContext {
   [[nodiscard]] int inputs() const { return static_cast<int>(operands_->inputs.size()); }
   [[nodiscard]] const Value& input(int i) const { return values_[operands_->inputs[i]]; }
   [[nodiscard]] const Var& input_var(int i) const { return program_->vars()[operands_->inputs[i]]; }
+
+  // For a device, which puts the same value back with its own memory behind it.
+  Value& movable_input(int i) { return values_[operands_->inputs[i]]; }
 
   // An output updated in place is the same Value as its input. Any other must be set whole:
   // `data`, and `index` if it has one. The executor sets `kind`.

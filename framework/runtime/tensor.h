@@ -28,6 +28,8 @@ constexpr DType dtype_of() {
 }
 
 // A row-major array that behaves as a value. Copies and views share memory until one is written.
+// It may be on a GPU: then reading its elements fetches them, and writing them moves it to the
+// host.
 class Tensor {
  public:
   Tensor() = default;
@@ -63,6 +65,7 @@ class Tensor {
   [[nodiscard]] int64_t rows() const { return shape_.rows(); }
   [[nodiscard]] int64_t row_size() const { return shape_.row_size(); }
   [[nodiscard]] const Buffer& buffer() const { return buffer_; }
+  [[nodiscard]] size_t offset_bytes() const { return offset_bytes_; }
 
   // These throw if T is not the dtype.
   template <typename T>

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "framework/base/error.h"
+#include "framework/runtime/tensor.h"
+
+namespace cleave {
+
+class KernelContext;
+struct OpDef;
+
+struct DeviceOptions {
+  std::string name = "cpu";           // or "cuda", or "cuda:N"
+  std::string precision = "float32";  // of matrix products on a GPU: or "tf32", or "bfloat16"
+};
+
+// A GPU has failed or is full. Unlike a bad batch, that ends the job.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
+// What a Buffer on a GPU refers to. Thread-safe.
+class DeviceBlock {
+ public:
+  virtual ~DeviceBlock() = default;
+  // The first call waits for the GPU and for the copy.
+  virtual const std::byte* host_copy() = 0;
+};
+
+// One thread's queue of work on a GPU. The values that its kernels make stay there until something
+// reads their bytes, so nothing else needs to know where a value is.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual void run(const OpDef& def, KernelContext& op) = 0;
+
+  // The rest is for the arrays of other libraries. A copy is complete when its call returns.
+  [[nodiscard]] virtual int number() const = 0;
+  // The CUDA stream on which the copies read and write.
+  [[nodiscard]] virtual uintptr_t stream() const = 0;
+  virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  virtual Tensor copy_from(const void* address, DType dtype, const Shape& shape) = 0;
+  virtual void copy_to(void* address, const Tensor& tensor) = 0;
+};
+
+// Null for the CPU. Plain "cuda" gives trainer t the GPU t modulo their count.
+// Throws if the options are wrong, or there is no such GPU.
+std::shared_ptr<Device> open_device(const DeviceOptions& options, int trainer = 0);
+
+}  // namespace cleave
