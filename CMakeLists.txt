@@ -22,6 +22,7 @@ add_subdirectory(operators)
 add_subdirectory(transpiler)
 add_subdirectory(rpc)
 add_subdirectory(engine)
+include(cmake/cuda.cmake)
 include(cmake/package.cmake)
 
 if(CLEAVE_BUILD_PYTHON)

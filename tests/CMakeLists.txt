@@ -35,3 +35,7 @@ target_compile_options(rpc_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 cleave_test(data_tests engine/data cleave_data)
 cleave_test(engine_tests engine cleave THREADED)
 target_compile_definitions(engine_tests PRIVATE CLEAVE_GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")
+
+if(TARGET cleave_cuda)
+  add_subdirectory(cuda/emulator)
+endif()

@@ -1,0 +1,23 @@
+# The GPU backend is built where nvcc is found.
+option(CLEAVE_CUDA "Build libcleave_cuda.so if nvcc is found" ON)
+if(NOT CLEAVE_CUDA)
+  return()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  return()
+endif()
+
+# Ampere and Hopper, and PTX for later GPUs.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to compile for")
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+enable_language(CUDA)
+# CMake knows this from 3.25.2 on, and Debian 12 has 3.25.1.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 20)
+find_package(CUDAToolkit 12)
+if(TARGET CUDA::cublas)
+  add_subdirectory(operators/cuda)
+endif()

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+
+namespace cleave::cuda {
+
+// Keeps released memory, which queued work may still use, for later requests. Time is counted in
+// the waits of one queue. Thread-safe.
+class MemoryPool {
+ public:
+  enum class Kind : uint8_t { kDevice, kPinned };
+  struct Piece {
+    std::byte* data = nullptr;
+    size_t capacity = 0;
+  };
+
+  explicit MemoryPool(Kind kind) : kind_(kind) {}
+  MemoryPool(const MemoryPool&) = delete;
+  MemoryPool& operator=(const MemoryPool&) = delete;
+  ~MemoryPool() { free_all(); }
+
+  // A piece that is idle after that wait. Throws DeviceError if the memory is full.
+  Piece take(size_t bytes, int64_t wait);
+  void give_back(Piece piece, int64_t idle_after);
+
+ private:
+  struct Released {
+    std::byte* data;
+    int64_t idle_after;
+  };
+
+  void free_all();
+
+  Kind kind_;
+  std::mutex mutex_;
+  std::map<size_t, std::deque<Released>> released_;  // by capacity, oldest first
+};
+
+}  // namespace cleave::cuda
