@@ -9,6 +9,9 @@ nanobind_add_module(_core NB_STATIC NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN cleav
 target_link_libraries(_core PRIVATE cleave)
 target_compile_definitions(_core PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")
 
+# Where it looks for the GPU backend.
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+
 # gRPC is linked statically, and must not meet the copies in grpcio and TensorFlow.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
 target_link_options(_core PRIVATE LINKER:--version-script=${exports})
@@ -19,6 +22,9 @@ nanobind_add_stub(python_package
   OUTPUT _core.pyi
   PYTHON_PATH $<TARGET_FILE_DIR:_core>
   DEPENDS _core)
+if(TARGET cleave_cuda)
+  add_dependencies(python_package cleave_cuda)
+endif()
 
 install(TARGETS _core LIBRARY DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi

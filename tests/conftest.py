@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.gpus import device, dials, each_device, gpu  # noqa: F401
 from support.hosts import TwoHosts
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -7,6 +7,7 @@
 
 #include "framework/base/error.h"
 #include "framework/runtime/compiled_program.h"
+#include "python/bindings/gpu_arrays.h"
 
 namespace cleave::python {
 namespace {
@@ -18,19 +19,6 @@ nb::object value_class(const char* name) {
 
 std::string text_of(nb::handle object) { return nb::cast<std::string>(nb::str(object)); }
 std::string class_of(nb::handle object) { return text_of(object.type().attr("__name__")); }
-
-nb::dlpack::dtype numpy_dtype(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return nb::dtype<float>();
-    case DType::kInt64:
-      return nb::dtype<int64_t>();
-    case DType::kFloat64:
-      return nb::dtype<double>();
-    default:
-      return nb::dtype<uint8_t>();
-  }
-}
 
 nb::object as_array(nb::handle object, DType dtype) {
   nb::object array;
@@ -58,6 +46,10 @@ nb::object as_array(nb::handle object, DType dtype) {
 }
 
 Tensor copy_of(nb::handle object, DType dtype) {
+  if (gpu_of(object)) {
+    std::optional<Tensor> copy = copy_on_gpu(object, dtype);
+    return copy ? *copy : copy_of(copy_to_host(object), dtype);
+  }
   const auto array = nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(as_array(object, dtype));
   Tensor tensor(dtype, Shape(std::span(array.shape_ptr(), array.ndim())));
   const std::span<std::byte> bytes = tensor.writable_bytes();
@@ -82,6 +74,19 @@ Value unchecked_value(nb::handle object, const Type& type) {
 }
 
 }  // namespace
+
+nb::dlpack::dtype dlpack_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return nb::dtype<float>();
+    case DType::kInt64:
+      return nb::dtype<int64_t>();
+    case DType::kFloat64:
+      return nb::dtype<double>();
+    default:
+      return nb::dtype<uint8_t>();
+  }
+}
 
 Tensor to_tensor(nb::handle object, DType dtype, std::string_view what) {
   try {
@@ -147,27 +152,39 @@ nb::object to_python(Tensor tensor) {
   auto held = std::make_unique<Tensor>(std::move(tensor));
   std::byte* data = held->writable_bytes().data();  // copies only if the memory is shared
   const std::vector<size_t> shape(held->shape().begin(), held->shape().end());
-  const nb::dlpack::dtype dtype = numpy_dtype(held->dtype());
+  const nb::dlpack::dtype dtype = dlpack_dtype(held->dtype());
   const nb::capsule owner(held.release(), [](void* p) noexcept { delete static_cast<Tensor*>(p); });
   return nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, dtype).cast();
 }
 
-nb::object to_python(const Value& value) {
+std::optional<int> gpu_of_feed(nb::handle mapping) {
+  for (const nb::handle item : mapping.attr("items")()) {
+    const nb::object value = item[1];
+    const bool is_ragged = nb::hasattr(value, "offsets");
+    if (const auto gpu = gpu_of(is_ragged ? nb::object(value.attr("values")) : value)) return gpu;
+  }
+  return std::nullopt;
+}
+
+nb::object to_python(const Value& value, std::optional<int> gpu) {
+  const auto array = [&](const Tensor& tensor) {
+    return gpu && tensor.defined() ? to_gpu_array(tensor, *gpu) : to_python(tensor);
+  };
   switch (value.kind) {
     case VarKind::kDense:
-      return to_python(value.data);
+      return array(value.data);
     case VarKind::kRagged:
-      return value_class("Ragged")(to_python(value.data), to_python(value.index));
+      return value_class("Ragged")(array(value.data), array(value.index));
     case VarKind::kSparseRows:
-      return value_class("SparseRows")(to_python(value.index), to_python(value.data));
+      return value_class("SparseRows")(array(value.index), array(value.data));
     default:
       fail("a table has no array of its own; read its rows with ids=");
   }
 }
 
-nb::dict to_python(const Feed& values) {
+nb::dict to_python(const Feed& values, std::optional<int> gpu) {
   nb::dict result;
-  for (const auto& [name, value] : values) result[nb::cast(name)] = to_python(value);
+  for (const auto& [name, value] : values) result[nb::cast(name)] = to_python(value, gpu);
   return result;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
+#include <optional>
 #include <string_view>
 
 #include "engine/build/builder.h"
@@ -21,6 +23,8 @@ auto without_gil(const Call& call) {
   return call();
 }
 
+nb::dlpack::dtype dlpack_dtype(DType dtype);
+
 // A copy of an array of any layout, a list or a number. Any real number becomes float32; bools and
 // integers become int64, a uint64 by its bits. `what` begins an error's message: "input 'ids'".
 Tensor to_tensor(nb::handle object, DType dtype, std::string_view what);
@@ -28,6 +32,8 @@ Tensor to_tensor(nb::handle object, DType dtype, std::string_view what);
 Value to_value(nb::handle object, const Type& type, std::string_view what);
 // A mapping from the program's inputs, as names or Variables, to values. Some may be left out.
 Feed to_feed(const Program& program, nb::handle mapping);
+// The GPU of the first of its values that is on one.
+std::optional<int> gpu_of_feed(nb::handle mapping);
 
 // The `init=` of the variable `name`: None, a number, an array or an Initializer.
 std::optional<Initializer> to_initializer(nb::handle init, std::string_view name);
@@ -37,9 +43,10 @@ std::string to_name(nb::handle object);
 Names to_names(nb::handle objects);
 
 // A NumPy array, cleave.Ragged or cleave.SparseRows that shares memory with nothing else.
+// With a GPU, the arrays are cleave.GpuArray.
 nb::object to_python(Tensor tensor);
-nb::object to_python(const Value& value);
-nb::dict to_python(const Feed& values);
+nb::object to_python(const Value& value, std::optional<int> gpu = {});
+nb::dict to_python(const Feed& values, std::optional<int> gpu = {});
 
 // Rows come in the shape of the ids.
 template <typename Read>

@@ -15,6 +15,7 @@ void bind_trainer(nb::module_& module);
 void bind_kvstore(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_data(nb::module_& module);
+void bind_gpu_arrays(nb::module_& module);
 
 namespace {
 
@@ -65,6 +66,7 @@ NB_MODULE(_core, module) {
   python::bind_optim(module);
   python::bind_plan(module);
   python::bind_data(module);
+  python::bind_gpu_arrays(module);
   python::bind_trainer(module);
   python::bind_kvstore(module);
   python::construct_through_init(module);

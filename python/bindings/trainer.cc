@@ -134,7 +134,8 @@ template <Feed (Trainer::*kRun)(Feed, const Names&)>
 nb::dict run_batch(Trainer& self, nb::handle batch, nb::handle fetch) {
   Feed feed = to_feed(self.plan().source(), batch);
   const Names names = to_names(fetch);
-  return to_python(without_gil([&] { return (self.*kRun)(std::move(feed), names); }));
+  return to_python(without_gil([&] { return (self.*kRun)(std::move(feed), names); }),
+                   names.empty() ? std::nullopt : gpu_of_feed(batch));
 }
 
 void translate_bad_batch(const std::exception_ptr& thrown, void* type) {
@@ -198,15 +199,20 @@ Program snapshot(const Builder& builder) { return builder.program(); }
 
 void bind_executor(nb::module_& module) {
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<Cluster>(), "cluster"_a)
+      .def(
+          "__init__",
+          [](Executor* self, Cluster cluster, std::string device, std::string precision) {
+            new (self) Executor(std::move(cluster), {std::move(device), std::move(precision)});
+          },
+          "cluster"_a, "device"_a, "precision"_a)
       .def(
           "run",
           [](Executor& self, const Builder& builder, nb::handle batch, nb::handle fetch) {
             const Program program = snapshot(builder);
             Feed feed = to_feed(program, batch);
             const Names names = to_names(fetch);
-            return to_python(
-                without_gil([&] { return self.run(program, std::move(feed), names); }));
+            return to_python(without_gil([&] { return self.run(program, std::move(feed), names); }),
+                             gpu_of_feed(batch));
           },
           "program"_a, "feed"_a.none(), "fetch"_a.none())
       .def(
@@ -228,12 +234,12 @@ void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
                std::string_view placement, int64_t min_block_size,
                const std::optional<std::filesystem::path>& checkpoint_dir,
                std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
-               bool bfloat16_wire) {
+               bool bfloat16_wire, const std::string& device, const std::string& precision) {
   Program program = builder.program();
   const TrainerOptions options{
-      parse_mode(mode), replicas,       overlap,          max_lead, parse_placement(placement),
-      min_block_size,   checkpoint_dir, checkpoint_every, keep,     skip_non_finite,
-      bfloat16_wire};
+      parse_mode(mode), replicas,           overlap,          max_lead, parse_placement(placement),
+      min_block_size,   checkpoint_dir,     checkpoint_every, keep,     skip_non_finite,
+      bfloat16_wire,    {device, precision}};
   without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
 }
 
@@ -297,7 +303,8 @@ void bind_trainer(nb::module_& module) {
   trainer
       .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
            "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
-           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a)
+           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a,
+           "device"_a, "precision"_a)
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())

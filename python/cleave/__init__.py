@@ -11,6 +11,7 @@ from cleave import nn as nn
 from cleave import optim as optim
 from cleave._core import Checkpoint as Checkpoint
 from cleave._core import Error as Error
+from cleave._core import GpuArray as GpuArray
 from cleave._core import NotFinite as NotFinite
 from cleave._core import Predictor as Predictor
 from cleave._core import Program as Program

@@ -17,8 +17,10 @@ Fetch = Iterable[str | Variable] | str | Variable | None
 class Executor(Member):
     """Keeps each program's values from one run to the next."""
 
-    def __init__(self, cluster: Cluster | None = None) -> None:
-        self._core = _core.Executor(or_default(cluster).compiled())
+    def __init__(
+        self, cluster: Cluster | None = None, *, device: str = "cpu", precision: str = "float32"
+    ) -> None:
+        self._core = _core.Executor(or_default(cluster).compiled(), device, precision)
         super().__init__(self._core)
 
     def run(

@@ -81,6 +81,9 @@ class Trainer(Member):
     steps, when `train` ends, and on SIGTERM. With `skip_non_finite`, `train` counts a batch that
     gives NaN and goes on, instead of raising `NotFinite`. With `bfloat16_wire`, steps round the
     values and gradients that cross the network.
+
+    With `device="cuda"` each replica computes on a GPU, and `precision` can be "tf32" or
+    "bfloat16" for its matrix products. Parameters and tables stay on the pservers.
     """
 
     def __init__(
@@ -101,9 +104,8 @@ class Trainer(Member):
         keep: int = 1,
         skip_non_finite: bool = False,
         bfloat16_wire: bool = False,
+        precision: str = "float32",
     ) -> None:
-        if device != "cpu":
-            raise Error(f"this build of Cleave trains only on device 'cpu', not {device!r}")
         if not isinstance(program, Program):
             raise ArgumentError(f"Trainer: expected a Program, got {type(program).__name__}")
         if not isinstance(replicas, int) or replicas < 1:
@@ -129,6 +131,8 @@ class Trainer(Member):
             keep,
             skip_non_finite,
             bfloat16_wire,
+            device,
+            precision,
         )
         self._program = program
         self._saves = checkpoint_dir is not None

@@ -1,22 +1,24 @@
 """The values that are not plain arrays."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cleave._core import Error
+from cleave._core import Error, gpu_of
 
 
 def _array(value: ArrayLike, what: str) -> NDArray[Any]:
+    """An array on a GPU stays as it is."""
     try:
-        array = np.asarray(value)
+        array: Any = np.asarray(value) if gpu_of(value) is None else value
     except (TypeError, ValueError) as error:
         raise Error(f"{what} must be an array: {error}") from None
-    if array.ndim == 0:
+    if len(array.shape) == 0:
         raise Error(f"{what} must be an array, got {type(value).__name__}")
-    return array
+    return array  # type: ignore[no-any-return]
 
 
 class Ragged:
@@ -38,11 +40,11 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         """One list for each sample."""
-        bounds = zip(self.offsets[:-1], self.offsets[1:], strict=True)
-        return [self.values[start:end].tolist() for start, end in bounds]
+        values, offsets = np.asarray(self.values), np.asarray(self.offsets)
+        return [values[start:end].tolist() for start, end in itertools.pairwise(offsets)]
 
     def __len__(self) -> int:
-        return max(len(self.offsets) - 1, 0)
+        return max(int(self.offsets.shape[0]) - 1, 0)
 
     def __repr__(self) -> str:
         return f"Ragged({self.values!r}, {self.offsets!r})"

@@ -20,6 +20,7 @@ def run(build, feed):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("each_device")
 def test_a_function_gives_what_numpy_gives(case):
     feed = draw(11)
 
@@ -32,6 +33,7 @@ def test_every_function_has_a_case():
     assert {name for name in vars(nn) if not name.startswith("_")} <= tested
 
 
+@pytest.mark.usefixtures("each_device")
 def test_every_function_takes_a_batch_of_no_samples():
     program, names = program_of_all_cases()
 
@@ -71,6 +73,7 @@ def test_products_of_whole_numbers_are_exact_with_each_instruction_set(isa):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+@pytest.mark.usefixtures("each_device")
 def test_auc_is_scikit_learns_at_any_scale_of_scores(scale):
     feed = draw(3000)
     feed["column"] = (np.round(feed["column"] + feed["label"], 1) * scale).astype(np.float32)
@@ -81,10 +84,12 @@ def test_auc_is_scikit_learns_at_any_scale_of_scores(scale):
     assert auc == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_auc_of_one_class_is_undefined():
     assert np.isnan(run(lambda v: nn.auc(v.column, v.label * 0), draw(5)))
 
 
+@pytest.mark.usefixtures("each_device")
 def test_losses_stay_finite_for_huge_logits():
     feed = draw(2) | {"column": [[1e4], [-1e4]], "x": [[1e4, 0, -1e4]] * 2, "classes": [0, 2]}
 
@@ -92,6 +97,7 @@ def test_losses_stay_finite_for_huge_logits():
     assert run(lambda v: nn.softmax_cross_entropy(v.x, v.classes), feed).tolist() == [0, 2e4]
 
 
+@pytest.mark.usefixtures("each_device")
 def test_a_mean_of_rows_leaves_padding_out():
     def mean(v):
         return nn.lookup(cleave.table("t", 1, init=3, padding_id=0), v.lists, pool="mean")
@@ -101,6 +107,7 @@ def test_a_mean_of_rows_leaves_padding_out():
     assert run(mean, feed).tolist() == [[3], [0], [0]]
 
 
+@pytest.mark.usefixtures("each_device")
 def test_dropout_draws_anew_at_each_step_and_not_when_predicting():
     with cleave.Program() as program:
         x = cleave.input("x", [None, 100])
@@ -167,6 +174,7 @@ def test_a_mistake_is_explained_and_adds_nothing(mistake, complaint):
         ),
     ],
 )
+@pytest.mark.usefixtures("each_device")
 def test_bad_data_is_explained(build, change, complaint):
     with pytest.raises(cleave.Error, match=complaint):
         run(build, draw(2) | change)

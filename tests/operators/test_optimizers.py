@@ -117,6 +117,7 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("form", ["dense", "sparse", "table"])
 @pytest.mark.parametrize("decay", [0, 0.3])
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.usefixtures("each_device")
 def test_an_optimizer_follows_its_formula(name, decay, form):
     make, settings, formula, start = RULES[name]
     run = Run(make(0.05, weight_decay=decay, **settings), form, rate_multiplier=2)
@@ -171,6 +172,7 @@ def test_an_optimizer_matches_pytorch(ours, theirs, settings, form):
 
 
 @pytest.mark.parametrize("form", ["dense", "sparse", "table"])
+@pytest.mark.usefixtures("each_device")
 def test_a_gradient_is_clipped_by_norm_then_by_value_then_decayed(form):
     run = Run(optim.SGD(1, clip_norm=15, clip_value=1.5, weight_decay=0.5), form, init=0.25)
     w, factors = np.full((ROWS, WIDTH), 0.25), []
@@ -196,6 +198,7 @@ def test_a_gradient_is_clipped_by_norm_then_by_value_then_decayed(form):
         ([optim.warmup(2), optim.cosine(3)], [0.5, 0.75, 0.25, 0]),
     ],
 )
+@pytest.mark.usefixtures("each_device")
 def test_a_schedule_scales_each_step(schedule, factors):
     run = Run(optim.SGD(0.5, schedule=schedule), "sparse", init=0)
     path = []
@@ -206,6 +209,7 @@ def test_a_schedule_scales_each_step(schedule, factors):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.usefixtures("each_device")
 def test_a_zero_gradient_with_no_eps_or_rate_gives_no_nan(name):
     make = RULES[name][0]
     settings = {"eps": 0} if name in ("adagrad", "row_wise", "rmsprop", "adam", "adamw") else {}
@@ -227,6 +231,7 @@ def two_parameters():
     return program
 
 
+@pytest.mark.usefixtures("each_device")
 def test_each_set_has_its_own_optimizer_rate_and_loss():
     program = two_parameters()
     first, second = optim.SGD(0.5), optim.SGD(0.25)

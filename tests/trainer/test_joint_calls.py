@@ -41,14 +41,14 @@ def test_hang_1_trainers_with_10_7_and_0_batches():
         assert_equals_local(state, program, joined(*data) * 2)
 
 
-def test_hang_3_batches_of_no_rows():
+def test_hang_3_batches_of_no_rows(device):
     program = click_model(optim.Adam(0.02, eps=1e-3, weight_decay=0.1))
     data, empty = [batches(rank, 6) for rank in range(2)], batches(0, 1, size=0)[0]
     data[1][1] = data[0][3] = data[1][3] = empty
 
     def work(cluster):
         states = []
-        with cleave.Trainer(program, cluster=cluster, **SLICED) as trainer:
+        with cleave.Trainer(program, device=device, cluster=cluster, **SLICED) as trainer:
             for feed in data[cluster.rank]:
                 assert np.isfinite(trainer.step(feed, ["loss"])["loss"])
                 states.append(state_of(program, trainer.read))

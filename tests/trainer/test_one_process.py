@@ -68,14 +68,14 @@ def test_origin_1_calls_in_any_order_return_and_leave_no_thread(regression, repl
 
 
 @pytest.mark.parametrize("size", [3, 1])
-def test_origin_2_replicas_without_a_sample_and_a_frozen_layer(size):
+def test_origin_2_replicas_without_a_sample_and_a_frozen_layer(size, device):
     with cleave.Program(seed=3) as program:
         frozen = cleave.parameter("frozen", [2, 4], trainable=False)
         logit = nn.linear(nn.tanh(cleave.input("dense", [None, 2]) @ frozen), 1, name="out")
         label = cleave.input("label", [None, 1])
         optim.Momentum(0.1).minimize(nn.mean(nn.sigmoid_cross_entropy(logit, label)))
     feeds = [{"dense": feed["dense"], "label": feed["label"]} for feed in batches(0, 10, size)]
-    with cleave.Trainer(program, replicas=4) as trainer:
+    with cleave.Trainer(program, replicas=4, device=device) as trainer:
         before = trainer.read("frozen")
         trainer.train(feeds)
         assert trainer.read("frozen").tobytes() == before.tobytes()

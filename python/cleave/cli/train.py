@@ -35,7 +35,7 @@ _FEW_STEPS = 20
 _JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction", "bfloat16_wire")
 _PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", "memory_limit")
 _TRAINER_OPTIONS = (
-    *("mode", "replicas", "overlap", "max_lead"),
+    *("mode", "replicas", "overlap", "max_lead", "device", "precision"),
     *("checkpoint_every", "skip_non_finite", "bfloat16_wire"),
 )
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
@@ -69,6 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         default=True,
         help="take the samples in a seeded, random order (default: on)",
+    )
+    add("--device", default="cpu", help="cpu (default), cuda for a GPU each, or such as cuda:1")
+    add(
+        "--precision",
+        choices=["float32", "tf32", "bfloat16"],
+        default="float32",
+        help="of products on a GPU (default: float32)",
     )
     add("--skip-non-finite", action="store_true", help="skip batches that give a NaN or infinity")
 

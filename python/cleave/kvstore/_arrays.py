@@ -21,17 +21,19 @@ def describe(dtype: object, shape: Sequence[int]) -> str:
 
 
 def view(value: Any, what: str) -> Array:
-    """Shares the memory of a DLPack array, and copies anything else."""
+    """Shares the memory of a DLPack array on the host, and copies anything else."""
     if isinstance(value, np.ndarray):
         return value
     try:
+        if _core.gpu_of(value) is not None:
+            return np.asarray(_core.copy_to_host(value))
         array: Array = (
             _core.share_memory(value.detach() if hasattr(value, "detach") else value)  # type: ignore[assignment]
             if is_array(value)
             else np.asarray(value)
         )
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(f"{what} must be an array of numbers in host memory: {error}") from None
+        raise Error(f"{what} must be an array of numbers in host or GPU memory: {error}") from None
     return array
 
 
@@ -58,10 +60,27 @@ def ids(value: object) -> Array:
     return np.asarray(array, np.int64, order="C")
 
 
+def _stand_in(out: object, name: str) -> Array:
+    try:
+        return np.asarray(_core.stand_in(out))
+    except Error as error:
+        raise Error(f"out for '{name}': {error}") from None
+
+
+def deliver(result: Array, out: object) -> None:
+    if _core.gpu_of(out) is not None:
+        _core.write_back(result, out)
+
+
+def placed(result: Array, gpu: int | None) -> Any:
+    return result if gpu is None else _core.GpuArray(result, gpu)
+
+
 def destination(out: object, dtype: np.dtype[Any], shape: Sequence[int], name: str) -> Array:
+    """Where to write a result for `out`, before `deliver`."""
     if not is_array(out):
         raise Error(f"out for '{name}' must be an array, not a {type(out).__name__}")
-    array = view(out, f"out for '{name}'")
+    array = view(out, f"out for '{name}'") if _core.gpu_of(out) is None else _stand_in(out, name)
     if array.dtype != dtype or array.shape != tuple(shape):
         raise Error(
             f"out for '{name}' must be {describe(dtype, shape)}, "

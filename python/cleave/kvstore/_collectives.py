@@ -42,7 +42,7 @@ def combine(
         sent = sent if op is CollectiveOp.broadcast else _widened(sent, name)
     fits = target.flags.c_contiguous and sent.dtype == dtype
     result = target if fits else np.empty(shape, sent.dtype)
-    call = None
+    call, gpu = None, _core.gpu_of(value)
     if blocking:
         store.combine(name, op, root, original_type, sent, result)
     else:
@@ -53,6 +53,7 @@ def combine(
             call.wait(result)
         if not fits:
             target[...] = result
-        return target if out is None else out
+        _arrays.deliver(target, out)
+        return _arrays.placed(target, gpu) if out is None else out
 
     return Handle(finish)

@@ -3,7 +3,7 @@
 So a call on a list of keys sends nothing unless all of it is right.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,12 @@ def _pushed(call: _core.Handle) -> Handle:
 
 
 class Key:
-    def __init__(self, store: _core.KVStore, key: object, among_several: bool) -> None:
+    def __init__(
+        self, store: _core.KVStore, key: object, gpus: Mapping[str, int | None], among_several: bool
+    ) -> None:
         self._store = store
         self._name = name_of(key)
+        self._gpu = gpus.get(self._name)  # of new results
         self._shape = tuple(store.shape_of(self._name))
         # What the store checks before it sends would come too late for the keys before this one.
         self._checks_early = among_several
@@ -105,7 +108,8 @@ class Key:
         )
         # Copies, since the ids are needed again once `out` has been cleared.
         lists = [ids.flatten() for ids in _ids_for_each(row_ids, len(targets), self._name)]
-        sends = [self.pull_rows(ids, None, inference=False) for ids in lists]
+        arrays = [np.empty(self._shape_of_rows(ids), _FLOAT) for ids in lists]
+        sends = [self.pull_rows(*each, inference=False) for each in zip(lists, arrays, strict=True)]
 
         def finish(handles: list[Handle]) -> Any:
             for target, ids, rows in zip(targets, lists, [h.wait() for h in handles], strict=True):
@@ -113,7 +117,7 @@ class Key:
                     target.fill(0)
                 stored = (ids >= 0) & (ids < len(target))  # a padding id can be neither
                 target[ids[stored]] = rows[stored]
-            return targets[0] if out is None else out
+            return self._result(targets, out)
 
         return lambda: _then([send() for send in sends], finish)
 
@@ -123,9 +127,16 @@ class Key:
         def finish(call: _core.Handle) -> Any:
             for target in targets:
                 receive(call, target)
-            return targets[0] if out is None else out
+            return self._result(targets, out)
 
         return finish
+
+    def _result(self, targets: list[Array], out: object) -> Any:
+        if out is None:
+            return _arrays.placed(targets[0], self._gpu)
+        for target, each in zip(targets, _each(out), strict=True):
+            _arrays.deliver(target, each)
+        return out
 
     def _targets(self, out: object, shape: tuple[int, ...]) -> list[Array]:
         return [_arrays.destination(each, _FLOAT, shape, self._name) for each in _each(out)]

@@ -50,6 +50,7 @@ class KVStore(Member):
         elif cluster is not None:
             raise Error(f"a {kind} store has no cluster: use dist_sync or dist_async")
         self.type = kind
+        self._gpus: dict[str, int | None] = {}
         self._core = _core.KVStore(_KINDS[kind], job)
         super().__init__(self._core)
 
@@ -65,7 +66,7 @@ class KVStore(Member):
         return self._core.contains(name_of(key))
 
     def init(self, key: Keys, value: Any) -> None:
-        """Worker 0's value counts. A key is initialized once."""
+        """Worker 0's value counts. A key is initialized once, and is pulled to the same device."""
         keys, values = [key], [value]
         if isinstance(key, list | tuple):
             keys, values = list(key), list(_for_each(key, value, "the value"))
@@ -77,8 +78,9 @@ class KVStore(Member):
         for name, count in Counter(names).items():
             if count > 1 or name in self:
                 raise Error(f"the key '{name}' has been initialized before")
-        for name, array in zip(names, arrays, strict=True):
+        for name, array, given in zip(names, arrays, values, strict=True):
             self._core.init(name, array)
+            self._gpus[name] = _core.gpu_of(given)
 
     def init_table(
         self,
@@ -234,11 +236,11 @@ class KVStore(Member):
 
     def _send(self, key: Keys, prepare: Callable[..., Send], **arguments: Any) -> Handle:
         if not isinstance(key, list | tuple):
-            return prepare(Key(self._core, key, among_several=False), **arguments)()
+            return prepare(Key(self._core, key, self._gpus, among_several=False), **arguments)()
         columns = {what: _for_each(key, given, what) for what, given in arguments.items()}
         sends = [
             prepare(
-                Key(self._core, each, among_several=True),
+                Key(self._core, each, self._gpus, among_several=True),
                 **{what: column[place] for what, column in columns.items()},
             )
             for place, each in enumerate(key)

@@ -11,8 +11,9 @@ from cleave.torch._job import rank, store
 
 
 def _portable(tensor: torch.Tensor) -> torch.Tensor:
-    """NumPy has no bfloat16."""
-    return tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor.detach()
+    """On the host, in a dtype that NumPy has."""
+    on_host = tensor.detach().cpu()
+    return on_host.float() if tensor.dtype == torch.bfloat16 else on_host
 
 
 def allreduce_in_place(tensor: torch.Tensor, name: str, op: str) -> Handle:
@@ -22,18 +23,18 @@ def allreduce_in_place(tensor: torch.Tensor, name: str, op: str) -> Handle:
 
 
 def _written_back(handle: Handle, tensor: torch.Tensor) -> Handle:
-    if tensor.dtype != torch.bfloat16:
+    if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         return handle
     return Handle(lambda: tensor.detach().copy_(handle.wait()))
 
 
 def allreduce(tensor: torch.Tensor, name: str = "unnamed", op: str = "mean") -> torch.Tensor:
     """The `mean` or `sum` over the workers, as a new tensor with no gradient."""
-    return torch.from_numpy(store().allreduce(_portable(tensor), name, op)).to(tensor.dtype)
+    return torch.from_numpy(store().allreduce(_portable(tensor), name, op)).to(tensor)
 
 
 def broadcast(tensor: torch.Tensor, root_rank: int = 0, name: str = "unnamed") -> torch.Tensor:
-    return torch.from_numpy(store().broadcast(_portable(tensor), name, root_rank)).to(tensor.dtype)
+    return torch.from_numpy(store().broadcast(_portable(tensor), name, root_rank)).to(tensor)
 
 
 def broadcast_parameters(

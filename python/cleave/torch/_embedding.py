@@ -10,14 +10,18 @@ from cleave.torch import _job
 from cleave.torch._tables import Table
 
 
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
 class _Lookup(torch.autograd.Function):
     """`anchor` only makes autograd record the call."""
 
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, module: "_Rows", ids: torch.Tensor) -> Any:
         context.module = module
-        context.save_for_backward(ids)
-        rows = module._read(ids)
+        context.save_for_backward(on_host := ids.cpu())
+        rows = module._read(on_host).to(ids.device)
         module._table.awaits_backward.add(context)
         return rows
 
@@ -25,7 +29,7 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         module = context.module
         module._table.awaits_backward.discard(context)
-        module._tables.add_gradient(module._table, *context.saved_tensors, gradient)
+        module._tables.add_gradient(module._table, *context.saved_tensors, gradient.cpu())
         return None, None, None
 
 
@@ -77,12 +81,13 @@ class _Rows(torch.nn.Module):
 
     def write(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Sets a row for each id. Every worker calls it, and worker 0's rows count."""
-        self._tables.store.write_rows(self.name, rows, ids)
+        self._tables.store.write_rows(self.name, _on_host(rows), _on_host(ids))
         self._tables.forget_rows()
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
         """A copy of those rows, as training would read them."""
-        return torch.from_numpy(self._tables.store.pull_rows(self.name, ids))
+        rows = torch.from_numpy(self._tables.store.pull_rows(self.name, _on_host(ids)))
+        return rows.to(ids.device) if isinstance(ids, torch.Tensor) else rows
 
     def set_rate(self, rate: float) -> None:
         """Changes the learning rate. Every worker calls it."""
@@ -98,7 +103,7 @@ class _Rows(torch.nn.Module):
 
         Between a forward pass and its backward pass, the request follows that pass's gradient.
         """
-        self._tables.prefetch(self._table, self._checked(ids), self._infers())
+        self._tables.prefetch(self._table, self._checked(ids).cpu(), self._infers())
 
     def _infers(self) -> bool:
         return self._table.trains and not self.training
@@ -115,7 +120,7 @@ class _Rows(torch.nn.Module):
     def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
         if self._anchor.requires_grad and torch.is_grad_enabled():
             return _Lookup.apply(self._anchor, self, self._checked(ids))
-        return self._read(self._checked(ids))
+        return self._read(self._checked(ids).cpu()).to(ids.device)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
@@ -164,7 +169,7 @@ class EmbeddingBag(_Rows):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         rows = self._lookup(ids).reshape(-1, self.embedding_dim)
-        places = torch.arange(len(rows)).reshape(ids.shape)
+        places = torch.arange(len(rows), device=ids.device).reshape(ids.shape)
         padding = None
         if self.padding_idx is not None and (is_padding := ids == self.padding_idx).any():
             padding = int(places[is_padding][0])

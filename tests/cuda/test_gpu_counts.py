@@ -1,0 +1,88 @@
+"""What only the emulator can count, and the faults that only it can stage."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+
+import cleave
+from cleave import nn, optim
+from support.clicks import SLICED, batches, click_model, train_and_read
+from support.gpus import EMULATOR
+from support.jobs import ThreadJob
+
+
+def test_every_op_runs_on_a_gpu_but_those_that_only_the_cpus_pass_makes(dials):
+    missing = ctypes.CDLL(EMULATOR).cleave_cuda_missing_ops
+    missing.restype = ctypes.c_char_p
+    assert missing().split() == [b"gather_linear", b"gather_matmul", b"gather_matmul_grad"]
+
+
+def test_a_warm_step_allocates_nothing_and_waits_three_times(dials):
+    feeds = batches(0, 1, size=64) * 10
+    with cleave.Trainer(click_model(), device="cuda", pservers=2) as trainer:
+        trainer.train(feeds)
+        dials.allocations = dials.waits = 0
+        trainer.train(feeds)
+    assert dials.allocations == 0
+    # For the number of distinct ids, those ids, and the gradients.
+    assert dials.waits == 3 * len(feeds)
+
+
+def test_only_distinct_rows_cross_the_bus(dials):
+    with cleave.Program() as program:
+        rows = nn.lookup(cleave.table("t", 64), cleave.input("ids", [None], "int64"))
+        optim.SGD(1).minimize(nn.sum(nn.square(rows)))
+    ids = np.arange(5000) % 10
+    with cleave.Trainer(program, device="cuda") as trainer:
+        trainer.step({"ids": ids})
+    row_bytes = 10 * 64 * 4
+    assert 0 <= dials.bytes_up - ids.nbytes - row_bytes < 100
+    assert 0 <= dials.bytes_down - 10 * 8 - row_bytes < 100
+
+
+def test_an_empty_batch_launches_nothing(dials):
+    with cleave.Trainer(click_model(), device="cuda") as trainer:
+        assert trainer.step(batches(0, 1, size=0)[0], "loss")["loss"] == 0
+        assert dials.launches == 0
+        trainer.step(batches(0, 1)[0])
+        assert dials.launches > 0
+
+
+@pytest.mark.parametrize(("device", "share"), [("cuda", 0.5), ("cuda:0", 0), ("cuda:1", 1)])
+def test_replicas_take_a_gpu_each_or_share_the_one_named(dials, device, share):
+    with cleave.Trainer(click_model(), replicas=2, device=device) as trainer:
+        trainer.train(batches(0, 3))
+    assert dials.launches_on_second_gpu / dials.launches == share
+
+
+def test_a_gpu_that_is_not_there(dials):
+    with pytest.raises(cleave.Error, match="there is no device 'cuda:2': the last is 'cuda:1'"):
+        cleave.Trainer(click_model(), device="cuda:2")
+    dials.gpus = 0
+    with pytest.raises(cleave.Error, match="needs an NVIDIA GPU with a driver for CUDA"):
+        cleave.Executor(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "complaint"),
+    [
+        ("memory_limit", 0, r"deduplicate\(ids\): out of GPU memory: could not allocate \d+ bytes"),
+        ("failing_launch", 60, r"\w+\(.*\): the GPU failed, .*cudaErrorIllegalAddress"),
+    ],
+)
+def test_a_fault_names_the_op_in_every_process(dials, fault, value, complaint):
+    setattr(dials, fault, value)
+    program, data, job = click_model(), [batches(rank, 20) for rank in range(2)], ThreadJob()
+
+    def work(cluster):
+        # The job must end even if the trainer's own program carries on.
+        trainer = cleave.Trainer(program, cluster=cluster, device="cuda", **SLICED)
+        with pytest.raises(cleave.Error, match=complaint):
+            trainer.train(data[0])
+        return job.errors([other])
+
+    other = job.start(train_and_read(program, data), 1)
+    for error in job.start(work, 0).result(60):
+        assert re.search(complaint, error), error
