@@ -270,7 +270,7 @@ void multiply(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
               const Epilogue& epilogue) {
   const int64_t size = a.rows * b.columns;
   if (size == 0) return;
-  if (b.rows == 0 || b.columns == 1) {
+  if (b.rows == 0 || (b.columns == 1 && b.row_step == 1)) {
     if (b.rows == 0) {
       std::fill_n(out, size, 0.0F);
     } else {

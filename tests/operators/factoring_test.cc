@@ -91,7 +91,7 @@ TEST(Factoring, GivesTheSameSumsWhicheverColumnsRepeat) {
   const Ints several_groups(12, 200);
   for (const Ints& spreads : {Ints{3, kRows, 40}, Ints{kRows, kRows}, Ints{0}, several_groups}) {
     for (const int64_t samples : {0, 1, 7, 400}) {
-      for (const int64_t units : {16, 149}) {
+      for (const int64_t units : {16, 65, 149}) {
         SCOPED_TRACE(testing::Message() << samples << " samples, " << units << " units, "
                                         << testing::PrintToString(spreads));
         Network network(samples, units, spreads);
