@@ -93,6 +93,7 @@ class StepLoop {
   [[nodiscard]] int64_t steps() const { return client_->progress().step(); }
   [[nodiscard]] int64_t samples() const { return client_->progress().samples() - first_.samples(); }
   [[nodiscard]] int64_t unanswered() const { return (queued_ ? 1 : 0) + (sent_ ? 1 : 0); }
+  [[nodiscard]] int64_t next_step() const { return steps() + unanswered(); }
 
   Ending run_pass() {
     if (position_.source.empty()) position_.batch = 0;
@@ -118,10 +119,10 @@ class StepLoop {
   }
 
   // A source that cannot be resumed is read no further than max_steps needs.
-  void read_ahead() {
+  void read_ahead(int64_t first_step) {
     while (!exhausted_ && ahead_.size() < slots_.size() &&
            (ahead_.empty() || !ahead_.back()->error)) {
-      const int64_t step = steps() + unanswered() + std::ssize(ahead_);
+      const int64_t step = first_step + std::ssize(ahead_);
       if (position_.source.empty() && step >= max_steps_) return;
       Slot& slot = ahead_.empty() || ahead_.front() != slots_.data() ? slots_[0] : slots_[1];
       slot.error = nullptr;
@@ -175,7 +176,7 @@ class StepLoop {
   }
 
   [[nodiscard]] bool must_end() {
-    if (steps() + unanswered() >= max_steps_) settle();
+    if (next_step() >= max_steps_) settle();
     const bool alone = state_->session().trainers() == 1;
     return steps() >= max_steps_ || told_to_stop_ || (alone && *stop_requested_) ||
            !client_->progress().halt().empty();
@@ -184,24 +185,26 @@ class StepLoop {
   // False at the end of this trainer's part of the pass.
   bool take_step() {
     if (must_end()) return false;
-    if (ahead_.empty()) read_ahead();
+    if (ahead_.empty()) read_ahead(next_step());
     if (ahead_.empty()) return false;
     Slot& slot = *ahead_.front();
     if (slot.error) std::rethrow_exception(slot.error);
     if (slot.pulled_after != state_->changes) {
       send(0);
-      read_ahead();
+      read_ahead(next_step());
       receive();
       return true;
     }
     const bool overlap = state_->options.overlap;
-    slot.batch.step = steps() + unanswered();
+    slot.batch.step = next_step();
     if (overlap) send(1);
     compute(slot);
     ahead_.pop_front();
     if (!overlap) send(0);
+    // Before any reply, so that the order below changes no batch's random numbers.
+    const int64_t first_step = next_step();
     if (pservers_fill_cores_) receive();
-    read_ahead();
+    read_ahead(first_step);
     receive();
     if (state_->is_save_due()) {
       settle();

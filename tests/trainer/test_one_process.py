@@ -96,6 +96,19 @@ def test_step_fetches_the_values_of_the_whole_batch(replicas):
         np.testing.assert_allclose(fetched[name], expected[name], rtol=1e-5, atol=1e-6)
 
 
+def test_random_ids_after_an_empty_batch_do_not_depend_on_the_pservers():
+    with cleave.Program() as program:
+        ids = nn.cast(nn.dropout(cleave.input("x", [None, 3]), 0.5), "int64")
+        optim.SGD(1).minimize(nn.mean(nn.lookup(cleave.table("t", 2), ids)))
+    feeds = [{"x": np.full((0 if step == 2 else 5, 3), step)} for step in range(8)]
+    tables = []
+    for pservers in (1, os.cpu_count() + 1):
+        with cleave.Trainer(program, pservers=pservers) as trainer:
+            trainer.train(feeds)
+            tables.append(trainer.read("t", ids=range(16)))
+    np.testing.assert_array_equal(*tables)
+
+
 def test_train_takes_one_round_trip_a_step_and_step_takes_two():
     with cleave.Trainer(click_model()) as trainer:
         trainer.train(batches(0, 10))
