@@ -12,7 +12,6 @@
 #include <new>
 
 #include "framework/base/error.h"
-#include "framework/runtime/device.h"
 
 namespace cleave {
 namespace {
@@ -30,11 +29,12 @@ struct Buffer::Header {
   std::atomic<int64_t> references = 1;
   size_t capacity = 0;  // 0 for a loan
   Header* next_free = nullptr;
+  Pool* pool = nullptr;  // the GPU backend has another
 };
 
 struct Buffer::Loan : Header {
   std::shared_ptr<const void> owner;
-  DeviceBlock* block = nullptr;  // the owner, if it is one
+  DeferredBytes* deferred = nullptr;  // the owner, if it is one
 };
 
 // One stack per size class: the buffer that was released last is the likeliest to be in cache.
@@ -64,7 +64,7 @@ class Buffer::Pool {
     void* memory = operator new(capacity + kAlignment, std::align_val_t{kAlignment}, std::nothrow);
     if (memory == nullptr) fail("out of memory: could not allocate {} bytes", bytes);
     ask_for_huge_pages(memory, capacity);
-    return new (memory) Header{.capacity = capacity};
+    return new (memory) Header{.capacity = capacity, .pool = this};
   }
 
   void give_back(Header* header) {
@@ -112,9 +112,9 @@ Buffer Buffer::borrow(const std::byte* data, std::shared_ptr<const void> owner) 
   return buffer;
 }
 
-Buffer::Buffer(std::shared_ptr<DeviceBlock> block) {
-  DeviceBlock* own = block.get();
-  header_ = new Loan{{}, std::move(block), own};
+Buffer::Buffer(std::shared_ptr<DeferredBytes> bytes) {
+  DeferredBytes* own = bytes.get();
+  header_ = new Loan{{}, std::move(bytes), own};
 }
 
 Buffer::Buffer(const Buffer& other) : header_(other.header_), data_(other.data_) {
@@ -126,7 +126,7 @@ Buffer::~Buffer() {
   if (header_->capacity == 0) {
     delete static_cast<Loan*>(header_);
   } else {
-    Pool::instance().give_back(header_);
+    header_->pool->give_back(header_);
   }
 }
 
@@ -138,13 +138,14 @@ bool Buffer::has_other_references() const {
   return header_ != nullptr && header_->references.load(std::memory_order_acquire) > 1;
 }
 
-DeviceBlock* Buffer::device_block() const {
-  return header_ == nullptr || header_->capacity > 0 ? nullptr : static_cast<Loan*>(header_)->block;
+DeferredBytes* Buffer::deferred() const {
+  return header_ == nullptr || header_->capacity > 0 ? nullptr
+                                                     : static_cast<Loan*>(header_)->deferred;
 }
 
 std::byte* Buffer::host_copy() const {
-  DeviceBlock* block = device_block();
-  return block == nullptr ? nullptr : const_cast<std::byte*>(block->host_copy());
+  DeferredBytes* bytes = deferred();
+  return bytes == nullptr ? nullptr : const_cast<std::byte*>(bytes->host_copy());
 }
 
 int64_t Buffer::system_allocations() { return Pool::instance().allocations; }

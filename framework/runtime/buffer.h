@@ -7,7 +7,14 @@
 
 namespace cleave {
 
-class DeviceBlock;
+// Bytes that become one array in host memory only when they are read: those on a GPU, or those
+// still in a transport's buffers. Thread-safe.
+class DeferredBytes {
+ public:
+  virtual ~DeferredBytes() = default;
+  // The first call makes it, and may have to wait.
+  virtual const std::byte* host_copy() = 0;
+};
 
 // A counted reference to 64-byte-aligned memory. Released memory goes to a pool, from which the
 // next request of about that size takes it, so that a warm step allocates none.
@@ -17,8 +24,8 @@ class Buffer {
   explicit Buffer(size_t bytes);
   // Someone else's memory, of any alignment, which `owner` keeps alive. It is never unique.
   static Buffer borrow(const std::byte* data, std::shared_ptr<const void> owner);
-  // Memory on a GPU, whose `data` is a copy. It is never unique.
-  explicit Buffer(std::shared_ptr<DeviceBlock> block);
+  // Its `data` is their host copy. It is never unique.
+  explicit Buffer(std::shared_ptr<DeferredBytes> bytes);
   Buffer(const Buffer& other);
   Buffer(Buffer&& other) noexcept
       : header_(std::exchange(other.header_, nullptr)),
@@ -36,8 +43,8 @@ class Buffer {
   // True if no other reference exists, so that writing is safe.
   [[nodiscard]] bool unique() const;
   [[nodiscard]] bool has_other_references() const;
-  // Null for host memory.
-  [[nodiscard]] DeviceBlock* device_block() const;
+  // Null for plain memory.
+  [[nodiscard]] DeferredBytes* deferred() const;
 
   // How often the pool has had to ask the system for memory.
   static int64_t system_allocations();

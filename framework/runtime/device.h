@@ -24,14 +24,6 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
-// What a Buffer on a GPU refers to. Thread-safe.
-class DeviceBlock {
- public:
-  virtual ~DeviceBlock() = default;
-  // The first call waits for the GPU and for the copy.
-  virtual const std::byte* host_copy() = 0;
-};
-
 // One thread's queue of work on a GPU. The values that its kernels make stay there until something
 // reads their bytes, so nothing else needs to know where a value is.
 class Device {
@@ -44,6 +36,8 @@ class Device {
   [[nodiscard]] virtual int number() const = 0;
   // The CUDA stream on which the copies read and write.
   [[nodiscard]] virtual uintptr_t stream() const = 0;
+  // This GPU is the thread's current one while the result lives.
+  [[nodiscard]] virtual std::shared_ptr<void> make_current() const = 0;
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
   virtual Tensor copy_from(const void* address, DType dtype, const Shape& shape) = 0;
   virtual void copy_to(void* address, const Tensor& tensor) = 0;

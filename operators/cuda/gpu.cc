@@ -1,4 +1,7 @@
 // The device that the library hands out.
+#include <algorithm>
+#include <vector>
+
 #include "framework/runtime/cuda_library.h"
 #include "operators/cuda/gpu_op.h"
 
@@ -35,17 +38,20 @@ class Gpu final : public Device {
     return reinterpret_cast<uintptr_t>(queue_->stream());
   }
 
+  [[nodiscard]] std::shared_ptr<void> make_current() const override {
+    return std::make_shared<OnGpu>(number());
+  }
+
   std::shared_ptr<void> allocate(size_t bytes) override {
     const OnGpu on(number());
-    Tensor memory = queue_->make(DType::kByte, {static_cast<int64_t>(bytes) + 1});
-    // Whoever drops it may still have work queued on it, on a stream that is unknown here.
-    return {queue_->place(memory), [memory, gpu = number()](void* /*address*/) {
-              try {
-                const OnGpu own(gpu);
-                cudaDeviceSynchronize();
-              } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): then nothing runs.
-              }
-            }};
+    // Whoever dropped these may still have work queued on them, on streams that are unknown here.
+    const auto dropped =
+        std::ranges::partition(lent_, [](const auto& each) { return each.use_count() > 1; });
+    if (!dropped.empty()) check(cudaDeviceSynchronize());
+    lent_.erase(dropped.begin(), dropped.end());
+    const auto& memory = lent_.emplace_back(
+        std::make_shared<Tensor>(queue_->make(DType::kByte, {static_cast<int64_t>(bytes) + 1})));
+    return {memory, queue_->place(*memory)};
   }
 
   Tensor copy_from(const void* address, DType dtype, const Shape& shape) override {
@@ -66,6 +72,7 @@ class Gpu final : public Device {
  private:
   std::shared_ptr<Queue> queue_;
   Blas blas_;
+  std::vector<std::shared_ptr<Tensor>> lent_;
 };
 
 int count_gpus() {

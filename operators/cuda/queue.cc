@@ -20,7 +20,7 @@ cudaStream_t make_stream() {
 
 }  // namespace
 
-class Queue::Block final : public DeviceBlock {
+class Queue::Block final : public DeferredBytes {
  public:
   Block(std::shared_ptr<Queue> queue, size_t bytes, int64_t idle_after)
       : queue_(std::move(queue)), bytes_(bytes), memory_(queue_->memory_.take(bytes, idle_after)) {}
@@ -87,7 +87,7 @@ Queue::Queue(int gpu) : gpu_(gpu) {
 }
 
 Queue::Block* Queue::block_of(const Tensor& tensor) {
-  return static_cast<Block*>(tensor.buffer().device_block());
+  return dynamic_cast<Block*>(tensor.buffer().deferred());
 }
 
 Tensor Queue::make(DType dtype, const Shape& shape) {

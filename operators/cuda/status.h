@@ -19,7 +19,8 @@ class OnGpu {
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
   ~OnGpu() {
-    if (before_ != gpu_) cudaSetDevice(before_);
+    // CUB would take an error that is left standing for its own.
+    if (before_ != gpu_ && cudaSetDevice(before_) != cudaSuccess) cudaGetLastError();
   }
 
  private:

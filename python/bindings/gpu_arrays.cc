@@ -29,9 +29,13 @@ Array borrow(nb::handle object) {
   const Device& device = courier(gpu_of(object).value());
   const nb::object plain =
       nb::hasattr(object, "detach") ? object.attr("detach")() : nb::borrow(object);
+  const std::shared_ptr<void> current = device.make_current();  // PyTorch lends from no other
   Array array;
-  if (!nb::try_cast(plain.attr("__dlpack__")("stream"_a = device.stream()), array, false)) {
-    fail("its __dlpack__ gave no array");
+  try {
+    array = nb::cast<Array>(plain.attr("__dlpack__")("stream"_a = device.stream()), false);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail("its library would not lend the array: {}", nb::str(error.value()).c_str());
   }
   return array;
 }
@@ -141,10 +145,20 @@ void construct(GpuArray* self, nb::handle values, int gpu) {
   new (self) GpuArray(std::move(made));
 }
 
+nb::object lend(const GpuArray& self, nb::handle /*stream*/, nb::handle /*max_version*/,
+                std::optional<std::pair<int, int>> device, std::optional<bool> copy) {
+  if (device.value_or(self.device()) != self.device() || copy.value_or(false)) {
+    throw nb::buffer_error("a GpuArray is only shared, on its own GPU: copy what you get from it");
+  }
+  return self.capsule();
+}
+
 }  // namespace
 
 std::optional<int> gpu_of(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack_device__")) return std::nullopt;
+  // PyTorch would ask CUDA whether the memory is pinned, which fails in a fork.
+  if (nb::getattr(object, "is_cpu", nb::none()).is(nb::bool_(true))) return std::nullopt;
   const nb::object place = object.attr("__dlpack_device__")();
   if (!nb::object(place[0]).equal(nb::int_(nb::device::cuda::value))) return std::nullopt;
   return nb::cast<int>(place[1]);
@@ -185,7 +199,8 @@ void bind_gpu_arrays(nb::module_& module) {
       .def("__init__", construct, "values"_a, "gpu"_a = 0)
       .def_prop_ro("shape", &GpuArray::shape)
       .def_prop_ro("dtype", &GpuArray::dtype)
-      .def("__dlpack__", [](const GpuArray& self, const nb::kwargs&) { return self.capsule(); })
+      .def("__dlpack__", lend, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
+           "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", &GpuArray::device)
       .def("__array__",
            [](nb::handle self, const nb::args&, const nb::kwargs&) { return copy_to_host(self); })

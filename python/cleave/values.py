@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cleave._core import Error, gpu_of
+from cleave._core import Error, copy_to_host, gpu_of
 
 
 def _array(value: ArrayLike, what: str) -> NDArray[Any]:
@@ -40,7 +40,10 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         """One list for each sample."""
-        values, offsets = np.asarray(self.values), np.asarray(self.offsets)
+        values, offsets = (
+            np.asarray(each if gpu_of(each) is None else copy_to_host(each))
+            for each in (self.values, self.offsets)
+        )
         return [values[start:end].tolist() for start, end in itertools.pairwise(offsets)]
 
     def __len__(self) -> int:

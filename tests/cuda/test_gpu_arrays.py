@@ -15,7 +15,7 @@ class Foreign:
     """Another library's array, which notes the streams that ask for it."""
 
     def __init__(self, values):
-        self.array, self.streams = GpuArray(values), []
+        self.array, self.streams, self.shape = GpuArray(values), [], np.shape(values)
         self.__dlpack_device__ = self.array.__dlpack_device__
 
     def __dlpack__(self, *, stream=None):
@@ -65,8 +65,15 @@ def test_lists_on_the_gpu_are_checked_and_given_back():
 
     assert isinstance(y.values, GpuArray) and len(y) == 3
     assert y.tolist() == [[1, 4], [], [9]]
+    assert cleave.Ragged(Foreign([5, 6]), Foreign([0, 2])).tolist() == [[5, 6]]
     with pytest.raises(cleave.Error, match="the offsets must rise from 0"):
         executor.run(program, {"x": cleave.Ragged(values, GpuArray([0, 4]))})
+
+
+@pytest.mark.parametrize("wish", [{"copy": True}, {"dl_device": (1, 0)}])
+def test_an_array_is_not_shared_with_one_who_asks_for_a_copy(wish):
+    with pytest.raises(BufferError, match="only shared"):
+        GpuArray([1]).__dlpack__(**wish)
 
 
 def test_a_fetched_parameter_keeps_its_value_through_later_steps():

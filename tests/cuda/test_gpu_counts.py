@@ -1,7 +1,9 @@
 """What only the emulator can count, and the faults that only it can stage."""
 
 import ctypes
+import mmap
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +30,20 @@ def test_a_warm_step_allocates_nothing_and_waits_three_times(dials):
     assert dials.allocations == 0
     # For the number of distinct ids, those ids, and the gradients.
     assert dials.waits == 3 * len(feeds)
+
+
+def test_host_buffers_that_the_backend_drops_are_used_again(dials):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    with cleave.Program() as program:
+        nn.slice(cleave.input("x", [None, 1000]), 1, 0, 1, name="y")
+    executor, feed = cleave.Executor(device="cuda"), {"x": np.ones((1000, 1000), np.float32)}
+    sizes = []
+    for _ in range(30):
+        executor.run(program, feed, "y")
+        sizes.append(resident_bytes())
+    assert sizes[-1] - sizes[5] < 3 * feed["x"].nbytes
 
 
 def test_only_distinct_rows_cross_the_bus(dials):

@@ -64,5 +64,5 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int =
     own = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
     length = int(broadcast(torch.tensor(len(own)), root_rank, "optimizer state's size"))
     sent = own if rank() == root_rank else torch.empty(length, dtype=torch.uint8)
-    state = broadcast(sent, root_rank, "optimizer state").numpy().tobytes()
-    optimizer.load_state_dict(torch.load(io.BytesIO(state), weights_only=True))
+    state = broadcast(sent, root_rank, "optimizer state").cpu().numpy().tobytes()
+    optimizer.load_state_dict(torch.load(io.BytesIO(state), map_location="cpu", weights_only=True))

@@ -113,7 +113,9 @@ class _Reducer:
             if parameter not in self._under_way:
                 self._send(parameter)
         name = "the use of the parameters" + self._suffix
-        counts = self._tables.store.allreduce(torch.tensor(flags, dtype=torch.int64), name)
+        counts = self._tables.store.allreduce(
+            torch.tensor(flags, dtype=torch.int64, device="cpu"), name
+        )
         for parameter, (_, outdated) in zip(self._names, counts, strict=True):
             if outdated:  # a result is written only by a wait, so this is still the own gradient
                 self._send(parameter)
