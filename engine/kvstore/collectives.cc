@@ -1,21 +1,25 @@
 #include "engine/kvstore/collectives.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 
 #include "engine/build/builder.h"
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
+#include "rpc/protocol/scattered_bytes.h"
+#include "rpc/protocol/sum.h"
 
 namespace cleave {
 namespace {
 
-// A piece is small enough to stay in cache from its sender to its sum and back.
-constexpr size_t kLargestPiece = size_t{512} << 10U;
+// Each message costs as much as copying some hundreds of kilobytes, and a large one leaves the
+// cache.
+constexpr size_t kLargestPiece = kWirePieceBytes;
 constexpr size_t kSmallestPiece = size_t{64} << 10U;
 constexpr size_t kWorthSending = size_t{256} << 10U;
-constexpr size_t kPiecesAheadEach = 2;  // pserver
+constexpr size_t kPartsAheadEach = 2;  // pserver
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
@@ -48,24 +52,39 @@ wire::TensorPiece header_of(const Collective& call, const Type& type, int worker
 
 }  // namespace
 
+// A tensor is cut into parts, and each part is one piece that a pserver adds up or passes on.
+// Two colocated workers move as many bytes if they swap their parts, and copy fewer. Then a part is
+// two pieces, each a broadcast through its listener's pserver, and both workers add them up.
 struct Collectives::Transfer {
   struct Piece {
     Tensor value;
     bool arrived = false;
   };
 
+  [[nodiscard]] size_t pieces_per_part() const { return swaps ? 2 : 1; }
+  [[nodiscard]] size_t parts() const { return pieces.size() / pieces_per_part(); }
   template <typename Byte>
-  [[nodiscard]] std::span<Byte> part_of(std::span<Byte> whole, size_t piece) const {
-    const auto rest = whole.subspan(piece * piece_bytes);
-    return rest.first(std::min(rest.size(), piece_bytes));
+  [[nodiscard]] std::span<Byte> part_of(std::span<Byte> whole, size_t part) const {
+    const auto rest = whole.subspan(part * part_bytes);
+    return rest.first(std::min(rest.size(), part_bytes));
+  }
+  [[nodiscard]] int pserver_of(size_t piece) const {
+    return static_cast<int>((first_pserver + piece) % pservers);
+  }
+  // Whose piece is passed on, if one is.
+  [[nodiscard]] std::optional<int> root_of(size_t piece) const {
+    if (swaps) return 1 - pserver_of(piece);
+    return is_broadcast() ? std::optional<int>(header.root()) : std::nullopt;
   }
   [[nodiscard]] bool is_broadcast() const { return header.op() == wire::TensorPiece::BROADCAST; }
 
   wire::TensorPiece header;
-  bool is_root = false;
+  DType dtype = DType::kByte;
+  bool swaps = false;
   // The first piece's pserver follows from the name alone, so that any two shapes meet there.
   size_t first_pserver = 0;
-  size_t piece_bytes = 0;
+  size_t pservers = 0;
+  size_t part_bytes = 0;
   std::vector<Piece> pieces;
   size_t sent = 0;
   size_t arrived = 0;
@@ -78,9 +97,7 @@ class Collectives::Call final : public Handle::Call {
       : owner_(std::move(owner)), transfer_(std::move(transfer)) {}
 
   void finish(std::span<std::byte> out) override {
-    for (size_t piece = 0; piece < transfer_->pieces.size(); ++piece) {
-      owner_->receive(*transfer_, piece, out);
-    }
+    for (size_t part = 0; part < transfer_->parts(); ++part) owner_->receive(*transfer_, part, out);
   }
 
  private:
@@ -89,20 +106,26 @@ class Collectives::Call final : public Handle::Call {
 };
 
 Collectives::Collectives(std::shared_ptr<Job> job, uint64_t plan)
-    : job_(std::move(job)), plan_(plan), lanes_(job_->session().pservers()) {}
+    : job_(std::move(job)),
+      plan_(plan),
+      rank_(job_->session().rank()),
+      lanes_(job_->session().pservers()) {}
 
 std::shared_ptr<Collectives::Transfer> Collectives::start(const Collective& call,
                                                           const ArrayView& value) {
   const Session& session = job_->session();
   auto transfer = std::make_shared<Transfer>();
   transfer->header = header_of(call, value.type, session.trainers());
-  transfer->is_root = transfer->is_broadcast() && call.root == session.rank();
+  transfer->dtype = value.type.dtype;
+  transfer->swaps = session.is_colocated() && session.trainers() == 2 &&
+                    !transfer->is_broadcast() && value.bytes.size() >= kWorthSending;
+  transfer->pservers = lanes_.size();
   transfer->first_pserver = hash_bytes(call.name) % lanes_.size();
   const size_t even =
       divide_up(value.bytes.size(), lanes_.size() * sizeof(double)) * sizeof(double);
-  transfer->piece_bytes = std::clamp(even, kSmallestPiece, kLargestPiece);
-  transfer->pieces.resize(
-      std::max<size_t>(divide_up(value.bytes.size(), transfer->piece_bytes), 1));
+  transfer->part_bytes = std::clamp(even, kSmallestPiece, kLargestPiece);
+  transfer->pieces.resize(transfer->pieces_per_part() *
+                          std::max<size_t>(divide_up(value.bytes.size(), transfer->part_bytes), 1));
   const Lock lock(mutex_);
   transfer->header.set_round(rounds_[call.name]++);
   under_way_[{call.name, transfer->header.round()}] = transfer;
@@ -111,9 +134,10 @@ std::shared_ptr<Collectives::Transfer> Collectives::start(const Collective& call
 
 void Collectives::send_next(Transfer& transfer, const ArrayView& value, bool lends) {
   const size_t number = transfer.sent++;
-  const bool listens = transfer.is_broadcast() && !transfer.is_root;
-  const auto bytes = listens ? value.bytes.first(0) : transfer.part_of(value.bytes, number);
-  const DType dtype = transfer.is_broadcast() ? DType::kByte : value.type.dtype;
+  const std::optional<int> root = transfer.root_of(number);
+  const auto part = transfer.part_of(value.bytes, number / transfer.pieces_per_part());
+  const auto bytes = root.value_or(rank_) == rank_ ? part : part.first(0);
+  const DType dtype = root ? DType::kByte : value.type.dtype;
   // With two axes, the codec does not take integers for a list of ids and keep them.
   const Shape shape{1, static_cast<int64_t>(bytes.size() / size_of(dtype))};
   Tensor piece(dtype, shape, Buffer::borrow(bytes.data(), value.owner));
@@ -121,10 +145,15 @@ void Collectives::send_next(Transfer& transfer, const ArrayView& value, bool len
 
   const Lock lock(mutex_);
   if (!transfer.error.empty()) return;
-  if (transfer.is_root) transfer.pieces[number].value = piece;
-  const auto pserver = static_cast<int>((transfer.first_pserver + number) % lanes_.size());
+  if (root == rank_) transfer.pieces[number].value = piece;
+  const int pserver = transfer.pserver_of(number);
   Lane& lane = lanes_[pserver];
-  (*combine_of(lane.unsent).add_pieces() = transfer.header).set_number(number);
+  wire::TensorPiece& header = *combine_of(lane.unsent).add_pieces() = transfer.header;
+  header.set_number(number);
+  if (root) {
+    header.set_op(wire::TensorPiece::BROADCAST);
+    header.set_root(*root);
+  }
   lane.unsent.values.emplace_back(std::move(piece));
   lane.unsent_bytes += bytes.size();
   if (lane.unsent_bytes >= kWorthSending || lane.unsent.values.size() == kMaxTensorPieces) {
@@ -160,7 +189,7 @@ void Collectives::close() {
 // Workers that disagree on a size have sent pieces that nothing will ever match.
 void Collectives::withdraw(const Transfer& transfer) {
   for (size_t i = 0; i < std::min(transfer.pieces.size(), lanes_.size()); ++i) {
-    Lane& lane = lanes_[(transfer.first_pserver + i) % lanes_.size()];
+    Lane& lane = lanes_[transfer.pserver_of(i)];
     *combine_of(lane.unsent).add_withdrawn() = transfer.header;
   }
 }
@@ -175,7 +204,7 @@ void Collectives::take(Message reply) {
     Transfer& transfer = *at->second;
     Transfer::Piece& piece = transfer.pieces.at(arrival.number());
     piece.arrived = true;
-    if (!transfer.is_root) piece.value = std::move(value);
+    if (transfer.root_of(arrival.number()) != rank_) piece.value = std::move(value);
     transfer.error = arrival.error();
     if (!transfer.error.empty()) withdraw(transfer);
     if (!transfer.error.empty() || ++transfer.arrived == transfer.pieces.size()) {
@@ -215,7 +244,7 @@ void Collectives::read_reply(int pserver, const std::string& call, Lock& lock) {
   take(std::move(reply));
 }
 
-void Collectives::receive(Transfer& transfer, size_t piece, std::span<std::byte> out) {
+void Collectives::await(Transfer& transfer, size_t piece) {
   std::ignore = job_->session();  // throws in a fork, where the lock may be held for good
   Session::check_not_in_wait();
   const std::string& name = transfer.header.name();
@@ -223,7 +252,7 @@ void Collectives::receive(Transfer& transfer, size_t piece, std::span<std::byte>
   while (!transfer.pieces[piece].arrived && transfer.error.empty()) {
     if (closed_) fail("the store was closed before '{}' had its result", name);
     post_all();
-    read_reply(static_cast<int>((transfer.first_pserver + piece) % lanes_.size()),
+    read_reply(transfer.pserver_of(piece),
                fmt::format("{}('{}')", transfer.is_broadcast() ? "broadcast" : "allreduce", name),
                lock);
   }
@@ -231,11 +260,26 @@ void Collectives::receive(Transfer& transfer, size_t piece, std::span<std::byte>
     if (!closed_) post_all();
     throw Error(transfer.error);
   }
-  lock.unlock();
-  const auto result = transfer.pieces[piece].value.bytes();
-  const auto place = transfer.part_of(out, piece);
-  if (result.size() != place.size()) fail("a piece of '{}' came back with another size", name);
-  std::copy_n(result.data(), result.size(), place.data());
+}
+
+// A worker's own piece counts as arrived once the pserver has it, so `out` may overwrite it.
+void Collectives::receive(Transfer& transfer, size_t part, std::span<std::byte> out) {
+  const auto place = transfer.part_of(out, part);
+  std::array<const Tensor*, 2> by_rank{};
+  for (size_t i = 0; i < transfer.pieces_per_part(); ++i) {
+    const size_t piece = (part * transfer.pieces_per_part()) + i;
+    await(transfer, piece);
+    const Tensor& value = transfer.pieces[piece].value;
+    if (value.size() * size_of(value.dtype()) != place.size()) {
+      fail("a piece of '{}' came back with another size", transfer.header.name());
+    }
+    by_rank[transfer.swaps ? *transfer.root_of(piece) : 0] = &value;
+  }
+  if (transfer.swaps) {
+    add_up(by_rank, transfer.dtype, transfer.header.op() == wire::TensorPiece::MEAN, place);
+  } else {
+    copy_bytes(*by_rank[0], 0, place);
+  }
 }
 
 void Collectives::run(const Collective& call, const ArrayView& value, std::span<std::byte> out) {
@@ -253,18 +297,20 @@ void Collectives::run(const Collective& call, const ArrayView& value, std::span<
   const size_t count = transfer->pieces.size();
   // A sum that has come back no longer needs its terms. A broadcast's result is the piece itself.
   const bool lends = value.owner && !transfer->is_broadcast() && job_->session().trainers() > 1;
-  for (size_t piece = 0; piece < count; ++piece) {
-    while (transfer->sent < std::min(count, piece + (kPiecesAheadEach * lanes_.size()))) {
+  const size_t ahead = kPartsAheadEach * lanes_.size() * transfer->pieces_per_part();
+  for (size_t part = 0, done = 0; part < transfer->parts(); ++part) {
+    while (transfer->sent < std::min(count, done + ahead)) {
       send_next(*transfer, value, lends);
     }
-    receive(*transfer, piece, out);
-    transfer->pieces[piece].value = {};
+    receive(*transfer, part, out);
+    while (done < (part + 1) * transfer->pieces_per_part()) transfer->pieces[done++].value = {};
   }
 }
 
 Handle Collectives::begin(const Collective& call, const ArrayView& value) {
   std::shared_ptr<Transfer> transfer = start(call, value);
   while (transfer->sent < transfer->pieces.size()) send_next(*transfer, value, false);
+  if (transfer->swaps) flush();  // a listener's pieces are empty, and would never fill a request
   return {std::make_shared<Call>(shared_from_this(), std::move(transfer)), value.type};
 }
 

@@ -44,8 +44,9 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   std::shared_ptr<Transfer> start(const Collective& call, const ArrayView& value);
   // With `lends`, the piece travels from the value's own memory.
   void send_next(Transfer& transfer, const ArrayView& value, bool lends);
-  // Copies the piece's result to its place in `out`.
-  void receive(Transfer& transfer, size_t piece, std::span<std::byte> out);
+  void await(Transfer& transfer, size_t piece);
+  // Writes the part's result to its place in `out`.
+  void receive(Transfer& transfer, size_t part, std::span<std::byte> out);
 
   // These need the lock.
   void post(int pserver);
@@ -56,6 +57,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   std::shared_ptr<Job> job_;
   uint64_t plan_;
+  int rank_;
   std::mutex mutex_;
   std::condition_variable has_read_;
   std::vector<Lane> lanes_;

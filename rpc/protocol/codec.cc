@@ -14,6 +14,7 @@ static_assert(std::endian::native == std::endian::little, "the wire is little-en
 
 // With overlap, a push follows its prefetch by two requests.
 constexpr size_t kRecentMessages = 2;
+constexpr size_t kWorthKeeping = size_t{64} << 10U;
 constexpr size_t kLengthBytes = sizeof(uint32_t);
 
 bool is_id_list(const Tensor& tensor) {
@@ -96,7 +97,7 @@ std::vector<Piece> Encoder::encode(const Packet& packet) {
   return pieces;
 }
 
-Tensor Decoder::make_tensor(const wire::TensorSpec& spec, size_t& total_bytes) {
+Tensor Decoder::make_tensor(const wire::TensorSpec& spec, bool keeps, size_t& total_bytes) {
   if (spec.has_same_as()) return recent_.at(spec.same_as());
   if (spec.dtype() > static_cast<uint32_t>(DType::kByte)) fail("no dtype is {}", spec.dtype());
   const auto dtype = static_cast<DType>(spec.dtype());
@@ -110,19 +111,28 @@ Tensor Decoder::make_tensor(const wire::TensorSpec& spec, size_t& total_bytes) {
     }
     bytes *= std::max<int64_t>(length, 1);
   }
+  bytes = shape.elements() * size_of(dtype);
+  total_bytes += bytes;
+  if (keeps && bytes >= kWorthKeeping && !spec.bfloat16()) {
+    auto runs = std::make_shared<ScatteredBytes>();
+    unfilled_.push_back({bytes, nullptr, runs.get()});
+    Tensor kept(dtype, shape, Buffer(std::move(runs)));
+    recent_.add(kept);
+    return kept;
+  }
   Tensor tensor(dtype, shape);
-  total_bytes += tensor.bytes().size();
   Tensor* arriving = &tensor;
   if (spec.bfloat16()) {
     const std::span<float> floats = tensor.write<float>();
     arriving = &rounded_.emplace_back(Tensor(DType::kByte, {2 * tensor.size()}), floats).first;
   }
-  if (tensor.size() > 0) unfilled_.push_back(arriving->writable_bytes());
+  const std::span<std::byte> space = arriving->writable_bytes();
+  if (!space.empty()) unfilled_.push_back({space.size(), space.data(), nullptr});
   recent_.add(tensor);
   return tensor;
 }
 
-void Decoder::start_packet() {
+void Decoder::start_packet(bool can_keep) {
   wire::Frame frame;
   if (!frame.ParseFromArray(head_.data() + kLengthBytes,
                             static_cast<int>(head_.size() - kLengthBytes))) {
@@ -133,18 +143,22 @@ void Decoder::start_packet() {
   if (!frame.has_header()) return;
   auto message = std::make_shared<Message>();
   message->header.Swap(frame.mutable_header());
+  const wire::Header& header = message->header;
+  const bool keeps =
+      can_keep && (header.request().has_combine() || !header.reply().pieces().empty());
   size_t total_bytes = 0;
   for (const wire::ValueSpec& spec : frame.values()) {
     if (spec.kind() >= static_cast<uint32_t>(VarKind::kTable)) fail("no kind is {}", spec.kind());
-    Value& value = message->values.emplace_back(make_tensor(spec.data(), total_bytes));
+    Value& value = message->values.emplace_back(make_tensor(spec.data(), keeps, total_bytes));
     value.kind = static_cast<VarKind>(spec.kind());
-    if (value.kind != VarKind::kDense) value.index = make_tensor(spec.index(), total_bytes);
+    if (value.kind != VarKind::kDense) value.index = make_tensor(spec.index(), false, total_bytes);
   }
   recent_.end_message();
   packet_->message = std::move(message);
 }
 
-void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& packets) {
+void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& packets,
+                     const std::shared_ptr<const void>& owner) {
   const auto take = [&](size_t wanted) {
     const auto taken = bytes.first(std::min(wanted, bytes.size()));
     bytes = bytes.subspan(taken.size());
@@ -158,18 +172,22 @@ void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& pack
   };
   while (!bytes.empty()) {
     if (packet_) {
-      std::span<std::byte>& space = unfilled_.front();
-      const auto taken = take(space.size());
-      std::memcpy(space.data(), taken.data(), taken.size());
-      space = space.subspan(taken.size());
-      if (space.empty()) unfilled_.pop_front();
+      Unfilled& space = unfilled_.front();
+      const auto taken = take(space.bytes);
+      if (space.runs != nullptr) {
+        space.runs->append(taken, owner);
+      } else {
+        space.next = std::copy_n(taken.data(), taken.size(), space.next);
+      }
+      space.bytes -= taken.size();
+      if (space.bytes == 0) unfilled_.pop_front();
     } else {
       if (!fill_head(kLengthBytes)) return;
       uint32_t length = 0;
       std::memcpy(&length, head_.data(), kLengthBytes);
       if (length > kMaxHeaderBytes) fail("a header can have at most {} bytes", kMaxHeaderBytes);
       if (!fill_head(kLengthBytes + length)) return;
-      start_packet();
+      start_packet(owner != nullptr);
     }
     if (!packet_ || !unfilled_.empty()) continue;
     for (const auto& [halves, floats] : rounded_) from_bfloat16(halves.bytes(), floats);

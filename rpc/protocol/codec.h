@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "rpc/protocol/scattered_bytes.h"
 #include "rpc/protocol/switchboard.h"
 
 // Between packets and the pieces that one connection carries. A packet's first piece starts with
@@ -53,16 +54,25 @@ class Decoder {
  public:
   // Takes the next bytes, cut anywhere, and appends the packets that they complete.
   // Throws if they are malformed, and cannot be used after that.
-  void decode(std::span<const std::byte> bytes, std::vector<Packet>& packets);
+  // With an owner that keeps the bytes alive, the large pieces of an allreduce are not copied.
+  void decode(std::span<const std::byte> bytes, std::vector<Packet>& packets,
+              const std::shared_ptr<const void>& owner = nullptr);
 
  private:
-  void start_packet();
-  Tensor make_tensor(const wire::TensorSpec& spec, size_t& total_bytes);
+  // Where the rest of a tensor goes: one of the two pointers is null.
+  struct Unfilled {
+    size_t bytes;
+    std::byte* next;
+    ScatteredBytes* runs;
+  };
+
+  void start_packet(bool can_keep);
+  Tensor make_tensor(const wire::TensorSpec& spec, bool keeps, size_t& total_bytes);
 
   RecentIds recent_;
   std::string head_;
   std::optional<Packet> packet_;
-  std::deque<std::span<std::byte>> unfilled_;
+  std::deque<Unfilled> unfilled_;
   std::vector<std::pair<Tensor, std::span<float>>> rounded_;  // what arrives, and where it belongs
 };
 

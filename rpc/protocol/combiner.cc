@@ -4,41 +4,13 @@
 #include <set>
 
 #include "framework/base/error.h"
-#include "framework/base/simd.h"
 #include "rpc/protocol/description.h"
+#include "rpc/protocol/sum.h"
 
 namespace cleave {
 namespace {
 
 constexpr size_t kMostTextBytes = 400;
-
-// Integers wrap around, as NumPy's do.
-template <typename T>
-T plus(T a, T b) {
-  if constexpr (std::is_integral_v<T>) {
-    return static_cast<T>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
-  } else {
-    return a + b;
-  }
-}
-
-template <typename T>
-Tensor add_up(std::span<const Tensor* const> terms, bool mean) {
-  Tensor total;
-  const std::span<T> out = total.reset<T>(terms[0]->shape());
-  const T* so_far = terms[0]->read<T>().data();
-  for (const Tensor* term : terms.subspan(1)) {
-    const T divisor = mean && term == terms.back() ? static_cast<T>(terms.size()) : 1;
-    vectorized([out, divisor, a = std::exchange(so_far, out.data()), b = term->read<T>().data()] {
-      if (divisor == 1) {
-        for (size_t i = 0; i < out.size(); ++i) out[i] = plus(a[i], b[i]);
-      } else {
-        for (size_t i = 0; i < out.size(); ++i) out[i] = plus(a[i], b[i]) / divisor;
-      }
-    });
-  }
-  return total;
-}
 
 std::string trainers_named(const Names& ranks) {
   return (ranks.size() == 1 ? "trainer " : "trainers ") + join_some(ranks, ", ");
@@ -90,8 +62,9 @@ void Combiner::post(int rank, Message request) {
   answer();
 }
 
+// The first piece stays. Every trainer sends one, and may be waiting for its error there.
 void Combiner::withdraw(int rank, const wire::TensorPiece& tensor) {
-  auto at = waiting_.lower_bound({tensor.name(), tensor.round(), 0});
+  auto at = waiting_.lower_bound({tensor.name(), tensor.round(), 1});
   while (at != waiting_.end() && std::get<0>(at->first) == tensor.name() &&
          std::get<1>(at->first) == tensor.round()) {
     trainers_[rank].unmatched -= static_cast<int64_t>(at->second.erase(rank));
@@ -136,10 +109,9 @@ Tensor Combiner::combine(const Pieces& pieces) {
   std::vector<const Tensor*> terms;
   terms.reserve(pieces.size());
   for (const auto& [rank, piece] : pieces) terms.push_back(&piece.value);
-  const bool mean = header.op() == wire::TensorPiece::MEAN;
-  if (terms[0]->dtype() == DType::kInt64) return add_up<int64_t>(terms, mean);
-  if (terms[0]->dtype() == DType::kFloat64) return add_up<double>(terms, mean);
-  return add_up<float>(terms, mean);
+  Tensor total(terms[0]->dtype(), terms[0]->shape());
+  add_up(terms, total.dtype(), header.op() == wire::TensorPiece::MEAN, total.writable_bytes());
+  return total;
 }
 
 void Combiner::settle(Waiting::iterator at) {

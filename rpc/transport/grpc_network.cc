@@ -70,9 +70,10 @@ std::string_view tls_refusal(std::string_view error) {
 }
 
 // gRPC mallocs a buffer for each read. By default glibc soon hands those back to the kernel, and
-// every page faults again. Once a large block has been freed, it keeps up to twice that much.
+// every page faults again. Once a large block has been freed, it keeps up to twice that much, if
+// the block had under 32 MiB.
 void let_malloc_keep_buffers() {
-  constexpr size_t kBlockBytes = size_t{8} << 20U;
+  constexpr size_t kBlockBytes = size_t{31} << 20U;
   void* volatile block = operator new(kBlockBytes);
   operator delete(block);
 }
@@ -318,13 +319,14 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 
   void on_read(Stream& stream) {
     if (stream.ending) return;
-    std::vector<grpc::Slice> slices;
+    const auto slices = std::make_shared<std::vector<grpc::Slice>>();
     std::vector<Packet> packets;
     try {
-      if (!stream.incoming.Dump(&slices).ok()) fail("it is empty");
-      for (const grpc::Slice& slice : slices) {
+      if (!stream.incoming.Dump(slices.get()).ok()) fail("it is empty");
+      for (const grpc::Slice& slice : *slices) {
         traffic_.received += static_cast<int64_t>(slice.size());
-        stream.decoder.decode(std::as_bytes(std::span(slice.begin(), slice.size())), packets);
+        stream.decoder.decode(std::as_bytes(std::span(slice.begin(), slice.size())), packets,
+                              slices);
       }
     } catch (const std::exception& error) {
       stream.status = {grpc::StatusCode::INVALID_ARGUMENT,

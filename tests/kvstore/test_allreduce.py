@@ -37,7 +37,8 @@ def draw(rank, shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64", "int32", "uint8"])
-def test_every_worker_gets_the_sum_in_the_order_of_rank(dtype):
+@pytest.mark.parametrize("workers", [2, 3])
+def test_every_worker_gets_the_sum_in_the_order_of_rank(dtype, workers):
     shapes = [(), (0, 3), (5,), (33_333,), (1_100_001, 3)]
     ops = ["sum", "mean"] if dtype.startswith("float") else ["sum"]
     cases = list(itertools.product(shapes, ops))
@@ -45,11 +46,11 @@ def test_every_worker_gets_the_sum_in_the_order_of_rank(dtype):
     def work(kv):
         return [kv.allreduce(draw(kv.rank, shape, dtype), "g", op) for shape, op in cases]
 
-    for results in on_workers(work):
+    for results in on_workers(work, workers=workers):
         for result, (shape, op) in zip(results, cases, strict=True):
-            terms = [draw(rank, shape, dtype) for rank in range(3)]
+            terms = [draw(rank, shape, dtype) for rank in range(workers)]
             total = functools.reduce(np.add, np.asarray(terms, np.result_type(dtype, "float32")))
-            expected = np.asarray(total / 3 if op == "mean" else total).astype(dtype)
+            expected = np.asarray(total / workers if op == "mean" else total).astype(dtype)
             assert_array_equal(result, expected, strict=True)
 
 
@@ -124,6 +125,52 @@ def test_a_disagreement_names_the_tensor_and_the_ranks_and_the_job_goes_on(claim
     assert on_workers(work) == [{3}] * 3
 
 
+@pytest.mark.parametrize("name", "gh")  # which start at different pservers
+@pytest.mark.parametrize("other", [5, 3_000_001, 9_000_000])
+def test_two_workers_that_would_swap_their_parts_can_disagree_and_go_on(name, other):
+    def work(kv):
+        with pytest.raises(cleave.Error, match=rf"trainer 1 submitted a sum of float32\[{other}\]"):
+            kv.allreduce(np.ones([3_000_000, other][kv.rank], np.float32), name)
+        own = draw(kv.rank, 3_000_000)
+        # Only one of them blocks.
+        return kv.allreduce_async(own, name).wait() if kv.rank else kv.allreduce(own, name, out=own)
+
+    for result in on_workers(work, workers=2):
+        assert_array_equal(result, draw(0, 3_000_000) + draw(1, 3_000_000))
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize(("small", "large"), ["cd", "dc", "ce", "ec", "df", "fe"])
+def test_a_late_worker_hears_of_a_disagreement_that_another_has_given_up_on(small, large, workers):
+    turns = [threading.Event() for _ in range(workers)]
+
+    def work(kv):
+        first = kv.allreduce_async(1, small)
+        second = kv.allreduce_async(np.ones(2**18 + kv.rank, np.float32), large)
+        first.wait()
+        if kv.rank > 0:
+            turns[kv.rank - 1].wait(0.1)
+        with pytest.raises(cleave.Error, match="the trainers disagree"):
+            second.wait()
+        turns[kv.rank].set()
+        kv.barrier()
+
+    on_workers(work, workers=workers, timeout_seconds=10)
+
+
+def test_a_large_array_travels_while_its_worker_does_something_else():
+    done = threading.Event()
+
+    def work(kv):
+        handle = kv.allreduce_async(np.ones(2**18, np.float32))
+        assert kv.rank == 0 or done.wait(30)
+        result = set(handle.wait())
+        done.set()
+        return result
+
+    assert on_workers(work, workers=2) == [{2}] * 2
+
+
 def test_names_that_differ_are_reported_and_end_at_the_time_limit(capfd):
     def work(kv):
         kv.allreduce(1, "fc.bias" if kv.rank == 2 else "fc.weight")
@@ -136,14 +183,15 @@ def test_names_that_differ_are_reported_and_end_at_the_time_limit(capfd):
 
 
 @pytest.mark.parametrize("pause", [0, 0.3])
-def test_a_worker_that_leaves_without_submitting_is_named(pause):
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_worker_that_leaves_without_submitting_is_named(pause, workers):
     def work(kv):
         time.sleep(pause if kv.rank == 1 else 0.3 - pause)
         if kv.rank != 1:
             with pytest.raises(cleave.Error, match="trainer 1 has left, and never submitted 'g'"):
                 kv.allreduce(np.ones(1_000_000, np.float32), "g")
 
-    on_workers(work)
+    on_workers(work, workers=workers)
 
 
 def test_threads_wait_for_different_tensors_at_once():

@@ -11,6 +11,7 @@
 #include "engine/trainer.h"
 #include "rpc/protocol/host.h"
 #include "rpc/protocol/session.h"
+#include "rpc/protocol/sum.h"
 #include "tests/rpc/simulator/fabric.h"
 
 namespace cleave {
@@ -52,6 +53,32 @@ bool is_same_packet(const Packet& a, const Packet& b) {
   if (!a.message || !b.message) return a.message == b.message;
   return a.message->header.SerializeAsString() == b.message->header.SerializeAsString() &&
          std::ranges::equal(a.message->values, b.message->values, is_same_value);
+}
+
+TEST(Codec, LeavesALargePieceWhereItArrivedAndItAddsUpWhereverItIsCut) {
+  constexpr int64_t kCount = 9000;
+  Message message;
+  message.header.mutable_request()->mutable_combine()->add_pieces();
+  const Tensor own = message.values.emplace_back(ids_from(0, kCount).reshaped({1, kCount})).data;
+  const auto stream = std::make_shared<std::string>(
+      sim::join_pieces(Encoder().encode({.message = std::make_shared<Message>(message)})));
+  for (const size_t run : {1, 13, 4096}) {
+    Decoder decoder;
+    std::vector<Packet> packets;
+    for (size_t at = 0; at < stream->size(); at += run) {
+      decoder.decode(std::as_bytes(std::span(std::string_view(*stream).substr(at, run))), packets,
+                     stream);
+    }
+    const Tensor& piece = packets.at(0).message->values.at(0).data;
+    Tensor total(DType::kInt64, {kCount});
+
+    add_up(std::array{&piece, &own, &piece}, DType::kInt64, false, total.writable_bytes());
+
+    EXPECT_EQ(std::to_address(run_from(piece, (8 * kCount) - 1).end()),
+              std::to_address(std::as_bytes(std::span(*stream)).end()));
+    for (int64_t i = 0; i < kCount; ++i) ASSERT_EQ(total.read<int64_t>()[i], 3 * i);
+    EXPECT_TRUE(is_same(piece, own));
+  }
 }
 
 TEST(Codec, GivesTheSamePacketsWhereverTheBytesAreCut) {
