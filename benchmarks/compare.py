@@ -18,7 +18,7 @@ import cleave
 from cleave._launcher.process import ProcessGroup
 from cleave.cli._arguments import whole_number
 from contestants import workload as w
-from targets import CONTESTANTS, SPEED, TARGETS, WORKLOADS
+from targets import CONTESTANTS, ONLY_IF_NAMED, SPEED, TARGETS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 SIZES = ["1x1", "2x2"]
@@ -52,7 +52,12 @@ def parse_arguments():
     groups = list(dict.fromkeys(target.group for target in TARGETS))
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     add = parser.add_argument
-    add("--targets", nargs="+", choices=groups, help="(default: all)")
+    add(
+        "--targets",
+        nargs="+",
+        choices=groups,
+        help=f"(default: all but {' and '.join(ONLY_IF_NAMED)})",
+    )
     add("--contestants", nargs="+", choices=CONTESTANTS, help="run these instead of whole targets")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--sizes", nargs="+", choices=SIZES, default=SIZES)
@@ -74,7 +79,8 @@ def choose_entries(args):
     if args.contestants and not args.targets:
         pairs = [(workload, name) for workload in WORKLOADS for name in args.contestants]
     else:
-        chosen = [each for each in TARGETS if not args.targets or each.group in args.targets]
+        groups = args.targets or {each.group for each in TARGETS} - set(ONLY_IF_NAMED)
+        chosen = [each for each in TARGETS if each.group in groups]
         pairs = [(each.workload, name) for each in chosen for name in (each.ours, each.theirs)]
         pairs += [(workload, name) for workload in WORKLOADS for name in args.contestants or ()]
     other_sizes = tuple(set(SIZES) - set(args.sizes))
@@ -241,7 +247,8 @@ def main():
         subprocess.run(build, stdout=sys.stderr, check=True)
 
     with tempfile.TemporaryDirectory() as data:
-        rate_loss, best_loss = w.write_arrays(Path(data), args.steps)
+        trainers = [int(count) for e in entries for count in re.findall(r"(\d+)x", e.setting)]
+        rate_loss, best_loss = w.write_arrays(Path(data), args.steps, max([2, *trainers]))
         worst_loss = rate_loss - LEAST_LEARNT * (rate_loss - best_loss)
         for number in range(1, args.rounds + 1):
             for entry in entries:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 WORKLOADS = ("sparse", "dnn")
 SPEED = "samples/s"
+# These need a GPU, or 16 cores.
+ONLY_IF_NAMED = ("gpu", "scaling")
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,13 @@ for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small", "
     CONTESTANTS[f"{_system}-{_size}"] = Contestant(
         "allreduce.py", {"2 colocated": (_system, _size)}, "latest", launched=True, unit="ms"
     )
+for _batch in (1024, 16384):
+    _on_gpu = ("--device", "cuda", "--joined", str(_batch // 1024))
+    CONTESTANTS[f"cuda-{_batch}"] = _distributed("--overlap", *_on_gpu, sizes=("1x4", "4x8"))
+    CONTESTANTS[f"pytorch-cuda-{_batch}"] = Contestant("pytorch_local.py", _only(*_on_gpu))
+_SCALES = ("1x1", "2x2", "4x1", "4x4", "8x4", "8x8", "12x4")
+for _size in _SCALES:
+    CONTESTANTS[f"scale-{_size}"] = _distributed("--overlap", sizes=[_size])
 for _name in ("write", "save", "load"):
     CONTESTANTS[_name] = Contestant("cleave_storage.py", _only(_name), unit="s")
 for _name in ("save", "load"):
@@ -112,6 +121,10 @@ def _targets():
         yield Target("sync", workload, "sync", "async", 0.8)
         yield Target("sync", workload, "sync", "overlap", None)
         yield Target("replicas", workload, "replicas", "floor", 0.85)
+        for batch in (1024, 16384):
+            yield Target("gpu", workload, f"cuda-{batch}", f"pytorch-cuda-{batch}", 1.5)
+        for size in _SCALES[1:]:
+            yield Target("scaling", workload, f"scale-{size}", "scale-1x1", None)
     yield Target("text", "sparse", "text", "async", 0.75)
     yield Target("bfloat16", "sparse", "bfloat16", "async", None)
     yield Target("kvstore", "sparse", "kvstore", "mxnet", 3)

@@ -21,7 +21,5 @@ def program(workload):
 
 
 def feeds(batches, joined=1):
-    """Each feed holds `joined` batches, one for each replica."""
-    count = len(batches.ids) // joined
-    parts = [part[: count * joined].reshape(count, joined * w.BATCH, -1) for part in batches]
-    return [dict(zip(batches._fields, feed, strict=True)) for feed in zip(*parts, strict=True)]
+    """Each feed holds `joined` batches."""
+    return [dict(zip(batches._fields, feed, strict=True)) for feed in batches.joined(joined).each()]

@@ -16,12 +16,14 @@ def main():
     parser.add_argument("--bfloat16-wire", action="store_true")
     parser.add_argument("--replicas", type=int, default=1, choices=[1, 2])
     parser.add_argument("--pservers", type=int, help="threads, in one process")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--joined", type=int, default=1, help="batches in one step")
     parser.add_argument("--from-text", action="store_true", help="read Criteo text while timed")
     args = parser.parse_args()
     program = cleave_model.program(args.workload)
     options = {
         name: getattr(args, name)
-        for name in ("mode", "overlap", "replicas", "pservers", "bfloat16_wire")
+        for name in ("mode", "overlap", "replicas", "pservers", "bfloat16_wire", "device")
     }
 
     def from_text(names):
@@ -30,7 +32,8 @@ def main():
         return cleave.Schema.infer(paths, format="criteo").dataset(paths, batch_size=w.BATCH)
 
     def from_memory(names):
-        return cleave_model.feeds(w.load_joined(args.folder, names), len(names))
+        joined = 1 if names == ["test"] else len(names) * args.joined
+        return cleave_model.feeds(w.load_joined(args.folder, names), joined)
 
     with cleave.Trainer(program, **options) as trainer:
         if args.from_text:  # a data set shards itself

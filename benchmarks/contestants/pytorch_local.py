@@ -49,7 +49,11 @@ def main():
     parser = w.argument_parser(__doc__)
     parser.add_argument("--table", choices=TABLES, default="plain")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--device", default="cpu", help="of the plain table and the layers")
+    parser.add_argument("--joined", type=int, default=1, help="batches in one step")
     args = parser.parse_args()
+    if args.device != "cpu":
+        torch.set_default_device(args.device)
     torch.set_num_threads(args.threads)
     lookup, optimizers = TABLES[args.table]()
     layers = []
@@ -58,10 +62,12 @@ def main():
         torch.nn.init.xavier_uniform_(layers[-2].weight)
         torch.nn.init.zeros_(layers[-2].bias)
     mlp = torch.nn.Sequential(*layers[:-1])
-    optimizers.append(torch.optim.Adagrad(mlp.parameters(), w.RATE, fused=True))
+    optimizers.append(
+        torch.optim.Adagrad(mlp.parameters(), w.RATE, fused=args.device == "cpu" or None)
+    )
 
     def loss(*batch):
-        ids, dense, label = map(torch.from_numpy, batch)
+        ids, dense, label = (torch.from_numpy(array).to(args.device) for array in batch)
         logit = mlp(torch.cat([lookup(ids), dense], 1))
         return torch.nn.functional.binary_cross_entropy_with_logits(logit, label)
 
@@ -71,8 +77,9 @@ def main():
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+        mlp[0].bias[0].item()  # waits for a GPU
 
-    w.measure(args.folder, 0, train, test=lambda *batch: loss(*batch).item())
+    w.measure(args.folder, 0, train, test=lambda *batch: loss(*batch).item(), joined=args.joined)
 
 
 if __name__ == "__main__":

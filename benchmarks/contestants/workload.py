@@ -34,6 +34,11 @@ class Batches(NamedTuple):
     def each(self):
         return list(zip(*self, strict=True))
 
+    def joined(self, number):
+        """So many batches as one. Those left over are dropped."""
+        count = len(self.ids) // number
+        return Batches(*(a[: count * number].reshape(count, number * BATCH, -1) for a in self))
+
 
 def widths(workload):
     return [SLOTS * DIM + DENSE, *HIDDEN[workload], 1]
@@ -64,10 +69,14 @@ def log_loss(probability, label):
     return float(-np.mean(np.log(np.where(label == 1, probability, 1 - probability))))
 
 
-def write_arrays(folder, steps):
+def write_arrays(folder, steps, trainers=2):
     """Returns the test loss of predicting the click rate, and that of the true probabilities."""
-    for rank in range(2):
-        for part, count, seed in (("warm", WARM_STEPS, rank), ("timed", steps, 2 + rank)):
+    for rank in range(trainers):
+        first_seed = rank // 2 * 5 + rank % 2  # 4 is the test's
+        for part, count, seed in (
+            ("warm", WARM_STEPS, first_seed),
+            ("timed", steps, first_seed + 2),
+        ):
             np.savez(folder / f"{part}{rank}", *draw(count, seed)[0])
     test, probability = draw(TEST_STEPS, seed=4)
     np.savez(folder / "test", *test)
@@ -107,15 +116,15 @@ def report(**figures):
     print(f"\nresult {json.dumps(figures)}", flush=True)
 
 
-def measure(folder, rank, train, test, barrier=lambda: None, prepare=None):
+def measure(folder, rank, train, test, barrier=lambda: None, prepare=None, joined=1):
     """Warms up, times and tests one trainer.
 
     `train` takes what `prepare` makes of a file's name, by default a list of batches. `test` takes
     one batch's ids, dense features and labels, and returns the loss.
     """
-    prepare = prepare or (lambda name: load(folder, name).each())
+    prepare = prepare or (lambda name: load(folder, name).joined(joined).each())
     warm, timed = prepare(f"warm{rank}"), prepare(f"timed{rank}")
-    samples = load(folder, f"timed{rank}").label.size
+    samples = load(folder, f"timed{rank}").joined(joined).label.size
     barrier()
     train(warm)
     barrier()
