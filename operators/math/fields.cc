@@ -61,8 +61,8 @@ void Fields::add_column(Field field, const int64_t* positions, int64_t step) {
   }
   next_number_ = next;
 
-  // Sharing adds a pass over the samples, which costs nearly half as much as the plain product.
-  if (const int64_t distinct = next - first; 5 * distinct <= 3 * samples) {
+  // Sharing adds a pass over the samples, which a few repeats do not repay.
+  if (const int64_t distinct = next - first; 4 * distinct <= 3 * samples) {
     field.positions = std::span(listed, distinct);
     field.places = places;
     shared_.push_back(field);
