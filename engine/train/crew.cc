@@ -77,7 +77,8 @@ bool Crew::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {
   try {
     workers_->run(replicas(), run_replica);
   } catch (const DeviceError& error) {
-    client_->session().abort_and_throw(error.what());
+    Session& session = client_->session();
+    session.abort_and_throw(fmt::format("trainer {}: {}", session.rank(), error.what()));
   }
   return ended;
 }

@@ -20,7 +20,9 @@ cleave_cuda_backend(cleave_cuda)
 target_compile_options(cleave_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>"
                                            "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 target_link_libraries(cleave_cuda PRIVATE CUDA::cudart_static CUDA::cublas)
-set_target_properties(cleave_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# clang-tidy reads this source as the emulator compiles it.
+set_target_properties(cleave_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
+                                             EXPORT_COMPILE_COMMANDS OFF)
 
 install(TARGETS cleave_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS cleave_cuda LIBRARY DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)

@@ -101,4 +101,4 @@ def test_a_fault_names_the_op_in_every_process(dials, fault, value, complaint):
 
     other = job.start(train_and_read(program, data), 1)
     for error in job.start(work, 0).result(60):
-        assert re.search(complaint, error), error
+        assert re.search(f"trainer 0: {complaint}", error), error
