@@ -1,5 +1,6 @@
 """The backward pass that is running. PyTorch has no public way to it; DDP takes this one too."""
 
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -51,11 +52,13 @@ class Pass:
         hooks = [each.register_prehook(in_outer_pass) for each, _ in node.next_functions if each]
 
 
+# Autograd has a thread for each device, so a model on several runs its hooks at once.
+in_hook = threading.RLock()
 _running: Callable[[], Pass | None] = lambda: None  # noqa: E731
 
 
 def current_pass() -> Pass:
-    """For a hook of a backward pass."""
+    """For a hook of a backward pass, which holds `in_hook`."""
     global _running
     running = _running()
     if running is None or running.ended:

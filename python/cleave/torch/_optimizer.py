@@ -9,7 +9,7 @@ import torch
 
 from cleave._core import Error
 from cleave.kvstore import Handle
-from cleave.torch._backward import Pass
+from cleave.torch._backward import Pass, in_hook
 from cleave.torch._collectives import allreduce_in_place
 from cleave.torch._job import tables
 from cleave.torch._tables import Tables
@@ -51,11 +51,13 @@ class _Reducer:
 
         def before_gradient(_: torch.Tensor) -> None:
             if reducer := own():
-                reducer._share_out_sums()
+                with in_hook:
+                    reducer._share_out_sums()
 
         def on_gradient(parameter: torch.Tensor) -> None:
             if reducer := own():
-                reducer._on_gradient(parameter)
+                with in_hook:
+                    reducer._on_gradient(parameter)
 
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:

@@ -9,7 +9,7 @@ import torch
 
 from cleave._core import NotFinite
 from cleave.kvstore import Handle, KVStore
-from cleave.torch._backward import Pass, current_pass
+from cleave.torch._backward import Pass, current_pass, in_hook
 
 _MOST_PREFETCHED = 4
 
@@ -70,13 +70,14 @@ class Tables:
 
     def join_pass(self) -> Pass:
         """The running backward pass, whose end is now a step of the tables."""
-        running = current_pass()
-        if running not in self._of_pass:
-            self._of_pass[running] = []
-            own = weakref.proxy(running)
-            gradients = self._of_pass[running]
-            running.at_end(0, lambda: self._end_pass(gradients, own.holds_tables))
-        return running
+        with in_hook:
+            running = current_pass()
+            if running not in self._of_pass:
+                self._of_pass[running] = []
+                own = weakref.proxy(running)
+                gradients = self._of_pass[running]
+                running.at_end(0, lambda: self._end_pass(gradients, own.holds_tables))
+            return running
 
     def add_gradient(self, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
         self._of_pass[self.join_pass()].append(_Gradient(table.name, ids, rows))
