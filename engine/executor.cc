@@ -12,7 +12,6 @@
 #include "engine/pserver.h"
 #include "engine/state/access.h"
 #include "engine/train/crew.h"
-#include "framework/ir/structural_ops.h"
 #include "framework/storage/table.h"
 #include "rpc/protocol/remote_state.h"
 #include "transpiler/plan.h"
@@ -86,27 +85,13 @@ struct TrainerRun {
     return results;
   }
 
-  // A trainer program declares no table. Its bound and padding show where its ids are gathered.
-  Var declared_table(const std::string& name) const {
-    Var table{.name = name, .type = dense({kDynamic})};
-    for (const Block& block : program.blocks) {
-      for (const Op& op : block.ops) {
-        if (op.type != ops::kDeduplicate || op.attrs.get<std::string>("table") != name) continue;
-        table.attrs = op.attrs;
-        table.type = dense({op.attrs.get_or<int64_t>("num_rows", kDynamic)});
-      }
-    }
-    return table;
-  }
-
+  // A trainer program declares no table.
   Tensor read_rows(const std::string& name, std::span<const int64_t> ids) {
-    const bool is_dense = program.has_var(name) && program.var(name).type.shape.rank() > 0;
-    const Var var = is_dense ? program.var(name) : declared_table(name);
-    variables::check_ids(var, ids);
-    if (is_dense) return variables::pick_rows(remote::read(client, name), ids);
-    Tensor rows = remote::read_rows(client, name, ids);
-    variables::zero_padding(var, ids, rows);
-    return rows;
+    if (!program.has_var(name) || program.var(name).type.shape.rank() == 0) {
+      return remote::read_rows(client, name, ids);
+    }
+    variables::check_ids(program.var(name), ids);
+    return variables::pick_rows(remote::read(client, name), ids);
   }
 
   Program program;

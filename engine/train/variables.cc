@@ -86,11 +86,9 @@ std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gather
 
 Tensor read_rows(TrainerState& state, const std::string& name, std::span<const int64_t> ids) {
   const Var& var = persistent(state.source(), name, true);
-  check_ids(with_padding(state.source(), var), ids);
-  if (!var.is_table()) return pick_rows(remote::read(state.client, name), ids);
-  Tensor rows = remote::read_rows(state.client, name, ids);
-  zero_padding(var, ids, rows);
-  return rows;
+  if (var.is_table()) return remote::read_rows(state.client, name, ids);
+  check_ids(var, ids);
+  return pick_rows(remote::read(state.client, name), ids);
 }
 
 void write(TrainerState& state, const std::string& name, const Tensor& value) {

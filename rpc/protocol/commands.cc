@@ -163,9 +163,18 @@ class Runner {
   void read_rows() {
     const Value& column = table();
     const auto wanted = ids(0);
+    const Var& var = shard_->program().var(command_->name());
+    const auto padding = shard_->program().var(var.attrs.get_or("slot_of", var.name)).padding_id();
+    for (const int64_t id : wanted) {
+      if (id != padding) check_own_row(id, var.type.shape[0]);
+    }
+    const int64_t width = column.table->width(column.column);
     Tensor rows;
-    column.table->read(wanted, column.column, Table::Missing::kInitialValue,
-                       rows.reset<float>({std::ssize(wanted), column.table->width(column.column)}));
+    const std::span<float> floats = rows.reset<float>({std::ssize(wanted), width});
+    column.table->read(wanted, column.column, Table::Missing::kInitialValue, floats);
+    for (int64_t place = 0; var.padding_id() && place < std::ssize(wanted); ++place) {
+      if (wanted[place] == padding) std::ranges::fill(floats.subspan(place * width, width), 0.0F);
+    }
     answers_->emplace_back(std::move(rows));
   }
 
