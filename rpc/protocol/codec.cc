@@ -17,6 +17,12 @@ constexpr size_t kRecentMessages = 2;
 constexpr size_t kWorthKeeping = size_t{64} << 10U;
 constexpr size_t kLengthBytes = sizeof(uint32_t);
 
+// The kernel tends to put a message at the start of a page, and large arrays start 0 to 128 bytes
+// into one. Zen 3 copies ten times more slowly to a place that is under 32 bytes further into its
+// page than the source is, so a large tensor must not follow a short head.
+constexpr size_t kWorthPadding = size_t{64} << 10U;
+constexpr size_t kPaddingBytes = 256;
+
 bool is_id_list(const Tensor& tensor) {
   constexpr int64_t kWorthNaming = 8;
   return tensor.dtype() == DType::kInt64 && tensor.shape().rank() == 1 &&
@@ -88,6 +94,9 @@ std::vector<Piece> Encoder::encode(const Packet& packet) {
       if (value.kind != VarKind::kDense) add(value.index, *spec.mutable_index());
     }
     recent_.end_message();
+  }
+  if (pieces.size() > 1 || kWirePieceBytes - room >= kWorthPadding) {
+    frame.mutable_padding()->resize(kPaddingBytes);
   }
   std::string& head = pieces.front().head;
   head.resize(kLengthBytes);

@@ -81,6 +81,17 @@ TEST(Codec, LeavesALargePieceWhereItArrivedAndItAddsUpWhereverItIsCut) {
   }
 }
 
+TEST(Codec, PadsTheHeadOfALargeMessageOnly) {
+  const auto head_bytes = [](int64_t ids) {
+    Message message;
+    message.values.emplace_back(ids_from(0, ids));
+    return Encoder().encode({.message = std::make_shared<Message>(message)}).front().head.size();
+  };
+  EXPECT_LT(head_bytes(1000), 32);
+  EXPECT_GT(head_bytes(10'000), 256);
+  EXPECT_GT(head_bytes((kWirePieceBytes / 8) + 1), 256);
+}
+
 TEST(Codec, GivesTheSamePacketsWhereverTheBytesAreCut) {
   const Tensor rows = Tensor::of<float>({2, 2}, {1, 2, 3, 4});
   std::vector<Packet> packets{
