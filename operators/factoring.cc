@@ -77,7 +77,7 @@ class Factoring {
     return ops;
   }
 
-  [[nodiscard]] const std::string& before_reshaping(const std::string& name) const {
+  [[nodiscard]] std::string before_reshaping(const std::string& name) const {
     const Op* reshape = writer(name, "reshape");
     return reshape == nullptr ? name : reshape->inputs[0];
   }

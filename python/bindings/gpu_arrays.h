@@ -17,9 +17,9 @@ namespace nb = nanobind;
 std::optional<int> gpu_of(nb::handle object);
 
 // A NumPy array with the same dtype and strides.
-nb::object copy_to_host(nb::handle array);
+nb::object copy_to_host(nb::handle object);
 // A copy on the same GPU, unless the array has another dtype or is not row-major.
-std::optional<Tensor> copy_on_gpu(nb::handle array, DType dtype);
+std::optional<Tensor> copy_on_gpu(nb::handle object, DType dtype);
 // A cleave.GpuArray.
 nb::object to_gpu_array(const Tensor& tensor, int gpu);
 
