@@ -56,6 +56,8 @@ def main():
     assert all((each == 2.0 ** (warm_up + exchanges)).all() for each in tensors)
     if rank == 0:
         w.report(value=1000 * seconds / exchanges)
+    if args.system == "gloo":  # whose threads can otherwise abort the exit
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
