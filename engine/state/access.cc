@@ -21,14 +21,6 @@ std::filesystem::path absolute_folder(const std::filesystem::path& folder) {
   return std::filesystem::absolute(folder);
 }
 
-Var with_padding(const Program& program, Var var) {
-  if (var.is_table() && var.attrs.has("slot_of")) {
-    const Var& table = program.var(var.attrs.get<std::string>("slot_of"));
-    if (const auto padding = table.padding_id()) var.attrs.set("padding_id", *padding);
-  }
-  return var;
-}
-
 void check_ids(const Var& var, std::span<const int64_t> ids) {
   const int64_t bound = var.type.shape[0];
   for (const int64_t id : ids) {
@@ -67,14 +59,6 @@ Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids) {
   Tensor rows(whole.dtype(), whole.shape().with_rows(std::ssize(ids)));
   for (int64_t place = 0; const int64_t id : ids) set_row(rows, place++, row_of(whole, id));
   return rows;
-}
-
-void zero_padding(const Var& table, std::span<const int64_t> ids, Tensor& rows) {
-  const std::optional<int64_t> padding = table.padding_id();
-  for (int64_t place = 0; padding && place < std::ssize(ids); ++place) {
-    if (ids[place] != *padding) continue;
-    std::ranges::fill(rows.write<float>().subspan(place * rows.row_size(), rows.row_size()), 0.0F);
-  }
 }
 
 }  // namespace cleave::variables

@@ -6,6 +6,7 @@
 
 #include "framework/ir/program.h"
 #include "framework/runtime/tensor.h"
+#include "framework/storage/padding.h"
 
 // What Trainer, Executor, KVStore and Checkpoint share in reading and writing a program's state.
 namespace cleave::variables {
@@ -14,8 +15,6 @@ namespace cleave::variables {
 const Var& persistent(const Program& program, const std::string& name, bool with_ids);
 // A checkpoint's folder as the pservers need it. Throws if the path is empty.
 std::filesystem::path absolute_folder(const std::filesystem::path& folder);
-// Gives a table's slot the table's padding id, which may lie outside their bound.
-Var with_padding(const Program& program, Var var);
 // Throws unless each id is the padding or within the variable's rows.
 void check_ids(const Var& var, std::span<const int64_t> ids);
 // Throws unless the value is finite and of that type.
@@ -26,6 +25,5 @@ void check_rows(const Var& var, const Tensor& rows, std::span<const int64_t> ids
 std::span<const std::byte> row_of(const Tensor& tensor, int64_t row);
 void set_row(Tensor& tensor, int64_t row, std::span<const std::byte> bytes);
 Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids);
-void zero_padding(const Var& table, std::span<const int64_t> ids, Tensor& rows);
 
 }  // namespace cleave::variables

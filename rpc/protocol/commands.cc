@@ -5,6 +5,7 @@
 #include "framework/ir/binary.h"
 #include "framework/storage/checkpoint_reader.h"
 #include "framework/storage/file.h"
+#include "framework/storage/padding.h"
 #include "framework/storage/sharding.h"
 #include "framework/storage/table.h"
 
@@ -164,17 +165,14 @@ class Runner {
     const Value& column = table();
     const auto wanted = ids(0);
     const Var& var = shard_->program().var(command_->name());
-    const auto padding = shard_->program().var(var.attrs.get_or("slot_of", var.name)).padding_id();
+    const auto padding = variables::with_padding(shard_->program(), var).padding_id();
     for (const int64_t id : wanted) {
       if (id != padding) check_own_row(id, var.type.shape[0]);
     }
-    const int64_t width = column.table->width(column.column);
     Tensor rows;
-    const std::span<float> floats = rows.reset<float>({std::ssize(wanted), width});
-    column.table->read(wanted, column.column, Table::Missing::kInitialValue, floats);
-    for (int64_t place = 0; var.padding_id() && place < std::ssize(wanted); ++place) {
-      if (wanted[place] == padding) std::ranges::fill(floats.subspan(place * width, width), 0.0F);
-    }
+    column.table->read(wanted, column.column, Table::Missing::kInitialValue,
+                       rows.reset<float>({std::ssize(wanted), column.table->width(column.column)}));
+    variables::zero_padding(var, wanted, rows);
     answers_->emplace_back(std::move(rows));
   }
 
