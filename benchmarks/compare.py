@@ -134,6 +134,8 @@ def command_of(entry, args, data):
 def run_once(entry, command, worst_loss):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("CLEAVE_")}
     environment["PYTHONPATH"] = str(Path(cleave.__file__).parents[1])  # for a peer's Python too
+    if CONTESTANTS[entry.name].encrypted:
+        environment["CLEAVE_ENCRYPT"] = "1"
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with ProcessGroup() as group:
             process = subprocess.Popen(

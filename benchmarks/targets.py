@@ -1,7 +1,7 @@
 """The contestants, and the targets that compare them."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 WORKLOADS = ("sparse", "dnn")
 SPEED = "samples/s"
@@ -18,6 +18,7 @@ class Contestant:
     environment: str | None = None  # a file of environments/; None is Cleave's own
     launched: bool = False  # under `cleave launch`, with the process counts that the setting names
     unit: str = SPEED
+    encrypted: bool = False  # as between hosts, though it runs on loopback
 
 
 def _only(*arguments):
@@ -86,6 +87,7 @@ for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small", "
     CONTESTANTS[f"{_system}-{_size}"] = Contestant(
         "allreduce.py", {"2 colocated": (_system, _size)}, "latest", launched=True, unit="ms"
     )
+CONTESTANTS["overlap-tls"] = replace(CONTESTANTS["overlap"], encrypted=True)
 for _batch in (1024, 16384):
     _on_gpu = ("--device", "cuda", "--joined", str(_batch // 1024))
     CONTESTANTS[f"cuda-{_batch}"] = _distributed("--overlap", *_on_gpu, sizes=("1x4", "4x8"))
@@ -120,6 +122,7 @@ def _targets():
                 yield Target(peer, workload, ours, peer, bound)
         yield Target("sync", workload, "sync", "async", 0.8)
         yield Target("sync", workload, "sync", "overlap", None)
+        yield Target("tls", workload, "overlap-tls", "overlap", None)
         yield Target("replicas", workload, "replicas", "floor", 0.85)
         for batch in (1024, 16384):
             yield Target("gpu", workload, f"cuda-{batch}", f"pytorch-cuda-{batch}", 1.5)

@@ -49,6 +49,10 @@ Cluster Cluster::settings_from_environment() {
   cluster.tls_key = variable("CLEAVE_TLS_KEY");
   cluster.tls_ca = variable("CLEAVE_TLS_CA");
   cluster.metrics = variable("CLEAVE_METRICS");
+  if (const std::string encrypt = variable("CLEAVE_ENCRYPT"); !encrypt.empty()) {
+    if (encrypt != "0" && encrypt != "1") fail("CLEAVE_ENCRYPT must be 0 or 1, not '{}'", encrypt);
+    cluster.encrypt = encrypt == "1";
+  }
   return cluster;
 }
 
@@ -68,6 +72,7 @@ Cluster Cluster::from_environment() {
   int colocate = cluster.colocate ? 1 : 0;
   read_number("CLEAVE_COLOCATE", colocate);
   cluster.colocate = colocate != 0;
+  take_secret_of_mpirun(cluster);
   cluster.check();
   return cluster;
 }
@@ -99,6 +104,9 @@ void Cluster::check() const {
   check_seconds("timeout_seconds (CLEAVE_TIMEOUT_SECONDS)", timeout_seconds);
   if (tls_cert.empty() != tls_key.empty()) {
     fail("tls_cert (CLEAVE_TLS_CERT) and tls_key (CLEAVE_TLS_KEY) go together");
+  }
+  if (!encrypt.value_or(true) && !(tls_cert.empty() && tls_ca.empty())) {
+    fail("encrypt (CLEAVE_ENCRYPT) is off, so there is no use for certificates (CLEAVE_TLS_...)");
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "framework/ir/attrs.h"
@@ -25,8 +26,10 @@ struct Cluster {
   std::filesystem::path tls_ca;
   // Where pservers serve Prometheus metrics. Each takes the first free port from this one on.
   std::string metrics;
+  // Whether to use TLS. By default, everywhere but on loopback.
+  std::optional<bool> encrypt;
 
-  // From the CLEAVE_ variables, and those of mpirun, srun or torchrun. An error names the variable.
+  // From the CLEAVE_ variables, and those of MPI, srun or torchrun. An error names the variable.
   static Cluster from_environment();
   // The same, but with no addresses, and as the only trainer.
   static Cluster settings_from_environment();

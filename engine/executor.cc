@@ -12,6 +12,7 @@
 #include "engine/pserver.h"
 #include "engine/state/access.h"
 #include "engine/train/crew.h"
+#include "framework/runtime/overflow_guard.h"
 #include "framework/storage/table.h"
 #include "rpc/protocol/remote_state.h"
 #include "transpiler/plan.h"
@@ -24,7 +25,8 @@ struct LocalRun {
       : device(device),
         program(given),
         compiled(local_program(given, all_ops()), all_ops()),
-        scope(compiled.program()) {}
+        scope(compiled.program()),
+        guard(scope) {}
 
   Feed step(const Feed& feed, const Names& fetch) {
     for (const std::string& name : fetch) {
@@ -37,17 +39,22 @@ struct LocalRun {
     const int64_t steps = program.has_var(kStepVar) ? scope.at(kStepVar).data.item<int64_t>() : 0;
     // An empty batch launches nothing.
     RunOptions options{.random_key = random_key(program.seed(), steps, 0),
-                       .device = is_empty ? nullptr : device};
+                       .device = is_empty ? nullptr : device,
+                       .updates = guard.watch()};
+    std::string fault;
     try {
-      run_blocks(options);
+      fault = run_blocks(options);
     } catch (const NotFinite&) {
       options.trace_non_finite = true;
       try {
         run_blocks(options);
       } catch (const NotFinite& first) {
-        throw BadBatch(fmt::format("step {}: {}. No weight was changed", steps + 1, first.what()),
-                       steps + 1, feed);
+        fault = first.what();
       }
+    }
+    if (!fault.empty()) {
+      throw BadBatch(fmt::format("step {}: {}. No weight was changed", steps + 1, fault), steps + 1,
+                     feed);
     }
     if (options.device != nullptr) options.device->finish();
     Feed results;
@@ -58,16 +65,26 @@ struct LocalRun {
     return results;
   }
 
-  void run_blocks(const RunOptions& options) {
+  // Says what would have overflowed, if the update was left out for that.
+  std::string run_blocks(const RunOptions& options) {
     for (int block = 0; block < std::ssize(compiled.program().blocks); ++block) {
-      if (!compiled.run(block, scope, options)) return;
+      if (guard.has_met_huge_values() && compiled.program().blocks[block].name == kUpdateBlock) {
+        // Only the CPU's optimizers tell what they write.
+        std::string overflow =
+            guard.try_out(scope, [&] { compiled.run(block, scope, {.updates = guard.watch()}); });
+        if (!overflow.empty()) return overflow;
+      }
+      if (!compiled.run(block, scope, options)) break;
     }
+    guard.check();
+    return {};
   }
 
   Device* device;
   Program program;
   CompiledProgram compiled;
   Scope scope;
+  OverflowGuard guard;
 };
 
 struct TrainerRun {
@@ -136,6 +153,7 @@ struct Executor::State {
     }
     cluster.rank = static_cast<int>(trainer);
     if (!job) job = std::make_unique<Job>(cluster);
+    job->note_own_batches();
     return trainer_runs.emplace_back(program, job->session(), device_options);
   }
 

@@ -3,9 +3,12 @@
 #include <unistd.h>
 
 #include <exception>
+#include <fstream>
+#include <mutex>
 #include <vector>
 
 #include "engine/job/credentials.h"
+#include "engine/job/environment.h"
 #include "engine/job/host_thread.h"
 #include "engine/job/listener.h"
 #include "framework/base/error.h"
@@ -34,6 +37,12 @@ std::unique_ptr<HostThread> colocate_pserver(const Cluster& cluster,
   return std::make_unique<HostThread>(std::move(listener), std::move(options), cluster.metrics);
 }
 
+// `cleave launch` reads these lines, to judge a trainer that has ended.
+void tell_launcher(std::string_view what, int rank) {
+  const std::string roll = environment::variable("CLEAVE_ROLL");
+  if (!roll.empty()) std::ofstream(roll, std::ios::app) << fmt::format("{} {}\n", what, rank);
+}
+
 // The liveness limit ends this wait.
 void deliver_goodbye(RealNetwork& network, int rank, Seconds stall) {
   const Seconds began = network.now();
@@ -48,6 +57,7 @@ void deliver_goodbye(RealNetwork& network, int rank, Seconds stall) {
 
 struct Job::Parts {
   Seconds stall = 0;
+  std::once_flag told_of_batches;
   std::vector<std::unique_ptr<HostThread>> hosts;
   std::unique_ptr<RealNetwork> network;
   std::unique_ptr<Session> session;
@@ -80,10 +90,17 @@ Job::Job(const Cluster& cluster, int local_pservers)
     }
     parts_->network = hub.attach("trainer");
   } else {
+    tell_launcher("joined", cluster.rank);
     parts_->network = make_grpc_network(grpc_options_of(cluster));
     if (cluster.colocate) parts_->hosts.push_back(colocate_pserver(cluster, parts_->network));
   }
-  parts_->session = std::make_unique<Session>(*parts_->network, std::move(options));
+  try {
+    parts_->session = std::make_unique<Session>(*parts_->network, std::move(options));
+  } catch (const Error& error) {
+    // A pserver does not take the word of a trainer that has no seat yet.
+    for (const auto& host : parts_->hosts) host->stop(fmt::format("has ended: {}", error.what()));
+    throw;
+  }
 }
 
 Job::Job(Network& network, const SessionOptions& options)
@@ -120,6 +137,11 @@ std::pair<int64_t, int64_t> Job::traffic() const {
   return {traffic.sent, traffic.received};
 }
 
+void Job::note_own_batches() {
+  if (session().trainers() == 1) return;
+  std::call_once(parts_->told_of_batches, tell_launcher, "pushes", session().rank());
+}
+
 void Job::leave() {
   if (!is_open()) return;
   session().leave();
@@ -132,7 +154,12 @@ void Job::abort(const std::string& cause) {
   session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
   constexpr Seconds kPatience = 2 * RealNetwork::kLinger;  // in which a closed link gives up
   if (parts_->network) parts_->network->drain(kPatience);
-  for (const auto& host : parts_->hosts) host->wait_at_most(kPatience);
+  for (const auto& host : parts_->hosts) {
+    host->wait_at_most(kPatience);
+    // If it still runs, the other trainers are making a last save.
+    host->stop();
+    host->wait_at_most(session().limits().timeout);
+  }
 }
 
 }  // namespace cleave

@@ -36,6 +36,9 @@ class Job {
   // The bytes that this trainer has sent and received over gRPC.
   [[nodiscard]] std::pair<int64_t, int64_t> traffic() const;
 
+  // Tells `cleave launch` that no other trainer could take over this one's batches.
+  void note_own_batches();
+
   // A colocated pserver first serves the other trainers to their end.
   void leave();
   // Every other process fails with "trainer N failed: " and the cause. Once this has returned, no

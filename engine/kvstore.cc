@@ -67,9 +67,7 @@ struct KVStore::State {
                 .mode = kind == Kind::kDistAsync ? Mode::kAsync : Mode::kSync},
         client(job->session(), join_options(options)),
         collectives(std::make_shared<Collectives>(job, client.plan_number())) {
-    if (!client.is_returning()) return;
-    client.leave();
-    fail("trainer {} was restarted, and cannot return to a KVStore", job->session().rank());
+    job->note_own_batches();
   }
 
   Entry find(const std::string& name) {
@@ -107,6 +105,13 @@ struct KVStore::State {
     });
   }
 
+  // The same for a key's first value. A returning worker also passes through plans that the job has
+  // since left behind, and is alone in those.
+  void fill(const std::string& call, Key& key, const std::function<Tensor()>& value) {
+    if (client.repeats_a_call() && !key.client().is_returning()) key.write(value());
+    lead_once(call, [&] { key.write(value()); });
+  }
+
   // Throws on every worker if their calls differ. Afterwards this one's pushes are all applied.
   void agree_and_settle(const std::string& call) {
     client.meet(call, Urgency::kOrdinary);
@@ -137,7 +142,7 @@ struct KVStore::State {
     const std::string call = fmt::format("init('{}', {})", name, sketch(plan));
     client.meet(call, Urgency::kOrdinary);
     const auto key = std::make_shared<Key>(std::move(plan), job, collectives);
-    if (value != nullptr) lead_once(call, [&] { key->write(*value); });
+    if (value != nullptr) fill(call, *key, [&] { return *value; });
     declare(saved, key->plan());
     const std::scoped_lock lock(entries_mutex);
     entries[name] = {key, first_pserver, has_optimizer};
@@ -194,6 +199,8 @@ KVStore::State& KVStore::state() const {
   return *state_;
 }
 
+bool KVStore::is_returning() const { return state().client.is_returning(); }
+
 bool KVStore::contains(const std::string& key) const {
   const std::scoped_lock lock(state().entries_mutex);
   return state_->entries.contains(key);
@@ -245,7 +252,7 @@ void KVStore::set_optimizer(const optim::Optimizer& optimizer) {
   for (KeyPlan& plan : plans) {
     const auto key = std::make_shared<Key>(std::move(plan), own.job, own.collectives);
     State::Entry& entry = own.entries.at(key->name());
-    own.lead_once(call, [&] { key->write(entry.key->pull().wait()); });
+    own.fill(call, *key, [&] { return entry.key->pull().wait(); });
     entry.key->leave();
     const std::scoped_lock lock(own.entries_mutex);
     entry = {key, entry.first_pserver, true};

@@ -37,6 +37,8 @@ class KVStore {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_workers() const { return num_workers_; }
+  // This worker was restarted, and has joined a job that is under way.
+  [[nodiscard]] bool is_returning() const;
   [[nodiscard]] bool contains(const std::string& key) const;
   // These three throw if there is no such key. The last two throw what a push would.
   [[nodiscard]] Type type_of(const std::string& key) const;

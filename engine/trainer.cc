@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "engine/train/evaluation.h"
 #include "engine/train/step_loop.h"
 #include "engine/train/variables.h"
 #include "engine/transpile.h"
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 using variables::absolute_folder;
 
 constexpr int kMaxReplicas = 1024;
+constexpr const char* kResumes = "\n";
 
 TrainerOptions checked(const TrainerOptions& options) {
   if (options.replicas < 1 || options.replicas > kMaxReplicas) {
@@ -29,6 +31,12 @@ TrainerOptions checked(const TrainerOptions& options) {
   if (options.checkpoint_every && !options.checkpoint_dir)
     fail("checkpoint_every needs checkpoint_dir");
   if (options.checkpoint_every.value_or(1) < 1) fail("checkpoint_every must be 1 or more");
+  if (options.checkpoint_seconds && !options.checkpoint_dir) {
+    fail("checkpoint_seconds needs checkpoint_dir");
+  }
+  if (!(options.checkpoint_seconds.value_or(1) > 0)) {
+    fail("checkpoint_seconds must be above 0, not {}", *options.checkpoint_seconds);
+  }
   if (options.keep < 1) fail("keep must be 1 or more, not {}", options.keep);
   return options;
 }
@@ -39,7 +47,8 @@ PlanOptions plan_options(const TrainerOptions& options, const Session& session) 
           .mode = options.mode,
           .placement = options.placement,
           .min_block_size = options.min_block_size,
-          .max_lead = options.max_lead};
+          .max_lead = options.max_lead,
+          .bfloat16_wire = options.bfloat16_wire};
 }
 
 Names temporaries_among(const Program& program, const Names& fetch) {
@@ -62,6 +71,17 @@ Feed run_and_read(TrainerState& state, Feed feed, const Names& fetch, bool as_st
   return results;
 }
 
+// Gives kResumes, or else the result of any warm start.
+std::string lead_start(TrainerState& state) {
+  const auto& folder = state.options.checkpoint_dir;
+  if (folder && remote::claim(state.client, *folder)) {
+    remote::load(state.client, remote::latest_save(state.client, *folder), state.source());
+    return kResumes;
+  }
+  const auto& origin = state.options.init_from;
+  return origin ? variables::lead_warm_start(state, *origin, {}) : "";
+}
+
 }  // namespace
 
 struct Trainer::Shared {
@@ -75,6 +95,7 @@ struct Trainer::Shared {
   std::shared_ptr<Job> job;
   std::unique_ptr<TrainerState> state;  // null once closed
   std::atomic<bool> stop_requested = false;
+  std::atomic<bool> preempted = false;
   // What can still be asked after closing.
   wire::Progress last_progress;
   Stats last_stats;
@@ -127,17 +148,19 @@ Trainer::Trainer(Plan plan, const TrainerOptions& options, std::shared_ptr<Job> 
 void Trainer::join(const TrainerOptions& options) {
   TrainerOptions own = options;
   if (own.checkpoint_dir) own.checkpoint_dir = absolute_folder(*own.checkpoint_dir);
-  shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job);
+  shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job, shared_->preempted);
   TrainerState& state = *shared_->state;
-  if (!own.checkpoint_dir || state.client.is_returning()) return;
+  state.has_loaded = state.resumes_iterable = state.client.is_returning();
+  if (!own.checkpoint_dir && !own.init_from) return;
   try {
-    state.jointly("resuming", {}, [&](const PlanClient::Gathered&) {
-      if (remote::has_save(state.client, *own.checkpoint_dir)) {
-        remote::load(state.client, remote::latest_save(state.client, *own.checkpoint_dir),
-                     state.source());
-      }
-      return std::string();
-    });
+    const std::string told = state.jointly(
+        "resuming", {}, [&](const PlanClient::Gathered&) { return lead_start(state); });
+    if (told == kResumes) {
+      state.has_loaded = state.resumes_iterable = true;
+      state.replay.note_resume();
+    } else if (!told.empty()) {
+      state.initial_warm_start = variables::parse_warm_start(told);
+    }
   } catch (...) {
     state.client.leave();
     throw;
@@ -147,11 +170,23 @@ void Trainer::join(const TrainerOptions& options) {
 Trainer::~Trainer() {
   if (getpid() != shared_->process) {
     std::ignore = shared_.release();  // its threads stayed in the parent
-  } else if (shared_->state && std::uncaught_exceptions() == 0) {
-    shared_->state->client.leave();
   } else if (shared_->state) {
-    shared_->job->abort("an exception ended its work");
+    try {
+      std::uncaught_exceptions() == 0
+          ? shared_->state->saver.leave()
+          : shared_->state->saver.fail_job("an exception ended its work");
+    } catch (const std::exception& error) {
+      shared_->state->session().report(error.what());
+      shared_->job->abort(error.what());
+    }
   }
+}
+
+void Trainer::release() {
+  shared_->last_progress = shared_->state->client.progress();
+  shared_->last_stats = stats();
+  shared_->state.reset();
+  shared_->job.reset();
 }
 
 void Trainer::close() {
@@ -161,17 +196,36 @@ void Trainer::close() {
   if (shared_->turns > 1) {
     fail("a trainer cannot be closed from inside train or another of its calls: call stop instead");
   }
-  shared_->last_progress = turn->client.progress();
-  shared_->last_stats = stats();
-  turn->client.leave();
-  shared_->state.reset();
-  shared_->job.reset();
+  TrainerState& state = *turn;
+  std::exception_ptr failure;
+  try {
+    state.saver.leave();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  release();
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Trainer::abort(const std::string& cause) {
   if (getpid() != shared_->process) return;
-  if (const Turn turn(*this); shared_->state) shared_->job->abort(cause);
+  if (const Turn turn(*this); shared_->state) {
+    // Inside another call, a step may be half done.
+    shared_->turns > 1 ? shared_->job->abort(cause) : turn->saver.fail_job(cause);
+  }
   close();
+}
+
+bool Trainer::is_closed() const {
+  if (getpid() != shared_->process) return true;
+  const Turn turn(*this);
+  return !shared_->state;
+}
+
+void Trainer::preempt(bool preempted) { shared_->preempted = preempted; }
+
+std::optional<WarmStart> Trainer::initial_warm_start() const {
+  return Turn(*this)->initial_warm_start;
 }
 
 void Trainer::stop() { shared_->stop_requested = true; }
@@ -186,7 +240,11 @@ int64_t Trainer::samples() const {
   return (shared_->state ? shared_->state->client.progress() : shared_->last_progress).samples();
 }
 
-int64_t Trainer::epoch() { return find_position(*Turn(*this), std::nullopt).epoch; }
+int64_t Trainer::epoch() {
+  const Turn turn(*this);
+  turn->replay.note_epoch_asked();
+  return turn->told_epoch = remote::latest_epoch(turn->client);
+}
 
 Stats Trainer::stats() const {
   const Turn turn(*this);
@@ -203,23 +261,36 @@ Stats Trainer::stats() const {
 
 Feed Trainer::step(Feed feed, const Names& fetch) {
   const Turn turn(*this);
-  if (const wire::Progress& progress = turn->client.progress(); !progress.halt().empty()) {
-    if (progress.saved_step() != progress.step()) turn->save_periodically();
-    throw Error(turn->client.progress().halt());
+  if (const std::string halt = turn->halt(); !halt.empty()) {
+    if (turn->client.progress().unsaved()) turn->saver.save_jointly();
+    throw Error(halt);
   }
   ++turn->changes;
-  Feed results = run_and_read(*turn, std::move(feed), fetch, true);
-  if (turn->is_save_due()) turn->save_periodically();
+  turn->replay.note_step(true);
+  turn->job->note_own_batches();
+  turn->saver.note_batch(feed);
+  Feed results;
+  try {
+    results = run_and_read(*turn, std::move(feed), fetch, true);
+  } catch (const BadBatch&) {
+    turn->saver.note_bad_batch();
+    throw;
+  }
+  if (turn->client.progress().save_due()) turn->saver.save_periodically();
   return results;
 }
 
 TrainResult Trainer::train(BatchSource& batches, const TrainOptions& options) {
   const Turn turn(*this);
   if (options.epochs < 0) fail("epochs cannot be {}", options.epochs);
+  if (options.until_epoch.value_or(0) < 0) fail("until_epoch cannot be {}", *options.until_epoch);
   if (options.max_steps.value_or(0) < 0) fail("max_steps cannot be negative");
-  if (turn->training) fail("train cannot be called from inside train");
-  turn->training = true;
-  const auto end = [&] { turn->training = turn->inside_pass = shared_->stop_requested = false; };
+  if (turn->replay.is_in_train()) fail("train cannot be called from inside train");
+  turn->replay.enter_train();
+  const auto end = [&] {
+    turn->replay.leave_train();
+    turn->inside_pass = shared_->stop_requested = false;
+  };
   try {
     const TrainResult result = run_training(*turn, batches, options, shared_->stop_requested);
     end();
@@ -261,25 +332,41 @@ void Trainer::write(const std::string& name, const Tensor& rows, std::span<const
 
 void Trainer::save(const fs::path& folder) {
   const Turn turn(*this);
-  turn->jointly(fmt::format("save('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
-    remote::save(turn->client, absolute_folder(folder), turn->source(), turn->options.keep);
+  const std::string call = fmt::format("save('{}')", folder.native());
+  turn->jointly(call, {}, [&](const PlanClient::Gathered&) {
+    const auto save = [&] { turn->saver.save(absolute_folder(folder)); };
+    // Between two calls of train, a restart would put later weights in the place of those saved.
+    turn->replay.has_called_train() ? turn->replay.once(call, 0, save) : save();
     return std::string();
   });
 }
 
 void Trainer::load(const fs::path& folder) {
   const Turn turn(*this);
-  if (turn->training)
+  if (turn->replay.is_in_train())
     fail("load cannot be called from inside train, whose place in the data it would change");
-  turn->jointly(fmt::format("load('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
-    remote::load(turn->client, remote::latest_save(turn->client, absolute_folder(folder)),
-                 turn->source());
+  const std::string call = fmt::format("load('{}')", folder.native());
+  turn->jointly(call, {}, [&](const PlanClient::Gathered&) {
+    turn->replay.once(call, 0, [&] {
+      const int64_t resumed = turn->replay.is_replaying() ? turn->client.progress().step() : 0;
+      remote::load(turn->client, remote::latest_save(turn->client, absolute_folder(folder)),
+                   turn->source());
+      if (resumed > 0) {
+        turn->session().report(
+            fmt::format("{} replaces the {} steps that the job has resumed", call, resumed));
+      }
+    });
     return std::string();
   });
+  turn->has_loaded = turn->resumes_iterable = true;
 }
 
 WarmStart Trainer::warm_start(const fs::path& folder, const Names& skip) {
-  return variables::warm_start(*Turn(*this), folder, skip);
+  const Turn turn(*this);
+  return variables::parse_warm_start(turn->jointly(
+      fmt::format("warm_start('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
+        return variables::lead_warm_start(*turn, folder, skip);
+      }));
 }
 
 }  // namespace cleave

@@ -25,16 +25,21 @@ struct TrainerOptions {
   std::optional<int64_t> max_lead;
   Placement placement = Placement::kBalanced;
   int64_t min_block_size = PlanOptions().min_block_size;
-  // Resumes from this folder if it has a checkpoint. Saves to it every so many steps, and when
-  // `train` ends.
+  // Resumes from this folder if it has a checkpoint. Saves to it as it goes, when `train` ends, and
+  // when the trainer is closed or aborted.
   std::optional<std::filesystem::path> checkpoint_dir;
-  std::optional<int64_t> checkpoint_every;
+  std::optional<int64_t> checkpoint_every;  // steps, in the place of saves by time
   int keep = 1;
   // `train` counts a batch that gives NaN and goes on, instead of throwing BadBatch.
   bool skip_non_finite = false;
   // Steps round the values and gradients that cross the network. Pservers keep float32.
   bool bfloat16_wire = false;
   DeviceOptions device;
+  // The longest time between saves. By default they come after a second, and then less often, up to
+  // every ten minutes, or as seldom as keeps them within 2% of the run.
+  std::optional<double> checkpoint_seconds;
+  // A warm start that only a job with no checkpoint of its own makes.
+  std::optional<std::filesystem::path> init_from;
 };
 
 using Metrics = std::map<std::string, double>;
@@ -58,6 +63,11 @@ struct TrainOptions {
   // callback can make joint calls.
   std::function<void(const Event&)> on_event;
   double report_seconds = 0.5;
+  // In the place of `epochs`: the passes over this data in all, across restarts.
+  std::optional<int64_t> until_epoch;
+  // Trains from its beginning on a pass that the checkpoint left unfinished. Batches with no
+  // identity are taken to be the same data as before.
+  bool restart_pass = false;
 };
 
 struct TrainResult {
@@ -118,6 +128,9 @@ class Trainer {
   TrainResult train(BatchSource& batches, const TrainOptions& options = {});
   // Ends `train` on every trainer after the next step. Any thread can call it at any time.
   void stop();
+  // For a signal handler. `train`, `step` and `evaluate` soon throw on every trainer, the first two
+  // once the job has saved. A trainer that is alone can go on after preempt(false).
+  void preempt(bool preempted = true);
   // The losses and metrics over every trainer's batches; NaN where undefined.
   Metrics evaluate(BatchSource& batches);
   Feed predict(Feed feed, const Names& fetch);
@@ -137,9 +150,14 @@ class Trainer {
   // and that match none of the glob patterns. The step count and the rates stay as they are.
   WarmStart warm_start(const std::filesystem::path& folder, const Names& skip = {});
 
-  // Leaves the plan, so that the other trainers go on without this one.
+  [[nodiscard]] bool is_closed() const;
+  // What `init_from` loaded, unless the job resumed instead.
+  [[nodiscard]] std::optional<WarmStart> initial_warm_start() const;
+
+  // Leaves the plan, so that the other trainers go on without this one. The last to leave saves to
+  // checkpoint_dir. Throws, once it has left, if that or a periodic save has failed.
   void close();
-  // Fails the job, and tells every process why.
+  // Saves to checkpoint_dir, fails the job, and tells every process why.
   void abort(const std::string& cause);
 
  private:
@@ -147,6 +165,7 @@ class Trainer {
   struct Shared;
 
   void join(const TrainerOptions& options);
+  void release();
 
   std::unique_ptr<Shared> shared_;
   int replicas_;

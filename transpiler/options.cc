@@ -51,6 +51,7 @@ Attrs to_attrs(const PlanOptions& options) {
               {"placement", std::string(to_string(options.placement))},
               {"min_block_size", options.min_block_size}};
   if (options.max_lead) attrs.set("max_lead", *options.max_lead);
+  if (options.bfloat16_wire) attrs.set("bfloat16_wire", true);
   return attrs;
 }
 

@@ -26,6 +26,8 @@ struct PlanOptions {
   int64_t min_block_size = 8192;
   // Async only: no trainer gets more than this many steps ahead of the slowest active one.
   std::optional<int64_t> max_lead;
+  // Changes no op, but all trainers must agree on it.
+  bool bfloat16_wire = false;
 
   // Whether a step has several trainers' gradients to merge.
   [[nodiscard]] bool merges() const { return mode == Mode::kSync && trainers > 1; }

@@ -60,12 +60,13 @@ void echo(benchmark::State& state, Network& client, Network& server, const std::
   state.SetBytesProcessed(2 * state.iterations() * state.range(0));
 }
 
-void wire_echo_over_grpc(benchmark::State& state) {
+void wire_echo_over_grpc(benchmark::State& state, bool encrypt) {
   const std::string token = unique_suffix();
   const auto server = make_grpc_network({.listen = "127.0.0.1:0", .token = token});
-  echo(state, *make_grpc_network({.token = token}), *server, server->address());
+  echo(state, *make_grpc_network({.token = token, .encrypt = encrypt}), *server, server->address());
 }
-BENCHMARK(wire_echo_over_grpc)->Apply(sizes);
+BENCHMARK_CAPTURE(wire_echo_over_grpc, plain, false)->Apply(sizes);
+BENCHMARK_CAPTURE(wire_echo_over_grpc, tls, true)->Apply(sizes);
 
 void wire_echo_in_process(benchmark::State& state) {
   InProcessHub hub;

@@ -145,6 +145,7 @@ Variable Builder::clone_variable(const Variable& variable, std::string_view name
          var.name);
   }
   var.attrs.erase("minimizes");
+  var.attrs.erase("tally");
   return this->variable(program_->clone_variable(var, name).name);
 }
 

@@ -53,6 +53,8 @@ Variable ones_like(const Variable& x, Name name = {});
 Variable relu(const Variable& x, Name name = {});
 Variable gelu(const Variable& x, Name name = {});
 Variable sigmoid(const Variable& x, Name name = {});
+// The inverse of sigmoid, kept finite at 0 and 1.
+Variable logit(const Variable& x, Name name = {});
 Variable tanh(const Variable& x, Name name = {});
 Variable softplus(const Variable& x, Name name = {});
 Variable exp(const Variable& x, Name name = {});
@@ -172,16 +174,22 @@ Variable bucketize(const Variable& x, const Reals& boundaries, Name name = {});
 // int64[batch] of 0, 1, 2, ...: the labels for in-batch negatives. It mixes samples.
 Variable sample_index(const Variable& x, Name name = {});
 
-// Losses, for each sample. Labels may be float32 or int64.
+// Losses, for each sample. Labels may be float32 or int64. Where a loss or a metric takes logits, a
+// value that the program has made a probability of is taken as one.
 
 Variable sigmoid_cross_entropy(const Variable& logit, const Variable& label, Name name = {});
 // The label is a class, with or without a last axis of length 1, and the result has its shape.
 // Or it is probabilities in the shape of the logits, and the result lacks the last axis.
 Variable softmax_cross_entropy(const Variable& logits, const Variable& label, Name name = {});
 Variable squared_error(const Variable& prediction, const Variable& label, Name name = {});
+// [batch]: the cross entropy of each query, [batch, k], with its own item among the items of its
+// batch. `ids` names each item, and copies of a sample's own are not its negatives. For the log Q
+// correction, training counts the ids in the table NAME.seen. It mixes samples.
+Variable in_batch_softmax(const Variable& query, const Variable& item, const Variable& ids,
+                          Name name = {});
 
 // Metrics, which are reported over all batches and trainers. Each is named after its function if no
-// name is given and that one is free.
+// name is given and that one is free. One whose samples have no weight is NaN.
 
 struct MetricOptions {
   std::optional<Variable> weight;
@@ -199,6 +207,9 @@ Variable rmse(const Variable& prediction, const Variable& label, const MetricOpt
 // The sum of the predicted probabilities over that of the labels.
 Variable calibration(const Variable& logit, const Variable& label,
                      const MetricOptions& options = {});
+// How often a query scores its own item above the others of its batch. It mixes samples.
+Variable in_batch_accuracy(const Variable& query, const Variable& item, const Variable& ids,
+                           const MetricOptions& options = {});
 
 }  // namespace nn
 }  // namespace cleave

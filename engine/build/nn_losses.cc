@@ -1,10 +1,18 @@
 // The part of nn.h on losses and metrics.
+#include <algorithm>
+
+#include "engine/all_ops.h"
 #include "engine/build/nn_support.h"
+#include "engine/build/probability.h"
+#include "engine/build/tally.h"
+#include "framework/ir/structural_ops.h"
+#include "transpiler/analysis/means.h"
 
 namespace cleave::nn {
 
 using detail::as_float;
 using detail::compose;
+using detail::is_probability;
 using detail::op;
 using detail::shaped;
 
@@ -39,6 +47,55 @@ bool is_binary(const Variable& logit) {
   return shape.rank() < 2 || shape.back() == 1;
 }
 
+// What `function` was applied to, if x is its result or a view of that.
+std::optional<Variable> argument_of(std::string_view function, const Variable& x) {
+  const Builder builder = x.builder();
+  const std::vector<Op>& forward = builder.program().ops(kForwardBlock);
+  const auto writer = std::ranges::find(forward, Names{x.name()}, &Op::outputs);
+  if (writer == forward.end() || writer->inputs.size() != 1) return {};
+  Variable input = builder.variable(writer->inputs[0]);
+  if (writer->type == function) return input;
+  const bool is_view =
+      writer->type == ops::kIdentity || (writer->type == ops::kReshape && function != "softmax");
+  return is_view ? argument_of(function, input) : std::nullopt;
+}
+
+Variable finite_log(const Variable& x) { return log(maximum(x, 1e-30)); }
+
+Variable class_logits(const Variable& x) {
+  if (!detail::is_distribution(x)) return x;
+  const std::optional<Variable> logits = argument_of("softmax", x);
+  return logits ? *logits : finite_log(x);
+}
+
+// A mean with no weight is 0, which suits a loss, but would pass for a metric's value.
+Variable where_weighted(const Variable& x, Name name = {}) {
+  const Builder builder = x.builder();
+  const BatchFlow flow(builder.program(), builder.program().ops(kForwardBlock), all_ops());
+  std::vector inputs{x};
+  for (const std::string& normaliser : means_behind(flow, x.name()).normalisers) {
+    inputs.push_back(builder.variable(normaliser));
+  }
+  return op(inputs.size() == 1 ? ops::kIdentity : ops::kNanIfZero, inputs, {}, name);
+}
+
+// The metric that `finish` gives under a name, with a check of logits that are fed as they are.
+Variable of_logits(const Variable& logits, Name name, const std::function<Variable(Name)>& finish) {
+  if (!detail::is_fed(logits)) return finish(name);
+  const Variable inside = sum(greater(logits, 0) * less(logits, 1));
+  const Variable outside = sum(less(logits, 0) + greater(logits, 1));
+  return op("check_logits", {finish({}), inside, outside}, {{"of", logits.name()}}, name);
+}
+
+Variable item_ids(const Variable& ids) {
+  const Shape shape = ids.shape();
+  if (ids.type() != dense(shape, DType::kInt64) ||
+      (shape != Shape{kBatch} && shape != Shape{kBatch, 1})) {
+    fail("the ids must be one int64 for each sample");
+  }
+  return shaped(ids, {kBatch});
+}
+
 // `build` gets the name for its result.
 Variable report(std::string_view function, const std::vector<Variable>& arguments, Name name,
                 const std::function<Variable(Name)>& build) {
@@ -53,9 +110,19 @@ Variable report(std::string_view function, const std::vector<Variable>& argument
 
 }  // namespace
 
+Variable logit(const Variable& x, Name name) {
+  return compose("logit", {x}, [&] {
+    if (const std::optional<Variable> exact = argument_of("sigmoid", x)) {
+      return identity(shaped(*exact, x.shape()), name);
+    }
+    return subtract(finite_log(x), finite_log(1 - x), name);
+  });
+}
+
 Variable sigmoid_cross_entropy(const Variable& logit, const Variable& label, Name name) {
   return compose("sigmoid_cross_entropy", {logit, label}, [&] {
-    return op("sigmoid_cross_entropy", {logit, label_for(logit, label)}, {}, name);
+    const Variable x = is_probability(logit) ? nn::logit(logit) : logit;
+    return op("sigmoid_cross_entropy", {x, label_for(logit, label)}, {}, name);
   });
 }
 
@@ -64,7 +131,7 @@ Variable softmax_cross_entropy(const Variable& logits, const Variable& label, Na
     if (logits.shape().rank() > 0 && logits.shape().back() == 1) {
       fail("needs two classes or more; for one logit there is sigmoid_cross_entropy");
     }
-    const Variable logs = log_softmax(logits);
+    const Variable logs = log_softmax(class_logits(logits));
     if (label.shape() == logits.shape()) {
       return multiply(sum(logs * as_float(label), {.axes = Ints{-1}}), -1, name);
     }
@@ -78,12 +145,28 @@ Variable squared_error(const Variable& prediction, const Variable& label, Name n
                  [&] { return square(prediction - label_for(prediction, label), name); });
 }
 
+Variable in_batch_softmax(const Variable& query, const Variable& item, const Variable& ids,
+                          Name name) {
+  return compose("in_batch_softmax", {query, item, ids}, [&] {
+    Builder builder = query.builder();
+    const std::string own = builder.new_name(name, "in_batch_softmax");
+    const Variable items = item_ids(ids);
+    const Variable table = builder.table(own + ".seen", 1, {.init = 0.0});
+    const Variable seen = lookup(table, items);
+    const Variable logits =
+        op("pairwise_dot", {query, item}) + op("in_batch_offsets", {items, seen});
+    const Variable loss = softmax_cross_entropy(logits, sample_index(query), own);
+    optim::tally(table, seen);
+    return loss;
+  });
+}
+
 Variable metric(const Variable& x, Name name) {
   return report("metric", {x}, name, [&](Name own) {
     if (!is_one_number(x.type())) {
       fail("a metric must be one float32 number, such as a mean over the batch");
     }
-    return identity(shaped(x, {}), own);
+    return where_weighted(shaped(x, {}), own);
   });
 }
 
@@ -94,37 +177,53 @@ Variable auc(const Variable& score, const Variable& label, const MetricOptions& 
       const Variable weight = detail::aligned_weight(*options.weight, score);
       inputs.push_back(weight.type() == score.type() ? weight : ones_like(score) * weight);
     }
-    return op("auc", {op("auc_histogram", inputs)}, {}, name);
+    return op("auc", {op(ops::kAucHistogram, inputs)}, {}, name);
   });
 }
 
 Variable log_loss(const Variable& logit, const Variable& label, const MetricOptions& options) {
   return report("log_loss", {logit, label}, options.name, [&](Name name) {
     const auto loss = is_binary(logit) ? sigmoid_cross_entropy : softmax_cross_entropy;
-    return mean(loss(logit, label, {}), {.weight = options.weight, .name = name});
+    const Variable value = mean(loss(logit, label, {}), {.weight = options.weight});
+    return of_logits(logit, name, [&](Name own) { return where_weighted(value, own); });
   });
 }
 
 Variable accuracy(const Variable& logit, const Variable& label, const MetricOptions& options) {
   return report("accuracy", {logit, label}, options.name, [&](Name name) {
     const bool binary = is_binary(logit);
-    const Variable guess = binary ? greater(logit, 0) : argmax(logit);
+    const Variable guess = binary ? greater(logit, is_probability(logit) ? 0.5 : 0) : argmax(logit);
     const Variable truth =
         binary ? greater(label_for(logit, label), 0.5) : classes_for(logit, label);
-    return mean(equal(guess, truth), {.weight = options.weight, .name = name});
+    const Variable value = mean(equal(guess, truth), {.weight = options.weight});
+    const auto finish = [&](Name own) { return where_weighted(value, own); };
+    return binary ? of_logits(logit, name, finish) : finish(name);
   });
 }
 
 Variable rmse(const Variable& prediction, const Variable& label, const MetricOptions& options) {
   return report("rmse", {prediction, label}, options.name, [&](Name name) {
-    return sqrt(mean(squared_error(prediction, label), {.weight = options.weight}), name);
+    const Variable errors = squared_error(prediction, label);
+    return where_weighted(sqrt(mean(errors, {.weight = options.weight})), name);
   });
 }
 
 Variable calibration(const Variable& logit, const Variable& label, const MetricOptions& options) {
   return report("calibration", {logit, label}, options.name, [&](Name name) {
-    const Variable predicted = sum(sigmoid(logit), {.weight = options.weight});
-    return divide(predicted, sum(label_for(logit, label), {.weight = options.weight}), name);
+    const Variable predicted =
+        sum(is_probability(logit) ? logit : sigmoid(logit), {.weight = options.weight});
+    const Variable actual = sum(label_for(logit, label), {.weight = options.weight});
+    return of_logits(logit, name, [&](Name own) { return divide(predicted, actual, own); });
+  });
+}
+
+Variable in_batch_accuracy(const Variable& query, const Variable& item, const Variable& ids,
+                           const MetricOptions& options) {
+  return report("in_batch_accuracy", {query, item, ids}, options.name, [&](Name name) {
+    const Variable scores =
+        op("pairwise_dot", {query, item}) + op("in_batch_offsets", {item_ids(ids)});
+    const Variable hits = equal(argmax(scores), sample_index(query));
+    return where_weighted(mean(hits, {.weight = options.weight}), name);
   });
 }
 

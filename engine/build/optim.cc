@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/all_ops.h"
+#include "engine/build/tally.h"
 #include "framework/base/error.h"
 #include "framework/ir/autodiff.h"
 #include "framework/ir/structural_ops.h"
@@ -58,7 +59,9 @@ Names candidates(const Builder& builder, const std::optional<std::vector<Variabl
   for (const Variable& param : params.value_or(std::vector<Variable>())) {
     const Var& var = builder.program().var(chosen.emplace_back(builder.name_of(param)));
     if (var.role != Role::kParameter) fail("'{}' is not a parameter or a table", var.name);
-    if (var.attrs.has("minimizes")) fail("'{}' already has an optimizer", var.name);
+    if (var.attrs.has("minimizes") && !var.attrs.flag("tally")) {
+      fail("'{}' already has an optimizer", var.name);
+    }
   }
   Names names;
   for (const Var& var : builder.program().vars()) {
@@ -91,7 +94,37 @@ bool works_on_rows(const Op& op) {
   return def.has(kRowWise) || def.has(kSumsRows);
 }
 
+// Ops on scalars come first: the old program's, and then those that `add_scalars` appends.
+template <typename AddScalars>
+void carry_updates(const Program& old, Program& program, const AddScalars& add_scalars) {
+  const std::vector<Op>& earlier = old.ops(kUpdateBlock);
+  const auto scalars_end = std::ranges::find_if(earlier, works_on_rows);
+  if (earlier.empty()) {
+    program.clone_variable(state(kStepVar, dense({}, DType::kInt64), 0));
+    append_update(program, {ops::kIncrement, {kStepVar}, {kStepVar}});
+  }
+  std::for_each(earlier.begin(), scalars_end, [&](const Op& op) { append_update(program, op); });
+  add_scalars();
+  std::for_each(scalars_end, earlier.end(), [&](const Op& op) { append_update(program, op); });
+}
+
 }  // namespace
+
+// The gradient of minus the rows' sum is minus the counts, which plain SGD at the rate 1 subtracts.
+void tally(const Variable& table, const Variable& rows) {
+  Builder builder = table.builder();
+  const Variable objective =
+      builder.op("reduce_sum", {rows}, {{"axes", Ints{0, 1}}, {"scale", -1.0}});
+  Names counted{table.name()};
+  Program program = with_gradients(builder.program(), objective.name(), counted);
+  program.var_attrs(table.name()).set("tally", true);
+  std::string one;
+  carry_updates(builder.program(), program, [&] {
+    one = compute(program, "@ONE", ops::kFill, {}, {{"shape", Ints{}}, {"value", 1.0}});
+  });
+  append_update(program, {"sgd", {table.name(), grad_name(table.name()), one}, {table.name()}});
+  builder.edit() = std::move(program);
+}
 
 Schedule warmup(int64_t steps) { return make_schedule("warmup", {{"steps", steps}}); }
 
@@ -132,17 +165,11 @@ void Optimizer::minimize(const Variable& loss, const std::optional<std::vector<V
     Names trained = candidates(builder, params);
     Program program = with_gradients(old, loss.name(), trained);
 
-    // Ops on scalars come first, those of earlier optimizers included.
-    const std::vector<Op>& earlier = old.ops(kUpdateBlock);
-    const auto scalars_end = std::ranges::find_if(earlier, works_on_rows);
-    if (earlier.empty()) {
-      program.clone_variable(state(kStepVar, dense({}, DType::kInt64), 0));
-      append_update(program, {ops::kIncrement, {kStepVar}, {kStepVar}});
-    }
-    std::for_each(earlier.begin(), scalars_end, [&](const Op& op) { append_update(program, op); });
     const std::string base_rate = has_rate ? rate_name() : old.unique_name("learning_rate");
-    std::string rate = has_rate ? scheduled_rate_ : schedule_rate(program, base_rate);
-    std::for_each(scalars_end, earlier.end(), [&](const Op& op) { append_update(program, op); });
+    std::string rate = scheduled_rate_;
+    carry_updates(old, program, [&] {
+      if (!has_rate) rate = schedule_rate(program, base_rate);
+    });
     append_updates(program, trained, rate);
 
     builder.edit() = std::move(program);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/data/remainder.h"
+
 namespace cleave::data {
 namespace {
 
@@ -23,11 +25,6 @@ Value gather(const Value& all, std::span<const int64_t> places) {
   }
   if (!ragged) return data;
   return Value::ragged(std::move(data), Tensor::of<int64_t>({std::ssize(offsets)}, offsets));
-}
-
-uint64_t hash_of(const Tensor& tensor, uint64_t seed) {
-  const std::span<const std::byte> bytes = tensor.bytes();
-  return hash_bytes({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, seed);
 }
 
 }  // namespace
@@ -55,6 +52,9 @@ void ArrayDataset::start(const Pass& pass) {
   places_ = order_.places(count_, random);
   std::erase_if(places_, [&](int64_t place) { return !order_.includes(0, place); });
   pass_ = pass;
+  rows_ = std::ssize(places_);
+  Remainder remainder(pass.earlier, [&](int64_t most) { return std::min(most, rows_); });
+  std::erase_if(places_, [&](int64_t) { return !remainder.is_next_left(); });
   left_ = places_;
   for (int64_t skipped = 0; skipped < pass.first_batch && !left_.empty(); ++skipped) take_step();
 }
@@ -78,8 +78,14 @@ std::optional<Feed> ArrayDataset::next() {
   return batch;
 }
 
-std::string ArrayDataset::identity() const {
-  uint64_t hash = hash_bytes(order_.describe());
+std::string ArrayDataset::identity() const { return identity_with(order_.describe()); }
+
+std::string ArrayDataset::former_identity() const {
+  return identity_with(order_.describe_with_batching());
+}
+
+std::string ArrayDataset::identity_with(const std::string& order) const {
+  uint64_t hash = hash_bytes(order);
   for (const auto& [name, value] : samples_) {
     hash = hash_of(value.data, hash_bytes(name + to_string(value.data.shape()), hash));
     if (value.kind == VarKind::kRagged) hash = hash_of(value.index, hash);

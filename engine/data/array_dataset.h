@@ -21,17 +21,21 @@ class ArrayDataset final : public BatchSource {
   void start(const Pass& pass) override;
   std::optional<Feed> next() override;
   [[nodiscard]] std::string identity() const override;
+  [[nodiscard]] Batching batching() const override { return order_.batching(); }
+  [[nodiscard]] std::string former_identity() const override;
 
   // Samples in a pass over all trainers.
-  [[nodiscard]] int64_t rows() const { return std::ssize(places_); }
+  [[nodiscard]] int64_t rows() const { return rows_; }
 
  private:
   // Moves past one step of all trainers, and gives this one's places in it.
   std::span<const int64_t> take_step();
+  [[nodiscard]] std::string identity_with(const std::string& order) const;
 
   Feed samples_;
   Order order_;
   int64_t count_ = 0;
+  int64_t rows_ = 0;
   std::vector<int64_t> places_;
   std::span<const int64_t> left_;  // the end of places_
   Pass pass_;

@@ -3,10 +3,24 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "framework/runtime/value.h"
 
 namespace cleave {
+
+// How a pass is cut into batches.
+struct Batching {
+  int64_t batch_size = 0;
+  // Shares the end of a pass evenly between its last two steps.
+  bool even_end = false;
+};
+
+// A part of a pass that was trained on with another batch size, or another number of trainers.
+struct Deal {
+  Batching batching;
+  std::vector<int64_t> batches;  // that each of those trainers used
+};
 
 // One pass over the data, as one trainer process sees it.
 struct Pass {
@@ -14,6 +28,8 @@ struct Pass {
   int rank = 0;
   int world_size = 1;
   int64_t first_batch = 0;  // the batches before this one were used before a restart
+  // The pass is of the samples that these left. Each dealt out what those before it had left.
+  std::vector<Deal> earlier;
 };
 
 // Where a trainer gets its batches. It is called from one thread, the trainer's caller's.
@@ -26,8 +42,18 @@ class BatchSource {
   // The next batch, or nothing at the end of the pass.
   virtual std::optional<Feed> next() = 0;
   // Equal for two sources only if they give the same batches in every pass, so that a saved
-  // position applies. Empty if that cannot be known; `first_batch` is then always 0.
+  // position applies. If it is empty, `first_batch` is always 0: the source holds this trainer's
+  // own batches, and is known again by its first one.
   [[nodiscard]] virtual std::string identity() const { return {}; }
+  // With a batch size, the source heeds `earlier`, and its identity is that of its samples.
+  [[nodiscard]] virtual Batching batching() const { return {}; }
+  // The identity in checkpoints that have no batching in their positions.
+  [[nodiscard]] virtual std::string former_identity() const { return {}; }
+
+  // For a source with no identity: the batches in a pass, or 0 if unknown; and whether `start` goes
+  // back to the first, as it does not in a stream.
+  [[nodiscard]] virtual int64_t length() const { return 0; }
+  [[nodiscard]] virtual bool rewinds() const { return true; }
 };
 
 }  // namespace cleave

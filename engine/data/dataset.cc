@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <stop_token>
 #include <thread>
@@ -15,6 +16,7 @@
 
 #include "engine/data/batch_builder.h"
 #include "engine/data/record_reader.h"
+#include "engine/data/remainder.h"
 
 namespace cleave::data {
 namespace {
@@ -29,6 +31,31 @@ struct Batch {
   int64_t skipped = 0;
 };
 
+struct Held {
+  Record record;
+  std::shared_ptr<Binding> binding;
+};
+
+// Puts the next sample of some order in its argument. False at the end, and from then on.
+using Draw = std::function<bool(Held&)>;
+
+// The samples that these deals have left of an order.
+Draw without(std::span<const Deal> deals, const std::function<Draw()>& open) {
+  if (deals.empty()) return open();
+  Remainder remainder(deals, [&](int64_t most) {
+    const Draw draw = open();
+    int64_t count = 0;
+    for (Held held; count < most && draw(held);) ++count;
+    return count;
+  });
+  return [remainder, draw = open()](Held& held) mutable {
+    while (draw(held)) {
+      if (remainder.is_next_left()) return true;
+    }
+    return false;
+  };
+}
+
 Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {
   Expected expected{.columns = schema.names()};
   // A file may lack its label only where nothing reads it.
@@ -41,21 +68,17 @@ Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {
 
 }  // namespace
 
-// One pass: the records of each source, through the shuffle buffer, into this trainer's batches.
-class Dataset::Reader {
+// The records of some sources, through the shuffle buffer.
+class Dataset::Samples {
  public:
-  Reader(const Dataset& dataset, const Pass& pass)
+  Samples(const Dataset& dataset, BatchBuilder& builder, int64_t epoch, int stream, int streams)
       : dataset_(dataset),
         order_(dataset.order_),
-        pass_(pass),
         expected_(expected_of(dataset.schema_, dataset.inputs_)),
-        builder_(dataset.schema_, dataset.inputs_),
-        random_(order_.seed, pass.epoch) {
+        builder_(builder),
+        random_(order_.seed, epoch) {
     const auto places = order_.places(std::ssize(dataset.sources_), random_);
-    for (int64_t i = 0; i < std::ssize(places); ++i) {
-      if (!order_.shard_files || i % pass.world_size == pass.rank) unopened_.push_back(places[i]);
-    }
-    if (order_.shard_files) pass_ = {.first_batch = pass.first_batch};
+    for (int64_t i = stream; i < std::ssize(places); i += streams) unopened_.push_back(places[i]);
   }
 
   // Opens sources up to the next one that has any text.
@@ -77,31 +100,27 @@ class Dataset::Reader {
     return false;
   }
 
-  std::optional<Batch> next(const std::stop_token& stop = {}) {
-    if (order_.even_end && batches_ == 0) fill_queue(stop);
-    while (true) {
-      const int64_t number = batches_++;
-      const int rank = static_cast<int>(number % pass_.world_size);
-      const bool wanted = rank == pass_.rank && number / pass_.world_size >= pass_.first_batch;
-      if (rank == 0) left_at_step_ = order_.even_end ? queued_ : INT64_MAX;
-      const int64_t size = order_.batch_samples(left_at_step_, rank, pass_.world_size);
-      if (size == 0 && queued_ > 0) continue;
-      int64_t samples = 0;
-      int64_t skipped = 0;
-      for (; samples < size && !stop.stop_requested() && take(); ++samples) {
-        if (wanted && !parse()) ++skipped;
-      }
-      if (samples == 0) return std::nullopt;
-      if (wanted) return Batch{builder_.finish(), skipped};
+  // Puts the next sample of the order in `current`.
+  bool draw(Held& current) {
+    if (order_.shuffle_buffer == 0) return read(current);
+    while (!filled_) {
+      filled_ = std::ssize(buffer_) == order_.shuffle_buffer || buffer_bytes_ > kMostShuffleBytes ||
+                !read(current);
+      if (filled_) break;
+      buffer_bytes_ += current.record.text.size();
+      buffer_.push_back(current);
     }
+    if (buffer_.empty()) return false;
+    if (!read(current)) {
+      current = std::move(buffer_.back());
+      buffer_.pop_back();
+    }
+    const size_t place = next_place();
+    if (place < buffer_.size()) std::swap(current, buffer_[place]);
+    return true;
   }
 
  private:
-  struct Held {
-    Record record;
-    std::shared_ptr<Binding> binding;
-  };
-
   bool read(Held& held) {
     while (has_ahead_ || open_next()) {
       if (held.binding != binding_) held.binding = binding_;
@@ -111,42 +130,6 @@ class Dataset::Reader {
       if (included) return true;
     }
     return false;
-  }
-
-  // Puts the next sample of the order in current_.
-  bool draw() {
-    if (order_.shuffle_buffer == 0) return read(current_);
-    while (!filled_) {
-      filled_ = std::ssize(buffer_) == order_.shuffle_buffer || buffer_bytes_ > kMostShuffleBytes ||
-                !read(current_);
-      if (filled_) break;
-      buffer_bytes_ += current_.record.text.size();
-      buffer_.push_back(current_);
-    }
-    if (buffer_.empty()) return false;
-    if (!read(current_)) {
-      current_ = std::move(buffer_.back());
-      buffer_.pop_back();
-    }
-    const size_t place = next_place();
-    if (place < buffer_.size()) std::swap(current_, buffer_[place]);
-    return true;
-  }
-
-  // To see the end coming, two steps' samples wait in a ring.
-  void fill_queue(const std::stop_token& stop) {
-    const int64_t wanted = 2 * order_.batch_size * pass_.world_size;
-    for (; queued_ < wanted && !stop.stop_requested() && draw(); ++queued_)
-      queue_.push_back(current_);
-  }
-
-  // Like draw, through that ring if there is one.
-  bool take() {
-    if (!order_.even_end) return draw();
-    if (!draw()) --queued_;
-    std::swap(current_, queue_[head_]);
-    if (++head_ == queue_.size()) head_ = 0;
-    return true;
   }
 
   // A place in the buffer, or the one just past it. The buffer is far larger than the cache, so
@@ -161,6 +144,111 @@ class Dataset::Reader {
       for (size_t i = 0; i < text.size(); i += kCacheLineBytes) __builtin_prefetch(&text[i]);
     }
     return place;
+  }
+
+  const Dataset& dataset_;
+  const Order& order_;
+  Expected expected_;
+  BatchBuilder& builder_;
+  Random random_;
+
+  std::deque<int64_t> unopened_;
+  int64_t source_ = 0;
+  int64_t place_in_source_ = 0;
+  std::optional<RecordReader> records_;
+  std::shared_ptr<Binding> binding_;
+  Record ahead_;
+  bool has_ahead_ = false;
+
+  std::vector<Held> buffer_;
+  std::array<uint64_t, 3> draws_{random_.bits(), random_.bits(), random_.bits()};
+  size_t buffer_bytes_ = 0;
+  bool filled_ = false;
+};
+
+// One pass: its samples, into this trainer's batches.
+class Dataset::Reader {
+ public:
+  Reader(const Dataset& dataset, Pass pass)
+      : dataset_(dataset),
+        order_(dataset.order_),
+        pass_(std::move(pass)),
+        builder_(dataset.schema_, dataset.inputs_) {}
+
+  std::optional<Batch> next(const std::stop_token& stop = {}) {
+    if (!draw_) {
+      stop_ = stop;
+      draw_ = open_pass();
+      if (order_.even_end) fill_queue();
+    }
+    while (true) {
+      const int64_t number = batches_++;
+      const int rank = static_cast<int>(number % pass_.world_size);
+      const bool wanted = rank == pass_.rank && number / pass_.world_size >= pass_.first_batch;
+      if (rank == 0) left_at_step_ = order_.even_end ? queued_ : INT64_MAX;
+      const int64_t size = order_.batch_samples(left_at_step_, rank, pass_.world_size);
+      if (size == 0 && queued_ > 0) continue;
+      int64_t samples = 0;
+      int64_t skipped = 0;
+      for (; samples < size && take(); ++samples) {
+        if (wanted && !parse()) ++skipped;
+      }
+      if (samples == 0) return std::nullopt;
+      if (wanted) return Batch{builder_.finish(), skipped};
+    }
+  }
+
+ private:
+  // One of the `streams` that the files make, or with no shard_files the only one.
+  Draw open_stream(int stream, int streams) {
+    const auto samples =
+        std::make_shared<Samples>(dataset_, builder_, pass_.epoch, stream, streams);
+    return [this, samples](Held& held) { return !stop_.stop_requested() && samples->draw(held); };
+  }
+
+  // With shard_files, each trainer has a stream of its own as long as their number stays the same.
+  // After that, what is left of all the streams is dealt out in batches.
+  Draw open_pass() {
+    const std::vector<Deal>& deals = pass_.earlier;
+    if (!order_.shard_files) return without(deals, [this] { return open_stream(0, 1); });
+    const int streams =
+        deals.empty() ? pass_.world_size : static_cast<int>(deals[0].batches.size());
+    const auto own = std::span(deals.begin(), std::ranges::find_if(deals, [&](const Deal& deal) {
+                                 return std::ssize(deal.batches) != streams;
+                               }));
+    const auto open_rest = [this, own, streams](int stream) {
+      std::vector<Deal> alone;
+      for (const Deal& deal : own) alone.push_back({deal.batching, {deal.batches[stream]}});
+      return without(alone, [&] { return open_stream(stream, streams); });
+    };
+    if (own.size() == deals.size() && streams == pass_.world_size) {
+      pass_.world_size = 1;
+      return open_rest(std::exchange(pass_.rank, 0));
+    }
+    return without(std::span(deals).subspan(own.size()), [&]() -> Draw {
+      return [open_rest, streams, stream = 0, draw = open_rest(0)](Held& held) mutable {
+        while (!draw(held)) {
+          if (stream + 1 == streams) return false;
+          draw = open_rest(++stream);
+        }
+        return true;
+      };
+    });
+  }
+
+  // To see the end coming, two steps' samples wait in a ring.
+  void fill_queue() {
+    const int64_t wanted = 2 * order_.batch_size * pass_.world_size;
+    for (; queued_ < wanted && draw_(current_); ++queued_) queue_.push_back(current_);
+  }
+
+  // Draws, through that ring if there is one.
+  bool take() {
+    if (!order_.even_end) return draw_(current_);
+    if (!draw_(current_)) --queued_;
+    std::swap(current_, queue_[head_]);
+    if (++head_ == queue_.size()) head_ = 0;
+    return true;
   }
 
   bool parse() {
@@ -182,22 +270,9 @@ class Dataset::Reader {
   const Dataset& dataset_;
   const Order& order_;
   Pass pass_;
-  Expected expected_;
   BatchBuilder builder_;
-  Random random_;
-
-  std::deque<int64_t> unopened_;
-  int64_t source_ = 0;
-  int64_t place_in_source_ = 0;
-  std::optional<RecordReader> records_;
-  std::shared_ptr<Binding> binding_;
-  Record ahead_;
-  bool has_ahead_ = false;
-
-  std::vector<Held> buffer_;
-  std::array<uint64_t, 3> draws_{random_.bits(), random_.bits(), random_.bits()};
-  size_t buffer_bytes_ = 0;
-  bool filled_ = false;
+  std::stop_token stop_;
+  Draw draw_;
   Held current_;
   int64_t batches_ = 0;
 
@@ -264,7 +339,8 @@ Dataset::Dataset(Sources sources, Schema schema, std::vector<Input> inputs, cons
       order_(order) {
   order_.check();
   check(schema_.read);
-  Reader(*this, {}).open_next();
+  BatchBuilder builder(schema_, inputs_);
+  Samples(*this, builder, 0, 0, 1).open_next();
 }
 
 Dataset::~Dataset() { end_pass(); }
@@ -297,17 +373,31 @@ std::optional<Feed> Dataset::next() {
   return std::move(batch->feed);
 }
 
-std::string Dataset::identity() const {
+std::string Dataset::describe_columns() const {
   // The schema's JSON is the one complete description of columns.
   Schema used = schema_;
   used.columns.clear();
-  std::string text = order_.describe();
+  std::string text;
   for (const Input& input : inputs_) {
     text += fmt::format(" {} {}", input.name, input.columns.size());
     used.columns.insert(used.columns.end(), input.columns.begin(), input.columns.end());
   }
-  text += fmt::format(" {} {} {}", used.to_json(), used.read.skip_rows, used.read.skip_bad_lines);
+  return text + fmt::format(" {} {}", used.to_json(), used.read.skip_rows);
+}
+
+// A bad line keeps its place in the order when it is skipped, so a job can go on past one.
+std::string Dataset::identity() const {
+  std::string text = order_.describe() + describe_columns();
   for (const Source& source : sources_) text += fmt::format(" {}", source.fingerprint());
+  return fmt::format("{:016x}", hash_bytes(text));
+}
+
+std::string Dataset::former_identity() const {
+  std::string text = fmt::format("{}{} {}", order_.describe_with_batching(), describe_columns(),
+                                 schema_.read.skip_bad_lines);
+  for (const Source& source : sources_) {
+    text += fmt::format(" {}", source.hash_of_ends ? source.hash_of_ends() : source.fingerprint());
+  }
   return fmt::format("{:016x}", hash_bytes(text));
 }
 

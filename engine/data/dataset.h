@@ -30,6 +30,8 @@ class Dataset final : public BatchSource {
   // A bad line throws in its batch's turn or, if skipped, leaves that batch a sample short.
   std::optional<Feed> next() override;
   [[nodiscard]] std::string identity() const override;
+  [[nodiscard]] Batching batching() const override { return order_.batching(); }
+  [[nodiscard]] std::string former_identity() const override;
 
   // The bad lines in the batches given since the pass began.
   [[nodiscard]] int64_t skipped() const { return skipped_; }
@@ -37,10 +39,12 @@ class Dataset final : public BatchSource {
   [[nodiscard]] int64_t estimated_rows() const;
 
  private:
+  class Samples;
   class Reader;
   class ReadAhead;
 
   void end_pass();
+  [[nodiscard]] std::string describe_columns() const;
 
   Sources sources_;
   Schema schema_;

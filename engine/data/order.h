@@ -84,10 +84,15 @@ struct Order {
     return places;
   }
 
+  [[nodiscard]] Batching batching() const { return {batch_size, even_end}; }
+
+  // Of the samples and their order.
   [[nodiscard]] std::string describe() const {
-    return fmt::format("{} {} {} {} {} {}", batch_size, shuffle_buffer,
-                       shuffle_buffer > 0 ? seed : 0, split == Split::kTest ? -share() : share(),
-                       shard_files, even_end);
+    return fmt::format("{} {} {} {}", shuffle_buffer, shuffle_buffer > 0 ? seed : 0,
+                       split == Split::kTest ? -share() : share(), shard_files);
+  }
+  [[nodiscard]] std::string describe_with_batching() const {
+    return fmt::format("{} {} {}", batch_size, describe(), even_end);
   }
 };
 

@@ -9,9 +9,12 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <mutex>
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
+#include "framework/runtime/interrupt.h"
+#include "framework/storage/checksum.h"
 #include "framework/storage/file.h"
 
 namespace cleave::data {
@@ -26,6 +29,39 @@ std::string read_part(const File& file, int64_t offset, int64_t most) {
   file.read(offset, std::as_writable_bytes(std::span(bytes)));
   return bytes;
 }
+
+// Reads a large file again only once it has changed. A small one can be rewritten within one tick
+// of the file system's clock.
+class FileHash {
+ public:
+  explicit FileHash(std::string path) : path_(std::move(path)) {}
+
+  uint64_t value() {
+    constexpr int64_t kLargeBytes = 16 << 20;
+    constexpr int64_t kPieceBytes = 1 << 18;
+    const auto lock = lock_interruptibly(mutex_);
+    const File file = File::open(path_);
+    const int64_t size = file.size();
+    const std::string version = file.version();
+    if (size >= kLargeBytes && version == version_) return value_;
+    Checksum checksum;
+    std::vector<std::byte> buffer(std::min(size, kPieceBytes));
+    for (int64_t offset = 0; offset < size; offset += kPieceBytes) {
+      const auto piece = std::span(buffer).first(std::min(kPieceBytes, size - offset));
+      file.read(offset, piece);
+      checksum.add(piece);
+      if (offset > 0 && offset % kLargeBytes == 0) check_interrupt();
+    }
+    version_ = version;
+    return value_ = checksum.value();
+  }
+
+ private:
+  std::string path_;
+  std::timed_mutex mutex_;
+  std::string version_;
+  uint64_t value_ = 0;
+};
 
 // zlib passes a file that is not gzip through as it is.
 class GzipStream final : public ByteStream {
@@ -214,7 +250,7 @@ Source file_source(const std::string& path) {
     }
     return std::make_unique<GzipStream>(path);
   };
-  const auto fingerprint = [path] {
+  const auto hash_of_ends = [path] {
     const File file = File::open(path);
     const int64_t tail = std::max(file.size() - kChunkBytes, kChunkBytes);
     return hash_bytes(read_part(file, 0, kChunkBytes) + read_part(file, tail, kChunkBytes),
@@ -222,7 +258,8 @@ Source file_source(const std::string& path) {
   };
   return {.name = path,
           .open = open,
-          .fingerprint = fingerprint,
+          .fingerprint = [hash = std::make_shared<FileHash>(path)] { return hash->value(); },
+          .hash_of_ends = hash_of_ends,
           .stored_bytes = File::open(path).size()};
 }
 

@@ -27,6 +27,8 @@ struct Source {
   std::string name;
   std::function<std::unique_ptr<ByteStream>()> open;
   std::function<uint64_t()> fingerprint;
+  // Of a file: its size, and its first and last 64 KiB. See BatchSource::former_identity.
+  std::function<uint64_t()> hash_of_ends;
   int64_t stored_bytes = 0;
 
   // A table that another library decodes (Parquet, a frame) arrives as CSV with no header, and says
@@ -43,7 +45,7 @@ using Sources = std::vector<Source>;
 // order. Folders are searched at any depth, without names that start with '.' or '_'.
 Names find_files(const Names& paths);
 
-// A plain, gzip or zstd file. Its fingerprint covers its size and its first and last 64 KiB.
+// A plain, gzip or zstd file. Its fingerprint covers every byte.
 Source file_source(const std::string& path);
 Sources files(const Names& paths);
 

@@ -8,6 +8,7 @@
 #include <random>
 #include <sstream>
 
+#include "engine/job/task.h"
 #include "framework/base/error.h"
 
 namespace cleave {
@@ -50,9 +51,8 @@ void make_token_file(const fs::path& path) {
   fs::remove(draft, ignored);
 }
 
-std::string find_token(const Cluster& cluster) {
-  std::string token =
-      cluster.token.empty() ? Cluster::settings_from_environment().token : cluster.token;
+std::string users_token() {
+  std::string token = Cluster::settings_from_environment().token;
   if (!token.empty()) return token;
   const fs::path path = token_file();
   if (std::error_code ignored; !fs::exists(path, ignored)) make_token_file(path);
@@ -65,12 +65,24 @@ std::string find_token(const Cluster& cluster) {
 
 GrpcOptions grpc_options_of(const Cluster& cluster) {
   constexpr size_t kMaxTokenBytes = 1024;
-  GrpcOptions options{.token = find_token(cluster),
+  GrpcOptions options{.token = cluster.token.empty() ? users_token() : cluster.token,
+                      .encrypt = cluster.encrypt,
                       .certificate = read_text(cluster.tls_cert, "the TLS certificate"),
                       .key = read_text(cluster.tls_key, "the TLS key"),
                       .authority = read_text(cluster.tls_ca, "the TLS authority"),
                       .dead = cluster.dead_seconds};
   if (options.token.size() > kMaxTokenBytes) fail("a token has at most {} bytes", kMaxTokenBytes);
+  return options;
+}
+
+GrpcOptions grpc_options_of_pserver(const Cluster& cluster, bool is_rendezvous) {
+  GrpcOptions options = grpc_options_of(cluster);
+  if (options.token != secret_of_mpirun()) return options;
+  if (is_rendezvous) options.second_listen = rendezvous_of_mpirun();
+  try {
+    options.second_token = users_token();  // which `cleave status` has
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the job itself needs no token file.
+  }
   return options;
 }
 

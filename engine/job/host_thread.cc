@@ -49,7 +49,7 @@ void HostThread::serve(RealNetwork& network, HostOptions options) {
     }
     if (std::optional<LinkEvent> event = network.next(kTick)) host.handle(std::move(*event));
     const std::scoped_lock lock(mutex_);
-    if (stopping_) host.stop("was told to stop");
+    if (!stop_reason_.empty()) host.stop(stop_reason_);
     host.tick();
   }
   // Only a trainer may have told the host its number.
@@ -61,9 +61,9 @@ void HostThread::serve(RealNetwork& network, HostOptions options) {
   changed_.notify_all();
 }
 
-void HostThread::stop() {
+void HostThread::stop(const std::string& reason) {
   const std::scoped_lock lock(mutex_);
-  stopping_ = true;
+  if (stop_reason_.empty()) stop_reason_ = reason;
 }
 
 void HostThread::wait_at_most(Seconds patience) {

@@ -26,19 +26,20 @@ class HostThread {
   ~HostThread();
 
   [[nodiscard]] const std::string& address() const { return address_; }
+  // The reason follows the pserver's name in the job's error.
+  void stop(const std::string& reason = "was told to stop");
   // Until the job ends; gives its first error, or nothing. An interrupt stops the pserver.
   std::string wait();
   void wait_at_most(Seconds patience);
 
  private:
   void serve(RealNetwork& network, HostOptions options);
-  void stop();
 
   std::string address_;
   std::unique_ptr<MetricsPage> metrics_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool stopping_ = false;
+  std::string stop_reason_;
   std::optional<std::string> failure_;  // set once the job has ended
   std::thread thread_;
 };

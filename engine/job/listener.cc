@@ -47,6 +47,20 @@ Address choose_address(const std::string& listen, const HostOptions& options) {
   return options.index == 0 ? await_rendezvous(options) : Address{own_host(options), 0};
 }
 
+void announce(const std::string& pserver, const GrpcOptions& grpc) {
+  constexpr size_t kShortestSafeToken = 16;
+  log_line(fmt::format(
+      "{} listens beyond loopback {}", pserver,
+      grpc.encrypt.value_or(true) ? "with TLS" : "without TLS, as CLEAVE_ENCRYPT=0 asks"));
+  for (const std::string& token : {grpc.token, grpc.second_token}) {
+    if (token.empty() || token.size() >= kShortestSafeToken) continue;
+    log_line(
+        fmt::format("warning: {} has a token of under {} characters, which others could "
+                    "guess; unset CLEAVE_TOKEN, or draw one with `openssl rand -hex 16`",
+                    pserver, kShortestSafeToken));
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const Cluster& cluster,
@@ -54,7 +68,8 @@ std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const 
   options.limits = limits_of(cluster);
   // A name stays a name, since a certificate may be made out to it.
   Address known_as = choose_address(listen, options);
-  GrpcOptions grpc = grpc_options_of(cluster);
+  GrpcOptions grpc =
+      grpc_options_of_pserver(cluster, options.index == 0 && !options.rendezvous.empty());
   grpc.listen = known_as.for_listening().text();
   std::unique_ptr<RealNetwork> network = make_grpc_network(grpc);
   const Address bound = Address::parse(network->address());
@@ -65,12 +80,7 @@ std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const 
   }
   options.address = known_as.text();
   if (options.index == 0) options.rendezvous.clear();
-  if (!bound.is_loopback() && grpc.certificate.empty()) {
-    log_line(fmt::format(
-        "warning: {} listens beyond loopback without TLS, so its token and data travel in the "
-        "clear; set CLEAVE_TLS_CERT, CLEAVE_TLS_KEY and CLEAVE_TLS_CA",
-        options.name(options.knows_place())));
-  }
+  if (!bound.is_loopback()) announce(options.name(options.knows_place()), grpc);
   return network;
 }
 

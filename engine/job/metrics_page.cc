@@ -85,7 +85,7 @@ class MetricsPage::Latest : public prometheus::Collectable {
 MetricsPage::MetricsPage(const std::string& address) : latest_(std::make_shared<Latest>()) {
   constexpr int kMostPorts = 256;
   Address bound = Address::parse(address).for_listening().resolved();
-  Address{bound.host, 0}.check_free();
+  std::ignore = Address{bound.host, 0}.listen();  // throws if no port would do
   const int last_port = std::min(bound.port + kMostPorts - 1, int{UINT16_MAX});
   for (; !exposer_; ++bound.port) {
     try {

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "engine/job/environment.h"
+#include "engine/job/hydra.h"
 #include "framework/base/hash.h"
 #include "rpc/transport/address.h"
 
@@ -18,6 +19,8 @@ using environment::variable;
 constexpr int kFirstPort = 20000;
 constexpr int kPorts = 9000;
 constexpr std::string_view kAdvice = "give CLEAVE_RENDEZVOUS, a free host:port of rank 0";
+
+bool is_set(const char* name) { return !variable(name).empty(); }
 
 std::string required(const char* name) {
   std::string value = variable(name);
@@ -42,7 +45,8 @@ struct Engine {
   std::string (*job_id)();
   bool (*spans_hosts)(const Task&);
   std::string (*first_host)(const Task&);
-  const char* secret = nullptr;  // that the engine draws for each job
+  // Whether the marks, though set, start no tasks of this engine's.
+  bool (*is_idle)() = [] { return false; };
 };
 
 // The first address in "1234.0;tcp://10.0.0.1,172.17.0.1:40001".
@@ -102,8 +106,64 @@ constexpr Engine kOpenMpi{
     .spans_hosts =
         [](const Task& task) { return required_number("OMPI_COMM_WORLD_LOCAL_SIZE") < task.size; },
     .first_host = host_of_mpirun,
-    .secret = "OMPI_MCA_orte_precondition_transports",
 };
+
+std::string host_of_mpiexec(const Task& task) {
+  const std::string control = find_hydra_proxy().control;
+  if (control.empty()) fail("this mpiexec does not say on which host it runs: {}", kAdvice);
+  const Address address{Address::parse(control).host, 0};
+  try {  // only its own host can listen there
+    if (task.rank == 0) std::ignore = address.listen();
+  } catch (const Error&) {
+    fail("rank 0 is not on mpiexec's host, {}: {}", address.host, kAdvice);
+  }
+  return address.host;
+}
+
+// Of MPICH and Intel MPI. `srun --mpi=pmi2` sets PMI_RANK too, but not MPI_LOCALNRANKS.
+constexpr Engine kHydra{
+    .name = "mpiexec",
+    .marks = {"PMI_SIZE", "PMI_RANK"},
+    .size = "PMI_SIZE",
+    .rank = "PMI_RANK",
+    .local_rank = "MPI_LOCALRANKID",
+    .job_id =
+        [] {
+          const HydraProxy proxy = find_hydra_proxy();
+          return proxy.control.empty() ? std::to_string(proxy.process) : proxy.control;
+        },
+    .spans_hosts = [](const Task& task) { return required_number("MPI_LOCALNRANKS") < task.size; },
+    .first_host = host_of_mpiexec,
+    .is_idle = [] { return is_set("SLURM_STEP_NUM_TASKS") && !is_set("MPI_LOCALNRANKS"); },
+};
+
+// Some launchers give a rank, but no size. Rank 0 cannot tell whether it is alone.
+constexpr Engine with_rank_only(const char* name, const char* rank, bool (*is_idle)()) {
+  return {.name = name,
+          .marks = {rank, rank},
+          .size = "CLEAVE_TRAINERS",
+          .rank = rank,
+          .local_rank = "MPI_LOCALRANKID",
+          .job_id = [] { return std::string(); },
+          .spans_hosts = [](const Task&) { return true; },
+          .first_host = [](const Task&) -> std::string {
+            fail("the launcher names no host: {}", kAdvice);
+          },
+          .is_idle = is_idle};
+}
+
+bool may_be_alone(const char* rank) { return variable(rank) == "0" && !is_set("CLEAVE_TRAINERS"); }
+
+constexpr Engine kHydraOnPort =
+    with_rank_only("mpiexec", "PMI_ID", [] { return may_be_alone("PMI_ID"); });
+constexpr Engine kPmix =
+    with_rank_only("the PMIx launcher", "PMIX_RANK", [] { return may_be_alone("PMIX_RANK"); });
+
+// `srun -n 4 --pty bash` is a step of four tasks, of which only the shell runs. The tasks of an
+// srun in that shell inherit the variable, but not the terminal.
+bool is_in_shell_of_srun() {
+  return is_set("SLURM_PTY_PORT") && std::ifstream("/dev/tty").is_open();
+}
 
 // The script of an sbatch has SLURM_PROCID and SLURM_NTASKS too, but is no step, and runs alone.
 constexpr Engine kSlurm{
@@ -115,22 +175,16 @@ constexpr Engine kSlurm{
     .job_id = [] { return required("SLURM_JOB_ID") + "." + required("SLURM_STEP_ID"); },
     .spans_hosts = [](const Task&) { return required_number("SLURM_STEP_NUM_NODES") > 1; },
     .first_host = first_node_of_step,
+    .is_idle = is_in_shell_of_srun,
 };
 
-// In the order in which they nest, innermost first.
-constexpr std::array kEngines{&kTorchrun, &kOpenMpi, &kSlurm};
-
-// `srun -n 4 --pty bash` is a step of four tasks, of which only the shell runs. The tasks of an
-// srun in that shell inherit the variable, but not the terminal.
-bool is_in_shell_of_srun() {
-  return !variable("SLURM_PTY_PORT").empty() && std::ifstream("/dev/tty").is_open();
-}
+// In the order in which they nest, innermost first. Most of the others set PMIx's variables too.
+constexpr std::array kEngines{&kTorchrun, &kOpenMpi, &kHydra, &kHydraOnPort, &kSlurm, &kPmix};
 
 const Engine* find_engine() {
-  const auto is_set = [](const char* name) { return !variable(name).empty(); };
   for (const Engine* engine : kEngines) {
     const auto* mark = std::ranges::find_if(engine->marks, is_set);
-    if (mark == engine->marks.end() || (engine == &kSlurm && is_in_shell_of_srun())) continue;
+    if (mark == engine->marks.end() || engine->is_idle()) continue;
     for (const char* name : {engine->size, engine->rank}) {
       if (!is_set(name)) fail("{} and {} go together, but the second is not set", *mark, name);
     }
@@ -147,9 +201,13 @@ Task task_of(const Engine& engine) {
     fail("{} must be from 0 and below {}, which is {}, not {}", engine.rank, engine.size, task.size,
          task.rank);
   }
-  task.local_rank = task.rank;
-  read_number(engine.local_rank, task.local_rank);
+  if (is_set(engine.local_rank)) read_number(engine.local_rank, task.local_rank.emplace());
   return task;
+}
+
+std::string rendezvous_of(const Engine& engine, const Task& task) {
+  const auto port = kFirstPort + static_cast<int>(hash_bytes(engine.job_id()) % kPorts);
+  return Address{engine.spans_hosts(task) ? engine.first_host(task) : "127.0.0.1", port}.text();
 }
 
 }  // namespace
@@ -165,18 +223,26 @@ bool read_task(Cluster& cluster) {
   const Task task = task_of(*engine);
   cluster.trainers = task.size;
   cluster.rank = task.rank;
-  if (cluster.is_local() && task.size > 1) {
-    const auto offset = static_cast<int>(hash_bytes(engine->job_id()) % kPorts);
-    Address address{"127.0.0.1", kFirstPort + offset};
-    if (engine->spans_hosts(task)) {
-      address.host = engine->first_host(task);
-      // Hosts need not share a token file.
-      if (cluster.token.empty() && engine->secret) cluster.token = variable(engine->secret);
-    }
-    cluster.rendezvous = address.text();
-  }
+  if (cluster.is_local() && task.size > 1) cluster.rendezvous = rendezvous_of(*engine, task);
   cluster.colocate = !cluster.rendezvous.empty();
   return true;
+}
+
+std::string secret_of_mpirun() {
+  const bool spans_hosts = variable("OMPI_COMM_WORLD_LOCAL_SIZE") != variable(kOpenMpi.size);
+  return spans_hosts ? variable("OMPI_MCA_orte_precondition_transports") : "";
+}
+
+std::string rendezvous_of_mpirun() try {
+  return secret_of_mpirun().empty() ? "" : rendezvous_of(kOpenMpi, task_of(kOpenMpi));
+} catch (const Error&) {
+  return {};  // and then every rank needs CLEAVE_RENDEZVOUS
+}
+
+void take_secret_of_mpirun(Cluster& cluster) {
+  const bool is_whole_job = cluster.colocate && !cluster.rendezvous.empty() &&
+                            variable(kOpenMpi.size) == std::to_string(cluster.trainers);
+  if (is_whole_job && !secret_of_mpirun().empty()) cluster.token = secret_of_mpirun();
 }
 
 }  // namespace cleave

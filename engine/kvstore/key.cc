@@ -10,6 +10,7 @@
 #include "framework/base/magnitude.h"
 #include "framework/ir/roles.h"
 #include "framework/runtime/interrupt.h"
+#include "framework/runtime/kernel_context.h"
 #include "rpc/protocol/remote_state.h"
 
 namespace cleave {
@@ -34,8 +35,9 @@ JoinOptions join_options(const KeyPlan& plan) {
 
 }  // namespace
 
-void check_finite(const std::string& key, const Tensor& value) {
-  if (std::isfinite(largest_magnitude(value.read<float>()))) return;
+float check_finite(const std::string& key, const Tensor& value) {
+  const float largest = largest_magnitude(value.read<float>());
+  if (std::isfinite(largest)) return largest;
   throw NotFinite(
       fmt::format("the value for '{}' holds NaN or infinity. Nothing was changed", key));
 }
@@ -52,7 +54,8 @@ class Key::Call final : public Handle::Call {
     collectives_->flush();
     const auto lock = lock_interruptibly(mutex_);
     if (settled) return;
-    for (size_t i = 0; Message& reply : session.wait(tickets, name_)) {
+    std::vector<Message> replies = session.wait(tickets, name_);
+    for (size_t i = 0; Message& reply : replies) {
       const wire::Reply& header = reply.header.reply();
       // The request was checked before it left, and other pservers may have taken their part.
       if (!header.error().empty()) {
@@ -63,7 +66,10 @@ class Key::Call final : public Handle::Call {
       for (Value& value : reply.values) parts_.push_back(std::move(value.data));
       ++i;
     }
+    const std::string overflow = find_overflow(session, replies);
     settled = true;
+    if (!overflow.empty())
+      throw NotFinite(fmt::format("{}: {}. Nothing was changed", name_, overflow));
   }
 
   void finish(std::span<std::byte> out) override {
@@ -129,7 +135,8 @@ std::vector<Message> Key::push_requests(VarKind kind) const {
   return std::vector(plan_.slices().size(), request);
 }
 
-Handle Key::send_push(std::vector<Message> requests) {
+Handle Key::send_push(std::vector<Message> requests, float largest) {
+  for (Message& request : requests) exchange_of(request).set_huge(largest >= UpdateWatch::kHuge);
   const std::shared_ptr<Call> call = new_call("push");
   call->changes = true;
   send(call, std::move(requests));
@@ -142,12 +149,12 @@ Handle Key::push(const Tensor& value) {
   if (const Type given = dense(value.shape(), value.dtype()); given != type) {
     fail("cannot push {} to '{}', which is {}", to_string(given), name(), to_string(type));
   }
-  check_finite(name(), value);
+  const float largest = check_finite(name(), value);
   std::vector<Message> requests = push_requests(VarKind::kDense);
   for (size_t i = 0; const Slice& slice : plan_.slices()) {
     requests[i++].values = {part_for(slice, value)};
   }
-  return send_push(std::move(requests));
+  return send_push(std::move(requests), largest);
 }
 
 Handle Key::push_rows(const ArrayView& rows, std::span<const int64_t> ids) {
@@ -158,19 +165,20 @@ Handle Key::push_rows(const ArrayView& rows, std::span<const int64_t> ids) {
          to_string(type));
   }
   std::vector<Message> requests = push_requests(VarKind::kSparseRows);
+  float largest = 0;
   for (size_t i = 0;
        Tensor& sums : routes.scatter(reinterpret_cast<const float*>(rows.bytes.data()))) {
-    check_finite(name(), sums);
+    largest = std::max(largest, check_finite(name(), sums));
     requests[i].values = {Value::sparse(routes.ids_of(i), std::move(sums))};
     ++i;
   }
-  return send_push(std::move(requests));
+  return send_push(std::move(requests), largest);
 }
 
 Handle Key::sit_out() {
   std::vector<Message> requests = push_requests(VarKind::kDense);
   for (Message& request : requests) exchange_of(request).mutable_pushes(0)->clear_names();
-  return send_push(std::move(requests));
+  return send_push(std::move(requests), 0);
 }
 
 Handle Key::pull() {

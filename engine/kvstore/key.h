@@ -44,7 +44,7 @@ class Key {
   [[nodiscard]] std::vector<Message> push_requests(VarKind kind) const;
   // One request for each slice.
   void send(const std::shared_ptr<Call>& call, std::vector<Message> requests);
-  Handle send_push(std::vector<Message> requests);
+  Handle send_push(std::vector<Message> requests, float largest);
   [[nodiscard]] std::shared_ptr<Call> new_call(const char* verb) const;
 
   KeyPlan plan_;
@@ -57,7 +57,7 @@ class Key {
   bool left_ = false;
 };
 
-// Throws NotFinite, naming the key, unless every float is finite.
-void check_finite(const std::string& key, const Tensor& value);
+// Throws NotFinite, naming the key, unless every float is finite. Gives the largest magnitude.
+float check_finite(const std::string& key, const Tensor& value);
 
 }  // namespace cleave

@@ -5,8 +5,8 @@
 #include <atomic>
 
 #include "engine/all_ops.h"
-#include "engine/bad_batch.h"
 #include "framework/base/hash.h"
+#include "framework/ir/prune.h"
 #include "framework/ir/roles.h"
 #include "framework/ir/verifier.h"
 #include "framework/runtime/trace.h"
@@ -25,7 +25,8 @@ Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Work
       keeps_values_(!kept.empty()),
       workers_(&workers),
       client_(&client),
-      times_(times) {
+      times_(times),
+      watches_(programs.size()) {
   for (Program& program : programs) {
     verify(program, all_ops());
     for (const std::string& name : kept) {
@@ -33,7 +34,13 @@ Crew::Crew(std::vector<Program> programs, const Names& kept, bool training, Work
     }
     // A GPU has multiplications to spare.
     if (workers.device(0) == nullptr) program = factor(std::move(program), kept, all_ops());
-    programs_.emplace_back(fuse(std::move(program), kept, all_ops()), all_ops(), kept);
+    program = fuse(std::move(program), kept, all_ops());
+    // Last, so that what is fetched does not change how the rest is computed.
+    if (program.find_block(kReportBlock) != nullptr) {
+      program.block(kReportBlock).ops = ops_needed_for(program.ops(kReportBlock), kept);
+      program.drop_unused_temporaries();
+    }
+    programs_.emplace_back(std::move(program), all_ops(), kept);
     all_outboxes_.push_back(&outboxes_.emplace_back());
   }
 }
@@ -47,7 +54,8 @@ double* Crew::total(double StepTimes::* part) const {
   return times_ == nullptr ? nullptr : &(times_->*part);
 }
 
-void Crew::send(const ExchangeOptions& options) {
+void Crew::send(ExchangeOptions options) {
+  options.huge = std::ranges::any_of(watches_, &UpdateWatch::huge);
   const Span span("send", total(&StepTimes::waiting));
   client_->begin_exchange(all_outboxes_, options);
 }
@@ -71,7 +79,8 @@ bool Crew::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {
                              .random_key = random_key(program().seed(), batch.step, trainer),
                              .trace_non_finite = trace,
                              .endpoint = &outboxes_[replica],
-                             .device = device};
+                             .device = device,
+                             .updates = &watches_[replica]};
     for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
       const int block = compiled.block_index(blocks[at.block]);
       if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
@@ -158,6 +167,7 @@ std::string Crew::trace(Batch& batch, const std::string& finding) {
 void Crew::compute(Batch& batch, bool report) {
   Session& session = client_->session();
   has_shared_ = false;
+  for (UpdateWatch& watch : watches_) watch.huge = false;
   const auto drop_out = [&](const std::string& cause) {
     drop_queued();
     // The other trainers' gradients already count on this batch. A job that has failed has its
@@ -195,6 +205,14 @@ void Crew::run(Feed feed) {
   if (!training_) return;
   flush(batch_, {.samples = batch_.samples});
   await_replies();
+  if (!client_->last_step().overflow().empty()) throw overflow_of(batch_.feed);
+}
+
+BadBatch Crew::overflow_of(Feed feed) const {
+  const int64_t step = client_->last_step().applied_at() + 1;
+  return {fmt::format("trainer {}, step {}: {}. No weight was changed", client_->session().rank(),
+                      step, client_->last_step().overflow()),
+          step, std::move(feed)};
 }
 
 }  // namespace cleave

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/bad_batch.h"
 #include "engine/train/workers.h"
 #include "framework/runtime/compiled_program.h"
 #include "rpc/protocol/plan_client.h"
@@ -61,8 +62,12 @@ class Crew {
   // Once the pull is answered: runs the rest of its block, compute, report if asked, and push,
   // which queues the gradients. If it throws, nothing is queued. Throws BadBatch for a NaN.
   void compute(Batch& batch, bool report);
-  // All of the above for batch().
+  // All of the above for batch(). Throws BadBatch too if the update would overflow.
   void run(Feed feed);
+  // Forgets the gradients that compute has queued.
+  void drop_queued();
+  // For a last step whose reply tells of an overflow.
+  [[nodiscard]] BadBatch overflow_of(Feed feed) const;
 
  private:
   using Blocks = std::span<const std::string_view>;
@@ -72,10 +77,9 @@ class Crew {
   // A GPU that fails in the task ends the job.
   void on_replicas(const std::function<void(int replica)>& task);
   Cursors& start(Cursors& cursors) const;
-  void send(const ExchangeOptions& options);
+  void send(ExchangeOptions options);
   [[nodiscard]] double* total(double StepTimes::* part) const;
   void run_to_end(Blocks blocks, Batch& batch, Cursors& cursors);
-  void drop_queued();
   [[nodiscard]] std::string trace(Batch& batch, const std::string& finding);
 
   std::deque<CompiledProgram> programs_;
@@ -86,7 +90,8 @@ class Crew {
   StepTimes* times_;
   std::deque<Outbox> outboxes_;
   std::vector<Outbox*> all_outboxes_;
-  bool has_shared_ = false;  // other trainers have used something of the current batch
+  std::vector<UpdateWatch> watches_;  // of each replica's latest gradients
+  bool has_shared_ = false;           // other trainers have used something of the current batch
   Batch batch_;
   Cursors cursors_;  // in a block that is not among those of a batch's own
 };

@@ -8,9 +8,9 @@
 #include <thread>
 #include <utility>
 
+#include "engine/train/data_cursor.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
-#include "rpc/protocol/remote_state.h"
 
 namespace cleave {
 namespace {
@@ -21,19 +21,6 @@ Seconds seconds_since(Clock::time_point start) {
   return std::chrono::duration<Seconds>(Clock::now() - start).count();
 }
 
-// Checks for an interrupt no more often than a wait does, since a check may be slow.
-class InterruptPoll {
- public:
-  void operator()() {
-    if (seconds_since(checked_) < kTick) return;
-    checked_ = Clock::now();
-    check_interrupt();
-  }
-
- private:
-  Clock::time_point checked_ = Clock::now();
-};
-
 // One call of train. A batch's gradients travel with the next batch's ids, and the batch after
 // that is read and prepared while the pservers work.
 class StepLoop {
@@ -42,13 +29,12 @@ class StepLoop {
            const std::atomic<bool>& stop_requested)
       : state_(&state),
         client_(&state.client),
-        batches_(&batches),
         options_(&options),
         stop_requested_(&stop_requested),
         max_steps_(options.max_steps.value_or(std::numeric_limits<int64_t>::max())),
         totals_(state.plan.analysis(), state.measured),
         first_(client_->progress()),
-        position_(find_position(state, batches.identity())) {
+        cursor_(DataCursor::open(state, batches, options)) {
     if (!state.training_crew) {
       state.training_crew = state.make_crew(totals_.needs(), true, state.options.replicas);
     }
@@ -56,17 +42,24 @@ class StepLoop {
   }
 
   TrainResult run() {
+    check_epochs();
+    if (steps() < max_steps_ && (options_->until_epoch || epochs_ > 0)) cursor_->recognize();
+    if (const std::optional<int64_t> done = cursor_->passes_in_run();
+        done && !options_->until_epoch) {
+      epochs_ = state_->replay.passes_left(cursor_->position().source(), epochs_, *done);
+    }
     Ending ending;
-    int64_t passes = 0;
-    while (passes < options_->epochs && !ending.stop && steps() < max_steps_) {
-      ending = run_pass();
-      if (!ending.complete) break;
-      ++passes;
+    while (has_passes_left() && !ending.stop && steps() < max_steps_) {
+      ending = run_round();
+      if (!ending.complete && !ending.again) break;
     }
     const TrainResult result{steps() - first_.step(), samples(), seconds_since(started_),
-                             passes < options_->epochs};
+                             has_passes_left()};
     // A save in a pass's last step does not know that the pass is complete.
-    if (passes > 0 || client_->progress().saved_step() != steps()) state_->save_periodically();
+    const wire::Progress& progress = client_->progress();
+    if (passes_ > 0 || (rounds_ > 0 && progress.unsaved()) || progress.saved_step() != steps()) {
+      state_->saver.save_jointly();
+    }
     if (!ending.halt.empty()) throw Error(ending.halt);
     return result;
   }
@@ -74,7 +67,7 @@ class StepLoop {
  private:
   struct Slot {
     Crew::Batch batch;
-    int64_t number = 0;
+    wire::Position after;
     std::exception_ptr error;             // thrown when its turn comes
     std::optional<int64_t> pulled_after;  // that many changes
     int64_t pulled_at = 0;
@@ -82,10 +75,13 @@ class StepLoop {
   struct Push {
     int64_t samples;
     int64_t pulled_at;
+    int64_t number;  // in the pass, from 1
+    Feed feed;
   };
-  // What all trainers agree on at the end of a pass.
+  // What all trainers agree on at the end of a round.
   struct Ending {
     bool complete = true;
+    bool again = false;
     bool stop = false;
     std::string halt;
   };
@@ -95,13 +91,28 @@ class StepLoop {
   [[nodiscard]] int64_t unanswered() const { return (queued_ ? 1 : 0) + (sent_ ? 1 : 0); }
   [[nodiscard]] int64_t next_step() const { return steps() + unanswered(); }
 
-  Ending run_pass() {
-    if (position_.source.empty()) position_.batch = 0;
-    next_number_ = position_.batch;
+  [[nodiscard]] bool has_passes_left() const {
+    return options_->until_epoch ? cursor_->epoch() < *options_->until_epoch : passes_ < epochs_;
+  }
+
+  // `N - trainer.epoch()` counts the passes over the data before this.
+  void check_epochs() {
+    const int64_t told = std::exchange(state_->told_epoch, 0);
+    if (!options_->until_epoch && options_->epochs == 0 && told > cursor_->epoch()) {
+      fail(
+          "epochs is 0, but the {} passes that `epoch` counted were over other data: use "
+          "until_epoch, which counts the passes over this data",
+          told);
+    }
+  }
+
+  Ending run_round() {
+    state_->replay.note_step(false);
+    cursor_->begin_round();
+    ++rounds_;
+    position_ = cursor_->position();
     exhausted_ = told_to_stop_ = false;
     ahead_.clear();
-    totals_.clear();
-    batches_->start({position_.epoch, position_.rank, position_.world_size, position_.batch});
     try {
       while (take_step()) poll_();
       settle();
@@ -110,12 +121,12 @@ class StepLoop {
       if (state_->job->is_open()) settle();
       throw;
     }
-    return end_pass();
+    return end_round();
   }
 
   std::optional<Feed> read() {
     const Span span("read", &state_->times.input);
-    return batches_->next();
+    return cursor_->next();
   }
 
   // A source that cannot be resumed is read no further than max_steps needs.
@@ -123,7 +134,7 @@ class StepLoop {
     while (!exhausted_ && ahead_.size() < slots_.size() &&
            (ahead_.empty() || !ahead_.back()->error)) {
       const int64_t step = first_step + std::ssize(ahead_);
-      if (position_.source.empty() && step >= max_steps_) return;
+      if (cursor_->is_iterable() && step >= max_steps_) return;
       Slot& slot = ahead_.empty() || ahead_.front() != slots_.data() ? slots_[0] : slots_[1];
       slot.error = nullptr;
       slot.pulled_after.reset();
@@ -136,7 +147,7 @@ class StepLoop {
       } catch (...) {
         slot.error = std::current_exception();
       }
-      slot.number = next_number_++;
+      slot.after = cursor_->position();
       ahead_.push_back(&slot);
     }
   }
@@ -166,7 +177,22 @@ class StepLoop {
       state_->note_push(push->pulled_at);
       told_to_stop_ |= client_->last_step().stop();
       report_due_ |= client_->last_step().report();
+      if (!client_->last_step().overflow().empty()) {
+        skip_or_throw(crew_->overflow_of(push->feed), push->number);
+      }
     }
+  }
+
+  void skip_or_throw(const BadBatch& bad, int64_t number) {
+    state_->saver.note_bad_batch();
+    if (state_->options.skip_non_finite) {
+      ++state_->stats.skipped_batches;
+      return;
+    }
+    // With overlap, the next batch's push would carry a position beyond this batch.
+    if (std::exchange(queued_, std::nullopt)) crew_->drop_queued();
+    throw BadBatch(fmt::format("batch {} of the pass, {}", number, bad.what()), bad.step(),
+                   bad.batch());
   }
 
   void settle() {
@@ -179,7 +205,7 @@ class StepLoop {
     if (next_step() >= max_steps_) settle();
     const bool alone = state_->session().trainers() == 1;
     return steps() >= max_steps_ || told_to_stop_ || (alone && *stop_requested_) ||
-           !client_->progress().halt().empty();
+           !state_->halt().empty();
   }
 
   // False at the end of this trainer's part of the pass.
@@ -195,6 +221,7 @@ class StepLoop {
       receive();
       return true;
     }
+    state_->saver.note_batch(slot.batch.feed);
     const bool overlap = state_->options.overlap;
     slot.batch.step = next_step();
     if (overlap) send(1);
@@ -206,9 +233,9 @@ class StepLoop {
     if (pservers_fill_cores_) receive();
     read_ahead(first_step);
     receive();
-    if (state_->is_save_due()) {
+    if (client_->progress().save_due()) {
       settle();
-      state_->save_periodically();
+      state_->saver.save_periodically();
     }
     if (report_due_ && options_->on_event) {
       settle();
@@ -221,24 +248,21 @@ class StepLoop {
     const bool measures = static_cast<bool>(options_->on_event);
     try {
       crew_->compute(slot.batch, measures);
-      queued_ = {slot.batch.samples, slot.pulled_at};
+      queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(),
+                 std::move(slot.batch.feed)};
       for (int replica = 0; measures && replica < crew_->replicas(); ++replica) {
         totals_.add(slot.batch.scopes[replica], slot.batch.samples_of[replica]);
       }
     } catch (const BadBatch& bad) {
-      if (!state_->options.skip_non_finite) {
-        throw BadBatch(fmt::format("batch {} of the pass, {}", slot.number + 1, bad.what()),
-                       bad.step(), bad.batch());
-      }
-      ++state_->stats.skipped_batches;
+      skip_or_throw(bad, slot.after.batch());
     }
-    position_.batch = slot.number + 1;
+    position_ = slot.after;
   }
 
   void tell(Event::Kind kind, const Totals& totals) {
     report_due_ = false;
     reported_ = Clock::now();
-    const int64_t epoch = position_.epoch - (kind == Event::kEpochEnd ? 1 : 0);
+    const int64_t epoch = cursor_->epoch() - (kind == Event::kEpochEnd ? 1 : 0);
     const Event event{kind,
                       steps(),
                       epoch,
@@ -250,33 +274,49 @@ class StepLoop {
     state_->inside_pass = false;
   }
 
-  Ending end_pass() {
-    const int64_t finished = exhausted_ && ahead_.empty() ? 1 : 0;
-    const int64_t stop = *stop_requested_ ? 1 : 0;
-    std::vector<Value> own{Tensor::of<int64_t>({2}, {finished, stop}),
-                           Tensor::of_bytes(client_->progress().halt())};
-    std::ranges::move(totals_.pack(), std::back_inserter(own));
-    client_->set_position(position_);
-    Ending ending;
-    totals_.clear();
-    // This trainer takes no more steps, which would carry its stop to the others.
-    const auto pass_stop_on = [this, told = false]() mutable {
-      if (*stop_requested_ && !std::exchange(told, true)) client_->stop_others();
-    };
-    for (const auto& [rank, values] :
-         client_->meet("train", Urgency::kEndOfPass, std::move(own), false, pass_stop_on)) {
+  PlanClient::Gathered meet_at_end(bool finished) {
+    position_.set_finished(finished);
+    while (true) {
+      std::vector<Value> own{Tensor::of<int64_t>({2}, {finished ? 1 : 0, *stop_requested_ ? 1 : 0}),
+                             Tensor::of_bytes(state_->halt())};
+      std::ranges::move(totals_.pack(), std::back_inserter(own));
+      client_->set_position(position_);
+      // This trainer takes no more steps, which would carry its stop to the others.
+      const auto pass_stop_on = [this, told = false]() mutable {
+        if (*stop_requested_ && !std::exchange(told, true)) client_->stop_others();
+      };
+      auto gathered = client_->meet("train", Urgency::kEndOfPass, std::move(own), pass_stop_on);
+      if (!gathered.empty()) return gathered;
+      if (options_->on_event) tell(Event::kProgress, totals_);
+    }
+  }
+
+  Ending end_round() {
+    const PlanClient::Gathered gathered = meet_at_end(exhausted_ && ahead_.empty());
+    const wire::Progress& progress = client_->progress();
+    Ending ending{.again = progress.dealt_again()};
+    for (const auto& [rank, values] : gathered) {
       check_value(values.at(0), dense({2}, DType::kInt64));
-      ending.complete &= values[0].data.read<int64_t>()[0] != 0;
+      ending.complete &= values[0].data.read<int64_t>()[0] != 0 && !ending.again;
       ending.stop |= values[0].data.read<int64_t>()[1] != 0;
       if (ending.halt.empty()) ending.halt = values.at(1).data.as_bytes_view();
-      totals_.add_packed(std::span(values).subspan(2));
+    }
+    if (ending.halt.empty()) ending.halt = progress.halt();
+    if (ending.complete && cursor_->is_iterable() && !progress.lost().empty()) {
+      ending.complete = false;
+      ending.halt = fmt::format(
+          "trainer {} is dead, and the rest of its batches were not trained on. The others would "
+          "take over a dataset's",
+          progress.lost(0));
     }
     ending.stop |= !ending.halt.empty();
     if (!ending.complete) return ending;
-    ++position_.epoch;
-    position_.batch = 0;
-    client_->set_position(position_);
-    if (options_->on_event) tell(Event::kEpochEnd, totals_);
+    ++passes_;
+    cursor_->complete_pass();
+    totals_.clear();
+    for (const auto& [rank, values] : gathered) totals_.add_packed(std::span(values).subspan(2));
+    if (options_->on_event && ending.halt.empty()) tell(Event::kEpochEnd, totals_);
+    totals_.clear();
     // A callback's stop needs no further step where no other trainer has to hear of it.
     ending.stop |= *stop_requested_ && state_->session().trainers() == 1;
     return ending;
@@ -284,13 +324,16 @@ class StepLoop {
 
   TrainerState* state_;
   PlanClient* client_;
-  BatchSource* batches_;
   const TrainOptions* options_;
   const std::atomic<bool>* stop_requested_;
   int64_t max_steps_;
   Totals totals_;
   wire::Progress first_;  // before any request, whose reply would hold async peers' first steps
-  DataPosition position_;
+  std::unique_ptr<DataCursor> cursor_;
+  wire::Position position_;  // after the last batch that was computed
+  int64_t epochs_ = options_->epochs;
+  int64_t passes_ = 0;
+  int64_t rounds_ = 0;
   Crew* crew_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point reported_ = started_;
@@ -302,7 +345,6 @@ class StepLoop {
 
   std::array<Slot, 2> slots_;
   std::deque<Slot*> ahead_;
-  int64_t next_number_ = 0;
   bool exhausted_ = false;
   std::optional<Push> queued_;
   std::optional<Push> sent_;
@@ -313,71 +355,9 @@ class StepLoop {
 
 }  // namespace
 
-DataPosition find_position(TrainerState& state, const std::optional<std::string>& identity) {
-  const std::vector<DataPosition> all = remote::positions(state.client);
-  DataPosition own{.source = identity.value_or(all.empty() ? "" : all.back().source),
-                   .rank = state.session().rank(),
-                   .world_size = state.session().trainers()};
-  std::optional<int64_t> least_epoch;
-  for (const DataPosition& saved : all) {
-    if (saved.source != own.source) continue;
-    if (saved.rank == own.rank && saved.world_size == own.world_size) return saved;
-    least_epoch = std::min(saved.epoch, least_epoch.value_or(saved.epoch));
-  }
-  // Another number of trainers shards the data otherwise, so the pass starts again.
-  own.epoch = least_epoch.value_or(0);
-  return own;
-}
-
 TrainResult run_training(TrainerState& state, BatchSource& batches, const TrainOptions& options,
                          const std::atomic<bool>& stop_requested) {
   return StepLoop(state, batches, options, stop_requested).run();
-}
-
-Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
-  Totals totals(state.plan.analysis(), state.measured);
-  if (!state.evaluation_crew) {
-    state.evaluation_crew = state.make_crew(totals.needs(), false, state.options.replicas);
-  }
-  Crew& crew = *state.evaluation_crew;
-  ++state.changes;
-  const auto started = state.client.meet("evaluate", state.urgency(Urgency::kEvaluation));
-  const int64_t earlier_losses = state.client.progress().losses();
-  std::exception_ptr error;
-  std::string cause;
-  try {
-    InterruptPoll poll;
-    batches.start({.rank = state.session().rank(), .world_size = state.session().trainers()});
-    while (std::optional<Feed> feed = batches.next()) {
-      crew.run(std::move(*feed));
-      for (int replica = 0; replica < crew.replicas(); ++replica) {
-        totals.add(crew.batch().scopes[replica], crew.batch().samples_of[replica]);
-      }
-      poll();
-    }
-  } catch (const Error& thrown) {
-    if (!state.job->is_open()) throw;
-    // The others must not take the rest for the whole.
-    error = std::current_exception();
-    cause = thrown.what();
-  }
-  std::vector<Value> own = totals.pack();
-  own.emplace_back(Tensor::of_bytes(cause));
-  const auto gathered = state.client.meet("evaluate", Urgency::kConclusion, std::move(own));
-  if (error) std::rethrow_exception(error);
-  // An async job has said that it goes on without a dead trainer and its data.
-  int64_t excused = state.client.progress().losses() - earlier_losses;
-  for (const auto& [rank, nothing] : started) {
-    if (!gathered.contains(rank) && excused-- <= 0)
-      fail("trainer {} gave up in the middle of evaluate", rank);
-  }
-  totals.clear();
-  for (const auto& [rank, values] : gathered) {
-    const std::string_view failure = values.at(values.size() - 1).data.as_bytes_view();
-    if (!failure.empty()) fail("trainer {} could not evaluate: {}", rank, failure);
-    totals.add_packed(std::span(values).first(values.size() - 1));
-  }
-  return to_metrics(totals, state.measured);
 }
 
 }  // namespace cleave

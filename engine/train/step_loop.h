@@ -6,12 +6,8 @@
 
 namespace cleave {
 
-// Trainer::train and Trainer::evaluate.
+// Trainer::train.
 TrainResult run_training(TrainerState& state, BatchSource& batches, const TrainOptions& options,
                          const std::atomic<bool>& stop_requested);
-Metrics run_evaluation(TrainerState& state, BatchSource& batches);
-
-// Where this trainer goes on in the data of that identity, or with none in the data used last.
-DataPosition find_position(TrainerState& state, const std::optional<std::string>& identity);
 
 }  // namespace cleave

@@ -1,8 +1,10 @@
 #include "engine/train/totals.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "framework/base/error.h"
+#include "framework/ir/structural_ops.h"
 
 namespace cleave {
 namespace {
@@ -18,6 +20,14 @@ void with_element_type(DType dtype, const Visit& visit) {
   }
 }
 
+bool lacks_weight(const Means& means, const Scope& scope) {
+  const auto is_zero = [&](const std::string& name) {
+    return std::ranges::all_of(scope.at(name).data.read<float>(), [](float n) { return n == 0; });
+  };
+  return means.alone && !means.normalisers.empty() &&
+         std::ranges::all_of(means.normalisers, is_zero);
+}
+
 }  // namespace
 
 Totals::Totals(const Analysis& analysis, Names results) : results_(std::move(results)) {
@@ -29,10 +39,19 @@ Totals::Totals(const Analysis& analysis, Names results) : results_(std::move(res
       const Var& var = program.add_var(
           {.name = name, .role = Role::kInput, .type = analysis.source.var(name).type});
       totals_.push_back({.var = var, .flow = analysis.flow.of(name)});
+      if (totals_.back().flow == Flow::kBatchSum &&
+          analysis.flow.writer(name)->type == ops::kAucHistogram) {
+        totals_.back().sketch.emplace();
+      }
     }
   }
   for (const Op& op : summary.finishing) append_op(program, kForwardBlock, op, *analysis.registry);
-  finishing_ = std::make_shared<CompiledProgram>(std::move(program), *analysis.registry, results_);
+  Names kept = results_;
+  for (const std::string& name : results_) {
+    const Means& means = means_.emplace_back(means_behind(analysis.flow, name));
+    kept.insert(kept.end(), means.normalisers.begin(), means.normalisers.end());
+  }
+  finishing_ = std::make_shared<CompiledProgram>(std::move(program), *analysis.registry, kept);
   clear();
 }
 
@@ -47,10 +66,12 @@ void Totals::clear() {
   for (Total& total : totals_) {
     total.ids.reset(0);
     total.sums.clear();
+    if (total.sketch) total.sketch.emplace();
   }
 }
 
 void Totals::Total::add(const Value& value, double factor) {
+  if (sketch) return sketch->add(value);
   const Shape given = sparse() ? value.data.shape().with_rows(1) : value.data.shape();
   if (flow == Flow::kShared) sums.clear();
   if (!sums.empty() && given != shape) fail("'{}' differs in shape between batches", var.name);
@@ -69,6 +90,7 @@ void Totals::Total::add(const Value& value, double factor) {
 }
 
 Value Totals::Total::value(DType dtype, double factor) const {
+  if (sketch) return sketch->histogram(dtype);
   Value result;
   result.kind = var.type.kind;
   if (sparse()) result.index = Tensor::of<int64_t>({ids.size()}, ids.ids());
@@ -115,7 +137,11 @@ void Totals::add_packed(std::span<const Value> packed) {
   ++parts_;
 }
 
-Feed Totals::finish() const {
+Feed Totals::finish() const { return compute(false); }
+
+Feed Totals::report() const { return compute(true); }
+
+Feed Totals::compute(bool as_report) const {
   Feed results;
   if (empty()) return results;
   Scope scope(finishing_->program());
@@ -125,7 +151,11 @@ Feed Totals::finish() const {
     scope.at(total.var.name) = total.value(total.var.type.dtype, 1 / divisor);
   }
   finishing_->run(0, scope, {.training = false});
-  for (const std::string& name : results_) results[name] = scope.at(name);
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const bool undefined = as_report && lacks_weight(means_[i], scope);
+    results[results_[i]] =
+        undefined ? Tensor::scalar(std::numeric_limits<float>::quiet_NaN()) : scope.at(results_[i]);
+  }
   return results;
 }
 

@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "engine/train/score_sketch.h"
 #include "framework/runtime/compiled_program.h"
 #include "framework/storage/id_index.h"
 #include "transpiler/analysis/analysis.h"
+#include "transpiler/analysis/means.h"
 
 namespace cleave {
 
@@ -28,7 +31,10 @@ class Totals {
   void add_packed(std::span<const Value> packed);
 
   [[nodiscard]] bool empty() const { return parts_ == 0; }
+  // What one batch of all the samples would give.
   [[nodiscard]] Feed finish() const;
+  // The same, but NaN for a result that is made of means, none of which has any weight.
+  [[nodiscard]] Feed report() const;
 
  private:
   struct Total {
@@ -37,13 +43,17 @@ class Totals {
     Shape shape;  // of the value, or of one of its rows if it is sparse
     IdIndex ids;
     std::vector<double> sums;
+    std::optional<ScoreSketch> sketch;  // in their place, for the histogram of an AUC
 
     [[nodiscard]] bool sparse() const { return var.type.kind == VarKind::kSparseRows; }
     void add(const Value& value, double factor);
     [[nodiscard]] Value value(DType dtype, double factor) const;
   };
 
+  [[nodiscard]] Feed compute(bool as_report) const;
+
   Names results_;
+  std::vector<Means> means_;  // of each result
   std::vector<Total> totals_;
   std::shared_ptr<const CompiledProgram> finishing_;
   int64_t samples_ = 0;

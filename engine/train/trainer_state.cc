@@ -4,15 +4,20 @@
 #include <limits>
 
 #include "framework/ir/text.h"
-#include "rpc/protocol/remote_state.h"
+#include "rpc/protocol/save_schedule.h"
 
 namespace cleave {
 namespace {
 
 constexpr size_t kMostFetchers = 8;
 
+std::string preemption_of(const Session& session) {
+  return fmt::format("trainer {} was told to stop", session.rank());
+}
+
 Names find_measured(const Analysis& analysis) {
   Names names = analysis.merging.losses;
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('_'); });
   for (const Var& var : analysis.source.vars()) {
     const bool is_loss = var.name == "loss" && var.type == dense({});
     if ((is_loss || var.attrs.flag("metric")) && std::ranges::count(names, var.name) == 0) {
@@ -46,7 +51,8 @@ Fetcher make_fetcher(TrainerState& state, const Names& fetch, bool training) {
 
 }  // namespace
 
-TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined)
+TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined,
+                           const std::atomic<bool>& preempted)
     : plan(std::move(transpiled)),
       options(std::move(given)),
       job(std::move(joined)),
@@ -57,8 +63,20 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
               .source_text = [&] { return to_text(source()); },
               .roll_call = true,
               .saves = options.checkpoint_dir.has_value(),
+              .save_steps = options.checkpoint_every.value_or(0),
+              .save_seconds = options.checkpoint_seconds.value_or(
+                  options.checkpoint_every ? SaveSchedule::kNever : 0),
               .bfloat16 = options.bfloat16_wire}),
-      measured(find_measured(plan.analysis())) {}
+      measured(find_measured(plan.analysis())),
+      preempted_(&preempted) {
+  client.while_waiting([this](Seconds in_step) {
+    halt();
+    // Nothing can be saved in mid-step, and a stuck trainer must not keep this one from ending.
+    if (*preempted_ && in_step > session().limits().dead) {
+      session().abort_and_throw(preemption_of(session()) + ", and its step does not end");
+    }
+  });
+}
 
 std::unique_ptr<Crew> TrainerState::make_crew(const Names& kept, bool for_training, int replicas) {
   std::vector<Program> programs;
@@ -119,25 +137,22 @@ std::string TrainerState::jointly(
   return client.jointly(call, urgency(), values, lead);
 }
 
-bool TrainerState::is_save_due() const {
-  const wire::Progress& progress = client.progress();
-  return options.checkpoint_every && progress.step() / *options.checkpoint_every >
-                                         progress.saved_step() / *options.checkpoint_every;
+std::string TrainerState::halt() {
+  if (!*preempted_ || !client.progress().halt().empty()) return client.progress().halt();
+  // A trainer that is alone can go on later. Several must all halt after the same step.
+  if (session().trainers() == 1) return preemption_of(session());
+  if (!std::exchange(has_halted_, true)) client.halt(preemption_of(session()));
+  return {};
 }
 
-void TrainerState::save_periodically() {
-  if (!options.checkpoint_dir) return;
-  ++changes;
-  client.jointly("a periodic save", Urgency::kPeriodicSave, {}, [&](const PlanClient::Gathered&) {
-    remote::save(client, *options.checkpoint_dir, source(), options.keep);
-    return std::string();
-  });
+void TrainerState::throw_if_preempted() const {
+  if (*preempted_) throw Error(preemption_of(session()));
 }
 
 Metrics to_metrics(const Totals& totals, const Names& measured) {
   Metrics metrics;
   for (const std::string& name : measured) metrics[name] = std::numeric_limits<double>::quiet_NaN();
-  for (const auto& [name, value] : totals.finish()) {
+  for (const auto& [name, value] : totals.report()) {
     metrics[name] = value.data.dtype() == DType::kInt64
                         ? static_cast<double>(value.data.item<int64_t>())
                         : value.data.item<float>();

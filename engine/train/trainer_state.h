@@ -1,10 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <optional>
 
 #include "engine/train/crew.h"
+#include "engine/train/replay.h"
+#include "engine/train/saver.h"
 #include "engine/train/totals.h"
 #include "engine/trainer.h"
 
@@ -20,7 +23,8 @@ struct Fetcher {
 
 // What the parts of an open Trainer share.
 struct TrainerState {
-  TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined);
+  TrainerState(Plan transpiled, TrainerOptions given, std::shared_ptr<Job> joined,
+               const std::atomic<bool>& preempted);
 
   [[nodiscard]] const Program& source() const { return plan.source(); }
   [[nodiscard]] Session& session() const { return client.session(); }
@@ -38,8 +42,10 @@ struct TrainerState {
   // PlanClient::jointly, for a call that the user makes.
   std::string jointly(const std::string& call, const std::vector<Value>& values,
                       const std::function<std::string(const PlanClient::Gathered&)>& lead);
-  [[nodiscard]] bool is_save_due() const;
-  void save_periodically();
+
+  // Why no more steps are to be taken, or nothing. Tells the others of this trainer's preemption.
+  std::string halt();
+  void throw_if_preempted() const;
 
   Plan plan;
   TrainerOptions options;
@@ -53,10 +59,19 @@ struct TrainerState {
   std::list<Fetcher> fetchers;  // the most recently used first
   // Rises whenever values that a pass has pulled ahead may be out of date.
   int64_t changes = 0;
-  bool training = false;
   bool inside_pass = false;
+  bool has_loaded = false;        // a checkpoint
+  bool resumes_iterable = false;  // none has been trained on since that load
+  int64_t told_epoch = 0;         // by Trainer::epoch, since the last call of train
+  std::optional<WarmStart> initial_warm_start;
   Stats stats;
   StepTimes times;
+  Replay replay{client, options.checkpoint_dir.has_value()};
+  Saver saver{*this};
+
+ private:
+  const std::atomic<bool>* preempted_;
+  bool has_halted_ = false;
 };
 
 // NaN for each of `measured` if nothing was added.

@@ -1,10 +1,12 @@
 #include "engine/train/variables.h"
 
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <sstream>
 
+#include "framework/base/hash.h"
 #include "framework/storage/id_index.h"
 #include "rpc/protocol/remote_state.h"
 
@@ -27,6 +29,24 @@ void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
     }
   }
   remote::write(state.client, var.name, slices);
+}
+
+void set_rows(TrainerState& state, const Var& var, std::span<const int64_t> ids,
+              const Tensor& rows) {
+  if (var.is_table()) {
+    remote::write_rows(state.client, var.name, ids, rows);
+    return;
+  }
+  Tensor whole = remote::read(state.client, var.name);
+  for (int64_t place = 0; const int64_t id : ids) set_row(whole, id, row_of(rows, place++));
+  write_slices(state, var, whole);
+}
+
+// At a script's start, another value for what no step changes is an edit, and takes effect. Any
+// other may well differ at each start, being random or made from the weights.
+uint64_t detail_of(const TrainerState& state, const Var& var, const Tensor& value) {
+  const bool is_trained = var.trainable() || var.attrs.has("slot_of");
+  return is_trained || state.replay.has_called_train() ? 0 : hash_of(value);
 }
 
 bool matches(const std::string& pattern, const Var& var) {
@@ -55,6 +75,35 @@ std::string reason_to_leave(const Var& var, const Program& saved, const Names& s
   return type == var.type
              ? ""
              : fmt::format("saved as {}, not {}", to_string(type), to_string(var.type));
+}
+
+// In two lines a variable: its name, and any reason to leave it.
+std::string load_what_fits(TrainerState& state, const std::filesystem::path& folder,
+                           const Names& skip) {
+  const Program& source = state.source();
+  const remote::FoundSave save = remote::latest_save(state.client, absolute_folder(folder));
+  check_patterns(skip, source, save.source);
+  std::string told;
+  Names loaded;
+  for (const Var& var : source.vars()) {
+    const bool is_slot = var.attrs.has("slot_of");
+    if (var.role != Role::kParameter && !is_slot) continue;
+    if (is_slot &&
+        !reason_to_leave(source.var(var.attrs.get<std::string>("slot_of")), save.source, skip)
+             .empty()) {
+      continue;
+    }
+    const std::string reason = reason_to_leave(var, save.source, skip);
+    if (reason.empty()) loaded.push_back(var.name);
+    told += fmt::format("{}\n{}\n", var.name, reason);
+  }
+  for (const Var& var : save.source.vars()) {
+    if (var.role != Role::kParameter || source.has_var(var.name)) continue;
+    told += fmt::format("{}\nnot in the program\n", var.name);
+  }
+  if (loaded.empty()) fail("no parameter can be loaded from {}", folder.native());
+  remote::load(state.client, save, source, loaded);
+  return told;
 }
 
 }  // namespace
@@ -97,8 +146,9 @@ void write(TrainerState& state, const std::string& name, const Tensor& value) {
   if (var.attrs.flag("rate") && value.item<float>() < 0) {
     fail("cannot write '{}': a rate must be 0 or more, got {}", name, value.item<float>());
   }
-  state.jointly(fmt::format("write('{}')", name), {}, [&](const PlanClient::Gathered&) {
-    write_slices(state, var, value);
+  const std::string call = fmt::format("write('{}')", name);
+  state.jointly(call, {}, [&](const PlanClient::Gathered&) {
+    state.replay.once(call, detail_of(state, var, value), [&] { write_slices(state, var, value); });
     return std::string();
   });
 }
@@ -107,55 +157,41 @@ void write_rows(TrainerState& state, const std::string& name, const Tensor& rows
                 std::span<const int64_t> ids) {
   const Var var = with_padding(state.source(), persistent(state.source(), name, true));
   check_rows(var, rows, ids);
+  const std::string call = fmt::format("write('{}', ids)", name);
   const auto lead = [&](const PlanClient::Gathered& gathered) {
+    if (const auto& lost = state.client.progress().lost(); !lost.empty()) {
+      fail("cannot write '{}': trainer {} is dead, and its rows would be missing", name, lost[0]);
+    }
     const auto [all_ids, all_rows] = unite(var, gathered);
     check_ids(var, all_ids);
-    if (var.is_table()) {
-      remote::write_rows(state.client, name, all_ids, all_rows);
-    } else {
-      Tensor whole = remote::read(state.client, name);
-      for (int64_t place = 0; const int64_t id : all_ids)
-        set_row(whole, id, row_of(all_rows, place++));
-      write_slices(state, var, whole);
-    }
+    const uint64_t detail = hash_of(Tensor::of<int64_t>({std::ssize(all_ids)}, all_ids),
+                                    detail_of(state, var, all_rows));
+    state.replay.once(call, detail, [&] { set_rows(state, var, all_ids, all_rows); });
     return std::string();
   };
-  state.jointly(fmt::format("write('{}', ids)", name),
-                {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}, lead);
+  state.jointly(call, {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}, lead);
 }
 
-WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, const Names& skip) {
-  const Program& source = state.source();
-  // The leader tells the others in two lines a variable: its name, and any reason to leave it.
-  const auto lead = [&](const PlanClient::Gathered&) {
-    const remote::FoundSave save = remote::latest_save(state.client, absolute_folder(folder));
-    check_patterns(skip, source, save.source);
-    std::string told;
-    Names loaded;
-    for (const Var& var : source.vars()) {
-      const bool is_slot = var.attrs.has("slot_of");
-      if (var.role != Role::kParameter && !is_slot) continue;
-      if (is_slot &&
-          !reason_to_leave(source.var(var.attrs.get<std::string>("slot_of")), save.source, skip)
-               .empty()) {
-        continue;
-      }
-      const std::string reason = reason_to_leave(var, save.source, skip);
-      if (reason.empty()) loaded.push_back(var.name);
-      told += fmt::format("{}\n{}\n", var.name, reason);
+std::string lead_warm_start(TrainerState& state, const std::filesystem::path& folder,
+                            const Names& skip) {
+  const std::string call = fmt::format("warm_start('{}')", folder.native());
+  std::string told;
+  state.replay.once(call, hash_bytes(fmt::format("{}", fmt::join(skip, " "))), [&] {
+    if (state.replay.is_replaying() && !state.replay.has_called_train()) {
+      fail(
+          "{} would throw away the {} steps that the job has resumed. Give Trainer(init_from=...), "
+          "which only a job with no checkpoint of its own makes, or another checkpoint_dir",
+          call, state.client.progress().step());
     }
-    for (const Var& var : save.source.vars()) {
-      if (var.role != Role::kParameter || source.has_var(var.name)) continue;
-      told += fmt::format("{}\nnot in the program\n", var.name);
-    }
-    if (loaded.empty()) fail("no parameter can be loaded from {}", folder.native());
-    remote::load(state.client, save, source, loaded);
-    return told;
-  };
-  std::istringstream told(
-      state.jointly(fmt::format("warm_start('{}')", folder.native()), {}, lead));
+    told = load_what_fits(state, folder, skip);
+  });
+  return told;
+}
+
+WarmStart parse_warm_start(const std::string& told) {
+  std::istringstream lines(told);
   WarmStart result;
-  for (std::string name, reason; std::getline(told, name) && std::getline(told, reason);) {
+  for (std::string name, reason; std::getline(lines, name) && std::getline(lines, reason);) {
     reason.empty() ? result.loaded.push_back(name) : void(result.left[name] = reason);
   }
   return result;

@@ -16,6 +16,9 @@ Tensor read_rows(TrainerState& state, const std::string& name, std::span<const i
 void write(TrainerState& state, const std::string& name, const Tensor& value);
 void write_rows(TrainerState& state, const std::string& name, const Tensor& rows,
                 std::span<const int64_t> ids);
-WarmStart warm_start(TrainerState& state, const std::filesystem::path& folder, const Names& skip);
+// The leader of a joint call runs the first, and every trainer gives its result to the second.
+std::string lead_warm_start(TrainerState& state, const std::filesystem::path& folder,
+                            const Names& skip);
+WarmStart parse_warm_start(const std::string& told);
 
 }  // namespace cleave::variables

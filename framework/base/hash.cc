@@ -1,6 +1,6 @@
 #include "framework/base/hash.h"
 
-#include <xxhash.h>
+#include "framework/base/xxh3.h"
 
 namespace cleave {
 

@@ -6,6 +6,7 @@
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
 #include "framework/ir/program.pb.h"
+#include "framework/ir/upgrade.h"
 
 namespace cleave {
 namespace {
@@ -180,7 +181,7 @@ Program parse_binary(std::string_view bytes) {
       ops.push_back({text(op.type()), texts(op.inputs()), texts(op.outputs()), decode(op.attrs())});
     }
   }
-  return program;
+  return upgraded(std::move(program));
 }
 
 }  // namespace cleave

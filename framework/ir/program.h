@@ -27,6 +27,7 @@ enum class Role : uint8_t {
 //   rate_multiplier   scales this parameter's learning rate
 //   padding_id        the id that a table reads as zeros and never stores
 //   admit_after, expire_after   bound a table's size: see Table
+//   tally             marks a table that counts its lookups, and that no optimizer changes
 //   rate              marks the state that holds an optimizer's base rate
 //   slot_of           the parameter that this optimizer state belongs to; a slot of kind table
 //                     lives beside that table's rows and has a constant init

@@ -5,6 +5,7 @@
 #include "framework/ir/format.h"
 #include "framework/ir/text.h"
 #include "framework/ir/verifier.h"
+#include "framework/storage/drafts.h"
 #include "framework/storage/file.h"
 
 namespace cleave {
@@ -19,7 +20,11 @@ Program parse_program(std::string_view bytes, const OpRegistry* registry) {
 void save_program(const Program& program, const std::filesystem::path& path) {
   const std::string bytes = path.extension() == ".txt" ? to_text(program) : to_binary(program);
   check_program_bytes(bytes.size());
-  replace_file(path, bytes);
+  const Drafts drafts(path.parent_path());
+  const std::string name = path.filename();
+  if (name.empty()) fail("cannot save a program as {}, which names a folder", path.string());
+  File::create(drafts.path_of(name)).write(0, std::as_bytes(std::span(bytes)));
+  drafts.publish({&name, 1});
 }
 
 Program load_program(const std::filesystem::path& path, const OpRegistry* registry) {

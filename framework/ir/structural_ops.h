@@ -17,6 +17,11 @@ inline constexpr const char* kCount = "count";
 // (total, normaliser) -> total / normaliser with broadcasting; 0, with gradient 0, where the
 // normaliser is 0. Every mean is built from it, so passes can tell terms from normalisers.
 inline constexpr const char* kNormalize = "normalize";
+// (x, normaliser, ...) -> x, or NaN if any normaliser is 0 throughout. Only x gets a gradient.
+inline constexpr const char* kNanIfZero = "nan_if_zero";
+// (score, label, weight?) -> sparse rows: for each distinct score, under a 32-bit id that rises
+// with it, the weight of its negatives and that of its positives.
+inline constexpr const char* kAucHistogram = "auc_histogram";
 // (x, share) -> x. Its gradient for x is multiplied by the scalar share, which gets none.
 inline constexpr const char* kScaleGradient = "scale_gradient";
 // (x, ...) -> nothing. Throws NotFinite, naming the variable, if a dense or sparse input is not.

@@ -7,6 +7,7 @@
 #include "framework/ir/malformed.h"
 #include "framework/ir/text.h"
 #include "framework/ir/text_syntax.h"
+#include "framework/ir/upgrade.h"
 #include "framework/ir/verifier.h"
 
 namespace cleave {
@@ -334,7 +335,7 @@ Program parse_text(std::string_view text, const OpRegistry* registry) {
       in.rewind(valid);
       fail("a program's text must be UTF-8");
     }
-    program = parser.parse();
+    program = upgraded(parser.parse());
   } catch (const Error& error) {
     fail("{}: {}", in.place(), error.what());
   }

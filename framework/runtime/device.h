@@ -40,6 +40,8 @@ class Device {
   [[nodiscard]] virtual uintptr_t stream() const = 0;
   // This GPU is the thread's current one while the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> make_current() const = 0;
+  // Waits for what every library of this process has queued on this GPU.
+  virtual void wait_for_all_streams() const = 0;
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
   virtual Tensor copy_from(const void* address, DType dtype, const Shape& shape) = 0;
   virtual void copy_to(void* address, const Tensor& tensor) = 0;

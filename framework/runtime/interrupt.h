@@ -10,6 +10,19 @@ namespace cleave {
 void set_interrupt_check(void (*check)());
 void check_interrupt();
 
+// For a loop: checks no more often than a wait does, since a check may be slow.
+class InterruptPoll {
+ public:
+  void operator()() {
+    if (std::chrono::steady_clock::now() < checked_ + std::chrono::milliseconds(50)) return;
+    checked_ = std::chrono::steady_clock::now();
+    check_interrupt();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point checked_ = std::chrono::steady_clock::now();
+};
+
 // For a timed mutex whose holder may be in a long wait.
 template <typename Mutex>
 [[nodiscard]] std::unique_lock<Mutex> lock_interruptibly(Mutex& mutex) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
@@ -16,6 +17,16 @@ class Endpoint {
   virtual ~Endpoint() = default;
 };
 
+// What ops tell of a step's gradients and of the values that it writes. See OverflowGuard.
+struct UpdateWatch {
+  // The square of a sum of thousands of smaller numbers still fits a float.
+  static constexpr float kHuge = 1e15F;
+
+  bool trial = false;    // tables stay as they are, and copies of their rows are updated
+  bool huge = false;     // a gradient, rate, weight or slot has been
+  std::string overflow;  // the first variable that overflowed
+};
+
 struct RunOptions {
   bool training = true;  // false while evaluating and predicting
   // Differs between steps and between trainers. A random op draws from this and its output's name.
@@ -24,6 +35,7 @@ struct RunOptions {
   bool trace_non_finite = false;
   Endpoint* endpoint = nullptr;
   Device* device = nullptr;  // null for the CPU
+  UpdateWatch* updates = nullptr;
 };
 
 // What a kernel sees. The shape rule has passed and every input is present, so a kernel checks only

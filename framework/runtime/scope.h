@@ -30,6 +30,7 @@ class Scope {
 
  private:
   friend class CompiledProgram;
+  friend class OverflowGuard;
 
   Scope();
 

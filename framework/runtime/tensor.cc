@@ -1,6 +1,7 @@
 #include "framework/runtime/tensor.h"
 
 #include "framework/base/error.h"
+#include "framework/base/hash.h"
 
 namespace cleave {
 
@@ -55,6 +56,11 @@ void Tensor::expect_size(size_t size) const {
   if (std::cmp_not_equal(size, size_)) {
     fail("expected {} elements, got {} of shape {}", size, size_, to_string(shape_));
   }
+}
+
+uint64_t hash_of(const Tensor& tensor, uint64_t seed) {
+  const std::span<const std::byte> bytes = tensor.bytes();
+  return hash_bytes({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, seed);
 }
 
 Tensor concat_rows(std::span<const Tensor> parts) {

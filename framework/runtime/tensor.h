@@ -113,6 +113,9 @@ class Tensor {
   DType dtype_ = DType::kFloat32;
 };
 
+// hash_bytes of its elements.
+uint64_t hash_of(const Tensor& tensor, uint64_t seed = 0);
+
 // Joins tensors of one dtype and row shape along their first axis.
 Tensor concat_rows(std::span<const Tensor> parts);
 

@@ -5,10 +5,12 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <system_error>
 
 namespace cleave {
@@ -23,7 +25,38 @@ std::string quoted(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-// The format lets an array stay open, so processes can append to it without knowing who is last.
+constexpr std::string_view kOpening = "[\n";
+constexpr std::string_view kClosing = "\n]\n";
+
+std::string read_at(int file, off_t offset, size_t bytes) {
+  std::string text(bytes, '\0');
+  text.resize(std::max<ssize_t>(pread(file, text.data(), bytes, offset), 0));
+  return text;
+}
+
+// Where the last whole event ends, or 0 if there is none. A process that was killed as it wrote
+// leaves part of one after that. Nothing if the file holds something else.
+std::optional<off_t> end_of_events(int file) {
+  constexpr off_t kTailBytes = off_t{64} << 10U;
+  if (!kOpening.starts_with(read_at(file, 0, kOpening.size()))) return std::nullopt;
+  const off_t start = std::max<off_t>(lseek(file, 0, SEEK_END) - kTailBytes, 0);
+  const std::string tail = read_at(file, start, kTailBytes);
+  // An event is one line, and npos + 1 is 0.
+  const size_t end = std::max(tail.rfind("}\n") + 1, tail.rfind("},\n") + 1);
+  if (end == 0 && start > 0) return std::nullopt;
+  return start + static_cast<off_t>(end);
+}
+
+// Makes the text the end of the array.
+bool write_ending(int file, off_t offset, std::string text) {
+  if (offset == 0) text.replace(0, 1, "[");  // in place of the first comma
+  text += kClosing;
+  errno = ENOSPC;  // which is why a write falls short
+  return pwrite(file, text.data(), text.size(), offset) == std::ssize(text) &&
+         ftruncate(file, offset + std::ssize(text)) == 0;
+}
+
+// Every write closes the array, so the file is JSON whichever process is the last to write.
 class TraceFile {
  public:
   // Never destroyed, because threads may still run while the process exits.
@@ -39,10 +72,10 @@ class TraceFile {
     if (getpid() != process_) return;
     const std::scoped_lock lock(mutex_);
     if (events_ == kMostEvents) return;
-    held_ += fmt::format("{{\"pid\":{},\"tid\":{},{}}},\n", process_, gettid(), fields);
+    held_ += fmt::format(",\n{{\"pid\":{},\"tid\":{},{}}}", process_, gettid(), fields);
     if (++events_ == kMostEvents)
       warn(fmt::format("it has this process's first {} events", events_));
-    if (held_.size() >= kHeldBytes) write_held();
+    if (held_.size() >= kHeldBytes || std::chrono::steady_clock::now() >= due_) write_held();
   }
 
   void flush() {
@@ -63,15 +96,17 @@ class TraceFile {
   }
 
   void write_held() {
-    const int file = open(trace_path(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    const int file = open(trace_path(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     const bool locked = file >= 0 && flock(file, LOCK_EX) == 0;
-    if (locked && lseek(file, 0, SEEK_END) == 0) held_.insert(0, "[\n");
-    if (!locked || write(file, held_.data(), held_.size()) != std::ssize(held_)) {
-      warn(std::generic_category().message(errno));
+    const std::optional<off_t> end = locked ? end_of_events(file) : std::nullopt;
+    if (!end || !write_ending(file, *end, held_)) {
+      warn(locked && !end ? "the file holds no trace" : std::generic_category().message(errno));
       events_ = kMostEvents;
+      if (end) write_ending(file, *end, "");
     }
     if (file >= 0) close(file);
     held_.clear();
+    due_ = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   }
 
   pid_t process_ = getpid();
@@ -79,6 +114,7 @@ class TraceFile {
                                  std::chrono::steady_clock::now().time_since_epoch();
   std::mutex mutex_;
   std::string held_;
+  std::chrono::steady_clock::time_point due_;  // so that a kill loses little
   int events_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "framework/base/error.h"
@@ -22,6 +23,7 @@ namespace fs = std::filesystem;
 // An empty folder in a save that is about to enter or leave the list of saves. It tells what a
 // crash left from a save that a user put there, which is never removed.
 constexpr const char* kInTransit = "in-transit";
+constexpr const char* kCommitLock = "commit.lock";
 
 fs::path save_path(const fs::path& folder, const std::string& save_name) {
   if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
@@ -30,25 +32,14 @@ fs::path save_path(const fs::path& folder, const std::string& save_name) {
 }
 
 // Throws if saving there would replace a manifest that is not a list of saves.
-Names committed_saves(const fs::path& folder) {
+Manifest committed_saves(const fs::path& folder) {
   try {
     std::optional<Manifest> manifest = read_manifest(folder);
     if (manifest && manifest->saves.empty()) fail("it is itself one save of a checkpoint");
-    return manifest ? std::move(manifest->saves) : Names();
+    return std::move(manifest).value_or(Manifest());
   } catch (const Error& error) {
     fail("cannot save to {}: {}", folder.string(), error.what());
   }
-}
-
-// Clearing up is never worth failing a save for, so this and its callers ignore errors.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
-       at.increment(error)) {
-    entries.push_back(at->path());
-  }
-  return entries;
 }
 
 bool is_draft_of(const fs::path& file, std::string_view name) {
@@ -56,11 +47,17 @@ bool is_draft_of(const fs::path& file, std::string_view name) {
   return ::fnmatch(pattern.c_str(), file.filename().c_str(), 0) == 0;
 }
 
+bool is_shard(const fs::path& file) {
+  const char* pattern = "shard-+([0-9])-of-+([0-9]).safetensors";
+  return ::fnmatch(pattern, file.filename().c_str(), FNM_EXTMATCH) == 0;
+}
+
 bool is_file_of_save(const fs::path& file) {
-  const std::string name = file.filename();
-  return name == kManifestFile || name == kProgramFile || is_draft_of(file, kProgramFile) ||
-         is_draft_of(file, kManifestFile) ||
-         ::fnmatch("shard-+([0-9])-of-+([0-9]).safetensors", name.c_str(), FNM_EXTMATCH) == 0;
+  return is_shard(file) || std::ranges::any_of(std::array{kManifestFile, kProgramFile, kPassesFile},
+                                               [&](std::string_view name) {
+                                                 return file.filename() == name ||
+                                                        is_draft_of(file, name);
+                                               });
 }
 
 // Removes only what a save writes, and the subfolder only if that empties it. The manifest goes
@@ -68,11 +65,25 @@ bool is_file_of_save(const fs::path& file) {
 void remove_save(const fs::path& save) {
   std::error_code ignored;
   if (!fs::is_directory(fs::symlink_status(save, ignored))) return;
-  fs::remove(save / kManifestFile, ignored);
-  for (const fs::path& file : entries_of(save)) {
+  const std::vector<fs::path> files = entries_of(save);
+  try {
+    // A reader locks the shards, since on NFS a file that is removed goes stale in its hands.
+    const auto shard = std::ranges::find_if(files, is_shard);
+    std::optional<File> unread;
+    if (shard != files.end() &&
+        !unread.emplace(File::open_to_lock(*shard)).lock(File::Lock::kExclusive)) {
+      return;
+    }
+    fs::remove(save / kManifestFile, ignored);
+  } catch (const Error&) {
+    fs::remove(save / kManifestFile, ignored);
+  }
+  for (const fs::path& file : files) {
     if (is_file_of_save(file)) fs::remove(file, ignored);
   }
-  if (fs::is_directory(save / kInTransit, ignored)) fs::remove(save / kInTransit, ignored);
+  for (const char* mark : {kClosedMark, kInTransit}) {
+    if (fs::is_directory(save / mark, ignored)) fs::remove(save / mark, ignored);
+  }
   fs::remove(save, ignored);
 }
 
@@ -114,19 +125,79 @@ std::vector<SavedShard> find_shards(const fs::path& save, const std::vector<std:
   return shards;
 }
 
+Extent write_whole(const fs::path& path, std::string_view bytes) {
+  if (!bytes.empty()) replace_file(path, bytes);
+  return {.bytes = std::ssize(bytes), .checksum = hash_bytes(bytes)};
+}
+
 void finish_save(const fs::path& save, const CheckpointInfo& info,
                  const std::vector<std::string>& records) {
-  const std::string program = to_binary(info.source);
-  const Manifest manifest{
-      .step = info.step,
-      .positions = info.positions,
-      .samples = info.samples,
-      .program = {.bytes = std::ssize(program), .checksum = hash_bytes(program)},
-      .shards = find_shards(save, records)};
+  Manifest manifest{.step = info.step,
+                    .positions = info.positions,
+                    .samples = info.samples,
+                    .calls = info.calls,
+                    .running = info.interrupted,
+                    .shards = find_shards(save, records)};
   make_folder(save / kInTransit);
-  replace_file(save / kProgramFile, program);
+  manifest.program = write_whole(save / kProgramFile, to_binary(info.source));
+  manifest.passes = write_whole(
+      save / kPassesFile,
+      {reinterpret_cast<const char*>(info.passes.data()), info.passes.size() * sizeof(int64_t)});
   write_manifest(save, manifest);
   const CheckpointReader opens(save);  // a save that would not load must replace no other
+}
+
+File lock_folder(const fs::path& folder, File::Lock kind) {
+  constexpr double kPatience = 1;  // for a job that is just ending
+  make_folder(folder);
+  File file = File::open_folder(folder);
+  if (!file.lock(kind, kPatience)) {
+    fail(
+        "{} is the checkpoint folder of another job that is running, or of a Trainer that is "
+        "still open",
+        folder.string());
+  }
+  return file;
+}
+
+// Commits take turns, also from several hosts. A lock on a folder holds on one host only.
+class CommitLock {
+ public:
+  explicit CommitLock(const fs::path& folder) {
+    constexpr double kPatience = 60;
+    do {
+      if (!file_.emplace(File::open_to_lock(folder / kCommitLock))
+               .lock(File::Lock::kExclusive, kPatience)) {
+        fail("another process has been saving to {} for over a minute", folder.string());
+      }
+    } while (!file_->is_at_path());
+  }
+  CommitLock(const CommitLock&) = delete;
+  CommitLock& operator=(const CommitLock&) = delete;
+  ~CommitLock() {
+    std::error_code ignored;
+    fs::remove(file_->path(), ignored);
+  }
+
+ private:
+  std::optional<File> file_;
+};
+
+// Takes the job's oldest saves off the list, and returns them.
+Names drop_old_saves(Manifest& list, const CommitOptions& options) {
+  int64_t spare = std::ranges::count(list.jobs, options.job) - options.keep;
+  Manifest kept;
+  Names dropped;
+  for (size_t i = 0; i < list.saves.size(); ++i) {
+    if (list.jobs[i] == options.job && spare-- > 0) {
+      dropped.push_back(list.saves[i]);
+    } else {
+      kept.saves.push_back(list.saves[i]);
+      kept.jobs.push_back(list.jobs[i]);
+    }
+  }
+  list = std::move(kept);
+  return dropped;
 }
 
 bool is_wanted(const std::optional<Names>& only, const std::string& name) {
@@ -144,7 +215,9 @@ void load_scope(Scope& scope, ShardPlace place, const CheckpointReader& reader,
     // A pserver may have state of its own, which a save from a single process lacks.
     const bool wanted = is_wanted(only, name) && (reader.holds(name) || var.role != Role::kState);
     Value& value = scope.at(var.name);
-    if (var.is_table()) {
+    if (wanted && var.is_table() && var.attrs.flag("tally") && !reader.holds(name)) {
+      value.table->clear();  // it only counts, and can start again
+    } else if (var.is_table()) {
       Names& columns = tables[value.table];
       columns.resize(std::max<size_t>(columns.size(), value.column + 1));
       if (wanted) columns[value.column] = name;
@@ -169,17 +242,28 @@ std::string write_shard(std::span<Scope* const> scopes, ShardPlace place, const 
 }
 
 void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
-                       const std::vector<std::string>& records, int keep) {
+                       const std::vector<std::string>& records, const CommitOptions& options) {
   const fs::path save = save_path(folder, info.save_name);
-  if (keep < 1) fail("keep must be at least 1, not {}", keep);
-  make_folder(folder);
-  const File lock = File::lock_folder(folder);
-  Names saves = committed_saves(folder);
-  if (std::ranges::count(saves, info.save_name) > 0) fail("{} is already committed", save.string());
-  saves.push_back(info.save_name);
-  const auto first_kept = saves.end() - std::min<ptrdiff_t>(keep, std::ssize(saves));
-  const Names dropped(saves.begin(), first_kept);
-  const Names kept(first_kept, saves.end());
+  if (options.keep < 1) fail("keep must be at least 1, not {}", options.keep);
+  std::optional<File> unclaimed;
+  if (options.follows) {
+    make_folder(folder);
+  } else {
+    unclaimed.emplace(lock_folder(folder, File::Lock::kShared));
+  }
+  const CommitLock lock(folder);
+  Manifest list = committed_saves(folder);
+  if (std::ranges::count(list.saves, info.save_name) > 0) {
+    fail("{} is already committed", save.string());
+  }
+  if (options.follows && !list.saves.empty() &&
+      std::ranges::count(*options.follows, list.saves.back()) == 0) {
+    fail("another job has saved {} there, and a checkpoint folder has one writer",
+         list.saves.back());
+  }
+  list.saves.push_back(info.save_name);
+  list.jobs.push_back(options.job);
+  const Names dropped = drop_old_saves(list, options);
   try {
     finish_save(save, info, records);
     for (const std::string& old : dropped) {
@@ -187,18 +271,35 @@ void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
       if (fs::is_symlink(folder / old, ignored)) continue;
       fs::create_directory(folder / old / kInTransit, ignored);
     }
-    write_manifest(folder, {.saves = kept});
+    write_manifest(folder, list);
   } catch (const Error&) {
     discard_save(folder, info.save_name);
     throw;
   }
   for (const std::string& old : dropped) remove_save(folder / old);
-  clear_up(folder, kept);
+  clear_up(folder, list.saves);
+}
+
+File claim_folder(const fs::path& folder) { return lock_folder(folder, File::Lock::kExclusive); }
+
+void mark_closed(const fs::path& save) {
+  std::error_code ignored;
+  fs::create_directory(save / kClosedMark, ignored);
+}
+
+std::optional<std::string> job_of_save(const fs::path& save) {
+  try {
+    const Manifest list = committed_saves(save.parent_path());
+    const auto at = std::ranges::find(list.saves, save.filename().string());
+    if (at != list.saves.end()) return list.jobs[at - list.saves.begin()];
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a save can be copied anywhere.
+  }
+  return std::nullopt;
 }
 
 void discard_save(const fs::path& folder, const std::string& save_name) {
   try {
-    if (std::ranges::count(committed_saves(folder), save_name) == 0) {
+    if (std::ranges::count(committed_saves(folder).saves, save_name) == 0) {
       remove_save(save_path(folder, save_name));
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
@@ -238,6 +339,7 @@ void check_checkpoint(const fs::path& folder, const Program& source, ShardPlace 
   const CheckpointReader reader(folder);
   for (const Var& var : source.vars()) {
     if (!var.persistent() || !is_wanted(only, var.name)) continue;
+    if (var.attrs.flag("tally") && !reader.holds(var.name)) continue;
     const Var& saved = reader.variable(var.name);
     if (saved.type != var.type) {
       fail("'{}' is {} in the checkpoint {}, but {} in the program", var.name,

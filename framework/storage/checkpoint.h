@@ -12,6 +12,7 @@
 namespace cleave {
 
 class CheckpointReader;
+class File;
 
 // One pserver's part of a job's state. Its scopes hold whole variables, or slices and copies that
 // name their whole with `slice_of` and `first_row`, and its shards of every table. Small variables
@@ -21,13 +22,24 @@ struct ShardPlace {
   int pservers = 1;
 };
 
-// How far one trainer process has come in one dataset.
+// How far one share of a pass has come. A pass over a dataset is dealt to the trainers in batches.
+// When their number or the batch size changes, the samples that are left are dealt anew.
 struct DataPosition {
-  std::string source;  // the dataset's identity
+  std::string source;  // the dataset's identity; empty for an iterable, which has none
   int rank = 0;
   int world_size = 1;
   int64_t epoch = 0;
-  int64_t batch = 0;  // the batches of that epoch that were applied
+  int64_t batch = 0;  // the batches of this share that were applied
+
+  int deal = 0;            // the deals of this pass before this one
+  int64_t batch_size = 0;  // 0 if the source does not say
+  bool even_end = false;
+
+  // What an iterable is recognized by: hashes of its first batch and of all that were applied, and
+  // its number of batches. Each is 0 if unknown.
+  uint64_t first_hash = 0;
+  uint64_t hash = 0;
+  int64_t length = 0;
 
   bool operator==(const DataPosition&) const = default;
 };
@@ -37,8 +49,24 @@ struct CheckpointInfo {
   std::string save_name;
   Program source;  // untranspiled
   int64_t step = 0;
-  std::vector<DataPosition> positions;
-  int64_t samples = 0;  // applied, over all trainers
+  std::vector<DataPosition> positions;  // those of the data that was trained on last come last
+  int64_t samples = 0;                  // applied, over all trainers
+  // Three numbers for each other piece of data: its hash, its complete passes, and those of them
+  // that came before this run of the script.
+  Ints passes;
+  // Hashes of the calls that set or saved values outside train, which a restart must not repeat.
+  Names calls;
+  // Of a job that was still running, and has not closed since.
+  bool interrupted = false;
+};
+
+struct CommitOptions {
+  int keep = 1;
+  // Whose save it is. Only saves of the same job are ever removed.
+  std::string job;
+  // Given by the holder of claim_folder: the saves that can be the latest, if it is the only
+  // writer.
+  std::optional<Names> follows;
 };
 
 // Saving: each pserver writes its file into a new subfolder of `folder`, then one commits.
@@ -50,9 +78,15 @@ std::string new_save_name(int64_t step);
 std::string write_shard(std::span<Scope* const> scopes, ShardPlace place,
                         const std::filesystem::path& folder, const std::string& save_name);
 // Checks that every file is there, adds the program, replaces the manifest atomically, and removes
-// all but the last `keep` committed saves.
+// all but the job's last `keep` saves. One that a reader has open stays until a later commit.
 void commit_checkpoint(const std::filesystem::path& folder, const CheckpointInfo& info,
-                       const std::vector<std::string>& records, int keep = 1);
+                       const std::vector<std::string>& records, const CommitOptions& options = {});
+// Makes the caller the folder's only writer, for the life of the result. Throws if it has one.
+File claim_folder(const std::filesystem::path& folder);
+// Notes in a job's latest save that the job has come to its end. Never throws.
+void mark_closed(const std::filesystem::path& save);
+// The job that committed this save, if the folder around it lists it.
+std::optional<std::string> job_of_save(const std::filesystem::path& save);
 // Frees the space of a save that failed. It spares one that was committed, and never throws.
 void discard_save(const std::filesystem::path& folder, const std::string& save_name);
 

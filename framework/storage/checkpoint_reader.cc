@@ -28,6 +28,13 @@ void expect_file(const fs::path& path) {
        path.string());
 }
 
+std::string read_whole(const fs::path& path, const Extent& extent, size_t max_bytes) {
+  expect_file(path);
+  std::string bytes = read_file(path, max_bytes);
+  if (hash_bytes(bytes) != extent.checksum) fail_checksum(path);
+  return bytes;
+}
+
 // Whether some logical shard belongs to both.
 bool overlap(ShardPlace a, ShardPlace b) {
   const auto first = [](int64_t pserver, int64_t pservers) {
@@ -76,15 +83,22 @@ std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
 
 CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
   const fs::path path = save / kProgramFile;
-  expect_file(path);
-  const std::string bytes = read_file(path, kMaxProgramBytes);
-  if (hash_bytes(bytes) != manifest.program.checksum) fail_checksum(path);
+  const std::string bytes = read_whole(path, manifest.program, kMaxProgramBytes);
+  Ints passes;
+  if (manifest.passes.bytes > 0) {
+    const std::string numbers = read_whole(save / kPassesFile, manifest.passes, kMaxManifestBytes);
+    passes.resize(numbers.size() / sizeof(int64_t));
+    numbers.copy(reinterpret_cast<char*>(passes.data()), passes.size() * sizeof(int64_t));
+  }
   try {
     return {.save_name = (save / "").parent_path().filename(),
             .source = parse_binary(bytes),
             .step = manifest.step,
             .positions = manifest.positions,
-            .samples = manifest.samples};
+            .samples = manifest.samples,
+            .passes = std::move(passes),
+            .calls = manifest.calls,
+            .interrupted = manifest.running && !fs::exists(save / kClosedMark)};
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
   }
@@ -114,11 +128,13 @@ void CheckpointReader::open_files() {
     const fs::path path = save_ / shard.file_name();
     expect_file(path);
     const int64_t size = files_.emplace_back(File::open(path)).size();
+    if (!files_.back().lock(File::Lock::kShared)) fail("{} is being removed", save_.string());
     if (size != shard.file_bytes()) {
       fail("{} is {}: it has {} bytes, not {}", path.string(),
            size < shard.file_bytes() ? "cut short" : "damaged", size, shard.file_bytes());
     }
   }
+  expect_file(save_ / kManifestFile);  // which goes first, if the locks came too late
 }
 
 void CheckpointReader::check_layout() const {
@@ -264,7 +280,7 @@ void CheckpointReader::read_table(const Names& columns, ShardPlace place, Table&
       fail("'{}' in the checkpoint {} does not fit the table", name, save_.string());
     }
   }
-  const int64_t share = row_count(columns[0]) / place.pservers;
+  const int64_t share = row_count(columns[0], place);
   table.reserve(share + (share / 32));
   for (int shard = 0; shard < std::ssize(files_); ++shard) {
     if (!overlap(manifest_.shards[shard].place, place)) continue;
@@ -332,6 +348,11 @@ int64_t CheckpointReader::row_count(const std::string& table) const {
     rows += find(table_of(table), Part::kIds, shard)->shape.rows();
   }
   return rows;
+}
+
+int64_t CheckpointReader::row_count(const std::string& table, ShardPlace place) const {
+  if (place.pservers != std::ssize(files_)) return row_count(table) / place.pservers;
+  return find(table_of(table), Part::kIds, place.pserver)->shape.rows();
 }
 
 Tensor CheckpointReader::read_ids(const std::string& table) const {

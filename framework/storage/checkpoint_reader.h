@@ -15,7 +15,7 @@ namespace cleave {
 
 class Table;
 
-// One save, with its files held open, so that it stays readable when later saves replace it.
+// One save, with its files held open and locked, so that later saves do not remove it meanwhile.
 // Opening checks that the files are there and that their tensors make up the program's variables.
 // Only the two check methods compare checksums of values.
 class CheckpointReader {
@@ -39,6 +39,8 @@ class CheckpointReader {
   void read_table(const Names& columns, ShardPlace place, Table& table) const;
 
   [[nodiscard]] int64_t row_count(const std::string& table) const;
+  // Of one pserver. An estimate, if another number of them saved.
+  [[nodiscard]] int64_t row_count(const std::string& table, ShardPlace place) const;
   // In increasing order.
   [[nodiscard]] Tensor read_ids(const std::string& table) const;
   // Of a table or one of its slots. An id with no row gives its initial value.

@@ -1,8 +1,8 @@
 #include "framework/storage/checksum.h"
 
-#include <xxhash.h>
-
 #include <new>
+
+#include "framework/base/xxh3.h"
 
 namespace cleave {
 

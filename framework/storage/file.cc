@@ -1,13 +1,16 @@
 #include "framework/storage/file.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
+#include <mutex>
 #include <random>
+#include <set>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -15,6 +18,40 @@
 #include "framework/base/error.h"
 
 namespace cleave {
+namespace {
+
+// A child that outlived a killed job would otherwise keep the next one out of its folder.
+class OpenFolders {
+ public:
+  static void add(int descriptor) {
+    const std::scoped_lock lock(all().mutex_);
+    all().descriptors_.insert(descriptor);
+  }
+  // False in a child that has closed it already.
+  static bool remove(int descriptor) {
+    const std::scoped_lock lock(all().mutex_);
+    return all().descriptors_.erase(descriptor) > 0;
+  }
+
+ private:
+  OpenFolders() {
+    ::pthread_atfork([] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); },
+                     [] {
+                       for (const int descriptor : all().descriptors_) ::close(descriptor);
+                       all().descriptors_.clear();
+                       all().mutex_.unlock();
+                     });
+  }
+  static OpenFolders& all() {
+    static auto* const folders = new OpenFolders;  // outlives the objects that end at exit
+    return *folders;
+  }
+
+  std::mutex mutex_;
+  std::set<int> descriptors_;
+};
+
+}  // namespace
 
 File::File(std::filesystem::path path, int flags, std::string_view action)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, DEFFILEMODE)) {
@@ -29,16 +66,35 @@ File File::open(const std::filesystem::path& path) {
   return file;
 }
 
-File File::lock_folder(const std::filesystem::path& folder) {
+File File::open_folder(const std::filesystem::path& folder) {
   File file(folder, O_RDONLY | O_DIRECTORY, "open");
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-  while (::flock(file.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      fail("another process has been saving to {} for over a minute", folder.string());
-    }
+  OpenFolders::add(file.descriptor_);
+  file.is_folder_ = true;
+  return file;
+}
+
+// NFS gives an exclusive lock only on a file that is open for writing.
+File File::open_to_lock(const std::filesystem::path& path) {
+  return {path, O_RDWR | O_CREAT | O_NOFOLLOW, "open"};
+}
+
+bool File::lock(Lock kind, double patience) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
+  const int operation = (kind == Lock::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB;
+  while (::flock(descriptor_, operation) != 0) {
+    if (errno != EWOULDBLOCK) return errno != ESTALE;
+    if (std::chrono::steady_clock::now() >= deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  return file;
+  locked_by_ = ::getpid();
+  return true;
+}
+
+bool File::is_at_path() const {
+  struct stat own{};
+  struct stat named{};
+  return ::fstat(descriptor_, &own) == 0 && ::stat(path_.c_str(), &named) == 0 &&
+         own.st_dev == named.st_dev && own.st_ino == named.st_ino;
 }
 
 File File::create(const std::filesystem::path& path) {
@@ -46,9 +102,15 @@ File File::create(const std::filesystem::path& path) {
 }
 
 File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      locked_by_(std::exchange(other.locked_by_, 0)),
+      is_folder_(std::exchange(other.is_folder_, false)) {}
 
 File::~File() {
+  if (is_folder_ && !OpenFolders::remove(descriptor_)) return;
+  // A forked child shares the lock, and would hold it past the close.
+  if (locked_by_ != 0 && locked_by_ == ::getpid()) ::flock(descriptor_, LOCK_UN);
   if (descriptor_ >= 0) ::close(descriptor_);
 }
 
@@ -61,6 +123,13 @@ int64_t File::size() const {
   struct stat status{};
   if (::fstat(descriptor_, &status) != 0) fail_to("read");
   return status.st_size;
+}
+
+std::string File::version() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail_to("read");
+  return fmt::format("{} {} {}.{}", status.st_ino, status.st_size, status.st_ctim.tv_sec,
+                     status.st_ctim.tv_nsec);
 }
 
 void File::read(int64_t offset, std::span<std::byte> bytes) const {
@@ -92,6 +161,16 @@ void File::sync_and_close() {
   if (::close(std::exchange(descriptor_, -1)) != 0) fail_to("close");
 }
 
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> entries;
+  std::error_code error;
+  std::filesystem::directory_iterator at(folder, error);
+  for (; !error && at != std::filesystem::directory_iterator(); at.increment(error)) {
+    entries.push_back(at->path());
+  }
+  return entries;
+}
+
 void make_folder(const std::filesystem::path& folder) {
   std::error_code error;
   if (folder.empty() || std::filesystem::is_directory(folder, error)) return;
@@ -113,7 +192,7 @@ void check_can_write(const std::filesystem::path& folder) {
 }
 
 void sync_folder(const std::filesystem::path& folder) {
-  const File file(folder.empty() ? "." : folder, O_RDONLY | O_DIRECTORY, "open");
+  const File file = File::open_folder(folder.empty() ? "." : folder);
   // EINVAL is how a file system says that it does not sync folders.
   if (::fsync(file.descriptor_) != 0 && errno != EINVAL) file.fail_to("sync");
 }

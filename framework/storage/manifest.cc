@@ -58,10 +58,30 @@ Json encode(const SavedShard& shard) {
           {"tensors", std::move(tensors)}};
 }
 
+Json encode(const DataPosition& position) {
+  Json json{{"source", position.source},
+            {"rank", position.rank},
+            {"world_size", position.world_size},
+            {"epoch", position.epoch},
+            {"batch", position.batch}};
+  if (position.batch_size > 0) {
+    json["deal"] = position.deal;
+    json["batch_size"] = position.batch_size;
+    json["even_end"] = position.even_end;
+  }
+  if (position.first_hash != 0) {
+    json["first_xxh3"] = hex(position.first_hash);
+    json[kChecksumKey] = hex(position.hash);
+    json["length"] = position.length;
+  }
+  return json;
+}
+
 Json encode(const Manifest& manifest) {
   Json json{{kFormatKey, kCheckpointFormat}};
   if (!manifest.saves.empty()) {
     json["saves"] = manifest.saves;
+    json["jobs"] = manifest.jobs;
     return json;
   }
   json["step"] = manifest.step;
@@ -69,12 +89,11 @@ Json encode(const Manifest& manifest) {
   json["program"] = encode(manifest.program);
   json["positions"] = Json::array();
   for (const DataPosition& position : manifest.positions) {
-    json["positions"].push_back({{"source", position.source},
-                                 {"rank", position.rank},
-                                 {"world_size", position.world_size},
-                                 {"epoch", position.epoch},
-                                 {"batch", position.batch}});
+    json["positions"].push_back(encode(position));
   }
+  if (manifest.passes.bytes > 0) json["passes"] = encode(manifest.passes);
+  if (!manifest.calls.empty()) json["calls"] = manifest.calls;
+  if (manifest.running) json["running"] = true;
   for (const SavedShard& shard : manifest.shards) json["shards"].push_back(encode(shard));
   return json;
 }
@@ -107,12 +126,33 @@ Enum choice(const Json& json, const char* key, std::span<const std::string_view>
   return static_cast<Enum>(at - names.begin());
 }
 
+uint64_t checksum(const Json& json, const char* key) {
+  const std::string& digits = text(json, key);
+  uint64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
+  if (hex(value) != digits) fail("'{}' is not a checksum", digits);
+  return value;
+}
+
 Extent decode_extent(const Json& json) {
-  Extent extent{.offset = count(json, "offset"), .bytes = count(json, "bytes")};
-  const std::string& digits = text(json, kChecksumKey);
-  std::from_chars(digits.data(), digits.data() + digits.size(), extent.checksum, 16);
-  if (hex(extent.checksum) != digits) fail("'{}' is not a checksum", digits);
-  return extent;
+  return {count(json, "offset"), count(json, "bytes"), checksum(json, kChecksumKey)};
+}
+
+DataPosition decode_position(const Json& json) {
+  DataPosition position{text(json, "source"), small_count(json, "rank"),
+                        small_count(json, "world_size"), count(json, "epoch"),
+                        count(json, "batch")};
+  if (json.contains("batch_size")) {
+    position.deal = small_count(json, "deal");
+    position.batch_size = small_count(json, "batch_size");
+    position.even_end = json.at("even_end").get<bool>();
+  }
+  if (json.contains("first_xxh3")) {
+    position.first_hash = checksum(json, "first_xxh3");
+    position.hash = checksum(json, kChecksumKey);
+    position.length = count(json, "length");
+  }
+  return position;
 }
 
 SavedTensor decode_tensor(const Json& json) {
@@ -148,16 +188,19 @@ Manifest decode(const Json& json) {
       if (!is_save_name(manifest.saves.back())) fail("'{}' is not a save", manifest.saves.back());
     }
     if (manifest.saves.empty()) fail("it lists no save");
+    manifest.jobs = json.value("jobs", Names());
+    manifest.jobs.resize(manifest.saves.size());
     return manifest;
   }
   manifest.step = count(json, "step");
   manifest.samples = count(json, "samples");
   manifest.program = decode_extent(json.at("program"));
   for (const Json& position : list(json, "positions")) {
-    manifest.positions.push_back({text(position, "source"), small_count(position, "rank"),
-                                  small_count(position, "world_size"), count(position, "epoch"),
-                                  count(position, "batch")});
+    manifest.positions.push_back(decode_position(position));
   }
+  if (json.contains("passes")) manifest.passes = decode_extent(json.at("passes"));
+  manifest.calls = json.value("calls", Names());
+  manifest.running = json.value("running", false);
   for (const Json& shard : list(json, "shards")) manifest.shards.push_back(decode_shard(shard));
   return manifest;
 }
@@ -202,9 +245,9 @@ std::optional<Manifest> read_manifest(const std::filesystem::path& folder) {
   }
   try {
     if (is_deeper_than(json, kMaxDepth)) fail("it nests deeper than {}", kMaxDepth);
-    const std::string checksum = text(json, kChecksumKey);
+    const std::string written = text(json, kChecksumKey);
     json.erase(kChecksumKey);
-    if (checksum != checksum_of(json)) fail("its checksum does not match");
+    if (written != checksum_of(json)) fail("its checksum does not match");
     return decode(json);
   } catch (const std::exception& error) {
     fail("{} is damaged: {}", path.string(), error.what());

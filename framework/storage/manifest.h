@@ -15,6 +15,8 @@ namespace cleave {
 inline constexpr int64_t kCheckpointFormat = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kProgramFile = "program.cleave";
+inline constexpr const char* kPassesFile = "passes.bin";
+inline constexpr const char* kClosedMark = "closed";  // an empty folder
 inline constexpr size_t kMaxManifestBytes = size_t{256} << 20U;
 // Files are written and read in pieces of this size, which stay in cache on their way.
 inline constexpr size_t kPieceBytes = size_t{512} << 10U;
@@ -51,14 +53,18 @@ struct SavedShard {
   [[nodiscard]] int64_t file_bytes() const;
 };
 
-// A save's own manifest has its contents. That of the folder around it has only `saves`.
+// A save's own manifest has its contents. That of the folder around it has only the first two.
 struct Manifest {
   Names saves;  // the newest last
+  Names jobs;   // of each
 
   int64_t step = 0;
   std::vector<DataPosition> positions;
   int64_t samples = 0;  // applied, over all trainers
+  Names calls;
+  bool running = false;
   Extent program;
+  Extent passes;  // with no bytes, there is no such file
   std::vector<SavedShard> shards;
 };
 

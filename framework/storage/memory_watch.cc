@@ -92,16 +92,18 @@ std::vector<Pool> pools_of_process(const fs::path& root) {
 
 }  // namespace
 
-std::string MemoryWatch::check(int64_t table_bytes) {
-  if (limit_ && table_bytes > *limit_) {
-    return fmt::format("has reached its memory limit of {} bytes", *limit_);
+std::string MemoryWatch::check(int64_t table_bytes, int64_t more) {
+  if (limit_ && table_bytes + more > *limit_) {
+    return fmt::format("{} its memory limit of {} bytes", more > 0 ? "would pass" : "has reached",
+                       *limit_);
   }
   asked_at_ = std::min(asked_at_, table_bytes);
-  if (table_bytes < asked_at_ + kGrowthBetweenLooks) return {};
+  if (table_bytes + more < asked_at_ + kGrowthBetweenLooks) return {};
   asked_at_ = table_bytes;
   for (const Pool& pool : pools_of_process(root_)) {
-    if (pool.left >= pool.reserve()) continue;
-    return fmt::format("is running out of memory, with {} MiB left of its {}'s {} MiB",
+    if (pool.left - more >= pool.reserve()) continue;
+    return fmt::format("{} out of memory, with {} MiB left of its {}'s {} MiB",
+                       more > 0 ? "would run" : "is running",
                        std::max<int64_t>(pool.left, 0) / kMiB, pool.owner, pool.total / kMiB);
   }
   return {};

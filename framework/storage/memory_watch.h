@@ -16,7 +16,8 @@ class MemoryWatch {
 
   // Empty while there is room; else the reason, to follow the name of the process.
   // Cheap enough for every step: it asks the system only when the tables have grown by some MiB.
-  std::string check(int64_t table_bytes);
+  // `more` is what the caller is about to add.
+  std::string check(int64_t table_bytes, int64_t more = 0);
 
  private:
   std::optional<int64_t> limit_;

@@ -70,6 +70,9 @@ class Table::Rows {
         values(row_floats) {}
 
   [[nodiscard]] bool expires() const { return limits.expire_after != kNever; }
+  [[nodiscard]] size_t row_bytes() const {
+    return (row_floats * sizeof(float)) + (sizeof(int64_t) * (expires() ? 2 : 1));
+  }
   [[nodiscard]] bool is_live(Row row) const {
     return !expires() || *updated[row] >= step - limits.expire_after;
   }
@@ -239,10 +242,19 @@ int64_t Table::size() const {
 }
 
 int64_t Table::bytes() const {
-  const size_t per_row =
-      (rows_->row_floats * sizeof(float)) + (sizeof(int64_t) * (expires() ? 2 : 1));
-  return static_cast<int64_t>((rows_->last * per_row) + rows_->index.bytes() +
+  return static_cast<int64_t>((rows_->last * rows_->row_bytes()) + rows_->index.bytes() +
                               rows_->admission.bytes());
+}
+
+int64_t Table::bytes_for(int64_t rows) const {
+  constexpr size_t kIndexBytes = 20;  // for each row, when the index is about to grow
+  return rows * static_cast<int64_t>(rows_->row_bytes() + kIndexBytes);
+}
+
+int64_t Table::count_missing(std::span<const int64_t> ids) const {
+  int64_t missing = 0;
+  rows_->find_all(ids, [&](size_t, Row row) { missing += row == RowIndex::kNone ? 1 : 0; });
+  return missing;
 }
 
 void Table::read(std::span<const int64_t> ids, int column, Missing missing,

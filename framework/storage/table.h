@@ -40,6 +40,10 @@ class Table {
   [[nodiscard]] int64_t rows_in_memory() const;
   // The memory in use, the index included.
   [[nodiscard]] int64_t bytes() const;
+  // About what so many more rows would add to that.
+  [[nodiscard]] int64_t bytes_for(int64_t rows) const;
+  // How many of these ids have no row.
+  [[nodiscard]] int64_t count_missing(std::span<const int64_t> ids) const;
 
   // Copies one column of each id's row into `out`, in order. Makes no row.
   void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;

@@ -53,6 +53,11 @@ class Gpu final : public Device {
     return std::make_shared<OnGpu>(number());
   }
 
+  void wait_for_all_streams() const override {
+    const OnGpu on(number());
+    check(cudaDeviceSynchronize());
+  }
+
   std::shared_ptr<void> allocate(size_t bytes) override {
     const OnGpu on(number());
     return lender_->lend(bytes);

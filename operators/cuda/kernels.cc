@@ -31,17 +31,18 @@ const Kernels& all_kernels() {
           add_reduction_kernels, add_row_kernels, add_update_kernels}) {
       add(kernels);
     }
-    for (const char* name : {// Views, which touch no element.
-                             ops::kIdentity, ops::kReshape, ops::kScaleGradient, "stop_gradient",
-                             ops::kAsSparse, ops::kCount,
-                             // A few numbers, which the host has or needs.
-                             "constant", "auc", "clip_factor", "warmup", "exponential_decay",
-                             "piecewise_decay", "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
-                             ops::kSkipIfAbsent, ops::kSkipIfPresent,
-                             // The parts of messages, which are in host memory.
-                             ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds,
-                             // What only a pserver runs.
-                             ops::kShares, ops::kMerge, ops::kListenAndServe}) {
+    for (const char* name :
+         {// Views, which touch no element.
+          ops::kIdentity, ops::kReshape, ops::kScaleGradient, "stop_gradient", ops::kAsSparse,
+          ops::kCount,
+          // A few numbers, which the host has or needs.
+          "constant", "auc", ops::kNanIfZero, "check_logits", "clip_factor", "warmup",
+          "exponential_decay", "piecewise_decay", "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
+          ops::kSkipIfAbsent, ops::kSkipIfPresent,
+          // The parts of messages, which are in host memory.
+          ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds,
+          // What only a pserver runs.
+          ops::kShares, ops::kMerge, ops::kListenAndServe}) {
       kernels.emplace(name, on_host);
     }
     return kernels;

@@ -2,6 +2,7 @@
 #include "framework/ir/structural_ops.h"
 #include "operators/cuda/checks.h"
 #include "operators/cuda/mapping.h"
+#include "operators/math/in_batch.h"
 #include "operators/math/shapes.h"
 #include "operators/math/softmax.h"
 
@@ -123,8 +124,24 @@ void pick_grad(GpuOp& op) {
   });
 }
 
-struct IsNotFinite {
-  __device__ bool operator()(float x) const { return !std::isfinite(x); }
+void in_batch_offsets(GpuOp& op) {
+  const int64_t samples = op.input(0).samples();
+  if (op.inputs() == 2) math::expect_shape(op, 1, {samples, 1});
+  const auto* ids = op.in<int64_t>(0);
+  const float* seen = op.inputs() == 2 ? op.in(1) : nullptr;
+  const Array<math::ItemOffsets> offsets(op.queue, samples);
+  math::ItemOffsets* items = offsets.data();
+  for_each(op.queue, samples,
+           [=] __device__(int64_t i) { items[i] = math::offsets_of(ids, samples, i, seen); });
+  float* out = op.out({}, {samples, samples});
+  for_each(op.queue, samples * samples, [=] __device__(int64_t i) {
+    out[i] = math::offset_at(ids, items, i / samples, i % samples);
+  });
+}
+
+// Also true of NaN.
+struct IsHuge {
+  __device__ bool operator()(float x) const { return !(std::abs(x) < UpdateWatch::kHuge); }
 };
 
 struct IsNegative {
@@ -133,7 +150,7 @@ struct IsNegative {
 
 void check_finite(GpuOp& op) {
   const Flag flag(op.queue);
-  for (int i = 0; i < op.inputs(); ++i) raise_if_any<float>(op, i, IsNotFinite(), flag);
+  for (int i = 0; i < op.inputs(); ++i) raise_if_any<float>(op, i, IsHuge(), flag);
   // A trainer goes on to send these, so they come down within the same wait.
   if (op.options().endpoint != nullptr) op.start_downloads();
   if (flag.is_raised()) op.on_host();
@@ -154,6 +171,7 @@ void add_reduction_kernels(Kernels& kernels) {
       {"argmax", argmax},
       {"pick", pick},
       {"pick_grad", pick_grad},
+      {"in_batch_offsets", in_batch_offsets},
       {ops::kCheckFinite, check_finite},
       {ops::kCheckWeights, check_weights},
   });

@@ -188,7 +188,8 @@ struct IsBadLabel {
 
 void auc_histogram(GpuOp& op) {
   for (int i = 1; i < op.inputs(); ++i) math::expect_like(op, i, op.input(0), shape_of(op, 0));
-  if (has_any<float>(op, 1, IsBadLabel())) return op.on_host();
+  constexpr int64_t kMostTies = 1 << 16;  // whose weights add up well enough in float32
+  if (op.size(0) > kMostTies || has_any<float>(op, 1, IsBadLabel())) return op.on_host();
   const float* scores = op.in(0);
   const float* labels = op.in(1);
   const float* weights = op.inputs() == 3 ? op.in(2) : nullptr;
@@ -214,7 +215,7 @@ void add_row_kernels(Kernels& kernels) {
       {"lookup_grad", lookup_grad},
       {ops::kDeduplicate, deduplicate},
       {ops::kSum, sum},
-      {"auc_histogram", auc_histogram},
+      {ops::kAucHistogram, auc_histogram},
   });
 }
 

@@ -1,12 +1,13 @@
-// AUC, as a histogram that adds up over batches and trainers. Other metrics are made of means.
+// AUC, as a histogram that adds up over batches and trainers, and the checks that other metrics,
+// which are made of means, end in.
 #include "operators/math/metric.h"
 
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <numeric>
 #include <vector>
 
+#include "framework/ir/structural_ops.h"
 #include "framework/storage/id_index.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
@@ -14,15 +15,18 @@
 namespace cleave::math {
 namespace {
 
-Type histogram_type() { return {.kind = VarKind::kSparseRows, .shape = {1U << kBinBits, 2}}; }
+constexpr float kUndefined = std::numeric_limits<float>::quiet_NaN();
+
+Type histogram_type() { return {.kind = VarKind::kSparseRows, .shape = {kDynamic, 2}}; }
 
 void auc_histogram(KernelContext& op) {
   struct Scratch {
     IdIndex index;
     std::vector<int64_t> bins;
     std::vector<int64_t> rows;
+    std::vector<double> counts;  // a whole batch may tie
   };
-  auto& [index, bins, rows] = op.scratch<Scratch>();
+  auto& [index, bins, rows, counts] = op.scratch<Scratch>();
   for (int i = 1; i < op.inputs(); ++i) expect_like(op, i, op.input(0), shape_of(op, 0));
   const auto scores = op.input(0).data.read<float>();
   const float* labels = read(op, 1);
@@ -32,17 +36,18 @@ void auc_histogram(KernelContext& op) {
   std::ranges::transform(scores, bins.begin(), bin_of);
   index.reset(std::ssize(bins));
   index.insert(bins, rows);
-  float* counts = make_zeros(op, {}, {index.size(), 2});
+  counts.assign(2 * index.size(), 0);
   for (size_t i = 0; i < scores.size(); ++i) {
     if (is_bad_label(labels[i])) fail("a label must be from 0 to 1, got {}", labels[i]);
-    count_sample(scores[i], labels[i], weights == nullptr ? 1 : weights[i], counts + (2 * rows[i]));
+    count_sample(scores[i], labels[i], weights == nullptr ? 1 : weights[i], &counts[2 * rows[i]]);
   }
+  std::ranges::transform(counts, make_output(op, {}, {index.size(), 2}),
+                         [](double count) { return static_cast<float>(count); });
   std::ranges::copy(index.ids(), op.output().index.reset<int64_t>({index.size()}).begin());
 }
 
-// (score, label, weight?) -> for each bin, the weight of its negatives and of its positives.
 constexpr OpDef kAucHistogram{
-    .name = "auc_histogram",
+    .name = ops::kAucHistogram,
     .min_inputs = 2,
     .max_inputs = 3,
     .traits = kSumsBatch,
@@ -60,7 +65,7 @@ void auc(KernelContext& op) {
   auto& order = op.scratch<std::vector<std::pair<int64_t, int64_t>>>();
   order.resize(bins.size());
   for (int64_t row = 0; row < std::ssize(bins); ++row) order[row] = {bins[row], row};
-  std::ranges::sort(order);
+  if (!std::ranges::is_sorted(bins)) std::ranges::sort(order);
   double negatives = 0;
   double positives = 0;
   double ordered_pairs = 0;
@@ -72,8 +77,7 @@ void auc(KernelContext& op) {
     positives += own_positives;
   }
   const double pairs = negatives * positives;
-  *make_output(op, {}, {}) = pairs == 0 ? std::numeric_limits<float>::quiet_NaN()
-                                        : static_cast<float>(ordered_pairs / pairs);
+  *make_output(op, {}, {}) = pairs == 0 ? kUndefined : static_cast<float>(ordered_pairs / pairs);
 }
 
 // (histogram) -> the area under the ROC curve; NaN if a class is missing.
@@ -87,7 +91,57 @@ constexpr OpDef kAuc{
     .kernel = auc,
 };
 
-constexpr std::array kOps{&kAucHistogram, &kAuc};
+void nan_if_zero(KernelContext& op) {
+  pass_through(op);
+  for (int i = 1; i < op.inputs(); ++i) {
+    if (std::ranges::all_of(op.input(i).data.read<float>(), [](float n) { return n == 0; })) {
+      op.output() = Tensor::scalar(kUndefined);
+    }
+  }
+}
+
+void infer_checked(ShapeContext& op) {
+  for (int i = 1; i < op.inputs(); ++i) float_input(op, i);
+  expect_type(op, 0, dense({}));
+  op.add_output(dense({}));
+}
+
+constexpr OpDef kNanIfZero{
+    .name = ops::kNanIfZero,
+    .min_inputs = 2,
+    .max_inputs = kAnyNumber,
+    .infer = infer_checked,
+    .gradient = [](GradBuilder& g) { g.add_grad(0, g.grad()); },
+    .kernel = nan_if_zero,
+};
+
+void check_logits(KernelContext& op) {
+  constexpr float kTelling = 100;
+  if (*read(op, 1) >= kTelling && *read(op, 2) == 0) {
+    fail(
+        "all values of '{0}' are from 0 to 1, but a metric takes them as logits. If they are "
+        "probabilities, give it nn.logit({0}); if they are logits, nn.sigmoid({0})",
+        op.attrs().get<std::string>("of"));
+  }
+  pass_through(op);
+}
+
+// (metric, how many logits are between 0 and 1, how many are outside) {of} -> the metric. Throws if
+// they look like probabilities.
+constexpr OpDef kCheckLogits{
+    .name = "check_logits",
+    .min_inputs = 3,
+    .max_inputs = 3,
+    .infer =
+        [](ShapeContext& op) {
+          for (const int count : {1, 2}) expect_type(op, count, dense({}));
+          std::ignore = op.attrs().get<std::string>("of");
+          infer_checked(op);
+        },
+    .kernel = check_logits,
+};
+
+constexpr std::array kOps{&kAucHistogram, &kAuc, &kNanIfZero, &kCheckLogits};
 
 }  // namespace
 

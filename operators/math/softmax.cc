@@ -2,8 +2,11 @@
 #include "operators/math/softmax.h"
 
 #include <array>
+#include <vector>
 
+#include "framework/base/simd.h"
 #include "operators/math/families.h"
+#include "operators/math/in_batch.h"
 #include "operators/math/operands.h"
 
 namespace cleave::math {
@@ -150,7 +153,41 @@ constexpr OpDef kArgmax{
         },
 };
 
-constexpr std::array kOps{&kSoftmax, &kLogSoftmax, &kPick, &kPickGrad, &kArgmax};
+void in_batch_offsets(KernelContext& op) {
+  const int64_t samples = op.input(0).samples();
+  if (op.inputs() == 2) expect_shape(op, 1, {samples, 1});
+  const auto* ids = read<int64_t>(op, 0);
+  const float* seen = op.inputs() == 2 ? read(op, 1) : nullptr;
+  auto& offsets = op.scratch<std::vector<ItemOffsets>>();
+  offsets.resize(samples);
+  float* out = make_output(op, {}, {samples, samples});
+  vectorized([=, items = offsets.data()] {
+    for (int64_t item = 0; item < samples; ++item)
+      items[item] = offsets_of(ids, samples, item, seen);
+    for (int64_t query = 0; query < samples; ++query) {
+      float* row = out + (query * samples);
+      for (int64_t item = 0; item < samples; ++item) row[item] = offset_at(ids, items, query, item);
+    }
+  });
+}
+
+// (int64[batch] of items, [batch, 1] of how often each was seen before?) -> [batch, ?], to be added
+// to a pairwise_dot. It hides the copies of each sample's own item and, with the second input,
+// makes the log Q correction.
+constexpr OpDef kInBatchOffsets{
+    .name = "in_batch_offsets",
+    .max_inputs = 2,
+    .traits = kMixesSamples,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 0, dense({kBatch}, DType::kInt64));
+          if (op.inputs() == 2) expect_type(op, 1, dense({kBatch, 1}));
+          op.add_output(dense({kBatch, kDynamic}));
+        },
+    .kernel = in_batch_offsets,
+};
+
+constexpr std::array kOps{&kSoftmax, &kLogSoftmax, &kPick, &kPickGrad, &kArgmax, &kInBatchOffsets};
 
 }  // namespace
 

@@ -81,6 +81,8 @@ constexpr OpDef kCheckFinite{
         [](KernelContext& op) {
           for (int i = 0; i < op.inputs(); ++i) {
             const float largest = largest_magnitude(op.input(i).data.read<float>());
+            if (UpdateWatch* watch = op.options().updates)
+              watch->huge |= largest >= UpdateWatch::kHuge;
             if (std::isfinite(largest)) continue;
             throw NotFinite(fmt::format("'{}' is not finite: it holds {}", op.input_var(i).name,
                                         std::isnan(largest) ? "a NaN" : "an infinity"));

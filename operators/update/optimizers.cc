@@ -1,14 +1,67 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "framework/base/error.h"
+#include "framework/base/magnitude.h"
 #include "framework/base/simd.h"
 #include "operators/update/rules.h"
 #include "operators/update/update.h"
 
 namespace cleave {
 namespace {
+
+// A weight overflows when its square does, since no loss could then be computed.
+constexpr float kLargestWeight = 0x1p64F;
+constexpr float kLargestValue = std::numeric_limits<float>::max();
+
+// The largest of many values, as magnitude_bits. It is kept for each lane of a vector, since to
+// reduce a row to one number would cost as much as to update it.
+class Largest {
+ public:
+  void add(const float* values, int64_t count) {
+    for (; count >= kLanes; values += kLanes, count -= kLanes) add_lanes(values, kLanes);
+    add_lanes(values, count);
+  }
+  [[nodiscard]] int32_t bits() const { return std::ranges::max(lanes_); }
+
+ private:
+  static constexpr int kLanes = 16;
+
+  void add_lanes(const float* values, int64_t count) {
+#pragma GCC unroll 1  // so that it becomes one vector, and not sixteen numbers
+    for (int i = 0; i < count; ++i) lanes_[i] = std::max(lanes_[i], magnitude_bits(values[i]));
+  }
+
+  std::array<int32_t, kLanes> lanes_{};
+};
+
+struct Written {
+  Largest weights;
+  Largest slots;
+};
+
+template <typename R>
+void measure_row(Written& written, const float* w, const float* first, const float* second,
+                 int64_t width) {
+  written.weights.add(w, width);
+  if constexpr (R::kLayout.slots > 0) written.slots.add(first, R::kLayout.slot_per_row ? 1 : width);
+  if constexpr (R::kLayout.slots > 1) written.slots.add(second, width);
+}
+
+void report(const KernelContext& op, const Written& written, float most_weight, double rate) {
+  UpdateWatch* watch = op.options().updates;
+  if (watch == nullptr) return;
+  const int32_t weight = written.weights.bits();
+  const int32_t slot = written.slots.bits();
+  watch->huge |=
+      std::max(weight, slot) >= magnitude_bits(UpdateWatch::kHuge) || rate >= UpdateWatch::kHuge;
+  if (!watch->overflow.empty()) return;
+  if (weight > magnitude_bits(most_weight) || slot > magnitude_bits(kLargestValue)) {
+    watch->overflow = op.input_var(0).whole_name();
+  }
+}
 
 template <typename R>
 void run_optimizer(KernelContext& op) {
@@ -18,9 +71,17 @@ void run_optimizer(KernelContext& op) {
   if constexpr (R::kLayout.counts_steps) {
     op.output(op.outputs() - 1).data.write<int64_t>()[0] = settings.step;
   }
-  vectorized([&rows, rule = R(settings)] {
-    rows.for_each<R::kLayout.slots>([rule](auto... row) { rules::update_row(rule, row...); });
+  Written result;
+  vectorized([&rows, &result, rule = R(settings)] {
+    Written written;
+    rows.for_each<R::kLayout.slots>([rule, &written](const float* gradient, auto... row) {
+      rules::update_row(rule, gradient, row...);
+      measure_row<R>(written, row...);
+    });
+    result = written;
   });
+  report(op, result, std::is_same_v<R, rules::Replace> ? kLargestValue : kLargestWeight,
+         settings.rate);
 }
 
 template <typename R>

@@ -80,6 +80,18 @@ void UpdatedRows::find_in_table(KernelContext& op, int slots) {
   }
 }
 
+void UpdatedRows::copy_from_table(KernelContext& op, int slots) {
+  const auto ids = op.input(kGradient).index.read<int64_t>();
+  for (int column = 0; column <= slots; ++column) {
+    const Value& value = op.output(column);
+    const size_t width = value.table->width(value.column);
+    copies_[column].resize(ids.size() * width);
+    value.table->read(ids, value.column, Table::Missing::kInitialValue, copies_[column]);
+    columns_[column].resize(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) columns_[column][i] = &copies_[column][i * width];
+  }
+}
+
 void UpdatedRows::write_out(const Value& gradient, int64_t size) {
   written_out_.assign(size, 0);
   const float* row = gradient_;
@@ -98,7 +110,9 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
   width_ = shape.row_size();
   slot_width_ = layout.slot_per_row ? 1 : width_;
   if (op.input_var(0).is_table()) {
-    find_in_table(op, layout.slots);
+    const UpdateWatch* watch = op.options().updates;
+    watch != nullptr && watch->trial ? copy_from_table(op, layout.slots)
+                                     : find_in_table(op, layout.slots);
     return;
   }
 

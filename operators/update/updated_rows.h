@@ -59,6 +59,7 @@ class UpdatedRows {
   }
 
   void find_in_table(KernelContext& op, int slots);
+  void copy_from_table(KernelContext& op, int slots);
   void write_out(const Value& gradient, int64_t size);
 
   const float* gradient_ = nullptr;
@@ -68,6 +69,7 @@ class UpdatedRows {
   IdIndex seen_;
   std::vector<int64_t> numbers_;
   std::vector<float> written_out_;
+  std::array<std::vector<float>, 1 + kMaxSlots> copies_;  // of a table's rows, in a trial
 };
 
 }  // namespace cleave

@@ -8,6 +8,7 @@
 #include "framework/base/error.h"
 #include "framework/runtime/compiled_program.h"
 #include "framework/runtime/device.h"
+#include "python/bindings/dlpack.h"
 #include "python/bindings/gpu_arrays.h"
 
 namespace cleave::python {
@@ -24,7 +25,7 @@ std::string class_of(nb::handle object) { return text_of(object.type().attr("__n
 nb::object as_array(nb::handle object, DType dtype) {
   nb::object array;
   try {
-    array = numpy("asarray")(object);
+    array = to_numpy(object);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     fail("expected an array, got a {} that is not one: {}", class_of(object),

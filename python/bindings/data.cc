@@ -53,21 +53,28 @@ class ChunkStream final : public data::ByteStream {
   size_t offset_ = 0;
 };
 
+// `origin` is the file that the table is read from, or a function that gives its fingerprint.
 data::Source table_source(std::string name, Names columns, int64_t rows, nb::object chunks,
-                          nb::object fingerprint) {
-  return {.name = std::move(name),
-          .open =
-              [chunks = hold(std::move(chunks))] {
-                const nb::gil_scoped_acquire acquired;
-                return std::make_unique<ChunkStream>(hold((*chunks)()));
-              },
-          .fingerprint =
-              [fingerprint = hold(std::move(fingerprint))] {
-                const nb::gil_scoped_acquire acquired;
-                return nb::cast<uint64_t>((*fingerprint)());
-              },
-          .table_columns = std::move(columns),
-          .table_rows = rows};
+                          nb::object origin) {
+  data::Source source{.name = std::move(name),
+                      .open =
+                          [chunks = hold(std::move(chunks))] {
+                            const nb::gil_scoped_acquire acquired;
+                            return std::make_unique<ChunkStream>(hold((*chunks)()));
+                          },
+                      .table_columns = std::move(columns),
+                      .table_rows = rows};
+  if (nb::isinstance<data::Source>(origin)) {
+    const auto& file = nb::cast<const data::Source&>(origin);
+    source.fingerprint = file.fingerprint;
+    source.hash_of_ends = file.hash_of_ends;
+  } else {
+    source.fingerprint = [fingerprint = hold(std::move(origin))] {
+      const nb::gil_scoped_acquire acquired;
+      return nb::cast<uint64_t>((*fingerprint)());
+    };
+  }
+  return source;
 }
 
 std::unique_ptr<data::Dataset> schema_dataset(data::Sources sources, data::Schema schema,
@@ -173,13 +180,11 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_sources(nb::module_& module) {
-  nb::class_<data::Source>(module, "Source").def("fingerprint", [](const data::Source& self) {
-    return self.fingerprint();
-  });
+  const nb::class_<data::Source> source(module, "Source");
   module.def("find_files", &data::find_files, "paths"_a);
   module.def("file_source", &data::file_source, "path"_a);
   module.def("table_source", &table_source, "name"_a, "columns"_a, "rows"_a, "chunks"_a,
-             "fingerprint"_a);
+             "origin"_a);
 }
 
 void bind_schema(nb::module_& module) {
@@ -201,7 +206,8 @@ void bind_datasets(nb::module_& module) {
           },
           "epoch"_a, "rank"_a, "world_size"_a, "first_batch"_a, WithoutGil())
       .def("next", &next_batch, nb::sig("def next(self) -> dict[str, typing.Any] | None"))
-      .def("identity", &BatchSource::identity, WithoutGil());
+      .def("identity", &BatchSource::identity, WithoutGil())
+      .def("former_identity", &BatchSource::former_identity, WithoutGil());
   nb::class_<data::Dataset, BatchSource>(module, "TextDataset")
       .def("skipped", &data::Dataset::skipped)
       .def("estimated_rows", &data::Dataset::estimated_rows, WithoutGil());

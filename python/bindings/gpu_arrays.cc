@@ -9,6 +9,7 @@
 
 #include "framework/runtime/device.h"
 #include "python/bindings/convert.h"
+#include "python/bindings/dlpack.h"
 
 namespace cleave::python {
 namespace {
@@ -24,15 +25,46 @@ Device& courier(int gpu) {
   return *device;
 }
 
-// Its library makes the courier's stream wait for what it has queued.
-Array borrow(nb::handle object) {
-  const Device& device = courier(gpu_of(object).value());
-  const nb::object plain =
-      nb::hasattr(object, "detach") ? object.attr("detach")() : nb::borrow(object);
-  const std::shared_ptr<void> current = device.make_current();  // PyTorch lends from no other
+// PyTorch lends only from its current GPU, and may keep its own note of which one that is.
+template <typename Call>
+nb::object on_gpu_of_torch(nb::handle object, int gpu, const Call& call) {
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  if (torch.is_none() || !nb::isinstance(object, torch.attr("Tensor"))) return call();
+  const nb::object guard = torch.attr("cuda").attr("device")(gpu);
+  const auto leave = [&] { guard.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
+  guard.attr("__enter__")();
+  nb::object result;
+  try {
+    result = call();
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+  return result;
+}
+
+// The courier's stream then follows what the library has queued.
+nb::object ask_for_capsule(nb::handle object, const Device& device) {
+  try {
+    return object.attr("__dlpack__")("stream"_a = device.stream());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  nb::object capsule = object.attr("__dlpack__")();  // TensorFlow takes no stream
+  device.wait_for_all_streams();
+  return capsule;
+}
+
+// `object` comes from to_read or to_write.
+Array take(nb::handle object) {
+  const int gpu = gpu_of(object).value();
+  const Device& device = courier(gpu);
+  const std::shared_ptr<void> current = device.make_current();
   Array array;
   try {
-    array = nb::cast<Array>(plain.attr("__dlpack__")("stream"_a = device.stream()), false);
+    array = nb::cast<Array>(
+        on_gpu_of_torch(object, gpu, [&] { return ask_for_capsule(object, device); }), false);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     fail("its library would not lend the array: {}", nb::str(error.value()).c_str());
@@ -60,30 +92,19 @@ struct Extent {
   int64_t bytes = 0;
 };
 
-template <typename Owner>
-nb::capsule keep(Owner owner) {
-  return {new Owner(std::move(owner)),
-          [](void* held) noexcept { delete static_cast<Owner*>(held); }};
-}
-
 std::vector<size_t> shape_of(const Array& array) {
   return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
 }
 
 // `bytes` cover the extent.
 nb::object numpy_like(const Array& array, Tensor bytes) {
-  if (array.dtype().code == static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat)) {
-    fail("NumPy has no bfloat16: convert the array to float32");
-  }
   std::byte* first = bytes.writable_bytes().data() - Extent(array).start;
-  return nb::ndarray<nb::numpy>(first, array.ndim(), shape_of(array).data(), keep(std::move(bytes)),
-                                array.stride_ptr(), array.dtype())
-      .cast();
+  return numpy_at(array, first, keep(std::move(bytes)));
 }
 
 // Writing the gaps of another array could undo what its library has written there.
 nb::object stand_in(nb::handle object) {
-  const Array array = borrow(object);
+  const Array array = take(to_write(object));
   if (std::cmp_not_equal(Extent(array).bytes, array.nbytes())) {
     fail("on a GPU, it must have no gaps between its elements");
   }
@@ -97,7 +118,7 @@ void copy_bytes(const Array& host, void* address, int gpu) {
 }
 
 void write_back(const Array& stand_in, nb::handle object) {
-  const Array array = borrow(object);
+  const Array array = take(to_write(object));
   if (Extent(array).bytes != Extent(stand_in).bytes) fail("out has changed its size meanwhile");
   copy_bytes(stand_in, Extent(array).lowest(array), array.device_id());
 }
@@ -121,8 +142,17 @@ class GpuArray {
         .cast()
         .attr("dtype");
   }
-  // Nothing is under way on it, so any stream can use it at once.
-  [[nodiscard]] nb::object capsule() const {
+  // Borrowers work on streams that are unknown here, so the next user waits for all of them. The
+  // courier's own copies are complete when they return.
+  [[nodiscard]] nb::object capsule(std::optional<int64_t> stream) {
+    constexpr int64_t kNoWait = -1;  // DLPack's word for a consumer that sees to the order itself
+    const Device& device = courier(gpu_);
+    if (is_lent_ && stream != kNoWait) {
+      const bool is_back = memory_.use_count() == 1;
+      device.wait_for_all_streams();
+      is_lent_ = !is_back;
+    }
+    is_lent_ = is_lent_ || stream != static_cast<int64_t>(device.stream());
     return nb::ndarray<>(data(), shape_.size(), shape_.data(), keep(memory_), nullptr, dtype_,
                          nb::device::cuda::value, gpu_)
         .cast();
@@ -133,6 +163,7 @@ class GpuArray {
   nb::dlpack::dtype dtype_;
   int gpu_;
   std::shared_ptr<void> memory_;
+  bool is_lent_ = false;
 };
 
 void construct(GpuArray* self, nb::handle values, int gpu) {
@@ -145,12 +176,12 @@ void construct(GpuArray* self, nb::handle values, int gpu) {
   new (self) GpuArray(std::move(made));
 }
 
-nb::object lend(const GpuArray& self, nb::handle /*stream*/, nb::handle /*max_version*/,
+nb::object lend(GpuArray& self, std::optional<int64_t> stream, nb::handle /*max_version*/,
                 std::optional<std::pair<int, int>> device, std::optional<bool> copy) {
   if (device.value_or(self.device()) != self.device() || copy.value_or(false)) {
     throw nb::buffer_error("a GpuArray is only shared, on its own GPU: copy what you get from it");
   }
-  return self.capsule();
+  return self.capsule(stream);
 }
 
 }  // namespace
@@ -166,7 +197,7 @@ std::optional<int> gpu_of(nb::handle object) {
 }
 
 nb::object copy_to_host(nb::handle object) {
-  const Array array = borrow(object);
+  const Array array = take(to_read(object));
   const Extent extent(array);
   return numpy_like(
       array,
@@ -174,7 +205,7 @@ nb::object copy_to_host(nb::handle object) {
 }
 
 std::optional<Tensor> copy_on_gpu(nb::handle object, DType dtype) {
-  const Array array = borrow(object);
+  const Array array = take(to_read(object));
   if (array.dtype() != dlpack_dtype(dtype)) return std::nullopt;
   const Shape shape(std::span(array.shape_ptr(), array.ndim()));
   for (int axis = 0; axis < shape.rank(); ++axis) {

@@ -61,22 +61,6 @@ std::span<std::byte> bytes_of(const Output& array) {
 
 std::span<const int64_t> list_of(const Ids& ids) { return {ids.data(), ids.size()}; }
 
-// NumPy's own from_dlpack gives a read-only array before its version 2.2.
-nb::object share_memory(nb::handle object) {
-  using Writable = nb::ndarray<nb::device::cpu>;
-  auto held = std::make_unique<Writable>();
-  if (!nb::try_cast(object, *held, false)) {
-    return nb::module_::import_("numpy").attr("from_dlpack")(object);
-  }
-  const Writable& array = *held;
-  const nb::capsule owner(held.release(),
-                          [](void* p) noexcept { delete static_cast<Writable*>(p); });
-  const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  return nb::ndarray<nb::numpy>(array.data(), shape.size(), shape.data(), owner, array.stride_ptr(),
-                                array.dtype())
-      .cast();
-}
-
 void bind_keys(nb::class_<KVStore>& store) {
   store
       .def("shape_of",
@@ -155,7 +139,6 @@ void bind_keys(nb::class_<KVStore>& store) {
 }  // namespace
 
 void bind_kvstore(nb::module_& module) {
-  module.def("share_memory", share_memory, "array"_a);
   nb::class_<Handle>(module, "Handle")
       .def(
           "wait", [](const Handle& self, const Output& out) { self.wait(bytes_of(out)); },
@@ -173,6 +156,7 @@ void bind_kvstore(nb::module_& module) {
   store.def(nb::init<KVStore::Kind, std::shared_ptr<Job>>(), "kind"_a, "job"_a.none(), WithoutGil())
       .def("rank", &KVStore::rank)
       .def("num_workers", &KVStore::num_workers)
+      .def("is_returning", &KVStore::is_returning)
       .def(
           "combine",
           [](KVStore& self, const std::string& name, Collective::Op op, int root,

@@ -13,9 +13,12 @@ void bind_nn(nb::module_& module);
 void bind_optim(nb::module_& module);
 void bind_trainer(nb::module_& module);
 void bind_kvstore(nb::module_& module);
+void bind_exit(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_data(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
+void bind_drafts(nb::module_& module);
 
 namespace {
 
@@ -66,8 +69,11 @@ NB_MODULE(_core, module) {
   python::bind_optim(module);
   python::bind_plan(module);
   python::bind_data(module);
+  python::bind_dlpack(module);
   python::bind_gpu_arrays(module);
+  python::bind_drafts(module);
   python::bind_trainer(module);
   python::bind_kvstore(module);
+  python::bind_exit(module);
   python::construct_through_init(module);
 }

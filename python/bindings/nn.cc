@@ -113,6 +113,7 @@ void bind_elements(nb::class_<Namespace>& scope) {
       {"relu", nn::relu, "max(x, 0)."},
       {"gelu", nn::gelu, "x times the standard normal distribution function of x."},
       {"sigmoid", nn::sigmoid, "1 / (1 + exp(-x))."},
+      {"logit", nn::logit, "log(x / (1 - x)): the logit of a probability, kept finite at 0 and 1."},
       {"tanh", nn::tanh, "The hyperbolic tangent."},
       {"softplus", nn::softplus, "log(1 + exp(x))."},
       {"exp", nn::exp, "e to the power of x."},
@@ -345,6 +346,20 @@ void bind_losses(nb::class_<Namespace>& scope) {
         },
         nb::arg(first), "label"_a, nb::kw_only(), "weight"_a = nb::none());
   }
+  define(
+      scope, "in_batch_softmax",
+      "The log loss of each query with its own item among those of its batch, with the log Q "
+      "correction. Items with its own item's id are not its negatives.",
+      [](const Variable& query, const Variable& item, const Variable& ids, MaybeName name) {
+        return nn::in_batch_softmax(query, item, ids, view(name));
+      },
+      "query"_a, "item"_a, "ids"_a);
+  define(
+      scope, "in_batch_accuracy",
+      "A metric: how often a query scores its own item above the others of its batch.",
+      [](const Variable& query, const Variable& item, const Variable& ids, MaybeVariable weight,
+         MaybeName name) { return nn::in_batch_accuracy(query, item, ids, {weight, view(name)}); },
+      "query"_a, "item"_a, "ids"_a, nb::kw_only(), "weight"_a = nb::none());
 }
 
 }  // namespace

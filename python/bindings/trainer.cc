@@ -83,7 +83,12 @@ class IterableSource final : public BatchSource {
   void start(const Pass& /*pass*/) override {
     const nb::gil_scoped_acquire acquired;
     iterator_ = nb::borrow(nb::iter(iterable_));
+    rewinds_ = !iterator_.is(iterable_);
+    length_ = PyObject_Size(iterable_.ptr());
+    if (length_ < 0) PyErr_Clear();
   }
+  [[nodiscard]] int64_t length() const override { return std::max<int64_t>(length_, 0); }
+  [[nodiscard]] bool rewinds() const override { return rewinds_; }
   std::optional<Feed> next() override {
     const nb::gil_scoped_acquire acquired;
     const nb::object feed = nb::steal(PyIter_Next(iterator_.ptr()));
@@ -98,6 +103,8 @@ class IterableSource final : public BatchSource {
   const Program* program_;
   nb::object iterable_;
   nb::object iterator_;
+  int64_t length_ = 0;
+  bool rewinds_ = true;
 };
 
 // Feeds and fetches are copied outside the engine, which ends the job if its own ops fail.
@@ -181,7 +188,8 @@ void bind_cluster(nb::module_& module) {
       .def_rw("tls_cert", &Cluster::tls_cert)
       .def_rw("tls_key", &Cluster::tls_key)
       .def_rw("tls_ca", &Cluster::tls_ca)
-      .def_rw("metrics", &Cluster::metrics);
+      .def_rw("metrics", &Cluster::metrics)
+      .def_rw("encrypt", &Cluster::encrypt);
   nb::class_<Task>(module, "Task")
       .def_ro("engine", &Task::engine)
       .def_ro("size_variable", &Task::size_variable)
@@ -252,19 +260,31 @@ void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
                std::string_view placement, int64_t min_block_size,
                const std::optional<std::filesystem::path>& checkpoint_dir,
                std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
-               bool bfloat16_wire, const std::string& device, const std::string& precision) {
+               bool bfloat16_wire, const std::string& device, const std::string& precision,
+               std::optional<double> checkpoint_seconds,
+               const std::optional<std::filesystem::path>& init_from) {
   Program program = builder.program();
-  const TrainerOptions options{
-      parse_mode(mode), replicas,           overlap,          max_lead, parse_placement(placement),
-      min_block_size,   checkpoint_dir,     checkpoint_every, keep,     skip_non_finite,
-      bfloat16_wire,    {device, precision}};
+  const TrainerOptions options{parse_mode(mode),
+                               replicas,
+                               overlap,
+                               max_lead,
+                               parse_placement(placement),
+                               min_block_size,
+                               checkpoint_dir,
+                               checkpoint_every,
+                               keep,
+                               skip_non_finite,
+                               bfloat16_wire,
+                               {device, precision},
+                               checkpoint_seconds,
+                               init_from};
   without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
 }
 
 nb::tuple train(Trainer& self, const nb::object& batches, int64_t epochs,
-                std::optional<int64_t> max_steps, const nb::object& on_event,
-                double report_seconds) {
-  TrainOptions options{.epochs = epochs, .max_steps = max_steps, .report_seconds = report_seconds};
+                std::optional<int64_t> max_steps, const nb::object& on_event, double report_seconds,
+                std::optional<int64_t> until_epoch, bool restart_pass) {
+  TrainOptions options{epochs, max_steps, {}, report_seconds, until_epoch, restart_pass};
   if (!on_event.is_none()) {
     options.on_event = [&](const Event& event) {
       const nb::gil_scoped_acquire acquired;
@@ -303,7 +323,14 @@ void bind_values(nb::class_<Trainer>& trainer) {
             const WarmStart result = self.warm_start(folder, skip);
             return std::pair(result.loaded, result.left);
           },
-          "folder"_a, "skip"_a, WithoutGil());
+          "folder"_a, "skip"_a, WithoutGil())
+      .def(
+          "initial_warm_start",
+          [](const Trainer& self) {
+            const std::optional<WarmStart> result = self.initial_warm_start();
+            return result ? std::optional(std::pair(result->loaded, result->left)) : std::nullopt;
+          },
+          WithoutGil());
 }
 
 }  // namespace
@@ -322,7 +349,7 @@ void bind_trainer(nb::module_& module) {
       .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
            "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
            "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a,
-           "device"_a, "precision"_a)
+           "device"_a, "precision"_a, "checkpoint_seconds"_a.none(), "init_from"_a.none())
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())
@@ -339,7 +366,7 @@ void bind_trainer(nb::module_& module) {
       .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())
       .def("train", &train, "batches"_a, "epochs"_a, "max_steps"_a.none(), "on_event"_a.none(),
-           "report_seconds"_a)
+           "report_seconds"_a, "until_epoch"_a.none(), "restart_pass"_a)
       .def(
           "evaluate",
           [](Trainer& self, const nb::object& batches) {
@@ -348,6 +375,8 @@ void bind_trainer(nb::module_& module) {
           },
           "batches"_a)
       .def("stop", &Trainer::stop)
+      .def("is_closed", &Trainer::is_closed, WithoutGil())
+      .def("preempt", &Trainer::preempt, "preempted"_a)
       .def("close", &Trainer::close, WithoutGil())
       .def("abort", &Trainer::abort, "cause"_a, WithoutGil());
   bind_values(trainer);

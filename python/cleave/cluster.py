@@ -31,8 +31,9 @@ def _read(cluster: _core.Cluster, name: str) -> Any:
 class Cluster:
     """A job's addresses, as `host:port`, and this process's place. With none, it runs alone.
 
-    The token, the time limits, the certificates and `metrics`, where pservers serve Prometheus,
-    default to their `CLEAVE_` variables.
+    The token, the time limits, the certificates, `encrypt` and `metrics`, where pservers serve
+    Prometheus, default to their `CLEAVE_` variables. Connections have TLS beyond loopback; with
+    `encrypt=True` they all have, and with `encrypt=False` none needs it.
     """
 
     pservers: Sequence[str] = ()
@@ -48,6 +49,7 @@ class Cluster:
     tls_key: Path | None = _setting("tls_key")  # noqa: RUF009
     tls_ca: Path | None = _setting("tls_ca")  # noqa: RUF009
     metrics: str | None = _setting("metrics")
+    encrypt: bool | None = _setting("encrypt")
 
     def __post_init__(self) -> None:
         listed = self.pservers.split(",") if isinstance(self.pservers, str) else self.pservers
@@ -58,7 +60,7 @@ class Cluster:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """What the `CLEAVE_` variables say, or else those of mpirun, srun or torchrun."""
+        """What the `CLEAVE_` variables say, or else those of MPI, srun or torchrun."""
         found = _core.Cluster.from_environment()
         return cls(**{each.name: _read(found, each.name) for each in dataclasses.fields(cls)})
 

@@ -15,6 +15,7 @@ ones_like = _nn.ones_like
 relu = _nn.relu
 gelu = _nn.gelu
 sigmoid = _nn.sigmoid
+logit = _nn.logit
 tanh = _nn.tanh
 softplus = _nn.softplus
 exp = _nn.exp
@@ -66,6 +67,7 @@ sample_index = _nn.sample_index
 sigmoid_cross_entropy = _nn.sigmoid_cross_entropy
 softmax_cross_entropy = _nn.softmax_cross_entropy
 squared_error = _nn.squared_error
+in_batch_softmax = _nn.in_batch_softmax
 
 # Metrics, over all batches and trainers
 metric = _nn.metric
@@ -74,3 +76,4 @@ log_loss = _nn.log_loss
 accuracy = _nn.accuracy
 rmse = _nn.rmse
 calibration = _nn.calibration
+in_batch_accuracy = _nn.in_batch_accuracy

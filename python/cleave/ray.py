@@ -3,11 +3,14 @@
 import contextlib
 import os
 import secrets
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cleave._core import Error
 from cleave._launcher import roles
@@ -40,7 +43,8 @@ def run(
 
     Trainers and pservers (1, or none with `colocate`) are the actors of one placement group, with
     that `strategy`. Each has a bundle of its role's resources, by default `{"CPU": 1}`. The error
-    of a job that fails names the process that failed first.
+    of a job that fails names the process that failed first. If the driver is interrupted, the
+    trainers get SIGTERM and time for a last checkpoint.
     """
     if colocate and (pservers is not None or memory_limit is not None):
         raise Error("colocate puts a pserver in each trainer: give no pservers or memory_limit")
@@ -69,18 +73,71 @@ def run(
         variables = roles.trainer_variables(rendezvous, trainers, pservers)
         variables |= roles.own_variables(*roles.SETTINGS, *roles.TLS_SETTINGS, "TRACE")
         variables["CLEAVE_TOKEN"] = settings.token or secrets.token_hex(16)
+        places = [
+            _await(each.place.remote(), "the trainers", settings) for each in actors[pservers:]
+        ]
         serving = [
             actor.serve.remote(variables, index, pservers, memory_limit)
             for index, actor in enumerate(actors[:pservers])
         ]
         training = [
-            actor.train.remote(variables | {"CLEAVE_RANK": str(rank)}, function, *args)
-            for rank, actor in enumerate(actors[pservers:])
+            actor.train.remote(variables | ranks, function, *args)
+            for ranks, actor in zip(_ranks(places), actors[pservers:], strict=True)
         ]
-        _watch(dict(zip(serving + training, bundles, strict=True)), training)
+        _survive_sigterm()
+        try:
+            _watch(dict(zip(serving + training, bundles, strict=True)), training)
+        except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the second
+            _stop(places, training)
+            raise
         return list(ray.get(training))
     finally:
         ray.util.remove_placement_group(group)
+
+
+class _Place(NamedTuple):
+    node: str
+    process: int
+
+
+def _ranks(trainers: Sequence[_Place]) -> Iterator[dict[str, str]]:
+    earlier: Counter[str] = Counter()
+    for rank, place in enumerate(trainers):
+        yield {"CLEAVE_RANK": str(rank), "CLEAVE_LOCAL_RANK": str(earlier[place.node])}
+        earlier[place.node] += 1
+
+
+def _stop(trainers: Sequence[_Place], training: list[Any]) -> None:
+    """Ray would kill the actors with their group, and has no call that signals one."""
+    on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    running = ray.wait(training, num_returns=len(training), timeout=0)[1]
+    for node in {place.node for place in trainers}:
+        processes = [
+            place.process
+            for place, call in zip(trainers, training, strict=True)
+            if place.node == node and call in running
+        ]
+        there = ray.remote(_terminate).options(
+            num_cpus=0, max_retries=0, scheduling_strategy=on_node(node, soft=False)
+        )
+        there.remote(processes)
+    deadline = time.monotonic() + roles.GRACE_SECONDS
+    while running and (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):  # the same signal again
+            running = ray.wait(running, timeout=left)[1]
+
+
+def _survive_sigterm() -> None:
+    """Ray puts a crash handler in front of Python's, which aborts the process 3 s later."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _terminate(processes: Sequence[int]) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGTERM)
 
 
 class _Actor:
@@ -92,18 +149,24 @@ class _Actor:
         """Ray puts this in front of the actor's output."""
         return self._name
 
+    def place(self) -> _Place:
+        return _Place(ray.get_runtime_context().get_node_id(), os.getpid())
+
     def reserve_address(self) -> str:
         host = ray.util.get_node_ip_address()
         return self._reservation.enter_context(roles.reserved_address(host))
 
     def serve(self, variables: dict[str, str], index: int, count: int, limit: int | None) -> None:
         os.environ.update(variables)
+        _survive_sigterm()
         rendezvous = variables["CLEAVE_RENDEZVOUS"]
         with self._reservation:
             serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
 
     def train(self, variables: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
         os.environ.update(variables)
+        # Ray's own handler would end the call at once, and a Trainer leaves a handler alone.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             with self._reservation:
                 return function(*args)

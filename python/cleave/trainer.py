@@ -1,9 +1,7 @@
 """Trains a program alone, on threads or as one process of a job."""
 
 import contextlib
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,11 +12,16 @@ from cleave import _core
 from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
 from cleave._membership import Member, job_of
+from cleave._preemption import Guard
 from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset
+from cleave.data.batches import whole_of
 from cleave.executor import Feed, Fetch
 
 Batches = Iterable[Feed] | Dataset
+
+_UNGUARDED = contextlib.nullcontext()
+_NOTHING = object()
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class TrainResult:
     steps: int  # in this call
     samples: int  # in this call, over all trainers
     seconds: float
-    stopped: bool  # by stop, SIGTERM or max_steps, before the last pass was complete
+    stopped: bool  # by stop or max_steps, before the last pass was complete
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,26 @@ class WarmStart:
         return f"loaded {', '.join(self.loaded)}; left {left or 'nothing'}"
 
 
+class _Epoch(int):
+    """`N - trainer.epoch` asks for N passes in all, so it must be counted on the data that is then
+    trained on, which need not be the data that `epoch` told of."""
+
+    def __rsub__(self, total: int) -> int:
+        return _PassesLeft(total, self) if type(total) is int else total - int(self)
+
+
+class _PassesLeft(int):
+    until_epoch: int
+
+    def __new__(cls, total: int, done: int) -> "_PassesLeft":
+        left = super().__new__(cls, total - int(done))
+        left.until_epoch = total
+        return left
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 class Trainer(Member):
     """With no `cluster`, the environment says where to train.
 
@@ -77,10 +100,14 @@ class Trainer(Member):
     pserver threads, by default one for each replica. In async mode, `overlap` starts a step while
     the last push is under way, and `max_lead` bounds how far a trainer runs ahead.
 
-    With `checkpoint_dir` it resumes from that folder, and saves to it every `checkpoint_every`
-    steps, when `train` ends, and on SIGTERM. With `skip_non_finite`, `train` counts a batch that
-    gives NaN and goes on, instead of raising `NotFinite`. With `bfloat16_wire`, steps round the
-    values and gradients that cross the network.
+    With `checkpoint_dir` it resumes from that folder. It saves there as it goes, when `train` ends,
+    and when it is closed, also by an exception or a signal. `checkpoint_seconds` is the longest
+    time between saves, and `checkpoint_every` counts steps instead. `init_from` is a warm start
+    that only a job with no checkpoint of its own makes.
+
+    With `skip_non_finite`, `train` counts a batch that gives NaN or overflows, and goes on instead
+    of raising `NotFinite`. With `bfloat16_wire`, steps round the values and gradients that they
+    send.
 
     With `device="cuda"` each replica computes on a GPU, and `precision` can be "tf32" or
     "bfloat16" for its matrix products. Parameters and tables stay on the pservers.
@@ -101,6 +128,8 @@ class Trainer(Member):
         min_block_size: int = 8192,
         checkpoint_dir: Path | None = None,
         checkpoint_every: int | None = None,
+        checkpoint_seconds: float | None = None,
+        init_from: Path | None = None,
         keep: int = 1,
         skip_non_finite: bool = False,
         bfloat16_wire: bool = False,
@@ -133,10 +162,16 @@ class Trainer(Member):
             bfloat16_wire,
             device,
             precision,
+            checkpoint_seconds,
+            init_from,
         )
-        self._program = program
-        self._saves = checkpoint_dir is not None
         super().__init__(self._core)
+        self._program = program
+        self._cluster = cluster
+        self._last_iterable: object = _NOTHING
+        self._guard = None if checkpoint_dir is None else Guard(self._core)
+        if init_from is not None and (loaded := self._core.initial_warm_start()):
+            self._announce(init_from, WarmStart(*loaded))
 
     @property
     def rank(self) -> int:
@@ -160,39 +195,56 @@ class Trainer(Member):
     @property
     def epoch(self) -> int:
         """The complete passes over the data that was trained on last."""
-        return self._core.epoch()
+        return _Epoch(self._core.epoch())
 
     def stats(self) -> Stats:
         return Stats(*self._core.stats())
 
     def step(self, feed: Feed, fetch: Fetch = None) -> dict[str, Any]:
         """Fetched values are of this process's batch, and parameters are read after the step."""
-        return self._core.step(feed, fetch)
+        with self._guarded():
+            return self._core.step(feed, fetch)
 
     def train(
         self,
         batches: Batches,
-        epochs: int = 1,
+        epochs: int | None = None,
         *,
+        until_epoch: int | None = None,
         max_steps: int | None = None,
         on_event: Callable[[Event], object] | None = None,
         report_seconds: float = 0.5,
+        restart_pass: bool = False,
     ) -> TrainResult:
-        """`epochs` counts this call's passes, and `max_steps` the job's steps.
+        """`until_epoch` counts the passes over this data across restarts, and `epochs` (1) only
+        this call's, of which an interrupted job makes those that are left. `max_steps` counts the
+        job's steps.
 
-        A dataset goes on from where it stood. Any other iterable starts afresh in each pass, and
-        is read up to two batches ahead.
+        A dataset goes on from where it stood. Any other iterable starts afresh in each call, and is
+        read up to two batches ahead; after a restart, the batches that were applied are skipped.
+        `restart_pass` trains instead on all of a pass that the checkpoint left unfinished.
         """
+        if epochs is not None and until_epoch is not None:
+            raise ArgumentError("train: give epochs or until_epoch, not both")
+        if isinstance(epochs, _PassesLeft):
+            until_epoch, epochs = epochs.until_epoch, None
         if isinstance(batches, Iterator) and isinstance(epochs, int) and epochs > 1:
             raise Error(f"an iterator can be read once, not for {epochs} epochs: pass a list")
         if on_event is not None and not callable(on_event):
             raise ArgumentError(f"on_event must be a function, not a {type(on_event).__name__}")
         tell = None if on_event is None else lambda *fields: on_event(Event(*fields))
-        with self._saving_on_sigterm():
+        source = self._source(batches)
+        if batches is self._last_iterable:
+            restart_pass = True  # it is the same data, even if it shuffles itself
+        epochs = 1 if epochs is None else epochs
+        with self._guarded():
             fields = self._core.train(
-                self._source(batches), epochs, max_steps, tell, report_seconds
+                source, epochs, max_steps, tell, report_seconds, until_epoch, restart_pass
             )
-        return TrainResult(*fields)
+        result = TrainResult(*fields)
+        if result.steps and not isinstance(batches, Dataset | Sequence):
+            self._last_iterable = batches
+        return result
 
     def stop(self) -> None:
         """Ends `train` on every trainer after the next step. Any thread or callback can call it."""
@@ -200,40 +252,52 @@ class Trainer(Member):
 
     def evaluate(self, batches: Batches) -> dict[str, float]:
         """The loss and each metric over all trainers' batches; NaN where it is undefined."""
-        return self._core.evaluate(self._source(batches))
+        # The trainers that do not make this call would leave their shares unscored.
+        whole = whole_of(batches, self.rank, self.world_size)
+        with self._guarded():
+            return self._core.evaluate(self._source(whole or batches))
 
     def predict(self, feed: Feed, fetch: Fetch) -> dict[str, Any]:
         """Needs only the inputs that it uses, and no other trainer."""
-        return self._core.predict(feed, fetch)
+        with self._guarded():
+            return self._core.predict(feed, fetch)
 
     def read(self, name: str | Variable, ids: ArrayLike | None = None) -> NDArray[Any]:
         """A copy of a parameter or of optimizer state; or rows, as training would read them."""
-        value: NDArray[Any] = self._core.read(name, ids)  # type: ignore[assignment]
+        with self._guarded():
+            value: NDArray[Any] = self._core.read(name, ids)  # type: ignore[assignment]
         return value
 
     def write(self, name: str | Variable, value: ArrayLike, ids: ArrayLike | None = None) -> None:
         """Trainer 0's value counts. With `ids`, all trainers' rows are united."""
-        self._core.write(name, value, ids)
+        with self._guarded():
+            self._core.write(name, value, ids)
 
     def row_count(self, table: str | Variable) -> int:
-        return self._core.row_count(table)
+        with self._guarded():
+            return self._core.row_count(table)
 
     def save(self, folder: Path) -> None:
         """Every pserver must see the folder under this same path."""
-        self._core.save(folder)
+        with self._guarded():
+            self._core.save(folder)
 
     def load(self, folder: Path) -> None:
-        self._core.load(folder)
+        with self._guarded():
+            self._core.load(folder)
+        self._last_iterable = _NOTHING
 
     def warm_start(self, folder: Path, skip: Sequence[str] = ()) -> WarmStart:
         """Loads the parameters, with their slots, that a checkpoint has by name and type.
 
         `skip` lists glob patterns of names to leave. The step count and the rates stay as they are.
         """
-        result = WarmStart(
-            *self._core.warm_start(folder, [skip] if isinstance(skip, str) else skip)
-        )
-        if self.rank == 0:
+        with self._guarded():
+            loaded = self._core.warm_start(folder, [skip] if isinstance(skip, str) else skip)
+        return self._announce(folder, WarmStart(*loaded))
+
+    def _announce(self, folder: Path, result: WarmStart) -> WarmStart:
+        if self.rank == 0 and result.loaded:
             print(f"cleave: trainer 0: warm start from {folder}: {result}", file=sys.stderr)
         return result
 
@@ -247,25 +311,20 @@ class Trainer(Member):
             raise ArgumentError(f"expected a dataset or an iterable of feeds, got {kind}")
         return batches
 
-    @contextlib.contextmanager
-    def _saving_on_sigterm(self) -> Iterator[None]:
-        """Puts off a SIGTERM until `train` has stopped and saved. A second one is not put off."""
-        if (
-            not self._saves
-            or threading.current_thread() is not threading.main_thread()
-            or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-        ):
-            yield
-            return
+    def _guarded(self) -> contextlib.AbstractContextManager[None]:
+        return _UNGUARDED if self._guard is None else self._guard.call()
 
-        def stop_first(number: int, frame: object) -> None:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            self.stop()
+    def _has_work_to_save(self) -> bool:
+        return getattr(self, "_guard", None) is not None
 
-        signal.signal(signal.SIGTERM, stop_first)
+    def _is_in(self, cluster: Cluster | None) -> bool:
+        return not self._cluster.is_local and cluster in (None, self._cluster)
+
+    def _end(self, cause: str | None) -> None:
         try:
-            yield
+            with self._guarded():
+                super()._end(cause)
         finally:
-            received = signal.signal(signal.SIGTERM, signal.SIG_DFL) == signal.SIG_DFL
-        if received:
-            raise SystemExit(128 + signal.SIGTERM)
+            if self._guard is not None and self._core.is_closed():
+                self._guard.release()
+                self._guard = None

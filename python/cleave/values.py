@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cleave._core import Error, copy_to_host, gpu_of
+from cleave._core import Error, copy_to_host, gpu_of, to_numpy
 
 
 def _array(value: ArrayLike, what: str) -> NDArray[Any]:
     """An array on a GPU stays as it is."""
     try:
-        array: Any = np.asarray(value) if gpu_of(value) is None else value
-    except (TypeError, ValueError) as error:
+        array: Any = to_numpy(value) if gpu_of(value) is None else value
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{what} must be an array: {error}") from None
     if len(array.shape) == 0:
         raise Error(f"{what} must be an array, got {type(value).__name__}")

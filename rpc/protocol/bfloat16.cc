@@ -28,4 +28,13 @@ void from_bfloat16(std::span<const std::byte> halves, std::span<float> floats) {
   }
 }
 
+void round_as_on_wire(Message& message) {
+  if (!message.bfloat16) return;
+  for (Value& value : message.values) {
+    if (value.data.dtype() != DType::kFloat32 || value.data.shape().rank() == 0) continue;
+    const Tensor halves = to_bfloat16(value.data);
+    from_bfloat16(halves.bytes(), value.data.reset<float>(Shape(value.data.shape())));
+  }
+}
+
 }  // namespace cleave

@@ -4,7 +4,7 @@
 
 #include "framework/ir/binary.h"
 #include "framework/storage/checkpoint_reader.h"
-#include "framework/storage/file.h"
+#include "framework/storage/initializer.h"
 #include "framework/storage/padding.h"
 #include "framework/storage/sharding.h"
 #include "framework/storage/table.h"
@@ -24,35 +24,63 @@ fs::path confine(const fs::path& path, const fs::path& storage) {
   return resolved;
 }
 
+// The program's rate counts if it differs from the one that the saved job started with.
+void apply_edited_rates(Scope& scope, const Program& saved) {
+  for (const Var& var : scope.program().vars()) {
+    if (!var.attrs.flag("rate") || !saved.has_var(var.whole_name())) continue;
+    const Tensor own = initial_value(var, scope.program().seed());
+    const Tensor earlier = initial_value(saved.var(var.whole_name()), saved.seed());
+    if (!std::ranges::equal(own.bytes(), earlier.bytes())) scope.at(var.name) = own;
+  }
+}
+
 class Runner {
  public:
-  Runner(const Message& request, Shard& shard, std::span<Scope* const> scopes, Ledger& ledger,
-         const std::optional<fs::path>& storage, Message& reply)
+  Runner(const Message& request, const CommandTarget& target, Message& reply)
       : command_(&request.header.request().command()),
         values_(request.values),
-        shard_(&shard),
-        scopes_(scopes),
-        ledger_(&ledger),
-        storage_(&storage),
+        target_(&target),
+        shard_(target.shard),
+        ledger_(target.ledger),
         reply_(reply.header.mutable_reply()),
         answers_(&reply.values) {}
 
   void run() {
     switch (command_->verb()) {
       case wire::Command::STATE:
-        list_positions();
+        tell_pass();
+        break;
+      case wire::Command::DEAL:
+        *reply_->mutable_pass() =
+            ledger_->passes.deal(command_->name(), command_->deal(), command_->restart(),
+                                 target_->trainers, target_->living);
+        break;
+      case wire::Command::NOTE_CALL:
+        ledger_->note_call(command_->name());
+        break;
+      case wire::Command::RECALL:
+        reply_->add_counts(ledger_->recall(command_->name()) ? 1 : 0);
+        break;
+      case wire::Command::PASSES:
+        for (const int64_t hash : ids(0)) reply_->add_counts(ledger_->passes.passes_of(hash));
+        break;
+      case wire::Command::ROOM:
+        check_room(table().table->bytes_for(table().table->count_missing(ids(0))));
         break;
       case wire::Command::READ:
         values_.empty() ? read_slices() : read_rows();
         break;
       case wire::Command::WRITE:
         values_.size() == 2 ? write_rows() : write_slice();
+        [[fallthrough]];
+      case wire::Command::WRITTEN:
+        ledger_->unsaved = true;
         break;
       case wire::Command::ROW_COUNT:
         reply_->add_counts(table().table->size());
         break;
       case wire::Command::SAVE:
-        reply_->add_texts(write_shard(scopes_, shard_->place(), folder(), save_name()));
+        reply_->add_texts(write_shard(scopes(), shard_->place(), folder(), save_name()));
         break;
       case wire::Command::COMMIT:
         commit();
@@ -60,14 +88,15 @@ class Runner {
       case wire::Command::DISCARD:
         discard_save(folder(), save_name());
         break;
-      case wire::Command::HAS_SAVE:
-        adopt_folder();
+      case wire::Command::CLAIM:
+        reply_->add_counts(ledger_->claim(folder()) ? 1 : 0);
         break;
       case wire::Command::FIND:
         find();
         break;
       case wire::Command::CHECK:
         check_checkpoint(folder(), parse_binary(bytes(0)), shard_->place(), only());
+        check_room(bytes_to_load());
         break;
       case wire::Command::LOAD:
         load();
@@ -109,21 +138,53 @@ class Runner {
 
   [[nodiscard]] fs::path folder() const {
     if (command_->folder().find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
-    if (!*storage_) return command_->folder();
-    fs::path folder = confine(command_->folder(), **storage_);
-    for (const fs::path& link : links_in_checkpoint(folder)) confine(link, **storage_);
+    const std::optional<fs::path>& storage = target_->storage;
+    if (!storage) return command_->folder();
+    fs::path folder = confine(command_->folder(), *storage);
+    for (const fs::path& link : links_in_checkpoint(folder)) confine(link, *storage);
     return folder;
   }
 
-  void list_positions() {
-    for (const DataPosition& position : ledger_->positions) {
-      wire::Position& listed = *reply_->add_positions();
-      listed.set_source(position.source);
-      listed.set_epoch(position.epoch);
-      listed.set_batch(position.batch);
-      listed.set_rank(position.rank);
-      listed.set_world_size(position.world_size);
+  [[nodiscard]] std::vector<Scope*> scopes() const {
+    std::vector<Scope*> scopes;
+    scopes.reserve(target_->covered.size());
+    for (Shard* shard : target_->covered) scopes.push_back(&shard->scope());
+    return scopes;
+  }
+
+  void tell_pass() {
+    PassLedger& passes = ledger_->passes;
+    if (command_->partial()) {
+      reply_->mutable_pass()->set_epoch(passes.latest_epoch());
+      return;
     }
+    reply_->add_counts(passes.is_interrupted() ? 1 : 0);
+    *reply_->mutable_pass() =
+        passes.open(command_->name(), command_->former_name(), command_->deal());
+  }
+
+  void check_room(int64_t more) const {
+    if (more <= 0) return;
+    if (const std::string shortage = target_->shortage(more); !shortage.empty()) {
+      fail("with {:.1f} MiB of new rows, it {}. Nothing was changed",
+           static_cast<double>(more) / (1U << 20U), shortage);
+    }
+  }
+
+  // Beyond what the tables that are replaced take now.
+  [[nodiscard]] int64_t bytes_to_load() const {
+    const CheckpointReader reader(folder());
+    int64_t more = 0;
+    for (const Scope* scope : scopes()) {
+      for (const Var& var : scope->program().vars()) {
+        if (!var.is_table() || var.role != Role::kParameter || !reader.holds(var.name)) continue;
+        if (command_->partial() && std::ranges::count(command_->only(), var.name) == 0) continue;
+        const Table& table = *scope->at(var.name).table;
+        more +=
+            table.bytes_for(reader.row_count(var.name, shard_->place()) - table.rows_in_memory());
+      }
+    }
+    return more;
   }
 
   [[nodiscard]] bool is_named_slice(const Var& var) const {
@@ -150,7 +211,10 @@ class Runner {
     if (holds_some && writes.empty()) {
       fail("no slice of '{}' starts at row {} here", command_->name(), command_->first_row());
     }
-    for (const auto& [var, value] : writes) shard_->scope().at(var->name) = value;
+    for (const auto& [var, value] : writes) {
+      shard_->scope().at(var->name) = value;
+      shard_->guard().note(value);
+    }
   }
 
   void check_own_row(int64_t id, int64_t bound) const {
@@ -183,6 +247,7 @@ class Runner {
     for (const int64_t id : written) check_own_row(id, bound);
     const int64_t width = column.table->width(column.column);
     const float* from = tensor(0, dense({std::ssize(written), width})).read<float>().data();
+    shard_->guard().note(values_[0].data);
     std::vector<float*> rows(written.size());
     column.table->find_or_create(written, rows);
     for (float* row : rows) {
@@ -192,28 +257,10 @@ class Runner {
   }
 
   void commit() {
-    const CheckpointInfo info{.save_name = save_name(),
-                              .source = parse_binary(bytes(0)),
-                              .step = shard_->step(),
-                              .positions = ledger_->positions,
-                              .samples = ledger_->samples};
     std::vector<std::string> records;
     for (size_t i = 1; i < values_.size(); ++i) records.emplace_back(bytes(i));
-    const fs::path to = folder();
-    commit_checkpoint(to, info, records, command_->keep());
-    if (std::error_code ignored; !fs::equivalent(to, ledger_->own_folder, ignored)) return;
-    ledger_->own_save = info.save_name;
-    ledger_->saved_step = info.step;
-  }
-
-  void adopt_folder() {
-    const fs::path own = folder();
-    const bool has_save = has_checkpoint(own);
-    // Better to hear of it now than at the first save. A finished job's folder may be read-only.
-    if (!has_save) check_can_write(own);
-    ledger_->own_save = has_save ? read_checkpoint_info(own).save_name : "";
-    ledger_->own_folder = own;
-    reply_->add_counts(has_save ? 1 : 0);
+    ledger_->commit(folder(), {save_name(), parse_binary(bytes(0)), shard_->step()}, records,
+                    command_->keep());
   }
 
   void find() {
@@ -226,49 +273,30 @@ class Runner {
     const fs::path save = folder();
     const CheckpointInfo info = read_checkpoint_info(save);
     try {
-      load_shard(scopes_, shard_->place(), save, only());
+      load_shard(scopes(), shard_->place(), save, only());
+      for (Shard* shard : target_->covered) {
+        if (!command_->partial()) apply_edited_rates(shard->scope(), info.source);
+        shard->guard().survey(shard->scope());
+      }
+      if (!command_->partial()) ledger_->note_load(save, info);
     } catch (const std::exception& error) {
       throw StateLost(fmt::format("loading stopped half-way: {}", error.what()));
     }
-    if (command_->partial()) return;
-    ledger_->samples = info.samples;
-    ledger_->positions = info.positions;
-    ledger_->saved_step = info.save_name == ledger_->own_save ? info.step : -1;
   }
 
   const wire::Command* command_;
   std::span<const Value> values_;
+  const CommandTarget* target_;
   Shard* shard_;
-  std::span<Scope* const> scopes_;
   Ledger* ledger_;
-  const std::optional<fs::path>* storage_;
   wire::Reply* reply_;
   std::vector<Value>* answers_;
 };
 
 }  // namespace
 
-void Ledger::record(DataPosition position) {
-  const auto is_of_source = [&](const DataPosition& old) { return old.source == position.source; };
-  // A trainer that is lost before its first word must still find where it was to start.
-  if (std::ranges::none_of(positions, [&](const DataPosition& old) {
-        return is_of_source(old) && old.world_size == position.world_size;
-      })) {
-    std::erase_if(positions, is_of_source);
-    for (int rank = 0; rank < position.world_size; ++rank) {
-      positions.push_back({position.source, rank, position.world_size, position.epoch, 0});
-    }
-  }
-  std::erase_if(positions, [&](const DataPosition& old) {
-    return is_of_source(old) && old.rank == position.rank;
-  });
-  positions.push_back(std::move(position));
-}
-
-void run_command(const Message& request, Shard& shard, std::span<Scope* const> scopes,
-                 Ledger& ledger, const std::optional<std::filesystem::path>& storage,
-                 Message& reply) {
-  Runner(request, shard, scopes, ledger, storage, reply).run();
+void run_command(const Message& request, const CommandTarget& target, Message& reply) {
+  Runner(request, target, reply).run();
 }
 
 }  // namespace cleave

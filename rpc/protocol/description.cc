@@ -28,8 +28,8 @@ std::string join_some(Names items, std::string_view separator) {
 
 std::string describe_plan(const Attrs& attrs) {
   std::string text;
-  for (const char* wanted :
-       {"mode", "trainers", "pservers", "placement", "min_block_size", "max_lead", "seed"}) {
+  for (const char* wanted : {"mode", "trainers", "pservers", "placement", "min_block_size",
+                             "max_lead", "bfloat16_wire", "seed"}) {
     std::string value = "none";
     for (const auto& [name, attr] : attrs) {
       if (name == wanted) value = to_text(attr);

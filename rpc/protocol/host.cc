@@ -60,11 +60,18 @@ bool Host::must_wait(const Held& held) const {
     return seats_.state(rank) == SeatState::kTaken && goes_on_without(rank) &&
            network_->health(seats_.link(rank)).connected && network_->now() < held.since + patience;
   }
-  if (!request.has_join()) return false;
-  // Its pushes would fall into the middle of a save or a load.
+  if (!request.has_join() && !request.has_leave_if_saved()) return false;
   const std::optional<int> rank = seats_.rank_on(held.event.link);
-  const auto plan = plans_.find(request.plan());
-  return rank && plan != plans_.end() && plan->second->has_lost(*rank) && plan->second->is_led();
+  const auto found = plans_.find(request.plan());
+  if (!rank || found == plans_.end()) return false;
+  ServedPlan& plan = *found->second;
+  // Its pushes would fall into the middle of a save or a load.
+  if (request.has_join()) return plan.has_lost(*rank) && plan.is_led();
+  // It must not leave the last save to a trainer that may be dead.
+  for (int other = 0; plan.ledger().unsaved && other < seats_.size(); ++other) {
+    if (plan.has_member(other) && !network_->health(seats_.link(other)).connected) return true;
+  }
+  return false;
 }
 
 void Host::release_held() {
@@ -107,8 +114,11 @@ void Host::dispatch(Link link, Message message) {
   if (header.has_request()) {
     serve(link, std::move(message));
   } else if (header.has_failure()) {
-    if (rank || link == coordinator_ || rendezvous_.has_pserver_on(link)) {
-      end(header.failure().empty() ? "the job failed" : header.failure());
+    const std::string cause = header.failure().empty() ? "the job failed" : header.failure();
+    if (rank) {
+      on_failure(*rank, cause);
+    } else if (link == coordinator_ || rendezvous_.has_pserver_on(link)) {
+      end(cause);
     }
   } else if (header.has_goodbye() && rank) {
     seats_.give_up(*rank, SeatState::kLeft);
@@ -181,15 +191,17 @@ void Host::seat(Link link, const wire::Hello& hello) {
       (seats_.state(rank) == SeatState::kTaken || seats_.state(rank) == SeatState::kLeft)) {
     fail("the job already has a trainer {}", rank);
   }
-  // The job still needs this trainer, and cannot have it.
+  const auto refuse = [&](const std::string& cause) {
+    if (in_range && seats_.state(rank) == SeatState::kLost) throw Error(cause);
+    throw JobMismatch(cause);  // the job still needs this trainer, and cannot have it
+  };
   if (seats_.size() > 0 && std::cmp_not_equal(hello.trainers(), seats_.size())) {
-    throw JobMismatch(
-        fmt::format("the trainer count differs: trainer {} has {}, but the job has {}", rank,
-                    hello.trainers(), seats_.size()));
+    refuse(fmt::format("the trainer count differs: trainer {} has {}, but the job has {}", rank,
+                       hello.trainers(), seats_.size()));
   }
   if (knows_place_ && (std::cmp_not_equal(hello.pserver(), options_.index) ||
                        std::cmp_not_equal(hello.pservers(), options_.pservers))) {
-    throw JobMismatch(fmt::format(
+    refuse(fmt::format(
         "the pserver order or count differs: trainer {} takes {} of {} for pserver {} of {}", rank,
         name(), options_.pservers, hello.pserver(), hello.pservers()));
   }
@@ -224,12 +236,12 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
     return true;
   }
   ServedPlan& plan = plan_of(rank, header.plan());
-  if (header.has_position()) {
-    const wire::Position& position = header.position();
-    plan.ledger().record({position.source(), rank, seats_.size(),
-                          std::max<int64_t>(position.epoch(), 0),
-                          std::max<int64_t>(position.batch(), 0)});
+  if (!header.exchange().pushes().empty()) {
+    seats_.note_push(rank);
+  } else if (header.has_position() && header.position().deal() != 0) {
+    plan.ledger().passes.record(header.position());
   }
+  if (header.meet().last()) stop_with(header.meet().call());
   if (header.has_exchange() || header.has_meet() || header.has_combine()) {
     plan.post(rank, std::move(request));
     return false;
@@ -238,22 +250,44 @@ bool Host::serve_trainer(int rank, Message& request, Message& reply) {
     plan.leave(rank);
   } else if (header.has_stop()) {
     plan.stop(rank);
+  } else if (header.has_leave_if_saved()) {
+    reply.header.mutable_reply()->add_counts(
+        plan.leave_if_saved(rank, header.leave_if_saved()) ? 0 : 1);
+  } else if (header.has_halt()) {
+    plan.halt(header.halt());
   } else if (header.has_command()) {
-    const Seconds began = network_->now();
-    std::vector<Scope*> scopes{&plan.shard().scope()};
-    for (const uint64_t other : header.command().with_plans()) {
-      scopes.push_back(&plan_of(rank, other).shard().scope());
-    }
-    run_command(request, plan.shard(), scopes, plan.ledger(), options_.storage, reply);
-    const Seconds now = network_->now();
-    // To end after its own part of a last save would fail the job before a slower pserver is done.
-    const bool saved = header.command().verb() == wire::Command::SAVE;
-    if (stop_at_) stop_at_ = now + kGrace + (saved ? options_.limits.dead + now - began : 0);
+    command(rank, request, reply);
   } else {
     fail("the request is of no known kind");
   }
   plan.fill(*reply.header.mutable_reply()->mutable_progress());
   return true;
+}
+
+void Host::command(int rank, const Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  ServedPlan& plan = plan_of(rank, header.plan());
+  CommandTarget target{
+      .shard = &plan.shard(),
+      .covered = {&plan.shard()},
+      .ledger = &plan.ledger(),
+      .trainers = seats_.size(),
+      .living = plan.living(),
+      .storage = options_.storage,
+      .shortage = [this](int64_t more) { return memory_.check(table_bytes(), more); }};
+  for (const uint64_t other : header.command().with_plans()) {
+    target.covered.push_back(&plan_of(rank, other).shard());
+  }
+  const Seconds began = network_->now();
+  if (header.command().verb() == wire::Command::COMMIT) plan.check_stayed_idle(header.command());
+  run_command(request, target, reply);
+  if (header.command().verb() != wire::Command::SAVE) return;
+  plan.count_idle_pushes(header.command(), *reply.header.mutable_reply());
+  // To end after its own part of a last save would fail the job before a slower pserver is done.
+  if (stop_at_) {
+    const Seconds now = network_->now();
+    stop_at_ = now + kGrace + options_.limits.dead + (now - began);
+  }
 }
 
 void Host::join(int rank, const Message& request, Message& reply) {
@@ -275,14 +309,16 @@ void Host::join(int rank, const Message& request, Message& reply) {
   }
   if (plan.has_lost(rank)) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
   answer.add_counts(plan.has_lost(rank) ? 1 : 0);
-  answer.set_returning(plan.join(rank, header.join()));
+  answer.add_counts(static_cast<int64_t>(plan.calls_made()));
+  plan.join(rank, header.join());
   plan.fill(*answer.mutable_progress());
 }
 
 void Host::add_plan(uint64_t number, Program program, std::string description) {
   auto plan = std::make_unique<ServedPlan>(
       std::move(program), std::move(description), seats_.size(), *registry_,
-      [this](int rank, Message reply) { network_->send(seats_.link(rank), std::move(reply)); });
+      [this](int rank, Message reply) { network_->send(seats_.link(rank), std::move(reply)); },
+      [this] { return network_->now(); });
   const ShardPlace place = plan->shard().place();
   if (place.pserver != options_.index || place.pservers != options_.pservers) {
     fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
@@ -296,10 +332,14 @@ void Host::add_plan(uint64_t number, Program program, std::string description) {
   plans_[number] = std::move(plan);
 }
 
-std::string Host::check_memory() {
+int64_t Host::table_bytes() const {
   int64_t bytes = 0;
   for (const auto& [number, plan] : plans_) bytes += plan->shard().table_bytes();
-  const std::string shortage = memory_.check(bytes);
+  return bytes;
+}
+
+std::string Host::check_memory() {
+  const std::string shortage = memory_.check(table_bytes());
   if (shortage.empty()) return {};
   Names tables;
   for (const auto& [number, plan] : plans_) {
@@ -317,6 +357,29 @@ bool Host::goes_on_without(int rank) const {
          std::ranges::none_of(plans_, [](const auto& at) { return at.second->is_sync(); });
 }
 
+bool Host::can_lose(int rank) const {
+  return goes_on_without(rank) && seats_.count(SeatState::kLost) + 1 < seats_.size();
+}
+
+void Host::on_failure(int rank, const std::string& cause) {
+  const auto is_in_use = [&](const auto& at) { return at.second->has_member(rank); };
+  const auto may_save = [](const auto& at) {
+    return at.second->saves() && at.second->has_members();
+  };
+  if (seats_.is_newcomer(rank) && can_lose(rank)) {
+    lose(rank, "could not return: " + cause);
+  } else if (seats_.count(SeatState::kVacant) == 0 && std::ranges::none_of(plans_, is_in_use) &&
+             std::ranges::any_of(plans_, may_save)) {
+    // It had closed, and left the last save to the others.
+    stop_with(cause);
+    stop_is_failure_ = true;
+    seats_.give_up(rank, SeatState::kLeft);
+    for (const auto& [number, plan] : plans_) plan->leave(rank);
+  } else {
+    end(cause);
+  }
+}
+
 void Host::on_lost(Link link, const std::string& reason) {
   rendezvous_.forget(link);
   if (link == coordinator_ && seats_.size() == 0) {
@@ -324,8 +387,7 @@ void Host::on_lost(Link link, const std::string& reason) {
   }
   const std::optional<int> rank = seats_.rank_on(link);
   if (!rank) return;
-  const bool is_last = seats_.count(SeatState::kLost) + 1 == seats_.size();
-  if (goes_on_without(*rank) && !is_last) {
+  if (can_lose(*rank)) {
     lose(*rank, reason);
   } else {
     end(fmt::format("trainer {} {}", *rank, reason));
@@ -339,8 +401,7 @@ void Host::lose(int rank, const std::string& reason) {
   if (options_.index != 0) return;
   Message warning;
   warning.header.set_warning(fmt::format(
-      "trainer {} {}. The job goes on without it: part of its last batch may have been applied, "
-      "and its unread data is skipped unless it returns",
+      "trainer {} {}. The job goes on without it: part of its last batch may have been applied",
       rank, reason));
   seats_.send_to_all(warning);
   if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
@@ -352,7 +413,11 @@ void Host::advance() {
   std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
   if (seats_.size() > 0 &&
       seats_.count(SeatState::kVacant) + seats_.count(SeatState::kTaken) == 0) {
-    end("");
+    const bool loses_work = options_.index == 0 && std::ranges::any_of(plans_, [](const auto& at) {
+                              return at.second->saves() && at.second->ledger().unsaved;
+                            });
+    if (loses_work) end("the job's last trainer was lost before it had saved");
+    end(stop_is_failure_ ? stop_reason_ : "");
   }
 }
 
@@ -411,6 +476,13 @@ void Host::tick() {
   const Seconds now = network_->now();
   if (stop_at_ && now >= *stop_at_) end(stop_reason_);
   release_held();
+  if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->is_save_due(); })) {
+    try {
+      advance();
+    } catch (const std::exception& error) {
+      end(fmt::format("{}: {}", name(), error.what()));
+    }
+  }
   const bool starting = seats_.size() == 0 || seats_.count(SeatState::kVacant) > 0;
   if (ended_ || !starting || options_.embedded) return;
   const Seconds idle = now - progress_at_;
@@ -423,13 +495,15 @@ void Host::tick() {
   }
 }
 
-void Host::stop(const std::string& reason) {
+void Host::stop(const std::string& reason) { stop_with(fmt::format("{} {}", name(), reason)); }
+
+void Host::stop_with(const std::string& failure) {
   if (stop_at_) return;
-  stop_reason_ = fmt::format("{} {}", name(), reason);
+  stop_reason_ = failure;
   stop_at_ = network_->now();
   for (const auto& [number, plan] : plans_) {
     plan->halt(stop_reason_);
-    if (plan->saves()) stop_at_ = network_->now() + kGrace;
+    if (plan->saves()) stop_at_ = network_->now() + std::max(kGrace, options_.limits.dead);
   }
 }
 
@@ -441,6 +515,8 @@ bool Host::ended() const {
 void Host::end(const std::string& failure) {
   if (std::exchange(ended_, true)) return;
   failure_ = failure;
+  // The next job may start while this process still tells the others.
+  for (const auto& [number, plan] : plans_) plan->ledger().give_up_folder();
   if (!stop_at_) {
     stop_at_ = network_->now() + kGrace;
     // Before the first trainer has come, their number is not known.

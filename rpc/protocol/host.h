@@ -24,7 +24,7 @@ class Host {
   void handle(LinkEvent event);
   // Does what is due by now.
   void tick();
-  // Fails the job, after a few seconds' grace for a last checkpoint if the trainers take one.
+  // Fails the job, after some grace for a last checkpoint if the trainers take one.
   void stop(const std::string& reason);
 
   [[nodiscard]] bool ended() const;
@@ -34,7 +34,7 @@ class Host {
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
  private:
-  // A returning trainer's request, which cannot be answered yet.
+  // A request that cannot be answered yet.
   struct Held {
     LinkEvent event;
     Seconds since;
@@ -48,17 +48,23 @@ class Host {
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;
   [[nodiscard]] std::string describe_status() const;
+  [[nodiscard]] int64_t table_bytes() const;
   [[nodiscard]] std::string check_memory();
+  // Whether the job can do without this trainer, and has another.
+  [[nodiscard]] bool can_lose(int rank) const;
 
   void dispatch(Link link, Message message);
   void serve(Link link, Message request);
   // False if the reply is left to someone else.
   bool serve_trainer(int rank, Message& request, Message& reply);
   void seat(Link link, const wire::Hello& hello);
+  void command(int rank, const Message& request, Message& reply);
   void join(int rank, const Message& request, Message& reply);
   void add_plan(uint64_t number, Program program, std::string description);
+  void on_failure(int rank, const std::string& cause);
   void on_lost(Link link, const std::string& reason);
   void lose(int rank, const std::string& reason);
+  void stop_with(const std::string& failure);
   void advance();
   void end(const std::string& failure);
 
@@ -76,6 +82,7 @@ class Host {
   Seconds reported_at_;
   std::optional<Seconds> stop_at_;
   std::string stop_reason_;
+  bool stop_is_failure_ = false;  // even if all trainers then leave as they should
   bool ended_ = false;
   int latecomers_ = 0;
   std::string failure_;

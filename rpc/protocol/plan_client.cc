@@ -14,7 +14,24 @@ wire::Exchange& exchange_of(Message& request) {
   return *request.header.mutable_request()->mutable_exchange();
 }
 
+const std::string& overflow_in(const Message& reply) {
+  return reply.header.reply().progress().overflow();
+}
+
+std::string first_overflow(std::span<const Message> replies) {
+  const auto found = std::ranges::find_if_not(replies, &std::string::empty, overflow_in);
+  return found == replies.end() ? "" : overflow_in(*found);
+}
+
 }  // namespace
+
+std::string find_overflow(Session& session, std::span<const Message> replies) {
+  std::string overflow = first_overflow(replies);
+  if (!overflow.empty() && std::ranges::any_of(replies, &std::string::empty, overflow_in)) {
+    session.abort_and_throw(overflow + ". Other pservers have applied their parts of this push");
+  }
+  return overflow;
+}
 
 PlanClient::PlanClient(Session& session, const JoinOptions& options)
     : session_(&session),
@@ -34,6 +51,8 @@ void PlanClient::join(const JoinOptions& options) {
   join.set_fingerprint(options.plan_attrs.get<std::string>("plan"));
   join.set_roll_call(options.roll_call);
   join.set_saves(options.saves);
+  join.set_save_steps(options.save_steps);
+  join.set_save_seconds(options.save_seconds);
   join.set_line(options.line);
   std::string description;
   const auto describe = [&]() -> const std::string& {
@@ -47,7 +66,6 @@ void PlanClient::join(const JoinOptions& options) {
   for (int pserver = 0; pserver < session_->pservers(); ++pserver) {
     requests.emplace_back(pserver, request);
   }
-  bool was_lost = false;
   std::optional<int> unaware;
   // The first round asks who has the program already, and the second brings it to the others.
   for (int round = 0; round < 2; ++round) {
@@ -60,10 +78,13 @@ void PlanClient::join(const JoinOptions& options) {
         fail("the plan of trainer {} differs from the job's: {}", session_->rank(),
              first_difference(describe(), replies[i].values.at(0).data.as_bytes_view()));
       }
-      returning_ |= reply.returning();
-      was_lost |= std::ranges::count(reply.counts(), 1) > 0;
-      if (std::ranges::count(reply.counts(), 1) == 0) unaware = pserver;
-      if (was_lost && unaware) {
+      if (reply.counts_size() == 2 && reply.counts(0) == 1) {
+        returning_ = true;
+        if (pserver == 0) calls_made_before_ = reply.counts(1);
+      } else {
+        unaware = pserver;
+      }
+      if (returning_ && unaware) {
         fail("trainer {} returns to the job, but {} was restarted too and has lost its state",
              session_->rank(), session_->name_of(*unaware));
       }
@@ -85,10 +106,7 @@ Session::Ticket PlanClient::post(int pserver, Message request) {
   wire::Request& header = *request.header.mutable_request();
   header.set_plan(plan_);
   if (pserver == 0 && position_) {
-    header.mutable_position()->set_source(position_->source);
-    header.mutable_position()->set_epoch(position_->epoch);
-    header.mutable_position()->set_batch(position_->batch);
-    position_.reset();
+    *header.mutable_position() = *std::exchange(position_, std::nullopt);
   }
   return session_->post(pserver, std::move(request));
 }
@@ -104,6 +122,7 @@ std::string PlanClient::note(std::span<const Session::Ticket> tickets,
     const std::string halt = progress_.halt().empty() ? reply.progress().halt() : progress_.halt();
     if (tickets[i].pserver == 0 && reply.has_progress()) progress_ = reply.progress();
     progress_.set_halt(halt);
+    huge_ |= reply.progress().huge();
   }
   return error;
 }
@@ -115,7 +134,10 @@ std::vector<Message> PlanClient::ask(std::vector<std::pair<int, Message>> reques
   std::vector<Session::Ticket> tickets;
   tickets.reserve(requests.size());
   for (auto& [pserver, request] : requests) tickets.push_back(post(pserver, std::move(request)));
-  std::vector<Message> replies = session_->wait(tickets, call, meanwhile);
+  std::vector<Message> replies = session_->wait(tickets, call, [&] {
+    while_waiting_(0);
+    if (meanwhile) meanwhile();
+  });
   if (const std::string error = note(tickets, replies); !error.empty()) throw Error(error);
   return replies;
 }
@@ -179,6 +201,7 @@ void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, const Exchang
     exchange.set_samples(options.samples);
     exchange.set_stop(options.stop);
     exchange.set_report(options.report);
+    exchange.set_huge(options.huge || huge_);
     part.request.bfloat16 = bfloat16_ && !options.inference && phase_ != kReducePhase;
     exchange.set_bfloat16(part.request.bfloat16);
     under_way_.push_back(post(pserver, std::move(part.request)));
@@ -195,29 +218,61 @@ void PlanClient::deliver(const Part& part, const Message& reply) {
   }
 }
 
-void PlanClient::finish_exchange() {
-  if (under_way_.empty()) return;
-  const std::vector<Session::Ticket> tickets = std::exchange(under_way_, {});
-  const std::vector<Message> replies = session_->wait(
-      tickets, phase_.empty() ? "a pull" : fmt::format("step {}", progress_.step() + 1));
+std::vector<Message> PlanClient::await_replies(std::span<const Session::Ticket> tickets) {
+  Seconds waited = 0;
+  std::vector<Message> replies = session_->wait(
+      tickets, phase_.empty() ? "a pull" : fmt::format("step {}", progress_.step() + 1),
+      [&] { while_waiting_(waited += kTick); });
   if (const std::string error = note(tickets, replies); !error.empty()) {
     // Other pservers may have taken their part of the push.
     if (!phase_.empty()) session_->abort_and_throw(error);
     throw Error(error);
   }
-  if (phase_ == kStepPhase) last_step_ = progress_;
+  return replies;
+}
+
+void PlanClient::finish_exchange() {
+  if (under_way_.empty()) return;
+  std::vector<Session::Ticket> tickets = std::exchange(under_way_, {});
+  std::vector<Message> replies = await_replies(tickets);
+  if (replies[0].header.reply().tried()) {
+    Message verdict;
+    exchange_of(verdict).mutable_verdict()->set_overflow(first_overflow(replies));
+    for (Session::Ticket& ticket : tickets) ticket = post(ticket.pserver, verdict);
+    replies = await_replies(tickets);
+  }
+  if (phase_ == kStepPhase) {
+    last_step_ = progress_;
+    last_step_.set_overflow(find_overflow(*session_, replies));
+  }
   for (size_t i = 0; i < tickets.size(); ++i) deliver(parts_.at(tickets[i].pserver), replies[i]);
 }
 
-PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
-                                      std::vector<Value> values, bool to_first_only,
-                                      const std::function<void()>& meanwhile) {
-  Message request;
-  wire::Meet& meet = *request.header.mutable_request()->mutable_meet();
+std::optional<wire::Meet> PlanClient::describe_call(const std::string& call, Urgency urgency) {
+  wire::Meet meet;
+  if (urgency == Urgency::kOrdinary) {
+    meet.set_number(++calls_);
+    if (calls_ <= calls_made_before_) return std::nullopt;
+  }
   meet.set_call(call);
   meet.set_urgency(static_cast<int>(urgency));
-  meet.set_to_first_only(to_first_only);
   meet.set_ends_pass(urgency == Urgency::kEndOfPass);
+  meet.set_in_callback(urgency == Urgency::kInsidePass);
+  meet.set_saves(urgency == Urgency::kPeriodicSave);
+  return meet;
+}
+
+PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
+                                      std::vector<Value> values,
+                                      const std::function<void()>& meanwhile) {
+  const std::optional<wire::Meet> meet = describe_call(call, urgency);
+  return meet ? gather(*meet, std::move(values), meanwhile) : Gathered();
+}
+
+PlanClient::Gathered PlanClient::gather(const wire::Meet& meet, std::vector<Value> values,
+                                        const std::function<void()>& meanwhile) {
+  Message request;
+  *request.header.mutable_request()->mutable_meet() = meet;
   // A sync pserver must know who sits out. An async one takes pushes as they come.
   std::vector<std::pair<int, Message>> requests;
   requests.reserve(session_->pservers());
@@ -228,7 +283,7 @@ PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
   finish_exchange();
   // The others may write or load meanwhile.
   frozen_.clear();
-  const Message reply = std::move(ask(std::move(requests), call, meanwhile)[0]);
+  const Message reply = std::move(ask(std::move(requests), meet.call(), meanwhile)[0]);
 
   Gathered gathered;
   std::span<const Value> left = reply.values;
@@ -243,7 +298,12 @@ PlanClient::Gathered PlanClient::meet(const std::string& call, Urgency urgency,
 
 std::string PlanClient::jointly(const std::string& call, Urgency urgency,
                                 const std::vector<Value>& values,
-                                const std::function<std::string(const Gathered&)>& lead) {
+                                const std::function<std::string(const Gathered&)>& lead,
+                                bool needs_no_idle) {
+  std::optional<wire::Meet> opening = describe_call(call, urgency);
+  if (!opening) return {};
+  opening->set_to_first_only(true);
+  opening->set_needs_no_idle(needs_no_idle);
   const auto try_to_lead = [&](const Gathered& gathered) -> std::vector<Value> {
     try {
       return {Tensor::of_bytes(lead(gathered)), Tensor::of_bytes("")};
@@ -254,7 +314,7 @@ std::string PlanClient::jointly(const std::string& call, Urgency urgency,
   };
   std::vector<Value> outcome;
   while (outcome.size() != 2) {
-    const Gathered gathered = meet(call, urgency, values, true);
+    const Gathered gathered = gather(*opening, values);
     if (gathered.empty()) fail("the reply to {} names no trainer", call);
     const int leader = gathered.begin()->first;
     outcome = leader == session_->rank() ? try_to_lead(gathered) : std::vector<Value>();
@@ -262,6 +322,30 @@ std::string PlanClient::jointly(const std::string& call, Urgency urgency,
   }
   if (outcome[1].data.size() > 0) throw Error(std::string(outcome[1].data.as_bytes_view()));
   return std::string(outcome[0].data.as_bytes_view());
+}
+
+void PlanClient::hold_job(const std::string& cause) {
+  Message request;
+  request.header.mutable_request()->mutable_meet()->set_call(cause);
+  request.header.mutable_request()->mutable_meet()->set_last(true);
+  ask({{0, request}}, "the last save");
+}
+
+void PlanClient::halt(const std::string& reason) {
+  Message request;
+  request.header.mutable_request()->set_plan(plan_);
+  request.header.mutable_request()->set_halt(reason);
+  session_->tell_all(request);
+}
+
+bool PlanClient::leave_if_saved(bool ends_well) {
+  Message request;
+  request.header.mutable_request()->set_leave_if_saved(ends_well);
+  if (std::ranges::count(ask({{0, request}}, "close")[0].header.reply().counts(), 1) > 0) {
+    return false;
+  }
+  leave();
+  return true;
 }
 
 void PlanClient::stop_others() {

@@ -4,6 +4,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/binary.h"
+#include "framework/storage/checkpoint.h"
 #include "framework/storage/sharding.h"
 
 namespace cleave::remote {
@@ -31,6 +32,12 @@ Requests to_all(const PlanClient& client, const Message& request) {
   }
   return requests;
 }
+
+wire::Reply ask_first(PlanClient& client, const Message& request, const std::string& call) {
+  return client.ask({{0, request}}, call)[0].header.reply();
+}
+
+bool says_yes(const wire::Reply& reply) { return std::ranges::count(reply.counts(), 1) > 0; }
 
 // For each pserver, the places in the list of the ids that it owns.
 std::vector<Ints> places_by_owner(const PlanClient& client, std::span<const int64_t> ids) {
@@ -99,14 +106,42 @@ int64_t row_count(PlanClient& client, const std::string& table) {
   return rows;
 }
 
-std::vector<DataPosition> positions(PlanClient& client) {
-  const Message reply = client.ask({{0, command(wire::Command::STATE, "")}}, "a query")[0];
-  std::vector<DataPosition> all;
-  for (const wire::Position& position : reply.header.reply().positions()) {
-    all.push_back({position.source(), static_cast<int>(position.rank()),
-                   static_cast<int>(position.world_size()), position.epoch(), position.batch()});
-  }
-  return all;
+int64_t latest_epoch(PlanClient& client) {
+  Message request = command(wire::Command::STATE, "");
+  command_of(request).set_partial(true);
+  return ask_first(client, request, "a query").pass().epoch();
+}
+
+FoundPass open_pass(PlanClient& client, const std::string& source, const std::string& former,
+                    const wire::Deal& cut) {
+  Message request = command(wire::Command::STATE, source);
+  command_of(request).set_former_name(former);
+  *command_of(request).mutable_deal() = cut;
+  const wire::Reply reply = ask_first(client, request, "a query");
+  return {reply.pass(), says_yes(reply)};
+}
+
+wire::Pass deal(PlanClient& client, const std::string& source, const wire::Deal& cut,
+                bool restart) {
+  Message request = command(wire::Command::DEAL, source);
+  *command_of(request).mutable_deal() = cut;
+  command_of(request).set_restart(restart);
+  return ask_first(client, request, "a query").pass();
+}
+
+int64_t passes_of(PlanClient& client, uint64_t hash) {
+  Message request = command(wire::Command::PASSES, "");
+  request.values = {Tensor::of<int64_t>({1}, {static_cast<int64_t>(hash)})};
+  const wire::Reply reply = ask_first(client, request, "a query");
+  return reply.counts().empty() ? 0 : reply.counts(0);
+}
+
+void note_call(PlanClient& client, const std::string& call) {
+  ask_first(client, command(wire::Command::NOTE_CALL, call), "a query");
+}
+
+bool recall(PlanClient& client, const std::string& call) {
+  return says_yes(ask_first(client, command(wire::Command::RECALL, call), "a query"));
 }
 
 void write(PlanClient& client, const std::string& name, std::span<const SliceValue> slices) {
@@ -117,16 +152,22 @@ void write(PlanClient& client, const std::string& name, std::span<const SliceVal
     command_of(request).set_first_row(slice.first_row);
     request.values = {slice.value};
   }
+  if (std::ranges::count(slices, 0, &SliceValue::pserver) == 0) {
+    requests.emplace_back(0, command(wire::Command::WRITTEN, name));
+  }
   client.ask(std::move(requests), "write");
 }
 
 void write_rows(PlanClient& client, const std::string& table, std::span<const int64_t> ids,
                 const Tensor& rows) {
   const std::vector<Ints> places = places_by_owner(client, ids);
-  Requests requests = to_all(client, command(wire::Command::WRITE, table));
+  Requests requests = to_all(client, command(wire::Command::ROOM, table));
+  for (auto& [pserver, request] : requests) request.values = {pick(ids, {0}, places[pserver])};
+  client.ask(requests, "write");
   for (auto& [pserver, request] : requests) {
-    request.values = {pick(rows.read<float>(), rows.shape(), places[pserver]),
-                      pick(ids, {0}, places[pserver])};
+    command_of(request).set_verb(wire::Command::WRITE);
+    request.values.insert(request.values.begin(),
+                          pick(rows.read<float>(), rows.shape(), places[pserver]));
   }
   client.ask(std::move(requests), "write");
 }
@@ -140,7 +181,10 @@ void save(PlanClient& client, const std::filesystem::path& folder, const Program
     commit.values = {Tensor::of_bytes(to_binary(source))};
     Message write = command(wire::Command::SAVE, name, folder);
     command_of(write).mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
+    *command_of(write).mutable_idle() = *command_of(commit).mutable_idle() =
+        client.progress().idle();
     for (const Message& reply : client.ask(to_all(client, write), "save")) {
+      command_of(commit).mutable_pushes()->MergeFrom(reply.header.reply().counts());
       for (const std::string& record : reply.header.reply().texts()) {
         commit.values.emplace_back(Tensor::of_bytes(record));
       }
@@ -158,9 +202,8 @@ void save(PlanClient& client, const std::filesystem::path& folder, const Program
   }
 }
 
-bool has_save(PlanClient& client, const std::filesystem::path& folder) {
-  const Message reply = client.ask({{0, command(wire::Command::HAS_SAVE, "", folder)}}, "load")[0];
-  return std::ranges::count(reply.header.reply().counts(), 1) > 0;
+bool claim(PlanClient& client, const std::filesystem::path& folder) {
+  return says_yes(ask_first(client, command(wire::Command::CLAIM, "", folder), "load"));
 }
 
 FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder) {

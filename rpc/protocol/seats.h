@@ -25,7 +25,13 @@ class Seats {
   [[nodiscard]] Link link(int rank) const { return seats_[rank].link; }
   [[nodiscard]] std::optional<int> rank_on(Link link) const;
 
-  void take(int rank, Link link) { seats_[rank] = {State::kTaken, link}; }
+  // A trainer that has taken a dead one's seat and pushed nothing yet. The job does not need it.
+  [[nodiscard]] bool is_newcomer(int rank) const { return seats_[rank].newcomer; }
+
+  void take(int rank, Link link) {
+    seats_[rank] = {State::kTaken, link, state(rank) == State::kLost};
+  }
+  void note_push(int rank) { seats_[rank].newcomer = false; }
   // Closes the link.
   void give_up(int rank, State state);
   void send_to_all(const Message& message);
@@ -39,6 +45,7 @@ class Seats {
   struct Seat {
     State state = State::kVacant;
     Link link = 0;
+    bool newcomer = false;
   };
 
   Network* network_;

@@ -8,6 +8,7 @@
 
 #include "rpc/protocol/combiner.h"
 #include "rpc/protocol/commands.h"
+#include "rpc/protocol/save_schedule.h"
 #include "rpc/protocol/shard.h"
 
 namespace cleave {
@@ -21,7 +22,7 @@ class ServedPlan {
   using Respond = std::function<void(int rank, Message reply)>;
 
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
-             Respond respond);
+             Respond respond, std::function<Seconds()> clock);
 
   [[nodiscard]] Shard& shard() { return shard_; }
   [[nodiscard]] const Shard& shard() const { return shard_; }
@@ -35,10 +36,23 @@ class ServedPlan {
   [[nodiscard]] bool is_over() const;
   // Whether one trainer acts for all in a joint call, and counts on the others to stand still.
   [[nodiscard]] bool is_led() const;
+  [[nodiscard]] bool has_members() const;
   [[nodiscard]] bool saves() const { return saves_; }
 
-  // True if the trainer takes the place of a dead one, and the others have met already.
-  bool join(int rank, const wire::Join& join);
+  // The number of the last joint call that was made.
+  [[nodiscard]] uint64_t calls_made() const { return calls_made_; }
+  [[nodiscard]] std::vector<int> living() const;
+
+  // Whether a save may go ahead, once time has passed, without the trainers that it waits for.
+  [[nodiscard]] bool is_save_due() const { return schedule_.is_due(); }
+  // Adds how many pushes of each of the command's idle trainers have been applied.
+  void count_idle_pushes(const wire::Command& command, wire::Reply& reply) const;
+  // Throws unless every pserver saved after just those pushes of theirs that this one has now.
+  void check_stayed_idle(const wire::Command& commit);
+
+  void join(int rank, const wire::Join& join);
+  // False, with nothing done, if it is the last trainer and has work to save.
+  bool leave_if_saved(int rank, bool ends_well);
   // A trainer whose calls can wait in line leaves once they are answered.
   void leave(int rank);
   void lose(int rank);
@@ -73,6 +87,11 @@ class ServedPlan {
     std::deque<Message> line;  // behind `request`
     size_t longest_line = 0;
     bool leaves = false;
+    std::optional<Message> tried;  // a push that awaits its verdict
+    std::string overflow;          // why the request's pushes were not applied
+    Seconds answered_at = 0;       // in a step or a joint call
+    bool idle = false;             // the save under way does without it
+    bool has_had_event = false;    // since the last step, while it waited at the end of a pass
 
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
     [[nodiscard]] const wire::Exchange* exchange() const;
@@ -87,10 +106,21 @@ class ServedPlan {
   bool move_lines();
   void decide();
   void respond(Member& member, Message reply);
-  void apply(std::span<Member* const> members);
+  void run_pushes(std::span<Member* const> members, bool trial);
+  // False if the members have been asked for a verdict instead.
+  bool apply(std::span<Member* const> members);
   void answer_exchange(Member& member, bool report);
   void advance_async();
   void step_together();
+  // False if no trainer is about to fail the job.
+  bool hand_over_to_last_save();
+  // False unless a periodic save awaits only trainers that have been idle for a while.
+  bool do_without_the_idle();
+  // Those of the most urgent call.
+  [[nodiscard]] std::vector<Member*> next_to_meet();
+  // False if nobody had to be.
+  bool wake_for_event();
+  void end_round(std::span<Member* const> present, wire::Reply& all);
   void hold_meeting();
 
   Shard shard_;
@@ -100,13 +130,16 @@ class ServedPlan {
   int replicas_;
   std::optional<int64_t> max_lead_;
   Respond respond_;
+  std::function<Seconds()> clock_;
   std::function<std::string()> over_limit_;
   std::vector<Member> members_;
   Combiner combiner_;
   Ledger ledger_;
   std::optional<int> leader_;
-  int64_t losses_ = 0;
-  bool has_met_ = false;
+  SaveSchedule schedule_;
+  Seconds idle_after_ = 1;
+  uint64_t calls_made_ = 0;
+  bool frozen_ = false;  // for a last save
   bool roll_call_ = false;
   bool saves_ = false;
   bool stopping_ = false;

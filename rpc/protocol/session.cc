@@ -243,6 +243,10 @@ void Session::end(const std::string& cause) {
   }
 }
 
+void Session::report(const std::string& text) const {
+  network_->report(fmt::format("trainer {}: {}", rank(), text));
+}
+
 void Session::abort(const std::string& cause) {
   const std::scoped_lock lock(mutex_);
   end(cause);

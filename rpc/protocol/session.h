@@ -44,6 +44,7 @@ class Session {
   [[nodiscard]] int pservers() const { return static_cast<int>(pservers_.size()); }
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
+  [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
   // The number of the next plan that this process joins.
   uint64_t number_plan();
 
@@ -57,6 +58,8 @@ class Session {
   // Throws in a signal handler that a wait is running: the call that waits is only half done.
   static void check_not_in_wait();
 
+  // Tells the user, in this trainer's name.
+  void report(const std::string& text) const;
   // Tells every process, unless the job has failed already.
   void abort(const std::string& cause);
   [[noreturn]] void abort_and_throw(const std::string& cause);

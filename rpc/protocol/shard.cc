@@ -68,6 +68,8 @@ Shard::Shard(Program program, const OpRegistry& registry)
   }
   for (const Var& var : own.vars()) {
     if (var.is_table() && var.role == Role::kParameter) tables_.push_back(&var);
+    if (var.persistent() && !var.is_table())
+      dense_bytes_ += std::ssize(scope_.at(var.name).data.bytes());
   }
 }
 
@@ -116,8 +118,21 @@ void Shard::run(const std::string& phase) {
   const bool goes_on = compiled_.run(phases_.at(phase), scope_);
   if (phase != kStepPhase) return;
   if (goes_on) {
-    for (const int block : optimize_blocks_) compiled_.run(block, scope_);
+    const RunOptions options{.updates = guard_.watch()};
+    for (const int block : optimize_blocks_) compiled_.run(block, scope_, options);
+    guard_.check();
   }
+  drop_inputs();
+}
+
+std::string Shard::try_out(const std::function<void()>& step) {
+  std::vector<int> taken = taken_;
+  std::string overflow = guard_.try_out(scope_, step);
+  taken_ = std::move(taken);
+  return overflow;
+}
+
+void Shard::drop_inputs() {
   for (const int input : taken_) scope_.at(input) = {};
   taken_.clear();
 }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "framework/runtime/compiled_program.h"
+#include "framework/runtime/overflow_guard.h"
 #include "framework/storage/checkpoint.h"
 #include "rpc/protocol/host_figures.h"
 #include "rpc/protocol/network.h"
@@ -21,6 +23,8 @@ class Shard {
   [[nodiscard]] const Program& program() const { return compiled_.program(); }
   [[nodiscard]] ShardPlace place() const { return place_; }
   [[nodiscard]] Scope& scope() { return scope_; }
+  [[nodiscard]] OverflowGuard& guard() { return guard_; }
+  [[nodiscard]] const OverflowGuard& guard() const { return guard_; }
   [[nodiscard]] int64_t step() const;
 
   // Throws unless the names, types and sizes are those of the program.
@@ -29,12 +33,17 @@ class Shard {
   void take(const wire::Push& push, std::span<Value>& values);
   // Runs a phase on what was taken. The last one also runs the optimize blocks.
   void run(const std::string& phase);
+  // Says what `step`, which takes and runs, would overflow. Changes nothing.
+  std::string try_out(const std::function<void()>& step);
+  // Forgets what was taken.
+  void drop_inputs();
   // What the exchange asks for.
   std::vector<Value> answer(const wire::Exchange& exchange, std::span<const Value> values);
 
   // The inputs that this trainer of a sync plan sends.
   [[nodiscard]] Names inputs_from(int trainer) const;
   [[nodiscard]] int64_t table_bytes() const;
+  [[nodiscard]] int64_t bytes() const { return dense_bytes_ + table_bytes(); }
   [[nodiscard]] std::vector<TableFigures> table_figures() const;
   // One phrase for each table, the largest first.
   [[nodiscard]] Names describe_tables() const;
@@ -50,7 +59,9 @@ class Shard {
 
   CompiledProgram compiled_;
   Scope scope_;
+  OverflowGuard guard_{scope_};
   ShardPlace place_;
+  int64_t dense_bytes_ = 0;
   std::string counter_;  // of steps
   std::map<std::string, int, std::less<>> phases_;
   std::vector<int> optimize_blocks_;

@@ -1,9 +1,9 @@
 #include "rpc/transport/address.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <charconv>
@@ -28,20 +28,22 @@ AddressList look_up(const Address& address) {
   return {found, freeaddrinfo};
 }
 
-std::string numeric_host(const sockaddr* address, socklen_t length) {
+Address numeric(const sockaddr* address, socklen_t length) {
   std::array<char, NI_MAXHOST> host{};
-  getnameinfo(address, length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return host.data();
+  std::array<char, NI_MAXSERV> port{'0'};
+  getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host.data(), std::stoi(port.data())};
 }
 
-struct Socket {
-  Socket(int family, int type) : descriptor(socket(family, type | SOCK_CLOEXEC, 0)) {}
-  Socket(const Socket&) = delete;
-  Socket& operator=(const Socket&) = delete;
-  ~Socket() { close(descriptor); }
-
-  int descriptor;
-};
+// The address that the socket itself has.
+Address own_address(const Socket& socket) {
+  sockaddr_storage storage{};
+  auto* own = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  getsockname(socket.descriptor(), own, &length);
+  return numeric(own, length);
+}
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -64,16 +66,24 @@ Address Address::parse(const std::string& text) {
 }
 
 std::string Address::text() const {
-  if (host.find(':') == std::string::npos) return fmt::format("{}:{}", host, port);
+  if (!is_ipv6()) return fmt::format("{}:{}", host, port);
   return fmt::format("[{}]:{}", host, port);
 }
 
-Address Address::resolved() const {
+bool Address::is_numeric() const {
+  in6_addr parsed{};
+  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &parsed) == 1;
+}
+
+std::vector<Address> Address::all_resolved() const {
   const AddressList list = look_up(*this);
-  const addrinfo* chosen = list.get();
-  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
-  if (chosen == nullptr) chosen = list.get();
-  return {numeric_host(chosen->ai_addr, chosen->ai_addrlen), port};
+  std::vector<Address> found;
+  for (const addrinfo* each = list.get(); each != nullptr; each = each->ai_next) {
+    found.push_back(numeric(each->ai_addr, each->ai_addrlen));
+  }
+  std::ranges::stable_partition(found, [](const Address& each) { return !each.is_ipv6(); });
+  return found;
 }
 
 bool Address::is_loopback() const { return host.starts_with("127.") || host == "::1"; }
@@ -89,24 +99,26 @@ bool Address::is_own_name_on_loopback() const {
 std::string Address::own_host_towards() const {
   const AddressList list = look_up(resolved());
   const Socket probe(list->ai_family, SOCK_DGRAM);
-  sockaddr_storage storage{};
-  auto* own = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t length = sizeof storage;
-  if (connect(probe.descriptor, list->ai_addr, list->ai_addrlen) != 0 ||
-      getsockname(probe.descriptor, own, &length) != 0) {
+  if (connect(probe.descriptor(), list->ai_addr, list->ai_addrlen) != 0) {
     fail("there is no route to {}: {}", text(), last_error());
   }
-  return numeric_host(own, length);
+  return own_address(probe).host;
 }
 
-void Address::check_free() const {
-  const AddressList list = look_up(resolved());
-  const Socket probe(list->ai_family, SOCK_STREAM);
-  const int reuse = 1;
-  setsockopt(probe.descriptor, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
-  if (bind(probe.descriptor, list->ai_addr, list->ai_addrlen) != 0) {
+std::pair<Socket, Address> Address::listen() const {
+  Address listening = resolved();
+  Address bound = listening;
+  if (bound.is_wildcard() && Socket(AF_INET6, SOCK_STREAM).descriptor() >= 0) bound.host = "::";
+  const AddressList list = look_up(bound);
+  Socket socket(list->ai_family, SOCK_STREAM | SOCK_NONBLOCK);
+  socket.set(SOL_SOCKET, SO_REUSEADDR, 1);
+  if (bound.is_ipv6()) socket.set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (bind(socket.descriptor(), list->ai_addr, list->ai_addrlen) != 0 ||
+      ::listen(socket.descriptor(), SOMAXCONN) != 0) {
     fail("cannot listen on {}: {}", text(), last_error());
   }
+  listening.port = own_address(socket).port;
+  return {std::move(socket), listening};
 }
 
 }  // namespace cleave

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <string>
+#include <vector>
+
+#include "rpc/transport/socket.h"
 
 namespace cleave {
 
@@ -12,8 +15,11 @@ struct Address {
   static Address parse(const std::string& text);
 
   [[nodiscard]] std::string text() const;
-  // With the host as one IP address, IPv4 if it has one. Throws if it has none.
-  [[nodiscard]] Address resolved() const;
+  [[nodiscard]] bool is_numeric() const;
+  [[nodiscard]] bool is_ipv6() const { return host.find(':') != std::string::npos; }
+  // With the host as each of its IP addresses, IPv4 first. Throws if it has none.
+  [[nodiscard]] std::vector<Address> all_resolved() const;
+  [[nodiscard]] Address resolved() const { return all_resolved().front(); }
   // These two need a resolved address.
   [[nodiscard]] bool is_loopback() const;
   [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
@@ -25,8 +31,9 @@ struct Address {
   }
   // This machine's IP address on the route to it. Sends nothing.
   [[nodiscard]] std::string own_host_towards() const;
-  // Throws, with the system's reason, unless a listener could bind it now.
-  void check_free() const;
+  // A listening socket that never blocks, and its resolved address with the port that it got. A
+  // wildcard covers IPv4 and IPv6. Throws with the system's reason.
+  [[nodiscard]] std::pair<Socket, Address> listen() const;
 };
 
 }  // namespace cleave

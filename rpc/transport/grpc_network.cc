@@ -4,9 +4,9 @@
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
-#include <openssl/crypto.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <random>
@@ -15,14 +15,16 @@
 #include "framework/base/error.h"
 #include "rpc/protocol/codec.h"
 #include "rpc/protocol/switchboard.h"
-#include "rpc/transport/address.h"
+#include "rpc/transport/acceptor.h"
+#include "rpc/transport/grpc_security.h"
 #include "rpc/transport/health.h"
+#include "rpc/transport/resolver.h"
+#include "rpc/transport/token_proof.h"
 
 namespace cleave {
 namespace {
 
 constexpr const char* kMethod = "/cleave.Pserver/Link";
-constexpr const char* kTokenKey = "cleave-token-bin";
 constexpr int kMaxPieceBytes = kWirePieceBytes + kMaxHeaderBytes + 1024;
 // Time in which this process itself stood still must not count against its peers.
 constexpr Seconds kLongestStride = 0.25;
@@ -55,18 +57,19 @@ grpc::ByteBuffer to_buffer(Piece piece) {
   return {slices.data(), slices.size()};
 }
 
-// Why no later try would get through TLS either, if gRPC's words say so; else empty.
-std::string_view tls_refusal(std::string_view error) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kRefusals{{
-      {"certificate verify failed",
-       "has a TLS certificate that has expired, or that CLEAVE_TLS_CA does not vouch for"},
-      {"is not in peer certificate", "has a TLS certificate that is not made out to that host"},
-      {"wrong version number", "does not use TLS, and this process does (see CLEAVE_TLS_CERT)"},
-  }};
-  for (const auto& [words, refusal] : kRefusals) {
-    if (error.find(words) != std::string_view::npos) return refusal;
+// A target of gRPC's has addresses of one family, and is a URI.
+std::string target_of(const std::vector<Address>& addresses) {
+  const bool has_ipv6 = std::ranges::any_of(addresses, &Address::is_ipv6);
+  std::string target = has_ipv6 ? "ipv6:" : "ipv4:";
+  for (Address address : addresses) {
+    if (has_ipv6 && !address.is_ipv6()) address.host.insert(0, "::ffff:");
+    if (const size_t zone = address.host.find('%'); zone != std::string::npos) {
+      address.host.insert(zone + 1, "25");
+    }
+    target += address.text() + ",";
   }
-  return {};
+  target.pop_back();
+  return target;
 }
 
 // gRPC mallocs a buffer for each read. By default glibc soon hands those back to the kernel, and
@@ -86,12 +89,22 @@ struct Stream {
     Operation operation;
   };
 
+  Stream(Connection number, std::span<const std::string> keys) : proof(keys), connection(number) {}
+
   Tag* begin(Operation operation) {
     ++unfinished;
     return &tags.at(operation);
   }
 
-  Connection connection = 0;
+  void queue_text(const std::string& text) {
+    const grpc::Slice slice(text);
+    unwritten.emplace_back(&slice, 1);
+  }
+
+  TokenProof proof;
+  Connection connection;
+  std::string dialled;  // the address, if this end dials
+  bool dialled_with_tls = false;
   std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
   int unfinished = 0;
   bool is_health_check = false;
@@ -109,6 +122,7 @@ struct Stream {
 
   Encoder encoder;
   Decoder decoder;
+  std::deque<grpc::ByteBuffer> withheld;  // until the peer has proved the token
   std::deque<grpc::ByteBuffer> unwritten;
   grpc::ByteBuffer incoming;
 };
@@ -118,6 +132,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
  public:
   explicit GrpcNetwork(GrpcOptions options)
       : options_(std::move(options)),
+        security_(options_),
         switchboard_(*this, options_.dead, draw_seed(),
                      [this](LinkEvent event) { arrived_.push_back(std::move(event)); }) {
     if (options_.listen.empty()) {
@@ -132,6 +147,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 
   ~GrpcNetwork() override {
     GrpcNetwork::drain(kLinger);
+    acceptor_.reset();
     std::unique_lock lock(mutex_);
     stopping_ = true;
     for (const auto& [connection, stream] : streams_) cancel(*stream);
@@ -177,39 +193,49 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     return std::uniform_int_distribution<uint64_t>()(device);
   }
 
-  void listen() {
-    Address::parse(options_.listen).check_free();
-    Address bound = Address::parse(options_.listen).resolved();
-    auto credentials = grpc::InsecureServerCredentials();
-    if (!options_.certificate.empty()) {
-      grpc::SslServerCredentialsOptions tls(
-          options_.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-      tls.pem_root_certs = options_.authority;
-      tls.pem_key_cert_pairs.push_back({options_.key, options_.certificate});
-      credentials = grpc::SslServerCredentials(tls);
+  std::vector<Socket> open_ports() {
+    std::vector<Socket> sockets;
+    auto [socket, bound] = Address::parse(options_.listen).listen();
+    sockets.push_back(std::move(socket));
+    address_ = bound.text();
+    on_loopback_ = bound.is_loopback();
+    if (options_.second_listen.empty()) return sockets;
+    try {
+      sockets.push_back(Address::parse(options_.second_listen).listen().first);
+      on_loopback_ = false;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is not free.
     }
+    return sockets;
+  }
+
+  void listen() {
+    using Entrance = grpc::experimental::ExternalConnectionAcceptor;
+    std::vector<Socket> sockets = open_ports();
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(bound.text(), credentials, &bound.port);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    const auto add_entrance = [&](const auto& credentials) -> std::shared_ptr<Entrance> {
+      return builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+    };
+    const auto plain = add_entrance(grpc::InsecureServerCredentials());
+    const auto tls = add_entrance(security_.tls_for_listening());
     for (const auto& [name, value] : kBothEnds) builder.AddChannelArgument(name, value);
     builder.RegisterAsyncGenericService(&service_);
     std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
     server_queue_ = queue.get();
     queue_ = std::move(queue);
     server_ = builder.BuildAndStart();
-    if (!server_ || bound.port == 0) {
-      fail("cannot listen on {}: the address is taken{}", options_.listen,
-           options_.certificate.empty() ? "" : ", or the TLS certificate or key is not valid");
-    }
-    address_ = bound.text();
+    if (!server_) fail("cannot listen on {}: gRPC did not start", options_.listen);
+    acceptor_.emplace(std::move(sockets), [plain, tls](Socket connection, bool is_tls) {
+      Entrance::NewConnectionParameters parameters;
+      parameters.fd = connection.release();
+      (is_tls ? tls : plain)->HandleNewConnection(&parameters);
+    });
     await_call();
   }
 
   Stream& add_stream() {
-    Stream& stream = *(streams_[++last_connection_] = std::make_unique<Stream>());
-    stream.connection = last_connection_;
-    return stream;
+    const Connection number = ++last_connection_;
+    return *(streams_[number] = std::make_unique<Stream>(number, security_.keys()));
   }
 
   void await_call() {
@@ -221,35 +247,67 @@ class GrpcNetwork final : public RealNetwork, private Wire {
                          server_queue_, stream.begin(Stream::kStart));
   }
 
-  // Each try has a channel of its own, so gRPC's backoff never delays it.
   Connection dial(const std::string& address) override {
+    Stream& stream = add_stream();
+    stream.dialled = address;
+    if (!call_if_resolved(stream)) unresolved_.push_back(stream.connection);
+    return stream.connection;
+  }
+
+  // A name that has no address leaves the stream ending, with no call.
+  bool call_if_resolved(Stream& stream) {
+    try {
+      const std::vector<Address> addresses = resolver_.poll(stream.dialled);
+      if (!addresses.empty()) call(stream, addresses);
+      return !addresses.empty();
+    } catch (const std::exception& error) {
+      stream.status = {grpc::StatusCode::UNAVAILABLE, error.what()};
+      stream.ending = true;
+      return false;
+    }
+  }
+
+  void call_those_resolved() {
+    for (const Connection connection : std::exchange(unresolved_, {})) {
+      Stream& stream = *streams_.at(connection);
+      if (stream.ending) {
+        finish(stream);
+      } else if (!call_if_resolved(stream)) {
+        unresolved_.push_back(connection);
+      }
+    }
+  }
+
+  // Each try has a channel of its own, so gRPC's backoff never delays it.
+  void call(Stream& stream, const std::vector<Address>& addresses) {
     grpc::ChannelArguments arguments;
     for (const auto& [name, value] : kBothEnds) arguments.SetInt(name, value);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-    const auto credentials =
-        options_.authority.empty() && options_.certificate.empty()
-            ? grpc::InsecureChannelCredentials()
-            : grpc::SslCredentials({options_.authority, options_.key, options_.certificate});
-    Stream& stream = add_stream();
-    stream.channel = grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+    stream.queue_text(stream.proof.greet());
     stream.client_context = std::make_unique<grpc::ClientContext>();
-    stream.client_context->AddMetadata(kTokenKey, options_.token);
+    stream.dialled_with_tls = security_.dials_with_tls(
+        stream.dialled, std::ranges::all_of(addresses, &Address::is_loopback));
+    const auto credentials =
+        stream.dialled_with_tls
+            ? security_.tls_for_dialling(stream.dialled, arguments, *stream.client_context)
+            : grpc::InsecureChannelCredentials();
+    stream.channel = grpc::CreateCustomChannel(target_of(addresses), credentials, arguments);
     stream.client = grpc::GenericStub(stream.channel)
                         .PrepareCall(stream.client_context.get(), kMethod, queue_.get());
     stream.client->StartCall(stream.begin(Stream::kStart));
-    return stream.connection;
   }
 
   void transmit(Connection connection, const Packet& packet) override {
     const auto at = streams_.find(connection);
     if (at == streams_.end() || at->second->ending) return;
     Stream& stream = *at->second;
+    auto& line = stream.proof.is_done() ? stream.unwritten : stream.withheld;
     for (Piece& piece : stream.encoder.encode(packet)) {
-      stream.unwritten.push_back(to_buffer(std::move(piece)));
-      traffic_.sent += static_cast<int64_t>(stream.unwritten.back().Length());
+      line.push_back(to_buffer(std::move(piece)));
+      traffic_.sent += static_cast<int64_t>(line.back().Length());
     }
     write_next(stream);
   }
@@ -280,13 +338,6 @@ class GrpcNetwork final : public RealNetwork, private Wire {
                   : stream.server->Read(&stream.incoming, tag);
   }
 
-  [[nodiscard]] bool has_token(const grpc::GenericServerContext& context) const {
-    const auto token = context.client_metadata().find(kTokenKey);
-    return token != context.client_metadata().end() &&
-           token->second.size() == options_.token.size() &&
-           CRYPTO_memcmp(token->second.data(), options_.token.data(), options_.token.size()) == 0;
-  }
-
   void on_started(Stream& stream) {
     stream.started = true;
     if (stream.server && !stopping_) {
@@ -297,12 +348,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
         stream.is_health_check = true;
         stream.status = {grpc::StatusCode::UNIMPLEMENTED, "only Check is served"};
         stream.ending = method != health::kCheck;
-      } else if (has_token(*stream.server_context)) {
-        switchboard_.on_accepted(stream.connection);
       } else {
-        stream.status = {grpc::StatusCode::UNAUTHENTICATED,
-                         "refused the token, so it serves another job (see CLEAVE_TOKEN)"};
-        stream.ending = true;
+        stream.status = security_.admit(*stream.server_context, on_loopback_);
+        stream.ending = !stream.status.ok();
+        switchboard_.on_accepted(stream.connection);
       }
     }
     read_next(stream);
@@ -317,8 +366,40 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     stream.ending = true;
   }
 
+  void refuse(Stream& stream, grpc::Status told, const std::string& reason) {
+    stream.status = std::move(told);
+    switchboard_.on_broken(stream.connection, reason, true);
+    stream.client ? cancel(stream) : void(stream.ending = true);
+  }
+
+  void take_proof(Stream& stream) {
+    try {
+      grpc::Slice message;
+      std::ignore = stream.incoming.DumpToSingleSlice(&message);  // or it is empty, and wrong
+      const std::string binding = stream.server ? security_.binding_of(*stream.server_context)
+                                  : stream.dialled_with_tls
+                                      ? GrpcSecurity::binding_of(*stream.client_context)
+                                      : "";
+      const std::string answer = stream.proof.answer(
+          {reinterpret_cast<const char*>(message.begin()), message.size()}, binding);
+      if (!answer.empty()) stream.queue_text(answer);
+    } catch (const Error& error) {
+      refuse(stream, {grpc::StatusCode::UNAUTHENTICATED, error.what()}, error.what());
+      return;
+    }
+    if (stream.proof.is_done()) {
+      std::ranges::move(std::exchange(stream.withheld, {}), std::back_inserter(stream.unwritten));
+    }
+    read_next(stream);
+    write_next(stream);
+  }
+
   void on_read(Stream& stream) {
     if (stream.ending) return;
+    if (!stream.proof.is_done()) {
+      take_proof(stream);
+      return;
+    }
     const auto slices = std::make_shared<std::vector<grpc::Slice>>();
     std::vector<Packet> packets;
     try {
@@ -329,12 +410,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
                               slices);
       }
     } catch (const std::exception& error) {
-      stream.status = {grpc::StatusCode::INVALID_ARGUMENT,
-                       fmt::format("got a message that it cannot take: {}", error.what())};
-      switchboard_.on_broken(stream.connection,
-                             fmt::format("sent a message that cannot be taken: {}", error.what()),
-                             true);
-      stream.client ? cancel(stream) : void(stream.ending = true);
+      refuse(stream,
+             {grpc::StatusCode::INVALID_ARGUMENT,
+              fmt::format("got a message that it cannot take: {}", error.what())},
+             fmt::format("sent a message that cannot be taken: {}", error.what()));
       return;
     }
     switchboard_.on_heard(stream.connection);
@@ -365,23 +444,17 @@ class GrpcNetwork final : public RealNetwork, private Wire {
                     : stream.server->Finish(stream.status, tag);
       return;
     }
-    const grpc::StatusCode code = stream.status.error_code();
+    std::string reason = stream.status.error_message();
+    const std::string refusal = stream.status.error_code() == grpc::StatusCode::INVALID_ARGUMENT
+                                    ? reason
+                                    : security_.refusal_in(stream.dialled, stream.status);
     // What follows the last colon is the cause; the rest is gRPC's account of its own tries.
-    const std::string text = stream.status.error_message();
-    const bool refused =
-        code == grpc::StatusCode::UNAUTHENTICATED || code == grpc::StatusCode::INVALID_ARGUMENT;
-    const size_t colon = refused ? std::string::npos : text.rfind(": ");
+    const size_t colon = stream.client ? reason.rfind(": ") : std::string::npos;
+    if (colon != std::string::npos) reason.erase(0, colon + 2);
+    if (reason.empty()) reason = "the connection broke";
     const Connection connection = stream.connection;
     streams_.erase(connection);
-    if (const std::string_view refusal = tls_refusal(text); !refusal.empty()) {
-      switchboard_.on_broken(connection, std::string(refusal), true);
-      return;
-    }
-    switchboard_.on_broken(connection,
-                           text.empty()                 ? "the connection broke"
-                           : colon == std::string::npos ? text
-                                                        : text.substr(colon + 2),
-                           refused);
+    switchboard_.on_broken(connection, refusal.empty() ? reason : refusal, !refusal.empty());
   }
 
   void poll() {
@@ -398,6 +471,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
       std::unique_lock lock(mutex_);
       if (status == grpc::CompletionQueue::GOT_EVENT)
         on_completed(*static_cast<Stream::Tag*>(tag), ok);
+      call_those_resolved();
       if (const Seconds stride = now() - looked_at; stride >= kTick / 4 && !stopping_) {
         looked_at += stride;
         switchboard_.tick(clock += std::min(stride, kLongestStride));
@@ -411,17 +485,22 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   }
 
   GrpcOptions options_;
+  GrpcSecurity security_;
   std::string address_;
+  bool on_loopback_ = false;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::CompletionQueue> queue_;
   grpc::ServerCompletionQueue* server_queue_ = nullptr;
   std::unique_ptr<grpc::Server> server_;
+  std::optional<Acceptor> acceptor_;
 
   std::mutex mutex_;
   std::condition_variable polled_;
   Switchboard switchboard_;
   std::vector<LinkEvent> arrived_;
   std::map<Connection, std::unique_ptr<Stream>> streams_;
+  Resolver resolver_;
+  std::vector<Connection> unresolved_;
   Connection last_connection_ = 0;
   Traffic traffic_;
   bool stopping_ = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "rpc/transport/real_network.h"
@@ -8,10 +9,15 @@
 namespace cleave {
 
 struct GrpcOptions {
-  std::string listen;  // host:port, or empty to only dial
+  std::string listen;         // host:port, or empty to only dial
+  std::string second_listen;  // as well, if it is free
   std::string token;
-  // The contents of PEM files. A listener with a certificate speaks TLS, and with an authority too
-  // it wants a certificate from each peer. A dialler with either speaks TLS.
+  std::string second_token;  // that a listener takes as well
+  // Whether to use TLS. By default, everywhere but on loopback. A link has it if either end wants
+  // it.
+  std::optional<bool> encrypt;
+  // The contents of PEM files. A listener with a certificate wants diallers to have checked it, and
+  // with an authority too it wants a certificate from each. A dialler with either checks.
   std::string certificate;
   std::string key;
   std::string authority;

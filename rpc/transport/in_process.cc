@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "rpc/protocol/bfloat16.h"
+
 namespace cleave {
 
 struct InProcessHub::Links {
@@ -32,6 +34,7 @@ class InProcessHub::Port final : public RealNetwork {
     return links_->last;
   }
   void send(Link link, Message message) override {
+    round_as_on_wire(message);
     const std::scoped_lock lock(links_->mutex);
     if (RealNetwork* peer = peer_on(link)) peer->deliver({link, std::move(message)});
   }

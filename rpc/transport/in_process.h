@@ -7,7 +7,7 @@
 
 namespace cleave {
 
-// Joins the networks of threads in one process. Messages are handed over as they are.
+// Joins the networks of threads in one process. Messages are handed over, not serialized.
 class InProcessHub {
  public:
   InProcessHub();

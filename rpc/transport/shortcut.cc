@@ -10,15 +10,6 @@ namespace {
 
 constexpr Link kShortcut = std::numeric_limits<Link>::max();
 
-// As the codec would, so that the bits do not depend on which pserver is near.
-void round_floats(Message& message) {
-  for (Value& value : message.values) {
-    if (value.data.dtype() != DType::kFloat32 || value.data.shape().rank() == 0) continue;
-    const Tensor halves = to_bfloat16(value.data);
-    from_bfloat16(halves.bytes(), value.data.reset<float>(Shape(value.data.shape())));
-  }
-}
-
 struct Ends {
   std::mutex mutex;
   std::array<RealNetwork*, 2> networks{};
@@ -47,7 +38,7 @@ class End final : public RealNetwork {
       network_->send(link, std::move(message));
       return;
     }
-    if (message.bfloat16) round_floats(message);
+    round_as_on_wire(message);
     const std::scoped_lock lock(ends_->mutex);
     if (ends_->open) peer().deliver({link, std::move(message)});
   }

@@ -13,6 +13,7 @@ import pytest
 import cleave
 from support.clicks import SLICED
 from support.exactness import assert_identical
+from support.jobs import ThreadJob
 from support.saving import saves_in, state, values_by_safetensors
 
 FIXTURES = Path(__file__).with_name("format_1")
@@ -70,3 +71,12 @@ def test_training_goes_on_as_in_a_straight_run(pservers):
             for name, value in state(resumed, program).items():
                 # The files may come from a processor that rounds otherwise.
                 np.testing.assert_allclose(value, expected[name], 1e-4, 1e-5, err_msg=name)
+
+
+def test_its_unfinished_pass_goes_on_with_other_trainers():
+    def work(cluster):
+        with cleave.Trainer(cleave.Program.load(FIXTURES / "program.cleave"), cluster=cluster) as t:
+            t.load(FIXTURES / "checkpoint")
+            return t.train(data(), until_epoch=2).samples
+
+    assert ThreadJob().run(work) == [2 * 36 - 48] * 2

@@ -49,7 +49,6 @@ def test_a_checkpoint_stays_at_its_save_when_that_is_replaced(tmp_path):
         trainer.train([{"sample": [1]}])
         checkpoint = cleave.Checkpoint(tmp_path)
         trainer.train([{"sample": [1]}])
-    assert not checkpoint.path.exists()
     assert checkpoint.read("uses", [1]).item() == 1
     assert cleave.Checkpoint(tmp_path).read("uses", [1]).item() == 2
 

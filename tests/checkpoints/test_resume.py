@@ -124,9 +124,9 @@ def test_keep_leaves_the_last_saves_across_restarts(tmp_path):
         assert all(uses_in(checkpoint, 1) == checkpoint.step for checkpoint in checkpoints)
         return [checkpoint.step for checkpoint in checkpoints]
 
-    assert steps_kept_after(9, keep=3) == [4, 6, 8]
-    assert steps_kept_after(2, keep=3) == [6, 8, 10]
-    assert steps_kept_after(2, keep=1) == [12]
+    assert steps_kept_after(9, keep=3) == [6, 8, 9]
+    assert steps_kept_after(2, keep=3) == [9, 10, 11]
+    assert steps_kept_after(2, keep=1) == [13]
 
 
 def test_saving_elsewhere_does_not_put_off_a_periodic_save(tmp_path):
@@ -166,7 +166,7 @@ def test_a_position_holds_only_for_the_same_data(tmp_path):
         assert uses_in(trainer, 24).tolist() == [2] * 20 + [1] * 4
 
 
-def test_another_number_of_trainers_starts_the_pass_again(tmp_path):
+def test_another_number_of_trainers_goes_on_with_the_pass(tmp_path):
     def work(cluster):
         with cleave.Trainer(counting_model(), cluster=cluster, checkpoint_dir=tmp_path) as trainer:
             trainer.train(numbered_samples(24), epochs=2, max_steps=4)
@@ -174,8 +174,8 @@ def test_another_number_of_trainers_starts_the_pass_again(tmp_path):
     ThreadJob().run(work)
     with cleave.Trainer(counting_model(), checkpoint_dir=tmp_path) as trainer:
         assert trainer.epoch == 1
-        assert trainer.train(numbered_samples(24)).samples == 24
-        assert sorted(uses_in(trainer, 24)) == [2] * 16 + [3] * 8
+        assert trainer.train(numbered_samples(24)).samples == 16
+        assert uses_in(trainer, 24).tolist() == [2] * 24
 
 
 SAMPLES = 4002
@@ -213,7 +213,7 @@ def test_sigterm_leaves_a_last_checkpoint(tmp_path, options, victim):
         statuses = {name: process.popen.wait(20) for name, process in processes.items()}
         assert all(status >= 0 for status in statuses.values()), statuses
         if victim == "trainer 1":
-            assert statuses[victim] == 128 + signal.SIGTERM
+            assert statuses == dict.fromkeys(processes, 1) | {victim: 128 + signal.SIGTERM}
         elif victim != "all":
             assert f"{victim} (" in processes["trainer 0"].fails()
             assert "was told to stop" in processes["trainer 1"].fails()
@@ -231,7 +231,7 @@ def test_sigterm_leaves_a_last_checkpoint(tmp_path, options, victim):
 
 @pytest.mark.parametrize("overflows", ["w", "rows", "w.sum"])
 def test_values_that_have_overflowed_do_not_replace_a_good_checkpoint(tmp_path, overflows):
-    """The gradients are finite. The dense value spans several pieces of the file."""
+    """The gradients are finite, and only the last element of the dense value has one."""
     with cleave.Program() as program:
         x = cleave.input("x", [None, 1])
         w = cleave.parameter("w", [1, 300_001], init=0.0)
@@ -239,10 +239,11 @@ def test_values_that_have_overflowed_do_not_replace_a_good_checkpoint(tmp_path, 
         last = cleave.parameter("last", [1, 300_001], init=0.0, trainable=False)
         optimizer = optim.Adagrad(1) if overflows == "w.sum" else optim.SGD(1e30)
         optimizer.minimize(nn.sum(x * (rows if overflows == "rows" else w * last)))
+    variable = overflows.removesuffix(".sum")
     with cleave.Trainer(program, checkpoint_dir=tmp_path, checkpoint_every=1) as trainer:
         trainer.write("last", np.eye(1, 300_001, 300_000, "float32"))
         trainer.step({"x": [[0.0]], "ids": [5]})
-        with pytest.raises(cleave.Error, match=f"cannot save .*'{overflows}' holds NaN or inf"):
+        with pytest.raises(cleave.Error, match=f"overflows '{variable}'"):
             trainer.step({"x": [[1e20]], "ids": [5]})
         assert [cleave.Checkpoint(save).step for save in saves_in(tmp_path)] == [1]
         trainer.load(tmp_path)

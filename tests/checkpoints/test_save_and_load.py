@@ -152,7 +152,7 @@ def test_ckpt_5_a_damaged_file_is_named_and_the_live_state_stays(saved_on_three,
         copy = shutil.copytree(folder, tmp_path / str(number))
         copies[copy] = copy / file.relative_to(folder)
         damage(copies[copy])
-    assert len(copies) == 6
+    assert len(copies) == 7  # the pointer, manifest, program, passes and three shards
 
     def work(cluster):
         program = adam_model()

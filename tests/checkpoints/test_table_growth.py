@@ -87,6 +87,30 @@ def test_the_memory_limit_stops_between_steps_and_the_job_can_still_save(tmp_pat
     assert ThreadJob().run(finish)[0].tolist() == [1] * SAMPLES
 
 
+def test_write_and_load_keep_to_the_memory_limit(tmp_path):
+    def write(trainer, ids):
+        trainer.write("uses", np.ones((len(ids), trainer.read("uses", [0]).size)), ids=ids)
+
+    with cleave.Trainer(wide_model()) as trainer:
+        write(trainer, np.arange(5000))
+        trainer.save(tmp_path)
+
+    def work(cluster):
+        with cleave.Trainer(wide_model(), cluster=cluster) as trainer:
+            for _ in range(3):  # rows that are there take no more room
+                write(trainer, np.arange(3000))
+            for call in (
+                trainer.load,
+                trainer.warm_start,
+                lambda _: write(trainer, np.arange(5000)),
+            ):
+                with pytest.raises(cleave.Error, match="would pass its memory limit of 2097152"):
+                    call(tmp_path)
+                assert trainer.row_count("uses") == 3000
+
+    ThreadJob(trainers=1, serving={"memory_limit": 2 * MIB}).run(work)
+
+
 def outgrow_alone(folder):
     with cleave.Trainer(wide_model(), checkpoint_dir=folder) as trainer:
         trainer.train(numbered_samples(SAMPLES, 100))

@@ -105,8 +105,9 @@ with cleave.Trainer(program, "async") as trainer:
         os.kill(os.getpid(), signal.SIGSTOP)
 """
     options = ["--trainers", 2, "--keep-going", *script(suspending)]
-    job = cleave_command("launch", *options, env={"CLEAVE_DEAD_SECONDS": "3"})
+    job = cleave_command("launch", *options, env={"CLEAVE_DEAD_SECONDS": "3"}, status=1)
     assert "trainer 1 is still suspended" in job.stderr
+    assert "none could take over trainer 1's batches" in job.stderr
 
 
 def test_keep_going_lets_the_others_finish():
@@ -122,7 +123,7 @@ def test_keep_going_lets_the_others_finish():
 
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGHUP, -1), (signal.SIGKILL, -9)],
+    [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGHUP, 1), (signal.SIGKILL, -9)],
 )
 def test_no_process_outlives_the_launcher(number, status):
     with start_sleepers("--pservers", 2) as job:

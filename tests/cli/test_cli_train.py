@@ -117,7 +117,7 @@ def test_a_trace_starts_afresh_and_has_every_process(clicks, tmp_path, call, pro
     trace.write_text('[{"name": "an older trace", "pid": 0},\n')
     script = ["--", *CLEAVE, "train"] * (call[0] == "launch")
     cleave_command(*call, "--trace", trace, *script, *SMALL, "--data", clicks.test)
-    events = json.loads(trace.read_text().rstrip(",\n") + "]")
+    events = json.loads(trace.read_text())
     assert len({event["pid"] for event in events}) == processes
 
 
@@ -168,8 +168,15 @@ def test_an_async_job_goes_on_without_a_killed_trainer(clicks, tmp_path):
         os.kill(job.roles()["trainer 0"], signal.SIGKILL)
         job.finish()
     assert job.json["lost_trainers"] == [0]
-    assert 60 * 1900 < job.json["samples"] < 60 * 3000
+    assert job.json["samples"] == 60 * 3000
     assert cleave.Checkpoint(tmp_path / "checkpoint").step == job.json["steps"]
+
+
+def test_a_run_goes_on_with_other_trainers_and_another_batch_size(cli, clicks):
+    call = ["train", *SMALL, "--data", clicks.train, "--out", "run", "--epochs", 2, "--json"]
+    assert cli(*call, "--max-steps", 5).json["samples"] == 5 * 256
+    assert cli(*call, "--max-steps", 9, "--batch-size", 100).json["samples"] == 5 * 256 + 400
+    assert cli(*call, "--trainers", 3).json["samples"] == 2 * 3000
 
 
 def files_of(folder):
@@ -185,7 +192,6 @@ def test_an_out_that_holds_another_job_is_refused_and_untouched(cli, clicks):
         (["--model", "dcn"], "--model deepfm, not dcn"),
         (["--seed", 1], "--seed 0, not 1"),
         (["--learning-rate", 0.5], "--learning-rate unset, not 0.5"),
-        (["--trainers", 2], "--trainers 1, not 2"),
         (["--ignore", "C1"], "--ignore unset, not C1"),
     ):
         message = cli(*call, *change, status=1).stderr

@@ -101,6 +101,7 @@ def test_the_pods_that_kubernetes_makes_train_the_model(
     kubectl, hosts, tmp_path, placement, pservers
 ):
     options = ["--trainers", 2, *placement, "--restarts", 2, "--volume-path", tmp_path]
+    options += ["--trainer-resources", "cpu=500m,nvidia.com/gpu=1"]
     manifests = launch(*options, "--", *one_script.command(tmp_path), *NASTY).stdout
     (tmp_path / "job.json").write_text(manifests)
     kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", tmp_path / "job.json")
@@ -112,7 +113,9 @@ def test_the_pods_that_kubernetes_makes_train_the_model(
     wait_until(lambda: len(get("pods", "-l", selector)["items"]) == 2 + pservers)
     pods = {pod["spec"]["hostname"]: pod for pod in get("pods")["items"]}
     secret = get("secret", "clicks")
+    assert {job["spec"]["podReplacementPolicy"] for job in get("jobs")["items"]} == {"Failed"}
     for pod in pods.values():
+        assert pod["status"]["qosClass"] == "Burstable"
         get("pvc", pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"])
 
     # The pod at which all meet comes last, and no name exists before its pod does.
@@ -152,6 +155,19 @@ def test_options_and_settings_reach_the_manifests():
     assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
     assert f"--memory-limit {2**30}" in " ".join(pod["containers"][0]["command"])
     assert {"name": "CLEAVE_METRICS", "value": "0.0.0.0:9400"} in pod["containers"][0]["env"]
+    assert pod["containers"][0]["resources"] == {"requests": {"cpu": "1", "memory": str(3 * 2**30)}}
+
+
+def test_a_trainers_pod_is_a_host_with_the_resources_that_it_asks_for():
+    options = ["--trainers", 2, "--trainer-resources", "memory=8Gi,nvidia.com/gpu=1"]
+    job = launch(*options, "--", "true", env={"CLEAVE_ENCRYPT": "0"}).json["items"][-1]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == {
+        "requests": {"cpu": "1", "memory": "8Gi", "nvidia.com/gpu": "1"},
+        "limits": {"nvidia.com/gpu": "1"},
+    }
+    assert {"name": "CLEAVE_LOCAL_RANK", "value": "0"} in container["env"]
+    assert {"name": "CLEAVE_ENCRYPT", "value": "0"} in container["env"]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +178,12 @@ def test_options_and_settings_reach_the_manifests():
         (["--image", "x", "--kubernetes", "My_Job"], {}, "lower-case letters"),
         (["--image", "x", "--kubernetes", "a" * 54], {}, "at most 53"),
         (["--image", "x", "--kubernetes", "a", "--volume-path", "data"], {}, "must start with /"),
+        (["--image", "x", "--kubernetes", "a", "--trainer-resources", "cpu"], {}, "such as cpu=4"),
+        (
+            ["--image", "x", "--kubernetes", "a", "--colocate", "--pserver-resources", "cpu=2"],
+            {},
+            "colocated pservers are in the trainers' pods",
+        ),
         (["--image", "x", "--kubernetes", "a"], {"CLEAVE_TLS_CA": "ca"}, "CLEAVE_TLS_CA is set"),
         (["--image", "x", "--kubernetes", "a"], {"CLEAVE_METRICS": "9400"}, "CLEAVE_METRICS"),
     ],

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 import signal
 import sys
 import time
@@ -35,17 +34,12 @@ def python(*arguments):
 @pytest.fixture
 def on_two_hosts(hosts, tmp_path):
     """Starts mpirun on the first host, with a rank on each. The hosts share no token."""
-    remote_shell = tmp_path / "remote-shell"
-    second = shlex.join([*hosts.prefix(1), "unshare", "--uts"])
-    remote_shell.write_text(
-        f"#!/bin/sh\nshift\nexport XDG_CONFIG_HOME={shlex.quote(str(tmp_path / 'second'))}\n"
-        f'exec {second} sh -c "hostname second; $*"\n'
-    )
-    remote_shell.chmod(0o755)
+    remote_shell = hosts.remote_shell(tmp_path)
 
-    def start(*arguments, **variables):
+    def start(*arguments, forward=(), **variables):
         options = ["--host", ",".join(hosts.ADDRESSES), "--mca", "plm_rsh_agent", remote_shell]
         env = {"CLEAVE_TOKEN": "", "XDG_CONFIG_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+        options += [word for name in ("OMP_NUM_THREADS", *forward) for word in ("-x", name)]
         call = [*options, sys.executable, *arguments]
         command = Command(*call, program=MPIRUN, prefix=hosts.prefix(0), env=env | variables)
         hosts.stack.callback(end_ranks, tmp_path)
@@ -78,15 +72,38 @@ def test_ranks_on_one_host_find_one_another():
     assert sorted(lines) == [f"<{rank} of 3: 3>" for rank in range(3)]
 
 
-def test_ranks_on_two_hosts_find_one_another(on_two_hosts):
-    job = on_two_hosts("-c", SUM_OF_RANKS).finish()
+@pytest.mark.parametrize(
+    ("variables", "forward"),
+    [
+        ({}, ()),
+        ({"CLEAVE_TOKEN": "known only on the first host"}, ()),
+        ({"CLEAVE_RENDEZVOUS": "10.0.0.1:7001"}, ()),
+        ({"CLEAVE_RENDEZVOUS": "10.0.0.1:7001"}, ["CLEAVE_RENDEZVOUS"]),
+    ],
+    ids=str,
+)
+def test_ranks_on_two_hosts_find_one_another(on_two_hosts, variables, forward):
+    job = on_two_hosts("-c", SUM_OF_RANKS, forward=forward, **variables).finish()
     assert sorted(re.findall("<.*?>", job.stdout)) == ["<0 of 2: 1>", "<1 of 2: 1>"]
     assert "pserver 1 (10.0.0.2:" in job.stderr
 
 
-def test_launch_gives_each_rank_on_two_hosts_its_role(on_two_hosts, tmp_path):
-    on_two_hosts(*CLEAVE[1:], "launch", "--", *one_script.command(tmp_path)).finish()
-    one_script.assert_equals_local(tmp_path, trainers=1, pservers=1)
+@pytest.mark.parametrize(("placement", "count"), [([], 1), (["--colocate"], 2)], ids=str)
+def test_launch_gives_each_rank_on_two_hosts_its_role(on_two_hosts, tmp_path, placement, count):
+    launch = [*CLEAVE[1:], "launch", *placement, "--", *one_script.command(tmp_path)]
+    on_two_hosts(*launch, CLEAVE_TOKEN="known only on the first host").finish()
+    one_script.assert_equals_local(tmp_path, trainers=count, pservers=count)
+
+
+def test_the_users_own_token_gets_the_status_of_such_a_job(on_two_hosts, hosts):
+    own = {"CLEAVE_TOKEN": "known only on the first host"}
+    wait = SUM_OF_RANKS + "    import sys, time; sys.stdout.flush(); time.sleep(100)"
+    job = on_two_hosts("-c", wait, CLEAVE_RENDEZVOUS="10.0.0.1:7001", **own)
+    job.running_until(lambda: job.stdout.count("of 2") == 2)
+    status = hosts.start(0, CLEAVE, "status", "10.0.0.1:7001", env=own).finish()
+    assert "pserver 1 is at 10.0.0.2:" in status.stdout
+    stranger = hosts.start(0, CLEAVE, "status", "10.0.0.1:7001").finish(status=1)
+    assert "refused the token" in stranger.stderr
 
 
 def test_train_shares_the_ranks_among_its_roles(tmp_path):
@@ -116,7 +133,8 @@ def test_mnist_on_two_hosts_equals_one_process_and_learns(
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_rank_that_is_stopped_is_named_by_the_other(script, on_two_hosts, shared_data, tmp_path):
     call = [MNIST / script, shared_data("mnist/mnist_5k.csv.gz"), "--steps", 10**9]
-    job = on_two_hosts(*call, CLEAVE_STALL_SECONDS="1", CLEAVE_DEAD_SECONDS="4")
+    limits = {"CLEAVE_STALL_SECONDS": "1", "CLEAVE_DEAD_SECONDS": "4"}
+    job = on_two_hosts(*call, forward=limits, **limits)
     job.running_until(lambda: "pserver 1 (10.0.0.2:" in job.stderr)
     time.sleep(5)
     os.kill(ranks_of(tmp_path)[1], signal.SIGSTOP)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import cleave
 from support import one_script
 from support.hosts import TwoHosts
 
@@ -16,7 +17,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 DRIVER = """
-import json, os, sys, time, ray, cleave, cleave.ray
+import itertools, json, os, signal, sys, time, ray, cleave, cleave.ray
 from support import one_script
 ray.init(address="10.0.0.1:6379", _node_ip_address="10.0.0.1")
 folder = sys.argv[1]
@@ -27,10 +28,31 @@ def failing(how):
             os.kill(os.getpid(), 9) if how == "killed" else 1 / 0
         trainer.step(one_script.samples())
 
+def local_rank():
+    import cleave.torch
+    return ray.util.get_node_ip_address(), cleave.torch.local_rank()
+
+def interrupting(driver):
+    def batches():
+        yield from [one_script.samples()] * 3
+        for _ in range(2 if trainer.rank == 0 else 0):
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(2.5)  # as a long save would take
+        yield from itertools.repeat(one_script.samples())
+
+    with cleave.Trainer(one_script.model(), checkpoint_dir=folder) as trainer:
+        trainer.train(batches(), on_event=lambda event: note_step(trainer), report_seconds=0)
+
+def note_step(trainer):
+    with open(f"{{folder}}-steps-{{trainer.rank}}", "a") as file:
+        print(trainer.steps, file=file)
+
 try:
     result = cleave.ray.run({call})
 except cleave.Error as error:
     result = str(error)
+except SystemExit as exit:
+    result = "stopped" if exit.code else "succeeded"
 while ray.available_resources().get("CPU") != 6:  # whatever happened, all is given back
     time.sleep(0.1)
 print("result", json.dumps(result))
@@ -72,6 +94,20 @@ def test_a_function_trains_on_both_hosts(run_on_ray, tmp_path, placement, pserve
     assert ranks == [0, 1, 2, 3]
     one_script.assert_equals_local(tmp_path, trainers=4, pservers=pservers)
     assert "(10.0.0.1:" in stderr and "(10.0.0.2:" in stderr
+
+
+def test_local_ranks_count_within_each_host(run_on_ray, tmp_path):
+    places, _ = run_on_ray("local_rank, trainers=4, colocate=True", tmp_path)
+    for address in TwoHosts.ADDRESSES:
+        ranks = [rank for host, rank in places if host == address]
+        assert ranks == list(range(len(ranks))) != []
+
+
+def test_a_job_whose_driver_is_stopped_saves_first(run_on_ray, tmp_path):
+    ended, _ = run_on_ray("interrupting, os.getpid(), trainers=2", tmp_path / "saved")
+    assert ended == "stopped"
+    last_step = int((tmp_path / "saved-steps-0").read_text().split()[-1])
+    assert cleave.Checkpoint(tmp_path / "saved").step >= last_step >= 3
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,9 @@ def slurm(hosts, tmp_path_factory):
     return types.SimpleNamespace(start=start, says=says)
 
 
-def test_the_tasks_of_srun_are_colocated_trainers(slurm, tmp_path):
-    job = slurm.start("srun", "-N2", "-n4", *one_script.command(tmp_path)).finish()
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_the_tasks_of_srun_are_colocated_trainers(slurm, tmp_path, mpi):
+    job = slurm.start("srun", f"--mpi={mpi}", "-N2", "-n4", *one_script.command(tmp_path)).finish()
     one_script.assert_equals_local(tmp_path, trainers=4, pservers=4)
     assert "pserver 3 (10.0.0.2:" in job.stderr
 

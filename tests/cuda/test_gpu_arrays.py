@@ -1,5 +1,10 @@
 """Feeds, fetches and the KVStore take and give arrays on a GPU, through DLPack."""
 
+import contextlib
+import ctypes
+import sys
+from types import SimpleNamespace as Namespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -7,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cleave
 from cleave import GpuArray, nn, optim
 from support.clicks import assert_equals_local, batches, click_model, state_of
+from support.gpus import EMULATOR
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -14,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("gpu")
 class Foreign:
     """Another library's array, which notes the streams that ask for it."""
 
-    def __init__(self, values):
-        self.array, self.streams, self.shape = GpuArray(values), [], np.shape(values)
+    def __init__(self, values, gpu=0):
+        self.array, self.streams, self.shape = GpuArray(values, gpu), [], np.shape(values)
         self.__dlpack_device__ = self.array.__dlpack_device__
 
     def __dlpack__(self, *, stream=None):
@@ -130,3 +136,95 @@ def test_allreduce_gives_its_result_where_its_array_is(dtype):
         for result in (kv.allreduce(GpuArray(values)), kv.allreduce(values, out=out)):
             assert isinstance(result, GpuArray)
             assert_array_equal(np.asarray(result), values, strict=True)
+
+
+class Borrower:
+    """A library on the emulator that changes what it has borrowed, on a stream of its own."""
+
+    stream = 16
+
+    def __init__(self):
+        self._emulator, self._held = ctypes.CDLL(EMULATOR), []
+
+    def queue_zeroing(self, array):
+        self._held.append(capsule := array.__dlpack__(stream=self.stream))
+        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        data = ctypes.c_void_p.from_address(tensor)  # the first field
+        size = ctypes.c_size_t(array.shape[0] * array.dtype.itemsize)
+        assert self._emulator.cleave_cuda_queue_zeroing(data, size) == 0
+        assert not self.is_idle()
+
+    def is_idle(self):
+        return self._emulator.cleave_cuda_queued_zeroings() == 0
+
+
+def test_a_borrowers_queued_work_comes_before_any_later_use(dials):
+    uses = {
+        "a copy": np.asarray,
+        "a feed": lambda array: executor.run(program, {"x": array}, "y")["y"],
+        "a second borrower": lambda array: array.__dlpack__(stream=borrower.stream + 8) and array,
+    }
+    with cleave.Program() as program:
+        nn.square(cleave.input("x", [2]), name="y")
+    executor, borrower = cleave.Executor(device="cuda"), Borrower()
+    for name, use in uses.items():
+        array = GpuArray(np.float32([3, 4]))
+        borrower.queue_zeroing(array)
+        result = use(array)
+        assert borrower.is_idle(), name
+        assert np.asarray(result).tolist() == [0, 0], name
+
+
+def test_an_array_that_no_one_has_borrowed_costs_no_wait_for_the_whole_gpu(dials):
+    borrower, array, other = Borrower(), GpuArray([1]), GpuArray([2])
+    array.__dlpack__()
+    np.asarray(array)  # finds that it has come back
+    borrower.queue_zeroing(other)
+    assert np.asarray(array).tolist() == [1]
+    assert not borrower.is_idle()
+
+
+def test_a_library_that_takes_no_stream_is_waited_for(dials):
+    class LikeTensorFlow(Foreign):
+        def __dlpack__(self, *, stream=None):
+            if stream is not None:
+                raise RuntimeError("no support for a stream")
+            return self.array.__dlpack__(stream=-1)
+
+    array, borrower = LikeTensorFlow(np.float32([3, 4])), Borrower()
+    borrower.queue_zeroing(array.array)
+    with cleave.KVStore() as kv:
+        assert np.asarray(kv.allreduce(array)).tolist() == [0, 0]
+
+
+def test_a_tensor_of_pytorchs_is_asked_on_its_own_gpu_and_keeps_a_pending_sign(dials, monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(gpu):
+        current.append(gpu)
+        yield
+        current.pop()
+
+    class Tensor(Foreign):
+        def __init__(self, values, negated):
+            super().__init__(values, gpu=1)
+            self.is_neg, self.is_conj, self.resolve_conj = lambda: negated, bool, lambda: self
+            self.resolve_neg = lambda: Tensor(-values, negated=False)
+
+        def __dlpack__(self, *, stream=None):
+            if current[-1] != 1:
+                raise BufferError("on another device")
+            return super().__dlpack__(stream=stream)
+
+    with cleave.Program() as program:
+        nn.sum(cleave.input("x", [2]), name="y")
+    tensor = Tensor(np.float32([1, 2]), negated=True)
+    with cleave.KVStore() as kv, monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", Namespace(Tensor=Tensor, cuda=Namespace(device=device)))
+        assert float(cleave.Executor(device="cuda").run(program, {"x": tensor}, "y")["y"]) == -3
+        assert np.asarray(kv.allreduce(tensor)).tolist() == [-1, -2]
+        with pytest.raises(cleave.Error, match="negated or conjugated view"):
+            kv.allreduce(np.float32([1, 2]), out=tensor)
+    assert current == [0]

@@ -121,9 +121,9 @@ def test_whole_files_can_be_dealt_out(save):
 
 
 def test_the_identity_follows_the_options(make):
-    changes = [{}, {"batch_size": 9}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
+    changes = [{}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
     assert len({make(**change).identity for change in changes}) == len(changes)
-    assert make().identity == make().identity
+    assert make().identity == make(batch_size=9, even_end=True).identity
 
 
 def test_the_identity_follows_the_content_and_not_the_path(save, tmp_path):

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -39,10 +38,11 @@ def test_wrong_11_a_push_whose_reply_is_lost_is_applied_once(mode):
         job.wait()
 
 
+@pytest.mark.parametrize("encrypt", [None, True])
 @pytest.mark.parametrize("fault", ["reset", "partition"])
-def test_a_sync_run_keeps_its_bits_through_broken_connections(fault):
+def test_a_sync_run_keeps_its_bits_through_broken_connections(fault, encrypt):
     work = train_and_read(click_model(), [batches(rank, 150) for rank in range(2)])
-    job = ThreadJob(dead_seconds=6)
+    job = ThreadJob(dead_seconds=6, encrypt=encrypt)
     with Relay(job.addresses[1], delay=0.004) as relay:
         job.addresses[1] = relay.address
         run = in_thread(job.run, work)
@@ -73,6 +73,21 @@ def test_env_5_slow_is_not_dead(pause):
         assert relay.connections == 2
 
 
+def test_bfloat16_gives_the_same_bits_wherever_the_pservers_run():
+    def train(cluster=None, **options):
+        with cleave.Trainer(click_model(), cluster=cluster, **options) as trainer:
+            trainer.train(batches(0, 5))
+            return trainer.read("emb", ids=np.unique([each["ids"] for each in batches(0, 5)]))
+
+    in_process = train(bfloat16_wire=True)
+    job = ThreadJob(trainers=1)
+    np.testing.assert_equal(job.run(lambda it: train(it, bfloat16_wire=True))[0], in_process)
+    colocated = cleave.Cluster(rendezvous=free_addresses(1)[0], colocate=True)
+    np.testing.assert_equal(train(colocated, bfloat16_wire=True), in_process)
+    cleave.disconnect(colocated)
+    assert (train() != in_process).any()
+
+
 def one_step(program, steps_taken, **options):
     def work(cluster):
         with cleave.Trainer(program, cluster=cluster, **options) as trainer:
@@ -97,6 +112,7 @@ def one_step(program, steps_taken, **options):
         ({"optimizer": lambda: optim.Momentum(0.2)}, {}, {}, "momentum.* where the job has .*sum"),
         ({}, {"mode": "other"}, {}, 'mode = "a?sync"` where the job has `mode = '),
         ({}, {"replicas": 2}, {}, "trainers = 4` where the job has `trainers = 2"),
+        ({}, {"bfloat16_wire": True}, {}, "bfloat16_wire = true` where .*bfloat16_wire = none"),
         ({}, {}, {"trainers": 3}, "trainer count differs: trainer 1 has 3, but the job has 2"),
         ({}, {}, {"pservers": "reversed"}, "pserver order"),
     ],
@@ -160,68 +176,6 @@ def test_without_a_token_one_users_processes_share_a_private_file(tmp_path):
     assert file.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.fixture(scope="module")
-def certificates(tmp_path_factory):
-    """Two self-signed certificates for 127.0.0.1."""
-    made = []
-    for _ in range(2):
-        folder = tmp_path_factory.mktemp("tls")
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
-            "-subj /CN=cleave -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-        made.append({"tls_cert": folder / "cert.pem", "tls_key": folder / "key.pem"})
-    return made
-
-
-@pytest.mark.parametrize("mutual", [False, True])
-def test_tls_lets_in_only_those_with_the_right_certificates(certificates, mutual):
-    own, other = certificates
-    authority = {"tls_ca": own["tls_cert"]}
-    job = ThreadJob(1, 1, **own | (authority if mutual else {}))
-    strangers = [{}, {"tls_ca": other["tls_cert"]}] + [authority, authority | other] * mutual
-    asked = [
-        in_thread(cleave.status, job.addresses[0], cleave.Cluster(dead_seconds=1, **each))
-        for each in strangers
-    ]
-    for each, answer in zip(strangers, asked, strict=True):
-        distrusts = each.get("tls_ca") == other["tls_cert"]
-        assert ("not vouch" if distrusts else "no pserver answers") in str(answer.exception(30))
-    trusted = authority | ({} if mutual else dict.fromkeys(own))
-    assert (
-        job.start(train_and_read(counting_model(), [[TEN_IDS]]), 0, **trusted).result(60)["w"] == -1
-    )
-    job.wait()
-
-
-@pytest.mark.parametrize(
-    ("served", "trusted", "host", "cause"),
-    [
-        (0, 1, "127.0.0.1", "CLEAVE_TLS_CA does not vouch for"),
-        (0, 0, "localhost", "not made out to that host"),
-        (None, 0, "127.0.0.1", "does not use TLS"),
-    ],
-)
-def test_a_trainer_does_not_wait_for_tls_that_cannot_work(
-    certificates, served, trusted, host, cause
-):
-    job = ThreadJob(1, 1, **{} if served is None else certificates[served])
-    work = train_and_read(counting_model(), [[TEN_IDS]])
-    address = job.addresses[0].replace("127.0.0.1", host)
-    authority = certificates[trusted]["tls_cert"]
-    with pytest.raises(cleave.Error, match=f"pserver 0 .*{cause}"):
-        job.start(work, 0, pservers=[address], tls_ca=authority).result(20)
-    job.start(work, 0, tls_ca=job.settings.get("tls_cert")).result(60)
-    job.wait()
-
-
-def test_a_pserver_beyond_loopback_warns_without_tls(capfd):
-    with pytest.raises(cleave.Error, match="gave up"):
-        cleave.serve("0.0.0.0:0", cluster=cleave.Cluster(timeout_seconds=0.1))
-    assert "beyond loopback without TLS" in capfd.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
@@ -233,6 +187,8 @@ def test_a_pserver_beyond_loopback_warns_without_tls(capfd):
         ({"CLEAVE_PSERVERS": "127.0.0.1:1, 127.0.0.1:1"}, "listed twice"),
         ({"CLEAVE_DEAD_SECONDS": "0"}, "CLEAVE_DEAD_SECONDS"),
         ({"CLEAVE_TLS_CERT": "cert.pem"}, "go together"),
+        ({"CLEAVE_ENCRYPT": "no"}, "CLEAVE_ENCRYPT must be 0 or 1, not 'no'"),
+        ({"CLEAVE_ENCRYPT": "0", "CLEAVE_TLS_CA": "ca.pem"}, "no use for certificates"),
     ],
 )
 def test_a_wrong_environment_names_the_variable(monkeypatch, variables, message):
@@ -269,8 +225,9 @@ def run_for_long(pserver_pid, address):
         return work(trainer, 20, 20), work(trainer, 200, 200)
 
 
-def test_limit_4_long_runs_and_many_connections_leave_nothing_behind(tmp_path):
-    with ProcessJob(tmp_path, 1, 1) as job:
+@pytest.mark.parametrize("encrypt", [0, 1])
+def test_limit_4_long_runs_and_many_connections_leave_nothing_behind(tmp_path, encrypt):
+    with ProcessJob(tmp_path, 1, 1, CLEAVE_ENCRYPT=encrypt) as job:
         pserver = job.pserver(0)
         warm, later = job.trainer(0, run_for_long, pserver.popen.pid, job.addresses[0]).succeeds(
             110

@@ -141,8 +141,7 @@ def test_ctrl_c_in_the_reduce_phase_is_a_keyboard_interrupt(tmp_path):
 
 def train_unevenly(folder, mode):
     with cleave.Trainer(counting_model(), mode, checkpoint_dir=folder) as trainer:
-        result = trainer.train([TEN_IDS] * 2 if trainer.rank else itertools.repeat(TEN_IDS))
-        return result.stopped, trainer.steps
+        trainer.train([TEN_IDS] * 2 if trainer.rank else itertools.repeat(TEN_IDS))
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
@@ -153,7 +152,9 @@ def test_sigterm_to_a_trainer_that_has_finished_its_pass_stops_the_others(tmp_pa
         wait_until(lambda: pserver.stdout and "waits in train" in cleave.status(job.addresses[0]))
         idle.signal(signal.SIGTERM)
         assert idle.popen.wait(10) == 128 + signal.SIGTERM
-        assert busy.succeeds() == (True, cleave.Checkpoint(tmp_path / "run").step)
+        assert "trainer 1 was told to stop" in busy.fails()
+        checkpoint = cleave.Checkpoint(tmp_path / "run")
+        assert checkpoint.read("w") == -checkpoint.step <= -2
 
 
 def test_a_partition_as_a_trainer_leaves_does_not_make_it_look_dead():
@@ -187,9 +188,9 @@ def evaluate_while_the_other_dies():
         return trainer.evaluate(batches(trainer.rank))
 
 
-def test_an_async_evaluation_goes_on_without_a_trainer_that_dies_in_it(tmp_path):
+def test_an_async_evaluation_fails_if_a_trainer_dies_with_its_own_batches(tmp_path):
     with ProcessJob(tmp_path, CLEAVE_DEAD_SECONDS=2) as job:
         job.all_pservers()
         survivor, _ = (job.trainer(rank, evaluate_while_the_other_dies) for rank in range(2))
-        assert survivor.succeeds() == {"loss": 3}
+        assert "trainer 1 died or gave up in the middle of evaluate" in survivor.fails()
         assert "trainer 1 is dead" in survivor.stderr

@@ -94,7 +94,7 @@ class Job {
 
   fs::path save(const fs::path& folder, int keep = 1) {
     const std::string name = new_save_name(1);
-    commit_checkpoint(folder, {.save_name = name, .source = source_}, write(folder, name), keep);
+    commit_checkpoint(folder, {.save_name = name, .source = source_}, write(folder, name), {keep});
     return folder / name;
   }
 

@@ -37,6 +37,11 @@ CASES = {
         {"dim": 8, "hidden": [16], "attention": [12], "history": 3},
     ),
     "two_tower": ("two_tower", PLAIN, {"dim": 4, "hidden": [8], "temperature": 0.5}),
+    "two_tower with weights": (
+        "two_tower",
+        Features(categorical=3, numeric=2, weighted=True, weight_mean=1.25),
+        {"dim": 4, "hidden": [8], "temperature": 0.5},
+    ),
 }
 
 
@@ -59,7 +64,7 @@ def draw_batch(features, rng, samples, ids=IDS):
 
 
 def parameters(program):
-    return [var for var in program.vars if var.role == "parameter"]
+    return [var for var in program.vars if var.role == "parameter" and "tally" not in var.attrs]
 
 
 def spread_rows(trainer, program, rng):

@@ -70,6 +70,13 @@ def log_loss(logit, label):
     return -label * np.log(sigmoid(logit)) - (1 - label) * np.log(1 - sigmoid(logit))
 
 
+def loss_among_distinct_items(v):
+    """With no counts yet, each distinct item of the batch is one class."""
+    scores = v.x @ v.matrix[np.unique(v.classes)].T
+    own = np.unique(v.classes, return_inverse=True)[1]
+    return -np.log(softmax(scores))[np.arange(len(own)), own]
+
+
 def class_loss(v):
     return -np.log(softmax(v.x))[np.arange(len(v.x)), v.classes]
 
@@ -119,6 +126,11 @@ ELEMENTS = {
     "relu": unary("relu", lambda x: np.maximum(x, 0)),
     "gelu": unary("gelu", lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2),
     "sigmoid": unary("sigmoid", sigmoid),
+    "logit": (
+        lambda v: nn.logit(nn.sigmoid(v.x) * 0.5),
+        lambda v: -np.log(2 / sigmoid(v.x) - 1),
+    ),
+    "logit of a sigmoid": (lambda v: nn.logit(nn.sigmoid(v.x * 50)), lambda v: v.x * 50),
     "tanh": unary("tanh", np.tanh),
     "softplus": unary("softplus", lambda x: np.logaddexp(x, 0), lambda v: v.x * 100),
     "exp": unary("exp", np.exp),
@@ -200,6 +212,10 @@ LAYERS = {
         lambda v: nn.sigmoid_cross_entropy(v.column, v.label),
         lambda v: log_loss(v.column, v.label),
     ),
+    "in_batch_softmax": (
+        lambda v: nn.in_batch_softmax(v.x, nn.lookup(v.matrix, v.classes), v.classes),
+        loss_among_distinct_items,
+    ),
     "softmax_cross_entropy": (lambda v: nn.softmax_cross_entropy(v.x, v.classes), class_loss),
     "softmax_cross_entropy of probabilities": (
         lambda v: nn.softmax_cross_entropy(v.x, nn.softmax(v.y)),
@@ -273,6 +289,14 @@ METRICS = {
     "calibration": (
         lambda v: nn.calibration(v.column, v.label),
         lambda v: sigmoid(v.column).sum() / v.label.sum(),
+    ),
+    "in_batch_accuracy": (
+        lambda v: nn.in_batch_accuracy(
+            v.x, nn.lookup(v.matrix, v.classes), v.classes, weight=v.weight
+        ),
+        lambda v: np.average(
+            v.classes[(v.x @ v.matrix[v.classes].T).argmax(1)] == v.classes, weights=v.weight[:, 0]
+        ),
     ),
 }
 

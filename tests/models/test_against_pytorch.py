@@ -40,6 +40,7 @@ def test_ten_and_twenty_steps_match_weight_by_weight(case):
     optimizer = optim.Adagrad(RATE, initial_accumulator_value=ACCUMULATOR)
     program = models.build(model, features, optimizer=optimizer, seed=1, **options)
     variables = parameters(program)
+    tallies = [var for var in program.vars if "tally" in var.attrs]
     rng = np.random.default_rng(1)
     batches = [draw_batch(features, rng, 15) for _ in range(20)]
     shares = [(samples_of(batch, 0, 8), samples_of(batch, 8, 15)) for batch in batches]
@@ -55,13 +56,14 @@ def test_ten_and_twenty_steps_match_weight_by_weight(case):
                     states[step] = {
                         var.name: (read(trainer, var), read(trainer, var, ".sum"))
                         for var in variables
-                    }
+                    } | {var.name: (read(trainer, var), None) for var in tallies}
             return start, states
 
     (start, states), other = ThreadJob(trainers=2, pservers=2).run(train)
     np.testing.assert_equal(other, (start, states))
 
     weights = {name: torch.tensor(value, requires_grad=True) for name, value in start.items()}
+    weights |= {var.name: torch.zeros(len(IDS), 1) for var in tallies}
     groups = [
         {"params": [weights[var.name]], "lr": RATE * var.attrs.get("rate_multiplier", 1)}
         for var in variables
@@ -73,6 +75,9 @@ def test_ten_and_twenty_steps_match_weight_by_weight(case):
         adagrad.step()
         for name, (value, slot) in states.get(step, {}).items():
             expected = weights[name].detach().numpy()
+            if slot is None:
+                np.testing.assert_array_equal(value, expected)
+                continue
             expected_slot = adagrad.state[weights[name]]["sum"].numpy()
             where = f"{name} after {step} steps"
             np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-5, err_msg=where)

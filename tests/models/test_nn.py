@@ -43,7 +43,7 @@ def program_that_trains(case):
 def test_a_gpu_gives_the_gradients_that_the_cpu_gives(case, gpu):
     program, zeros = program_that_trains(case), np.zeros(12, np.int64)
     empty_lists = {name: cleave.Ragged(zeros[:0], zeros) for name in ("lists", "amounts")}
-    weights = [var.name for var in program.vars if var.role == "parameter"]
+    weights = [var.name for var in program.vars if var.role == "parameter" and var.kind == "dense"]
 
     for feed in (draw(11), draw(11) | empty_lists):
         on_cpu, on_gpu = (cleave.Executor(device=device) for device in ("cpu", gpu))

@@ -130,21 +130,38 @@ OUTPUTS = {
 }
 
 
+def in_batch_losses(query, item, ids, seen):
+    """Each of the batch's items is a class, whose logit is lowered by the log of how often it came.
+
+    The copies of a sample's own item, which have one vector, all count as its match.
+    """
+    same = ids[:, None] == ids
+    logits = query @ item.T - (seen + same.sum(1)).log()
+    # The gradient reaches the match through its own copy.
+    match = logits.diagonal() + same.sum(1).log()
+    others = logits.masked_fill(same, -torch.inf)
+    return torch.cat([match[:, None], others], 1).logsumexp(1) - match
+
+
 def loss(model, weights, features, feed, ids, trainers):
+    """What is minimised. For two_tower, this also counts the items in `matches.seen`."""
     label = torch.tensor(feed["label"][:, 0])
     weight = torch.tensor(feed.get("weight", np.ones((len(label), 1), np.float32))[:, 0])
     output = torch.stack(
         [OUTPUTS[model](Sample(weights, features, feed, i, ids)) for i in range(len(label))]
     )
     if model == "two_tower":
-        logits = [part[:, 0] @ part[:, 1].T / 0.5 for part in output.tensor_split(trainers)]
-        losses = torch.cat([-x.log_softmax(1).diagonal() for x in logits])
-        weight = weight * label
-    elif features.task == "multiclass":
+        items = torch.tensor([list(ids).index(key) for key in feed["ids"][:, -1]])
+        seen = weights["matches.seen"][:, 0]
+        parts = zip(output.tensor_split(trainers), items.tensor_split(trainers), strict=True)
+        losses = torch.cat([in_batch_losses(x[:, 0] / 0.5, x[:, 1], i, seen[i]) for x, i in parts])
+        seen += items.bincount(minlength=len(ids))
+        return losses @ (weight * label) / label.sum() / features.weight_mean
+    if features.task == "multiclass":
         losses = F.cross_entropy(output, label, reduction="none")
     elif features.task == "regression":
         target = (label - features.label_mean) / features.label_deviation
         losses = F.mse_loss(output[:, 0], target, reduction="none")
     else:
         losses = F.binary_cross_entropy_with_logits(output[:, 0], label.float(), reduction="none")
-    return losses @ weight / weight.sum()
+    return (losses * weight).mean() / features.weight_mean

@@ -90,6 +90,7 @@ std::vector<Case> all_cases() {
       {"softmax", {kRows, kRows}, {}, false, 1},
       {"log_softmax", {"float32[batch, ?]"}},
       {"log_softmax", {kLists}},
+      {"nan_if_zero", {kScalar, kScalar}, {}, true, 1},
       {"pick", {kRows, "int64[batch]"}},
   };
   for (Case& element_case : element_cases()) cases.push_back(std::move(element_case));

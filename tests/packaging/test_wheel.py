@@ -62,6 +62,7 @@ def test_the_wheel_carries_all_that_it_needs(version, tmp_path):
 
     assert "class Predictor" in (package / "_core.pyi").read_text()
     assert (package / "py.typed").exists()
+    assert list(package.parent.glob("cleave-*.dist-info/licenses/third-party/libssl*"))
     for path in re.findall(r"=> (\S+)", run("ldd", next(package.glob("_core.*.so")))):
         assert path.startswith(str(package)) or re.match(SYSTEM, Path(path).name), path
     run_the_main_job(tmp_path / "env")

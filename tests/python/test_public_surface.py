@@ -234,7 +234,7 @@ def test_async_takes_overlap_and_max_lead(program):
         assert trainer.stats().max_staleness == 1
 
 
-def test_a_dataset_resumes_only_with_the_same_files_and_options(program):
+def test_a_dataset_resumes_at_its_next_sample(program):
     cleave.write_click_logs("train.tsv", rows=100)
 
     def train(batch_size, **limits):
@@ -248,7 +248,7 @@ def test_a_dataset_resumes_only_with_the_same_files_and_options(program):
     assert train(10, max_steps=4) == 10
     assert train(10, epochs=2) == 60 + 100
     assert train(10, max_steps=23) == 30
-    assert train(20) == 100
+    assert train(20) == 70
     assert len(list(Path("run").glob("step-*"))) == 2
 
 

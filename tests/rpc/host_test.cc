@@ -104,7 +104,7 @@ TEST_P(HostTest, RefusesAMalformedCommandAndGoesOn) {
   expect_refused(HostBench::command(Verb::ROW_COUNT, "nothing"), "'nothing'");
   expect_refused(HostBench::command(Verb::SAVE, "../up"), "cannot be the name of a save");
   expect_refused(HostBench::command(static_cast<Verb::Verb>(99), ""), "no such command");
-  Message outside = HostBench::command(Verb::HAS_SAVE, "");
+  Message outside = HostBench::command(Verb::CLAIM, "");
   HostBench::request_of(outside).mutable_command()->set_folder(storage.native() + "-beside");
   expect_refused(outside, "outside the pserver's storage");
   expect_a_step();
@@ -213,6 +213,7 @@ class Returning : public testing::Test {
   void meet(Link link, bool is_led) {
     Message message;
     HostBench::request_of(message).mutable_meet()->set_to_first_only(is_led);
+    HostBench::request_of(message).mutable_meet()->set_number(is_led ? 1 : 0);
     bench.tell(link, message);
   }
   wire::Header come_back() {
@@ -237,7 +238,7 @@ TEST_F(Returning, TakesPartInAFirstJointCallThatHasNotBegun) {
   lose(1);
   const wire::Header joined = come_back();
   EXPECT_TRUE(joined.has_reply());
-  EXPECT_FALSE(joined.reply().returning());
+  EXPECT_THAT(joined.reply().counts(), testing::ElementsAre(1, 0));
 }
 
 TEST_F(Returning, WaitsUntilTheJointCallThatItLedHasBeenLedAgain) {
@@ -250,7 +251,7 @@ TEST_F(Returning, WaitsUntilTheJointCallThatItLedHasBeenLedAgain) {
     EXPECT_FALSE(bench.wait(kBack, 1).header.has_reply());
   }
   meet(2, false);
-  EXPECT_TRUE(bench.wait(kBack, 0).header.reply().returning());
+  EXPECT_THAT(bench.wait(kBack, 0).header.reply().counts(), testing::ElementsAre(1, 1));
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, HostTest, testing::Values(Mode::kSync, Mode::kAsync),

@@ -53,18 +53,18 @@ BUGS = {
     ),
     "a step or a joint call does not wait for a late trainer": (
         "rpc/protocol/served_plan.cc",
-        "member.counts() && !member.request;",
-        "member.state == State::kActive && !member.request;",
+        "return member.counts() && !member.request;",
+        "return member.state == State::kActive && !member.request;",
     ),
     "sync trainers halt at different steps": (
         "rpc/protocol/served_plan.cc",
         "if (!sync_) progress.set_halt(halt_);",
         "progress.set_halt(halt_);",
     ),
-    "a returning trainer does not find its place in the data": (
-        "rpc/protocol/commands.cc",
-        "rank < position.world_size",
-        "false",
+    "a dead trainer's share is not taken over": (
+        "rpc/protocol/pass_ledger.cc",
+        "std::ranges::all_of(deal.shares()",
+        "std::ranges::any_of(deal.shares()",
     ),
     "a joint call is not led again when its leader is lost": (
         "rpc/protocol/plan_client.cc",
@@ -73,8 +73,8 @@ BUGS = {
     ),
     "a position counts the batches read ahead": (
         "engine/train/step_loop.cc",
-        "position_.batch = slot.number + 1;",
-        "position_.batch = next_number_;",
+        "position_ = slot.after;",
+        "position_ = cursor_->position();",
     ),
 }
 

@@ -1,6 +1,7 @@
 """Several hosts on one machine."""
 
 import secrets
+import shlex
 import subprocess
 
 import pytest
@@ -52,10 +53,21 @@ class TwoHosts:
         own = [self.NAMES[host], str(self._hosts_files[host])]
         return [*self.prefix(host), "unshare", "--uts", "sh", "-c", name, *own]
 
-    def add_name(self, name, host):
+    def remote_shell(self, folder):
+        """Stands in for ssh to the second host: it passes on no variable, and no token file."""
+        there = shlex.join([f"XDG_CONFIG_HOME={folder / 'second'}", *self.named_prefix(1)])
+        path = folder / "remote-shell"
+        path.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nshift\n'
+            f'exec env -i PATH="$PATH" {there} sh -c "$*"\n'
+        )
+        path.chmod(0o755)
+        return path
+
+    def add_name(self, name, host, *more):
         for path in self._hosts_files:
             with path.open("a") as file:
-                file.write(f"{self.ADDRESSES[host]} {name}\n")
+                file.writelines(f"{address} {name}\n" for address in (self.ADDRESSES[host], *more))
 
     def start(self, host, program, *arguments, **options):
         """A Command there, which ends with the test."""

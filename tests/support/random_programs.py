@@ -179,7 +179,7 @@ class RandomModel:
         ]
         return self.do_one_of(
             *[lambda name=name: getattr(nn, name)(x) for name in simple],
-            lambda: nn.exp(nn.tanh(x)),
+            lambda: nn.exp(nn.tanh(x)) + nn.logit(nn.sigmoid(x) * 0.5 + 0.25),
             lambda: nn.log(nn.square(x) + 1),
             lambda: nn.log1p(nn.softplus(x)),
             lambda: nn.sqrt(x * x + 0.5),
@@ -238,6 +238,10 @@ class RandomModel:
     def in_batch_task(self, x):
         """The input `place` masks other trainers' samples, so one process gives the same loss."""
         nn = self.nn
+        if self.trainers == 1:
+            pairs = self.scores(x, 2), self.scores(x, 2), self.choices([3, 5, 8, 13])
+            nn.in_batch_accuracy(*pairs)
+            return nn.in_batch_softmax(*pairs)
 
         def places(size):
             parts = np.array_split(np.arange(size[0]), self.trainers)

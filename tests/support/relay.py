@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, through which a test delays, swallows and resets a connection."""
+"""A TCP relay through which a test delays, swallows, resets or records a connection."""
 
 import contextlib
 import random
@@ -9,17 +9,18 @@ from threading import Thread
 
 
 class Relay:
-    def __init__(self, target, delay=0.0, seed=0):
+    def __init__(self, target, delay=0.0, seed=0, at="127.0.0.1", records=False):
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
         self._delay = delay
         self._random = random.Random(seed)
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server((at, 0))
         self._sockets = []
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.address = f"{at}:{self._listener.getsockname()[1]}"
         self.connections = 0
         self.swallows = set()  # "requests", "replies"
         self.swallowed = 0
+        self.recorded = {"requests": bytearray(), "replies": bytearray()} if records else None
         Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -61,6 +62,8 @@ class Relay:
                 if direction in self.swallows:
                     self.swallowed += len(data)
                     continue
+                if self.recorded:
+                    self.recorded[direction] += data
                 time.sleep(self._random.uniform(0, self._delay))
                 sink.sendall(data)
         with contextlib.suppress(OSError):

@@ -43,7 +43,7 @@ def test_one_trace_holds_every_process_in_the_order_of_a_step(tmp_path):
         trainers = [job.trainer(rank, train_three_steps) for rank in range(2)]
         for process in job.all_pservers() + trainers:
             process.succeeds()
-    events = json.loads((tmp_path / "trace.json").read_text().rstrip(",\n") + "]")
+    events = json.loads((tmp_path / "trace.json").read_text())
     names = {
         (event["pid"], event["tid"]): event["args"]["name"].partition(" (")[0]
         for event in events

@@ -7,6 +7,7 @@
 
 #include "framework/ir/autodiff.h"
 #include "framework/ir/structural_ops.h"
+#include "transpiler/analysis/means.h"
 
 namespace cleave {
 namespace {
@@ -83,6 +84,7 @@ class Forms {
 
  private:
   Form form_of(const Op& op) {
+    if (op.type == ops::kNanIfZero) return of(op.inputs[0]);
     if (is_mean(op)) {
       // A gradient through the normaliser needs the others' totals.
       if (active_.contains(op.inputs[1])) return {};
@@ -123,6 +125,8 @@ std::vector<Normaliser> find_normalisers(const Names& losses, const BatchFlow& f
       if (keys.insert(ops::kCount).second) {
         normalisers.push_back({.name = samples_behind(flow, name), .counted = true});
       }
+    } else if (op.type == ops::kNanIfZero) {
+      self(self, op.inputs[0]);
     } else if (!forms.is_mean(op)) {
       for (const std::string& input : op.inputs) self(self, input);
     } else if (keys.insert(forms.key(op.inputs[1])).second) {
@@ -133,11 +137,26 @@ std::vector<Normaliser> find_normalisers(const Names& losses, const BatchFlow& f
   return normalisers;
 }
 
+// A loss whose name begins with '_' is minimised in the place of "loss", which is what users see.
+std::optional<std::string> weights_of_reported_loss(const Program& source, const BatchFlow& flow,
+                                                    const Names& losses) {
+  if (losses.size() != 1 || !losses[0].starts_with('_') || !source.has_var("loss")) return {};
+  const Names normalisers = means_behind(flow, "loss").normalisers;
+  if (normalisers.size() != 1 || flow.of(normalisers[0]) != Flow::kBatchSum) return {};
+  const Op& op = *flow.writer(normalisers[0]);
+  if (op.type == ops::kCount) return {};
+  return op.inputs[0];
+}
+
 }  // namespace
 
 Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegistry& registry) {
   Merging merging;
-  for (const Objective& objective : objectives_of(source)) merging.losses.push_back(objective.loss);
+  for (const Objective& objective : objectives_of(source)) {
+    // A tally is added up as it is, whatever the losses are divided by.
+    if (source.var(objective.targets[0]).attrs.flag("tally")) continue;
+    merging.losses.push_back(objective.loss);
+  }
   const Summary summary = flow.summarize(merging.losses);
   Forms forms(source, flow, summary, registry);
   merging.normalisers = find_normalisers(merging.losses, flow, forms);
@@ -149,6 +168,9 @@ Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegis
   if (form.kind == Form::kOther && summary.opaque.empty()) merging.rule = MergeRule::kReduce;
   if (form.kind == Form::kMean && form.normaliser != ops::kCount) {
     merging.sample_weights = flow.writer(merging.normalisers.at(0).name)->inputs[0];
+  }
+  if (const auto weights = weights_of_reported_loss(source, flow, merging.losses)) {
+    merging.sample_weights = weights;
   }
   return merging;
 }

@@ -39,7 +39,8 @@ void receive_gradient(Program& program, const Target& pserver, const Optimized& 
     return;
   }
   Op merge{ops::kMerge, add_inputs(program, std::move(parts), type), {optimized.gradient}};
-  if (pserver->options.merges() && pserver->merging.rule == MergeRule::kWeighted) {
+  if (pserver->options.merges() && pserver->merging.rule == MergeRule::kWeighted &&
+      !pserver->source.var(optimized.whole).attrs.flag("tally")) {
     merge.inputs.insert(merge.inputs.begin(), kSharesVar);
     merge.attrs.set("weighted", true);
   }

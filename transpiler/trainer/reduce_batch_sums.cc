@@ -46,9 +46,9 @@ Program reduce_batch_sums(Program program, const Target& trainer) {
     append(std::move(op));
   }
   return change_variables(program, [&](Var var) {
-    if (var.attrs.has("minimizes")) {
-      var.attrs.set("minimizes", joined.at(var.attrs.get<std::string>("minimizes")));
-    }
+    // A tally follows no loss.
+    const auto loss = joined.find(var.attrs.get_or<std::string>("minimizes", ""));
+    if (loss != joined.end()) var.attrs.set("minimizes", loss->second);
     return var;
   });
 }

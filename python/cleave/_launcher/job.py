@@ -7,6 +7,7 @@ import os
 import queue
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from cleave._core import Error
 from cleave._launcher import roles
 from cleave._launcher.process import Process, ProcessGroup
+from cleave._preemption import REPEAT_SECONDS
+from cleave.cluster import Cluster
 
-# After a signal, trainers have this long, which a last checkpoint may need.
-_STOP_SECONDS = 60
+# How often the launcher looks for a trainer that waits for one that has gone.
+_ROLL_SECONDS = 0.2
 
 # A process that has ended, or a signal that the launcher received.
 _Events = queue.SimpleQueue[Process | signal.Signals]
@@ -80,6 +83,8 @@ class _Attempt:
         self._failed: list[Process] = []
         self._ended: set[Process] = set()
         self._signals: list[signal.Signals] = []
+        self._signalled_at = 0.0
+        self._absence: str | None = None
 
     def say(self, text: str) -> None:
         self._write(self._console.stderr, "launcher", text + "\n")
@@ -89,23 +94,28 @@ class _Attempt:
         with (
             _queued_signals(self._events),
             roles.reserved_address() as address,
+            tempfile.TemporaryFile() as self._roll,
             ProcessGroup() as self._pserver_group,
             ProcessGroup() as self._trainer_group,
         ):
             self.say(f"starting the job at {address}")
             self._start(command, trainers, pservers, stdin, address)
             self._supervise()
+            self._absence = self._absence or self._find_lost_work()
         for process in self._trainers + self._pservers:
             process.drain()
         if self._signals:
             raise Error(f"stopped by {self._signals[0].name}")
-        return roles.first_cause(self._failed).describe_end() if self._failed else None
+        return roles.first_cause(self._failed).describe_end() if self._failed else self._absence
 
     def _start(
         self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes, address: str
     ) -> None:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ}
         environment |= roles.trainer_variables(address, trainers, pservers)
+        # Trainers add a line as they join, and if they push batches of their own.
+        # With no name, the file cannot be left behind.
+        environment["CLEAVE_ROLL"] = f"/proc/{os.getpid()}/fd/{self._roll.fileno()}"
         for index in range(pservers):
             name = f"pserver {index}"
             arguments = roles.pserver_arguments(address, index, pservers, self._memory_limit)
@@ -140,11 +150,19 @@ class _Attempt:
         def trainers_ended() -> bool:
             return self._ended.issuperset(self._trainers)
 
-        self._wait(lambda: trainers_ended() or bool(self._failed or self._signals))
+        while not (trainers_ended() or self._failed or self._signals):
+            self._wait(
+                lambda: trainers_ended() or bool(self._failed or self._signals), _ROLL_SECONDS
+            )
+            if not self._failed and (absence := self._find_absence()):
+                self._absence = absence
+                return
         if self._signals:
             # Pservers are spared for now, so that the trainers can still save.
             self._trainer_group.send(self._signals[0])
-            self._wait(lambda: trainers_ended() or len(self._signals) > 1, _STOP_SECONDS)
+            self._wait(
+                lambda: trainers_ended() or len(self._signals) > 1, Cluster().timeout_seconds
+            )
             return
 
         def settled() -> bool:
@@ -157,6 +175,38 @@ class _Attempt:
         self._wait(trainers_ended, roles.SETTLE_SECONDS)
         self._failed = failed
 
+    def _find_absence(self) -> str | None:
+        """A trainer that has exited without joining, while another has joined."""
+        gone = [rank for rank, trainer in enumerate(self._trainers) if trainer in self._ended]
+        if not gone:
+            return None
+        joined = self._ranks_that("joined")
+        for rank in gone:
+            if joined and rank not in joined:
+                return f"{self._trainers[rank].describe_end()}, before it had joined the job"
+        return None
+
+    def _find_lost_work(self) -> str | None:
+        if lost := self._ranks_that("pushes").intersection(self.lost_ranks):
+            return (
+                f"the others have finished, but none could take over trainer {min(lost)}'s batches"
+            )
+        return None
+
+    def _ranks_that(self, verb: str) -> set[int]:
+        self._roll.seek(0)
+        lines = [line.split() for line in self._roll.read().decode().splitlines()]
+        return {int(words[1]) for words in lines if words[0] == verb}
+
+    def _take_signal(self, number: signal.Signals) -> None:
+        """Only a second Ctrl-C counts after the first signal: schedulers repeat theirs."""
+        now = time.monotonic()
+        if not self._signals:
+            self._signalled_at = now
+        elif number != signal.SIGINT or now < self._signalled_at + REPEAT_SECONDS:
+            return
+        self._signals.append(number)
+
     def _wait(self, done: Callable[[], bool], seconds: float | None = None) -> None:
         start = time.monotonic()
         while not done():
@@ -166,7 +216,7 @@ class _Attempt:
             except queue.Empty:
                 return
             if isinstance(event, signal.Signals):
-                self._signals.append(event)
+                self._take_signal(event)
                 continue
             self._ended.add(event)
             if self._can_do_without(event):
@@ -197,7 +247,9 @@ class _Attempt:
 @contextlib.contextmanager
 def _queued_signals(events: _Events) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # nohup
+                continue
             previous = signal.signal(number, lambda number, _: events.put(signal.Signals(number)))
             stack.callback(signal.signal, number, previous)
         yield

@@ -2,8 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from cleave._core import Error
@@ -15,6 +15,8 @@ Manifest = dict[str, Any]
 # Each pod has an address of its own, so one port serves them all.
 _PORT = 7001
 _LONGEST_HOST_NAME = 63
+# What a process needs beside its tables. A pod that asks for nothing is the first to be evicted.
+_MEMORY = 2 * 2**30
 _INDEX = {
     "fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
 }
@@ -33,6 +35,8 @@ class KubernetesJob:
     volume_path: str = "/checkpoints"
     volume_claim: str | None = None  # one that exists
     volume_size: int = 10 * 2**30
+    trainer_resources: Mapping[str, str] = field(default_factory=dict)
+    pserver_resources: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         most = _LONGEST_HOST_NAME - len(f"-trainer-{max(self.trainers, self.pservers) - 1}")
@@ -44,7 +48,12 @@ class KubernetesJob:
         if not self.volume_path.startswith("/"):
             raise Error(f"the volume's path must start with /, unlike {self.volume_path!r}")
         if tls := roles.own_variables(*roles.TLS_SETTINGS):
-            raise Error(f"{min(tls)} is set, but the manifests carry no certificates: unset it")
+            raise Error(
+                f"{min(tls)} is set, but the manifests carry no certificates, and their pods "
+                "encrypt without any: unset it"
+            )
+        if self.pserver_resources and not self.pservers:
+            raise Error("colocated pservers are in the trainers' pods, and have their resources")
         Cluster()  # a wrong setting is better refused here than in every pod
 
     def manifests(self) -> list[Manifest]:
@@ -91,6 +100,7 @@ class KubernetesJob:
 
     def _pserver(self) -> Manifest:
         def probe(**timing: int) -> Manifest:
+            # These have no TLS, which a pserver's health check does not ask for.
             return {"grpc": {"port": _PORT}, "timeoutSeconds": 5, **timing}
 
         place = roles.pserver_arguments(
@@ -100,6 +110,7 @@ class KubernetesJob:
         return {
             "command": ["cleave", *place, *own],
             "env": self._variables("PSERVER_INDEX", {}),
+            "resources": _resources(self.pserver_resources, _MEMORY + (self.memory_limit or 0)),
             "ports": [{"name": "grpc", "containerPort": _PORT}],
             "startupProbe": probe(periodSeconds=2, failureThreshold=60),
             "readinessProbe": probe(periodSeconds=10),
@@ -108,9 +119,11 @@ class KubernetesJob:
 
     def _trainer(self) -> Manifest:
         variables = roles.trainer_variables(self._rendezvous, self.trainers, self.pservers)
+        variables["CLEAVE_LOCAL_RANK"] = "0"  # a pod is a host, with devices of its own
         return {
             "command": [_literal(word) for word in self.command],
             "env": self._variables("CLEAVE_RANK", variables),
+            "resources": _resources(self.trainer_resources, _MEMORY),
         }
 
     def _job(self, role: str, count: int, container: Manifest) -> Manifest:
@@ -119,7 +132,7 @@ class KubernetesJob:
         pod = {
             "subdomain": self.name,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": 60,  # for a last checkpoint
+            "terminationGracePeriodSeconds": roles.GRACE_SECONDS,
             "shareProcessNamespace": True,  # process 1 would ignore SIGTERM
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
@@ -133,11 +146,24 @@ class KubernetesJob:
             "completionMode": "Indexed",
             "completions": count,
             "parallelism": count,
+            # By default a pod's successor starts while that pod still saves, and holds its seat.
+            "podReplacementPolicy": "Failed",
             "backoffLimitPerIndex": self.restarts,
             "maxFailedIndexes": count - 1 if self.keep_going and role == "trainer" else 0,
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
         return self._object("batch/v1", "Job", f"{self.name}-{role}", spec=spec)
+
+
+def _resources(given: Mapping[str, str], memory: int) -> Manifest:
+    requests = {"cpu": "1", "memory": str(memory), **given}
+    # Kubernetes takes a request for devices or huge pages only with an equal limit.
+    limits = {
+        name: amount
+        for name, amount in requests.items()
+        if name not in ("cpu", "memory", "ephemeral-storage")
+    }
+    return {"requests": requests} | ({"limits": limits} if limits else {})
 
 
 def _literal(text: str) -> str:

@@ -9,8 +9,10 @@ from typing import Protocol, TypeVar
 
 # After a failure, the other processes have this long to end by themselves and say why.
 SETTLE_SECONDS = 3
+# Where Cleave chooses the time from SIGTERM to SIGKILL, which a last checkpoint may need.
+GRACE_SECONDS = 60
 
-SETTINGS = ("STALL_SECONDS", "DEAD_SECONDS", "TIMEOUT_SECONDS", "METRICS")
+SETTINGS = ("STALL_SECONDS", "DEAD_SECONDS", "TIMEOUT_SECONDS", "METRICS", "ENCRYPT")
 TLS_SETTINGS = ("TLS_CERT", "TLS_KEY", "TLS_CA")
 
 

@@ -1,12 +1,12 @@
 """Decides which tables go into a model, and writes it with whatever goes beside it."""
 
 import math
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from cleave._core import Checkpoint, Error, Op
+from cleave._drafts import drafting
 from cleave._onnx.tables import Rows
 from cleave._onnx.translation import Translation, ops_needed_for
 
@@ -60,14 +60,14 @@ def write_files(
     inside = _fitting(tables, lookups, min(room, max_table_bytes))
     models = _models(checkpoint, fetch, inside, [x for x in lookups if x.inputs[0] not in inside])
 
-    # Nothing is replaced until all is written, and the model itself last.
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        names = [path.name, f"{path.stem}.ids.onnx"][: len(models)]
-        for name, model in zip(names, models, strict=True):
-            Path(folder, name).write_bytes(model.graph.serialized(metadata))
-        for table in sorted(tables.keys() - inside.keys()):
-            names.append(f"{path.stem}.{quote(table, safe='')}.parquet")
-            tables[table].write_parquet(Path(folder, names[-1]))
-        for name in reversed(names):
-            Path(folder, name).replace(path.with_name(name))
-    return [path.with_name(name) for name in names]
+    model_names = [path.name, f"{path.stem}.ids.onnx"][: len(models)]
+    beside = {
+        f"{path.stem}.{quote(table, safe='')}.parquet": tables[table]
+        for table in sorted(tables.keys() - inside.keys())
+    }
+    with drafting(path.parent) as draft:
+        for name, rows in beside.items():
+            rows.write_parquet(draft(name))
+        for name, model in reversed(list(zip(model_names, models, strict=True))):  # the model last
+            draft(name).write_bytes(model.graph.serialized(metadata))
+    return [path.with_name(name) for name in (*model_names, *beside)]

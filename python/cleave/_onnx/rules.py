@@ -136,8 +136,37 @@ def _sigmoid_cross_entropy(g: Graph, op: Call) -> str:
     return g.node("Sub", g.node("Softplus", op.x), g.node("Mul", *op.inputs))
 
 
+def _in_batch_offsets(g: Graph, op: Call) -> str:
+    """As operators/math/in_batch.h."""
+
+    def pairs_equal(x: str) -> str:
+        return g.node("Equal", g.expand_dims(x, 1), x)
+
+    same = pairs_equal(op.x)
+    as_negative = as_match = g.floats(0)
+    if len(op.inputs) == 2:
+        copies = g.node("ReduceSum", g.cast(same, "float32"), g.ints([1]), keepdims=0)
+        seen = g.node("Add", g.node("Squeeze", op.inputs[1], g.ints([1])), copies)
+        as_negative = g.node("Neg", g.node("Log", seen))
+        as_match = g.node("Log", g.node("Div", copies, seen))
+    others = g.node("Where", same, g.floats(-1e30), as_negative)
+    return g.node("Where", pairs_equal(_sample_index(g, op)), as_match, others)
+
+
+def _nan_if_zero(g: Graph, op: Call) -> str:
+    x = op.x
+    for normaliser in op.inputs[1:]:
+        total = g.node("ReduceSum", g.node("Abs", normaliser), keepdims=0)
+        x = g.node("Where", _is_zero(g, total), g.floats(math.nan), x)
+    return x
+
+
 def _samples(g: Graph, op: Call) -> str:
     return g.node("Squeeze", g.length(g.slice(op.offsets, 0, 1) if op.offsets else op.x))
+
+
+def _sample_index(g: Graph, op: Call) -> str:
+    return g.node("Range", g.ints(0), _samples(g, op), g.ints(1))
 
 
 def _entry_shape(op: Call) -> list[int]:
@@ -206,6 +235,8 @@ RULES: Mapping[str, Rule] = {
     "multiply": _node("Mul"),
     "divide": _node("Div"),
     "normalize": _normalize,
+    "nan_if_zero": _nan_if_zero,
+    "check_logits": lambda g, op: op.x,
     "maximum": _node("Max"),
     "minimum": _node("Min"),
     "equal": lambda g, op: g.cast(g.node("Equal", *op.inputs), "float32"),
@@ -221,7 +252,8 @@ RULES: Mapping[str, Rule] = {
     "take": lambda g, op: g.node("Gather", op.x, g.ints(op.attrs["indices"]), axis=op.axis()),
     "reduce_sum": _reduce_sum,
     "count": lambda g, op: g.cast(_samples(g, op), "float32"),
-    "sample_index": lambda g, op: g.node("Range", g.ints(0), _samples(g, op), g.ints(1)),
+    "sample_index": _sample_index,
+    "in_batch_offsets": _in_batch_offsets,
     "matmul": _matmul,
     "batch_matmul": _matmul,
     "pairwise_dot": lambda g, op: g.node("MatMul", op.x, _swapped(g, op, 1)),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import cleave
 from cleave.cli import export, launch, predict, pserver, status, train, transpile
 from cleave.cli._arguments import WrongCall
+from cleave.cli._encoding import restart_if_ascii, write_utf8
 from cleave.cli._failure import report_failure, say_last
 
 _COMMANDS = (train, predict, export, transpile, launch, pserver, status)
@@ -13,6 +14,9 @@ _COMMANDS = (train, predict, export, transpile, launch, pserver, status)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns the exit status: 0, 2 for a wrong call, otherwise 1."""
+    if argv is None:
+        restart_if_ascii()
+    write_utf8()
     parser = argparse.ArgumentParser(
         prog="cleave", description="Train click and recommendation models on parameter servers."
     )

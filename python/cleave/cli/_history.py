@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from cleave._drafts import drafting
 from cleave.cli._run_folder import RunFolder, replace_text
 from cleave.cli._tensorboard import EventFile
 from cleave.cli._trainer import Record
@@ -29,7 +30,7 @@ class History:
             return
         if record["kind"] == "progress":
             return
-        with self._folder.metrics.open("a") as file:
+        with self._folder.metrics.open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
         assert self._events is not None
         metrics = metrics_of(record).items()
@@ -69,4 +70,5 @@ class History:
             axes.set(title=title_of(name), xlabel="step")
             axes.grid(alpha=0.3)
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
-        figure.savefig(self._folder.curves)
+        with drafting(self._folder.path) as draft:
+            figure.savefig(draft(self._folder.curves.name))

@@ -2,13 +2,26 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 
 import cleave
 from cleave._launcher.kubernetes import KubernetesJob
 from cleave.cli._arguments import WrongCall, byte_count, given, pserver_count
 
-_OPTIONS = ("image", "volume_path", "volume_claim", "volume_size")
+_OPTIONS = (
+    *("image", "volume_path", "volume_claim", "volume_size"),
+    *("trainer_resources", "pserver_resources"),
+)
+_REQUEST = re.compile(r"\w[\w./-]*=\d*\.?\d+(?:[mkMGTPE]|[KMGTPE]i)?", re.ASCII)
+
+
+def _requests(text: str) -> dict[str, str]:
+    if not all(map(_REQUEST.fullmatch, text.split(","))):
+        raise argparse.ArgumentTypeError(
+            f"expected a list such as cpu=4,memory=16Gi,nvidia.com/gpu=1, got {text!r}"
+        )
+    return dict(each.split("=") for each in text.split(","))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kubernetes", metavar="NAME", help="start nothing, and print a job of this name")
     add("--image", help="with Cleave and the command's files in it")
     add("--volume-path", metavar="DIR", help="where pods see the volume (default: /checkpoints)")
+    for role, memory in (("trainer", "2Gi"), ("pserver", "2Gi plus --memory-limit")):
+        told = f"what each {role}'s pod asks for (default: cpu=1,memory={memory})"
+        add(f"--{role}-resources", type=_requests, metavar="NAME=AMOUNT,...", help=told)
     add = group.add_mutually_exclusive_group().add_argument
     add("--volume-claim", metavar="NAME", help="a ReadWriteMany claim that exists")
     add("--volume-size", type=byte_count, metavar="SIZE", help="or of a new one (default: 10G)")

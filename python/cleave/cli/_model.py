@@ -1,13 +1,17 @@
 """The options of `cleave train` that choose the model and its optimizer."""
 
 import argparse
+import dataclasses
 import inspect
+import itertools
 from typing import Any
+
+import numpy as np
 
 import cleave
 from cleave import models, optim
 from cleave.cli._arguments import WrongCall, given, number_between, whole_number
-from cleave.cli._data import ROLES
+from cleave.cli._data import READING, ROLES
 from cleave.cli._run_folder import RunFolder, spell
 
 # Each with its default rate. Every model brings an Adagrad at the rate that suits it.
@@ -92,19 +96,34 @@ def choose(
     return _without_defaults(defaults | chosen | {"learning-rate": rate})
 
 
-def build(settings: dict[str, Any], schema: cleave.Schema, seed: int) -> cleave.Program:
+def _weight_mean(schema: cleave.Schema, args: argparse.Namespace) -> float:
+    """Of a sample of the data that depends on no option of the training."""
+    options = given(args, READING)
+    options["skip_bad_lines"] = True  # those are for training to report
+    data = schema.dataset(args.data, batch_size=4096, shuffle=True, **options)
+    weights = [feed["weight"] for feed in itertools.islice(data, 32)]
+    mean = float(np.concatenate(weights).mean(dtype=np.float64)) if weights else 0
+    return mean or 1
+
+
+def build(
+    settings: dict[str, Any], schema: cleave.Schema, args: argparse.Namespace
+) -> cleave.Program:
     options = inspect.signature(models.MODELS[settings["model"]]).parameters
     for name in ("dim", "hidden"):
         if settings[name] is not None and name not in options:
             raise WrongCall(f"--model {settings['model']} has no --{name}")
     optimizer, rate = _OPTIMIZERS[settings["optimizer"]][0], settings["learning-rate"]
+    features = models.Features.of(schema)
+    if features.weighted:
+        features = dataclasses.replace(features, weight_mean=_weight_mean(schema, args))
     return models.build(
         settings["model"],
-        models.Features.of(schema),
+        features,
         dim=settings["dim"],
         hidden=settings["hidden"],
         optimizer=rate and optimizer(rate),
-        seed=seed,
+        seed=args.seed,
     )
 
 

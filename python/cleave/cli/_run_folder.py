@@ -12,6 +12,7 @@ import cleave
 from cleave.cli._data import ROLES
 
 _FORMAT = 1
+_BATCHING = ("batch-size", "trainers", "replicas")
 
 
 class RunFolder:
@@ -55,7 +56,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(
-        self, settings: dict[str, Any], schema: cleave.Schema, program: cleave.Program
+        self,
+        settings: dict[str, Any],
+        schema: cleave.Schema,
+        program: cleave.Program,
+        data: cleave.Dataset,
     ) -> Iterator[None]:
         """Makes this the job's folder, unless it has another job's checkpoint or is in use.
 
@@ -71,7 +76,7 @@ class RunFolder:
             if not self.job.exists():
                 self._refuse_foreign_files()
             elif self.has_checkpoint():
-                self._refuse_another_job(settings, schema)
+                self._refuse_another_job(settings, schema, data)
             else:
                 self.read_settings()
             if not self.has_checkpoint():
@@ -94,8 +99,14 @@ class RunFolder:
             if path.exists():
                 raise cleave.Error(f"{path} is not from cleave train; choose another --out")
 
-    def _refuse_another_job(self, settings: dict[str, Any], schema: cleave.Schema) -> None:
+    def _refuse_another_job(
+        self, settings: dict[str, Any], schema: cleave.Schema, data: cleave.Dataset
+    ) -> None:
         held = self.read_settings()
+        # A run that lists these has them in its data's identity, which is of a former kind.
+        batching = {name: held.pop(name) for name in _BATCHING if name in held}
+        if batching:
+            settings = settings | {"data": data.batch_source().former_identity()}
         same_columns = self.read_schema().to_json() == schema.to_json()
         # A role may be given in one call and inferred in the other.
         alike = ("data", *ROLES) if same_columns else ("data",)
@@ -106,7 +117,8 @@ class RunFolder:
         ]
         # The data's identity also changes with most options.
         if not differences and held.get("data") != settings["data"]:
-            differences.append("other data, or other options for reading it")
+            other = f" (it had --batch-size {batching['batch-size']})" if batching else ""
+            differences.append(f"other data, or other options for reading it{other}")
         if not differences and not same_columns:
             differences.append("other column roles")
         if differences:

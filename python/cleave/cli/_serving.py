@@ -6,13 +6,26 @@ from typing import Any
 import cleave
 from cleave.cli._failure import failing_as
 
+_STOPPING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
 
 def serve_until_stopped(*, index: int, rendezvous: str | None, **options: Any) -> None:
-    """`cleave.serve`, which SIGTERM interrupts as Ctrl-C does."""
+    """`cleave.serve`, which SIGTERM and SIGHUP interrupt as Ctrl-C does."""
+
+    def ignore_the_rest() -> None:
+        # They would interrupt the last save, or the report of why the job ended.
+        for number in _STOPPING:
+            signal.signal(number, signal.SIG_IGN)
+
+    def interrupt(*_: object) -> None:
+        ignore_the_rest()
+        raise KeyboardInterrupt
+
     with failing_as(f"pserver {index}" if rendezvous else None):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in _STOPPING:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, interrupt)
         try:
             cleave.serve(index=index, rendezvous=rendezvous, **options)
         finally:
-            # One that comes as the job ends would interrupt the report of why it ended.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            ignore_the_rest()

@@ -1,4 +1,4 @@
-"""Shares a job's roles among the tasks that srun, mpirun or torchrun started."""
+"""Shares a job's roles among the tasks that srun, MPI or torchrun started."""
 
 import argparse
 import os
@@ -33,22 +33,34 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     os.environ.pop("CLEAVE_PSERVERS", None)
     tasks = cleave.Cluster.from_environment()
     assert tasks.rendezvous is not None
-    if tasks.token:
-        os.environ["CLEAVE_TOKEN"] = tasks.token
     # Neighbouring tasks share a host, so the pservers are spaced evenly.
     serving = [index * task.size // pservers for index in range(pservers)]
     start_trace(args.trace, afresh=tasks.rank == 0)
     if tasks.rank not in serving:
-        before = [place for place in serving if place < tasks.rank]
-        on_this_host = sum(place >= tasks.rank - task.local_rank for place in before)
+        before = {place for place in serving if place < tasks.rank}
         os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers))
         os.environ["CLEAVE_RANK"] = str(tasks.rank - len(before))
-        os.environ["CLEAVE_LOCAL_RANK"] = str(task.local_rank - on_this_host)
+        os.environ.pop("CLEAVE_LOCAL_RANK", None)
+        if (neighbours := _earlier_on_this_host(task, tasks.rank)) is not None:
+            os.environ["CLEAVE_LOCAL_RANK"] = str(len(neighbours - before))
+        if tasks.token and pservers:  # colocated trainers find mpirun's secret by themselves
+            os.environ["CLEAVE_TOKEN"] = tasks.token
         return True
     serve_until_stopped(
         index=serving.index(tasks.rank),
         pservers=pservers,
         rendezvous=tasks.rendezvous,
         memory_limit=args.memory_limit,
+        cluster=cleave.Cluster(token=tasks.token),
     )
     return False
+
+
+def _earlier_on_this_host(task: _core.Task, rank: int) -> set[int] | None:
+    """The tasks' ranks, or None if the engine does not tell: MPI may deal them out in any order."""
+    if task.engine == "srun" and (listed := os.environ.get("SLURM_GTIDS")):
+        return {place for place in map(int, listed.split(",")) if place < rank}
+    consecutive = task.engine in ("srun", "torchrun") or task.local_rank in (0, rank)
+    if task.local_rank is None or not consecutive:
+        return None
+    return set(range(rank - task.local_rank, rank))

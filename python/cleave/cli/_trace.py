@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import fcntl
 import os
 from pathlib import Path
 
@@ -28,5 +29,9 @@ def add_trace(parser: argparse._ActionsContainer) -> None:
 
 def start_trace(path: Path | None, *, afresh: bool = True) -> None:
     if path is not None:
-        path.open("w" if afresh else "a").close()
+        with path.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # as every process does that writes to it
+            if afresh or file.seek(0, os.SEEK_END) == 0:
+                file.truncate(0)
+                file.write(b"[\n]\n")
         os.environ["CLEAVE_TRACE"] = str(path.absolute())

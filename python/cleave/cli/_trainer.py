@@ -5,10 +5,12 @@ As a process of its own, it reads the job from stdin and writes its records to s
 
 import json
 import math
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import cleave
@@ -34,19 +36,28 @@ class Job:
     trainer: dict[str, Any]  # the arguments of Trainer
     epochs: int
     max_steps: int | None
-    warm_start: str | None
 
 
 def train(job: Job, emit: Callable[[Record], None]) -> None:
     """Every trainer emits the end, and trainer 0 the other records."""
+    try:
+        _train(job, emit)
+    except SystemExit as stop:
+        assert isinstance(stop.code, int)
+        folder = Path(job.trainer["checkpoint_dir"])
+        has_save = (folder / "manifest.json").exists()
+        saved = f"step {cleave.Checkpoint(folder).step}" if has_save else "nothing"
+        name = signal.Signals(stop.code - 128).name
+        raise cleave.Error(f"stopped by {name}; {saved} is saved") from None
+
+
+def _train(job: Job, emit: Callable[[Record], None]) -> None:
     schema = cleave.Schema.from_json(job.schema)
     data = schema.dataset(**job.data)
     test = schema.dataset(**job.test) if job.test else None
     with cleave.Trainer(cleave.Program.parse(job.program), **job.trainer) as trainer:
-        if job.warm_start and trainer.steps == 0:
-            trainer.warm_start(job.warm_start)
         first_step, first_samples = trainer.steps, trainer.samples
-        epoch, seconds, testing_seconds = trainer.epoch + 1, 0.0, 0.0
+        epoch, testing_seconds = trainer.epoch + 1, 0.0
         kept_step, kept_seconds = first_step, 0.0
 
         def report(kind: str, epoch: int, metrics: Mapping[str, float]) -> None:
@@ -73,19 +84,13 @@ def train(job: Job, emit: Callable[[Record], None]) -> None:
                 testing_seconds += time.monotonic() - start
 
         report("start", trainer.epoch, {})
-        if epoch <= job.epochs:
-            try:
-                seconds = trainer.train(
-                    data,
-                    epochs=job.epochs - trainer.epoch,
-                    max_steps=job.max_steps,
-                    on_event=on_event,
-                    report_seconds=_REPORT_SECONDS,
-                ).seconds
-            except SystemExit:
-                raise cleave.Error(f"stopped by SIGTERM; step {trainer.steps} is saved") from None
-            if trainer.epoch < job.epochs and trainer.steps < (job.max_steps or math.inf):
-                raise cleave.Error(f"another trainer stopped the job at step {trainer.steps}")
+        seconds = trainer.train(
+            data,
+            until_epoch=job.epochs,
+            max_steps=job.max_steps,
+            on_event=on_event,
+            report_seconds=_REPORT_SECONDS,
+        ).seconds
         if trainer.samples == 0:
             raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
         seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0

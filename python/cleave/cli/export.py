@@ -1,7 +1,10 @@
 """Write a run's model as ONNX."""
 
 import argparse
+import contextlib
 import json
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 import cleave
@@ -21,12 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
+@contextlib.contextmanager
+def _stopping_as_by_ctrl_c() -> Iterator[None]:
+    """So that a stopped export removes its drafts. A signal that is ignored stays so."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 def run(args: argparse.Namespace) -> None:
     folder = RunFolder.trained(args.run_folder)
     if folder.owns(args.path):
         raise WrongCall(f"{args.path} is part of the run; choose another, such as model.onnx")
     metadata = {"cleave.schema": folder.read_schema().to_json()}
     options = given(args, ["max_table_bytes"])
-    written = cleave.export_onnx(folder.checkpoint, args.path, metadata=metadata, **options)
+    with _stopping_as_by_ctrl_c():
+        written = cleave.export_onnx(folder.checkpoint, args.path, metadata=metadata, **options)
     files = [str(path) for path in written]
     print(json.dumps({"files": files}) if args.json else "\n".join(files))

@@ -32,11 +32,11 @@ from cleave.cli._watch import Watcher, describe
 _JOINT_BATCH_SIZE = 256
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
-_JOB_OPTIONS = ("mode", "replicas", "seed", "shuffle", "test_fraction", "bfloat16_wire")
+_JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
 _PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", "memory_limit")
 _TRAINER_OPTIONS = (
     *("mode", "replicas", "overlap", "max_lead", "device", "precision"),
-    *("checkpoint_every", "skip_non_finite", "bfloat16_wire"),
+    *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire"),
 )
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
 
@@ -81,7 +81,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("results").add_argument
     add("--out", type=Path, metavar="DIR", help="keep the run here; the same call resumes it")
-    add("--checkpoint-every", type=whole_number(1), metavar="STEPS", help="also save as it goes")
+    add(
+        "--checkpoint-seconds",
+        type=number_between(0),
+        metavar="S",
+        help="the longest time between saves (default: 600, or more if saves are slow)",
+    )
+    add("--checkpoint-every", type=whole_number(1), metavar="STEPS", help="save by steps instead")
     add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
 
     group = parser.add_argument_group(
@@ -127,7 +133,7 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
         options = given(args, _data.READING + _data.ROLES)
         schema = cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
     model = _model.choose(args, schema, origin)
-    program = _model.build(model, schema, args.seed)
+    program = _model.build(model, schema, args)
     folder = RunFolder(args.out) if args.out else None
     job = _describe_job(args, program, schema, trainers, folder, origin)
     data = schema.dataset(**job.data)
@@ -139,13 +145,11 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
         return
 
     settings = model | {
-        "data": data.identity,
-        "trainers": trainers,
-        "batch-size": job.data["batch_size"],
+        "data": folder and data.identity,
         "init-from": origin and str(origin.path.resolve()),
         **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
     }
-    with folder.claim(settings, schema, program) if folder else contextlib.nullcontext():
+    with folder.claim(settings, schema, program, data) if folder else contextlib.nullcontext():
         start_trace(args.trace)
         print(schema, file=sys.stderr)
         if not origin and schema.numeric and all(map(str.isdigit, schema.numeric)):
@@ -167,7 +171,7 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
         if folder:
             write_json(folder.result, result)
     if job.test and result["test_loss"] is None:
-        print("the test data has no sample, or none with a finite loss", file=sys.stderr)
+        print("the test data has no sample, no weight, or no finite loss", file=sys.stderr)
     if result["steps"] < _FEW_STEPS and not args.max_steps:
         advice = "raise --epochs or lower --batch-size"
         print(f"few models learn much by step {result['steps']}: {advice}", file=sys.stderr)
@@ -192,8 +196,9 @@ def _check(args: argparse.Namespace) -> None:
     for paths in args.data + (args.test or []):
         if args.out and _is_among(args.out, paths):
             raise WrongCall(f"--out {args.out} is within {paths}, and would be read as data")
-    if args.checkpoint_every and not args.out:
-        raise WrongCall("--checkpoint-every needs --out, the folder to save in")
+    for option in given(args, ["checkpoint_every", "checkpoint_seconds"]):
+        if not args.out:
+            raise WrongCall(f"--{option.replace('_', '-')} needs --out, the folder to save in")
     if args.mode == "sync" and (args.overlap or args.max_lead is not None):
         raise WrongCall("--overlap and --max-lead need --mode async")
     if args.init_from and args.out and args.init_from.resolve() == args.out.resolve():
@@ -224,10 +229,10 @@ def _describe_job(
         data=data,
         test=test,
         trainer=given(args, _TRAINER_OPTIONS)
-        | {"checkpoint_dir": folder and str(folder.checkpoint)},
+        | {"checkpoint_dir": folder and str(folder.checkpoint)}
+        | {"init_from": origin and str(origin.checkpoint)},
         epochs=args.epochs,
         max_steps=args.max_steps,
-        warm_start=str(origin.checkpoint) if origin else None,
     )
 
 
@@ -268,7 +273,7 @@ def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
     if result["skipped_batches"]:
         lines.append(f"batches skipped for a NaN or infinity: {result['skipped_batches']:,}")
     for rank in result["lost_trainers"]:
-        lines.append(f"trainer {rank} was lost, and its unread data was not trained on")
+        lines.append(f"trainer {rank} was lost, and the others took over its data")
     if scores:
         lines.append(describe(scores, prefix="test "))
     return "\n".join(lines)

@@ -21,7 +21,7 @@ def _file_source(path: str) -> _core.Source:
             return source
     from cleave.data import _tables  # pyarrow takes a while to load
 
-    return _tables.parquet_source(path, source.fingerprint)
+    return _tables.parquet_source(path, source)
 
 
 def _is_table(data: Data) -> bool:

@@ -71,14 +71,14 @@ def _column_names(name: str, names: list[str]) -> list[str]:
     ]
 
 
-def parquet_source(path: str, fingerprint: Callable[[], int]) -> _core.Source:
+def parquet_source(path: str, stored: _core.Source) -> _core.Source:
     def pieces() -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16) as file:
             yield from file.iter_batches(_PIECE_ROWS, use_threads=False)
 
     with _reading(path), pyarrow.parquet.ParquetFile(path) as file:
         columns, rows = _column_names(path, file.schema_arrow.names), file.metadata.num_rows
-    return _core.table_source(path, columns, rows, lambda: _csv(path, pieces), fingerprint)
+    return _core.table_source(path, columns, rows, lambda: _csv(path, pieces), stored)
 
 
 def _column(name: object, values: Any) -> Any:

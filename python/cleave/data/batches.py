@@ -1,11 +1,11 @@
 """Datasets: batches that can be shuffled, dealt out to trainers and resumed."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Unpack
-
-import numpy as np
 
 from cleave import _core
 from cleave._arguments import ArgumentError
@@ -44,6 +44,14 @@ class Dataset:
         self, rank: int = 0, world_size: int = 1, *, epoch: int = 0, first_batch: int = 0
     ) -> Iterator[dict[str, Any]]:
         """One trainer's feeds in one pass, from its batch number `first_batch` on."""
+        feeds = self._feeds(rank, world_size, epoch, first_batch)
+        if first_batch == 0:
+            _shares[feeds] = (self, rank, world_size)
+        return feeds
+
+    def _feeds(
+        self, rank: int, world_size: int, epoch: int, first_batch: int
+    ) -> Generator[dict[str, Any], None, None]:
         source = self.batch_source()
         source.start(epoch, rank, world_size, first_batch)
         while (feed := source.next()) is not None:
@@ -56,7 +64,7 @@ class Dataset:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal for the same data and options, wherever the files lie."""
+        """Equal for the same samples in the same order, wherever the files lie."""
         return self._first.identity()
 
     @functools.cached_property
@@ -70,11 +78,25 @@ class Dataset:
         return self._latest.skipped()
 
 
+_shares: weakref.WeakKeyDictionary[object, tuple[Dataset, int, int]] = weakref.WeakKeyDictionary()
+
+
+def whole_of(batches: object, rank: int, world_size: int) -> Dataset | None:
+    """The dataset, if these are that trainer's share of it, and none has been read."""
+    if (
+        not inspect.isgenerator(batches)
+        or inspect.getgeneratorstate(batches) != inspect.GEN_CREATED
+    ):
+        return None
+    share = _shares.get(batches)
+    return share[0] if share and share[1:] == (rank, world_size) else None
+
+
 def _array_dataset(arrays: Mapping[str, Any], order: _core.Order) -> Dataset:
     held = {}
     for name, value in arrays.items():
         try:
-            held[name] = value if isinstance(value, Ragged) else np.asarray(value)
+            held[name] = value if isinstance(value, Ragged) else _core.to_numpy(value)
         except ValueError:
             raise _core.Error(
                 f"input {name!r}: lists of different lengths go in a cleave.Ragged"

@@ -1,6 +1,6 @@
 """From the arrays of any library to NumPy's, and the checks on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from cleave import _core
 from cleave._core import Error
 
 Array = NDArray[Any]
+_Take = Callable[[Any], object]
 
 
 class FromBfloat16(np.ndarray[Any, np.dtype[np.float32]]):
@@ -24,30 +25,20 @@ def describe(dtype: object, shape: Sequence[int]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
-def _has_pending_sign(value: Any) -> bool:
-    """PyTorch can put a change of sign off, and DLPack does not pass that on."""
-    return hasattr(value, "is_neg") and bool(value.is_neg() or value.is_conj())
-
-
 def view(value: Any, what: str) -> Array:
     """Shares the memory of a DLPack array on the host, and copies anything else."""
     if isinstance(value, np.ndarray):
         return value
-    if _has_pending_sign(value):
-        value = value.resolve_conj().resolve_neg()
+    return _taken(value, what, _core.to_numpy, _core.copy_to_host)
+
+
+def _taken(value: object, what: str, from_host: _Take, from_gpu: _Take) -> Array:
     try:
-        if _core.gpu_of(value) is not None:
-            return np.asarray(_core.copy_to_host(value))
-        array: Array = (
-            _core.share_memory(value.detach() if hasattr(value, "detach") else value)  # type: ignore[assignment]
-            if is_array(value)
-            else np.asarray(value)
-        )
+        return np.asarray((from_host if _core.gpu_of(value) is None else from_gpu)(value))
+    except Error as error:
+        raise Error(f"{what}: {error}") from None
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"{what} must be an array of numbers in host or GPU memory: {error}") from None
-    if array.dtype == object and is_array(value):
-        raise Error(f"{what} is {value.dtype}, which NumPy lacks: convert it to float32")
-    return array
 
 
 def numbers(value: object, what: str) -> Array:
@@ -73,13 +64,6 @@ def ids(value: object) -> Array:
     return np.asarray(array, np.int64, order="C")
 
 
-def _stand_in(out: object, name: str) -> Array:
-    try:
-        return np.asarray(_core.stand_in(out))
-    except Error as error:
-        raise Error(f"out for '{name}': {error}") from None
-
-
 def deliver(result: Array, out: object) -> None:
     if _core.gpu_of(out) is not None:
         _core.write_back(result, out)
@@ -93,9 +77,11 @@ def destination(out: object, dtype: np.dtype[Any], shape: Sequence[int], name: s
     """Where to write a result for `out`, before `deliver`."""
     if not is_array(out):
         raise Error(f"out for '{name}' must be an array, not a {type(out).__name__}")
-    if _has_pending_sign(out):
-        raise Error(f"out for '{name}' is a negated or conjugated view, which cannot be written")
-    array = view(out, f"out for '{name}'") if _core.gpu_of(out) is None else _stand_in(out, name)
+    array = (
+        out
+        if isinstance(out, np.ndarray)
+        else _taken(out, f"out for '{name}'", _core.share_memory, _core.stand_in)
+    )
     if array.dtype != dtype or array.shape != tuple(shape):
         raise Error(
             f"out for '{name}' must be {describe(dtype, shape)}, "

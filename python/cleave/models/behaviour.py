@@ -6,7 +6,7 @@ import cleave
 from cleave import nn, optim
 from cleave._core import Error, Program, Variable
 from cleave.models.features import Features, Inputs
-from cleave.models.layers import finish, hidden_layers, require_one_output
+from cleave.models.layers import finish, hidden_layers, objective, require_one_output
 
 
 def din(
@@ -62,8 +62,8 @@ def two_tower(
     """Retrieval: unit vectors "query" and "item", whose dot product is the "prediction".
 
     The last categorical column is the item, and all other columns describe the query. Each sample
-    is a match, and the other items of its trainer's batch are its negatives. In a binary task,
-    only the samples labelled 1 are matches.
+    is a match, and the other items of its trainer's batch are its negatives, with the log Q
+    correction. In a binary task, only the samples labelled 1 are matches.
     """
     require_one_output("two_tower", features)
     if not features.categorical or features.fields + features.numeric < 2:
@@ -86,16 +86,14 @@ def two_tower(
         parts = [nn.lookup(table, nn.slice(inputs.ids, 1, 0, last))] if last else []
         parts += [inputs.pooled(table, name) for name in inputs.lists]
         query = tower(inputs.with_dense(*parts), "query")
-        item = tower(nn.lookup(table, inputs.column(last)), "item")
+        ids = inputs.column(last)
+        item = tower(nn.lookup(table, ids), "item")
         nn.sum(query * item, axis=1, keepdims=True, name="prediction")
 
         weight = cleave.input("weight", [None, 1]) if features.weighted else None
-        if features.task == "binary":
-            label = cleave.input("label", [None, 1])
-            weight = label if weight is None else label * weight
-        logits = nn.matmul(query, item, transpose_b=True) / temperature
-        own = nn.sample_index(query)
-        nn.accuracy(logits, own, weight=weight)
-        loss = nn.mean(nn.softmax_cross_entropy(logits, own), weight=weight, name="loss")
-        (optimizer or optim.Adagrad(0.05)).minimize(loss)
+        label = cleave.input("label", [None, 1]) if features.task == "binary" else None
+        counted = weight if label is None else label if weight is None else label * weight
+        nn.in_batch_accuracy(query, item, ids, weight=counted, name="accuracy")
+        losses = nn.in_batch_softmax(query / temperature, item, ids, name="matches")
+        (optimizer or optim.Adagrad(0.05)).minimize(objective(losses, features, weight, label))
     return program

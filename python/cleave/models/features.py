@@ -1,5 +1,6 @@
 """What a model is given: a description of the data, and the inputs declared from it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ class Features:
         weighted_lists: those of `lists` that come with a value per id, as "NAME.weights".
         targets: for a list that is a history, the column of "ids" that it is a history of.
         weighted: whether each sample has a "weight".
+        weight_mean: the weight that counts as one sample in training, so that one rate suits
+            weights of any size.
         task: what "label" is: "binary" (0 or 1), "regression" or "multiclass" (int64).
         classes: the number of classes of a multiclass task.
         label_mean, label_deviation: a regression learns its label standardised with these, so
@@ -38,6 +41,7 @@ class Features:
     classes: int = 0
     label_mean: float = 0
     label_deviation: float = 1
+    weight_mean: float = 1
 
     @staticmethod
     def of(schema: Schema) -> "Features":
@@ -62,6 +66,8 @@ class Features:
             raise Error(f"a multiclass task needs at least 2 classes, got {self.classes}")
         if not self.label_deviation > 0:
             raise Error(f"label_deviation must be above 0, got {self.label_deviation}")
+        if not 0 < self.weight_mean < math.inf:
+            raise Error(f"weight_mean must be above 0 and finite, got {self.weight_mean}")
         if min(self.categorical, self.numeric) < 0:
             raise Error("a number of columns cannot be negative")
         if not (self.fields or self.numeric):

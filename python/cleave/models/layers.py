@@ -53,6 +53,21 @@ def require_one_output(model: str, features: Features) -> None:
         raise Error(f"{model} gives one number a sample, so it cannot do a multiclass task")
 
 
+def objective(
+    losses: Variable, features: Features, weight: Variable | None, mask: Variable | None = None
+) -> Variable:
+    """Adds "loss", the weighted mean over the samples in the mask, and gives what to minimise.
+
+    That is divided by the number of samples. Divided by the weights of its own batch, a sample
+    would count for less in a heavy batch, and in a batch of one its weight would cancel.
+    """
+    if weight is None:
+        return nn.mean(losses, weight=mask, name="loss")
+    nn.mean(losses, weight=weight if mask is None else weight * mask, name="loss")
+    shares = nn.reshape(weight, losses.shape) / features.weight_mean
+    return nn.mean(losses * shares, weight=mask, name="_objective")
+
+
 def finish(output: Variable, features: Features, optimizer: optim.Optimizer) -> None:
     """Adds the label, "prediction", "loss", the task's metrics, and the training step."""
     label = cleave.input("label", [None, 1], "int64" if features.outputs > 1 else "float32")
@@ -72,4 +87,4 @@ def finish(output: Variable, features: Features, optimizer: optim.Optimizer) -> 
         nn.softmax(output, name="prediction")
         losses = nn.softmax_cross_entropy(output, label)
         nn.accuracy(output, label, weight=weight)
-    optimizer.minimize(nn.mean(losses, weight=weight, name="loss"))
+    optimizer.minimize(objective(losses, features, weight))

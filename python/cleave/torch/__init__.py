@@ -27,6 +27,7 @@ from cleave.torch._job import (
     store,
     use_grad_scaler,
 )
+from cleave.torch._local import to_local
 from cleave.torch._optimizer import DistributedOptimizer
 
 Average, Sum = "mean", "sum"  # Horovod's names for `op`
@@ -52,5 +53,6 @@ __all__ = [
     "size",
     "step_tables",
     "store",
+    "to_local",
     "use_grad_scaler",
 ]

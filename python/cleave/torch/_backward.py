@@ -17,6 +17,7 @@ class Pass:
 
     def __init__(self) -> None:
         self.holds_tables = False
+        self.scalers: set[torch.amp.GradScaler] = set()  # that scaled its loss
         self.ended = False
         self._endings: dict[int, Callable[[], None]] = {}
         self._await_end()

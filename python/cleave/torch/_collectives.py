@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
+from cleave._core import Error
 from cleave.kvstore import Handle
 from cleave.kvstore._arrays import FromBfloat16
-from cleave.torch._job import rank, store
+from cleave.torch._job import rank, size, tables
+from cleave.torch._state import is_entry_of_table
+from cleave.torch._tracing import refuse_tracing
 
 
 def _portable(tensor: torch.Tensor) -> torch.Tensor | FromBfloat16:
@@ -21,7 +24,7 @@ def _portable(tensor: torch.Tensor) -> torch.Tensor | FromBfloat16:
 def allreduce_in_place(tensor: torch.Tensor, name: str, op: str) -> Handle:
     """The tensor has its result once the handle has been waited for."""
     sent = _portable(tensor)
-    return _written_back(store().allreduce_async(sent, name, op, out=sent), tensor)
+    return _written_back(tables().store.allreduce_async(sent, name, op, out=sent), tensor)
 
 
 def _written_back(handle: Handle, tensor: torch.Tensor) -> Handle:
@@ -30,25 +33,63 @@ def _written_back(handle: Handle, tensor: torch.Tensor) -> Handle:
     return Handle(lambda: tensor.detach().copy_(torch.as_tensor(handle.wait(), device="cpu")))
 
 
-def allreduce(tensor: torch.Tensor, name: str = "unnamed", op: str = "mean") -> torch.Tensor:
-    """The `mean` or `sum` over the workers, as a new tensor with no gradient."""
-    return torch.from_numpy(store().allreduce(_portable(tensor), name, op)).to(tensor)
+def allreduce(
+    tensor: torch.Tensor,
+    average: bool | str | None = None,
+    name: str | None = None,
+    op: str | None = None,
+) -> torch.Tensor:
+    """The mean over the workers, as a new tensor with no gradient.
+
+    With `average=False` or `op=Sum`, their sum. Text in the place of `average` is the name, and
+    `op` can then follow it.
+    """
+    if isinstance(average, str):
+        average, name, op = None, average, op or name
+    if average is not None and op is not None:
+        raise Error("allreduce takes average or op, not both")
+    if op is None:
+        op = "mean" if average is None or average else "sum"
+    refuse_tracing("an allreduce")
+    result = tables().store.allreduce(_portable(tensor), name or "unnamed", op)
+    return torch.from_numpy(result).to(tensor)
 
 
-def broadcast(tensor: torch.Tensor, root_rank: int = 0, name: str = "unnamed") -> torch.Tensor:
-    return torch.from_numpy(store().broadcast(_portable(tensor), name, root_rank)).to(tensor)
+def broadcast(tensor: torch.Tensor, root_rank: int = 0, name: str | None = None) -> torch.Tensor:
+    refuse_tracing("a broadcast")
+    result = tables().store.broadcast(_portable(tensor), name or "unnamed", root_rank)
+    return torch.from_numpy(result).to(tensor)
 
 
 def broadcast_parameters(
     params: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]], root_rank: int = 0
 ) -> None:
     """Gives every worker one worker's `state_dict()` or `named_parameters()`, in place."""
+    if tables().repeats_start_up():
+        return
     handles = []
     for name, tensor in dict(params).items():
-        sent = _portable(tensor)
-        handles.append(_written_back(store().broadcast_async(sent, name, root_rank, sent), tensor))
+        if not is_entry_of_table(tensor):  # the workers share those rows already
+            sent = _portable(tensor)
+            sending = tables().store.broadcast_async(sent, name, root_rank, sent)
+            handles.append(_written_back(sending, tensor))
     for handle in handles:
         handle.wait()
+    if tables().all and size() > 1:
+        _broadcast_loaded_rows(root_rank)
+
+
+def _broadcast_loaded_rows(root_rank: int) -> None:
+    """Writes the rows that the root, perhaps alone, has from `load_state_dict`."""
+    own = torch.tensor([each.loaded is not None for each in tables().all], device="cpu")
+    loaded = broadcast(own, root_rank, "the tables that were loaded")
+    for table, is_loaded in zip(tables().all, loaded, strict=True):
+        rows, table.loaded = table.loaded, None
+        if is_loaded:
+            if rows is None:
+                rows = torch.empty(table.size, table.dim, dtype=torch.float32, device="cpu")
+            table.loaded = broadcast(rows, root_rank, f"the rows of {table.name}")
+    tables().settled_store()
 
 
 def _without_numpy(value: object) -> object:
@@ -61,6 +102,8 @@ def _without_numpy(value: object) -> object:
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int = 0) -> None:
+    if tables().repeats_start_up():
+        return
     saved = io.BytesIO()
     torch.save(_without_numpy(optimizer.state_dict()), saved)
     own = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)

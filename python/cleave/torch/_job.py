@@ -1,17 +1,18 @@
 """This process's part in the job, which all of cleave.torch shares."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import torch
 
-from cleave._core import Error, find_task
+from cleave._core import Error
 from cleave.cluster import Cluster, Path
-from cleave.kvstore import KVStore
+from cleave.kvstore import Handle, KVStore
+from cleave.torch._hosts import gather_hosts, told_local_rank
 from cleave.torch._tables import Tables
 
 _tables: Tables | None = None
+_hosts: Handle | None = None
 
 
 def init(mode: str = "sync", *, cluster: Cluster | None = None) -> None:
@@ -19,11 +20,12 @@ def init(mode: str = "sync", *, cluster: Cluster | None = None) -> None:
 
     In `async` mode, the tables take each worker's gradient as it arrives.
     """
-    global _tables
+    global _tables, _hosts
     if mode not in ("sync", "async"):
         raise Error(f"mode must be 'sync' or 'async', not {mode!r}")
     if _tables is None:
         _tables = Tables(KVStore(f"dist_{mode}", cluster=cluster))
+        _hosts = gather_hosts(_tables.store)
     elif _tables.store.type != f"dist_{mode}" or cluster is not None:
         raise Error("cleave.torch has started already: call init first, or shutdown before it")
 
@@ -33,7 +35,7 @@ def shutdown() -> None:
     global _tables
     if _tables is not None:
         ended, _tables = _tables, None
-        ended.store.close()
+        ended.close()
 
 
 def tables() -> Tables:
@@ -45,33 +47,42 @@ def tables() -> Tables:
 
 def store() -> KVStore:
     """Holds each table as the key of its name."""
-    return tables().store
+    return tables().settled_store()
 
 
 def rank() -> int:
-    return store().rank
+    return tables().store.rank
 
 
 def local_rank() -> int:
-    """Among this host's workers under mpirun, srun or torchrun, and otherwise the rank."""
-    if os.environ.get("CLEAVE_RANK"):
-        return int(os.environ.get("CLEAVE_LOCAL_RANK") or rank())
-    task = find_task()
-    return task.local_rank if task else rank()
+    """This worker's place, by rank, among the workers of its host.
+
+    Unless the launcher has told it, this waits until all workers have joined.
+    """
+    if (told := told_local_rank()) is not None:
+        return told
+    own = rank()
+    assert _hosts is not None
+    hosts = _hosts.wait()
+    return int((hosts[:own] == hosts[own]).sum())
 
 
 def size() -> int:
-    return store().num_workers
+    return tables().store.num_workers
 
 
 def save(folder: Path) -> None:
     """Saves all tables with their slots, which no `state_dict` has. Every worker calls it."""
+    for table in tables().all:
+        table.check_has_rows()
     store().save(folder)
 
 
 def load(folder: Path) -> None:
-    store().load(folder)
-    tables().forget_rows()
+    tables().finish_step()
+    tables().store.load(folder)
+    for table in tables().all:
+        table.note_change(restores=True)
 
 
 def step_tables() -> None:
@@ -80,8 +91,8 @@ def step_tables() -> None:
 
 
 def use_grad_scaler(scaler: torch.amp.GradScaler) -> None:
-    """Unscales the tables' gradients. A worker whose gradients overflow sits that step out."""
-    tables().loss_scale = scaler.get_scale
+    """Counts every backward pass as scaled, even if its loss did not come from `scaler.scale`."""
+    tables().scale_all_by(scaler)
 
 
 @contextlib.contextmanager

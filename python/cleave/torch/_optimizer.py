@@ -12,7 +12,7 @@ from cleave.kvstore import Handle
 from cleave.torch._backward import Pass, in_hook
 from cleave.torch._collectives import allreduce_in_place
 from cleave.torch._job import tables
-from cleave.torch._tables import Tables
+from cleave.torch._tables import Tables, is_anchor
 
 # Each job's optimizers so far, whose parameters may have the same names.
 _counts: weakref.WeakKeyDictionary[Tables, int] = weakref.WeakKeyDictionary()
@@ -29,6 +29,7 @@ class _Reducer:
     ) -> None:
         self._optimizer = weakref.proxy(optimizer)
         self._tables = tables()
+        self._tables.shares_dense = True
         self._number = _counts[self._tables] = _counts.get(self._tables, 0) + 1
         self._suffix = f" of optimizer {self._number}" if self._number > 1 else ""
         self._given_names = names
@@ -59,15 +60,16 @@ class _Reducer:
                 with in_hook:
                     reducer._on_gradient(parameter)
 
-        for group in self._optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter in self._names or not parameter.requires_grad:
-                    continue
-                name = self._given_names.get(parameter, f"parameter {len(self._names)}")
-                self._names[parameter] = name + self._suffix
-                parameter.register_post_accumulate_grad_hook(on_gradient)
-                if self._op == "sum":
-                    parameter.register_hook(before_gradient)
+        given = [each for group in self._optimizer.param_groups for each in group["params"]]
+        # A table's anchor has nothing to send, and is watched only if nothing else marks a pass.
+        for parameter in [each for each in given if not is_anchor(each)] or given:
+            if parameter in self._names or not parameter.requires_grad:
+                continue
+            name = self._given_names.get(parameter, f"parameter {len(self._names)}")
+            self._names[parameter] = name + self._suffix
+            parameter.register_post_accumulate_grad_hook(on_gradient)
+            if self._op == "sum":
+                parameter.register_hook(before_gradient)
 
     def _share_out_sums(self) -> None:
         """A sum that is added to will be summed again, and must then count once."""

@@ -242,3 +242,20 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   });
 }
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+// For tests that play another library, with a stream of its own on the first GPU.
+namespace {
+cudaStream_t borrowers_stream() {
+  static auto* const stream = locked([](Machine& all) { return &all.streams.emplace_back(); });
+  return stream;
+}
+}  // namespace
+
+extern "C" {
+[[gnu::visibility("default")]] cudaError_t cleave_cuda_queue_zeroing(void* address, size_t bytes) {
+  return cudaMemsetAsync(address, 0, bytes, borrowers_stream());
+}
+[[gnu::visibility("default")]] int cleave_cuda_queued_zeroings() {
+  return static_cast<int>(borrowers_stream()->work.size());
+}
+}

@@ -21,8 +21,9 @@ constexpr std::array kFaultNames{
     "a power cut", "a long cut",          "a hang",      "an error", "absence"};
 
 std::string describe(const Message& message) {
-  constexpr std::array kRequests{"hello",    "locate", "status",  "probe", "join",
-                                 "exchange", "meet",   "command", "leave", "stop"};
+  constexpr std::array kRequests{"hello",    "locate", "status",        "probe", "join",
+                                 "exchange", "meet",   "command",       "leave", "stop",
+                                 "combine",  "halt",   "leave_if_saved"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
@@ -141,6 +142,8 @@ class Attempt {
   void kill(Process& process) {
     process.ending.killed |= !std::exchange(process.has_ended, true);
     process.node.kill();
+    // Its locks go with it.
+    if (process.host) process.host.emplace(process.node, HostOptions(), all_ops());
   }
 
   void start_pserver(Process& process) {
@@ -169,7 +172,7 @@ class Attempt {
     Host& host = *process.host;
     // A colocated pserver has no error of its own to show once its trainer has failed.
     const std::string mates_error = process.mate != nullptr ? process.mate->ending.error : "";
-    if (!mates_error.empty() && !process.mate->node.is_up()) host.stop("was told to stop");
+    if (!mates_error.empty() && !process.mate->node.is_up()) host.stop("has ended: " + mates_error);
     while (!host.ended()) {
       std::optional<LinkEvent> event = process.node.next(0);
       if (event) host.handle(std::move(*event));
@@ -208,7 +211,7 @@ class Attempt {
       process.ending.weights = workload_->read(trainer);
       process.ending.samples = trainer.samples();
     } catch (const std::exception& error) {
-      job->abort(error.what());
+      opened ? opened->abort(error.what()) : job->abort(error.what());
       throw;
     }
     opened->close();
@@ -236,8 +239,8 @@ class Attempt {
       batches.start({.rank = trainer.rank()});
       while (std::optional<Feed> feed = batches.next()) trainer.step(std::move(*feed));
     } else {
-      while ((options.epochs = workload_->epochs - trainer.epoch()) > 0) {
-        trainer.train(batches, options);
+      options.until_epoch = workload_->epochs;
+      while (trainer.train(batches, options).stopped) {
       }
     }
     if (workload_->evaluates) trainer.evaluate(held_out);

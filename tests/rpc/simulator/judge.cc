@@ -170,15 +170,12 @@ void Judge::check_tally(const Ending& ending) const {
   const std::span<const float> tally = ending.weights->at(Workload::kTally).read<float>();
   const int reader = ending.role.number;
   for (int rank = 0; rank < workload.trainers(); ++rank) {
-    // A trainer that was away ends later than the others, or never.
-    const bool is_done = rank == reader || losses_[rank] + losses_[reader] == 0;
     int excuses = losses_[rank];
     for (int epoch = 0; epoch < workload.epochs; ++epoch) {
       for (int number = 0; number < workload.batches(rank); ++number) {
         const auto counts = tally.subspan(workload.first_sample(epoch, rank, number),
                                           workload.batch_sizes[rank][number]);
-        const auto wrong = std::ranges::find_if(
-            counts, [&](float count) { return count != 1 && (is_done || count != 0); });
+        const auto wrong = std::ranges::find_if(counts, [&](float count) { return count != 1; });
         if (wrong == counts.end() || excuses-- > 0) continue;
         fail("trainer {}'s batch {} of epoch {} was applied {} times, as trainer {} read", rank,
              number, epoch, *wrong, reader);

@@ -88,6 +88,7 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
     if (!workload.steps_by_hand && dice.chance(0.4)) {
       options.checkpoint_dir = folder;
       options.checkpoint_every = dice.from(2, 5);
+      if (dice.chance(0.3)) options.checkpoint_seconds = dice.between(0.001, 0.1);
     }
     Judge judge(*reference_);
     for (int attempt = 1;; ++attempt) {

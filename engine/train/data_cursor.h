@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/train/trainer_state.h"
+
+namespace cleave {
+
+// One trainer's place in the data of one call of train.
+//
+// A pass is one round, unless some trainer is absent at its end: the others then go round again,
+// on that one's share.
+class DataCursor {
+ public:
+  static std::unique_ptr<DataCursor> open(TrainerState& state, BatchSource& batches,
+                                          const TrainOptions& options);
+  virtual ~DataCursor() = default;
+
+  // Before the first round. Throws if it cannot be told what has been trained on.
+  virtual void recognize() {}
+  virtual void begin_round() = 0;
+  virtual std::optional<Feed> next() = 0;
+  virtual void complete_pass() = 0;
+
+  // The passes that are complete.
+  [[nodiscard]] int64_t epoch() const { return position_.epoch(); }
+  // Those of them that this run of the script has made, before any restart too. Nothing if the data
+  // may not be what it made them over.
+  [[nodiscard]] std::optional<int64_t> passes_in_run() const {
+    return earlier_ ? std::optional(epoch() - *earlier_) : std::nullopt;
+  }
+  // After the batches that `next` has given.
+  [[nodiscard]] const wire::Position& position() const { return position_; }
+  // Whether the batches are this trainer's own, so that no other can stand in for it.
+  [[nodiscard]] bool is_iterable() const { return position_.source().empty(); }
+
+ protected:
+  wire::Position position_;
+  std::optional<int64_t> earlier_;  // the passes of earlier runs
+};
+
+}  // namespace cleave
