@@ -267,6 +267,15 @@ class Runner {
     const auto [save, manifest] = find_save(folder());
     answers_->emplace_back(Tensor::of_bytes(save.native()));
     answers_->emplace_back(Tensor::of_bytes(to_binary(read_save_info(save, manifest).source)));
+    if (const std::string& name = command_->name(); !name.empty()) {
+      const CheckpointReader reader(save);
+      const Var& var = reader.variable(name);
+      if (var.is_table()) fail("'{}' is a table, and cannot be sent whole", name);
+      reader.check_part(name, Part::kValues);
+      Tensor value(var.type.dtype, var.type.shape);
+      reader.read_dense(name, 0, value);
+      answers_->emplace_back(std::move(value));
+    }
   }
 
   void load() {

@@ -212,6 +212,13 @@ FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder) {
           parse_binary(reply.values.at(1).data.as_bytes_view())};
 }
 
+Tensor read_saved(PlanClient& client, const FoundSave& save, const std::string& name) {
+  const Message reply = client.ask({{0, command(wire::Command::FIND, name, save.path)}}, "load")[0];
+  if (reply.values.size() < 3) fail("pserver 0 is too old to read '{}' from a save", name);
+  check_value(reply.values[2], save.source.var(name).type);
+  return reply.values[2].data;
+}
+
 void load(PlanClient& client, const FoundSave& save, const Program& source,
           const std::optional<Names>& only, std::span<const uint64_t> with_plans) {
   Message request = command(wire::Command::CHECK, "", save.path);

@@ -56,6 +56,8 @@ struct FoundSave {
 // other job can then save to, and says whether it has a checkpoint.
 bool claim(PlanClient& client, const std::filesystem::path& folder);
 FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder);
+// A dense variable of that save. Pserver 0 reads it, since a trainer need not see the folder.
+Tensor read_saved(PlanClient& client, const FoundSave& save, const std::string& name);
 // Changes nothing unless every pserver finds its share intact, and has the memory for it.
 void load(PlanClient& client, const FoundSave& save, const Program& source,
           const std::optional<Names>& only = {}, std::span<const uint64_t> with_plans = {});
