@@ -37,6 +37,7 @@ TrainerOptions checked(const TrainerOptions& options) {
   if (!(options.checkpoint_seconds.value_or(1) > 0)) {
     fail("checkpoint_seconds must be above 0, not {}", *options.checkpoint_seconds);
   }
+  if (options.grow && !options.init_from) fail("grow needs init_from");
   if (options.keep < 1) fail("keep must be 1 or more, not {}", options.keep);
   return options;
 }
@@ -79,7 +80,7 @@ std::string lead_start(TrainerState& state) {
     return kResumes;
   }
   const auto& origin = state.options.init_from;
-  return origin ? variables::lead_warm_start(state, *origin, {}) : "";
+  return origin ? variables::lead_warm_start(state, *origin, {}, state.options.grow) : "";
 }
 
 }  // namespace
@@ -361,11 +362,11 @@ void Trainer::load(const fs::path& folder) {
   turn->has_loaded = turn->resumes_iterable = true;
 }
 
-WarmStart Trainer::warm_start(const fs::path& folder, const Names& skip) {
+WarmStart Trainer::warm_start(const fs::path& folder, const Names& skip, bool grow) {
   const Turn turn(*this);
   return variables::parse_warm_start(turn->jointly(
       fmt::format("warm_start('{}')", folder.native()), {}, [&](const PlanClient::Gathered&) {
-        return variables::lead_warm_start(*turn, folder, skip);
+        return variables::lead_warm_start(*turn, folder, skip, grow);
       }));
 }
 

@@ -40,6 +40,7 @@ struct TrainerOptions {
   std::optional<double> checkpoint_seconds;
   // A warm start that only a job with no checkpoint of its own makes.
   std::optional<std::filesystem::path> init_from;
+  bool grow = false;  // as in Trainer::warm_start, for `init_from`
 };
 
 using Metrics = std::map<std::string, double>;
@@ -96,6 +97,8 @@ struct Stats {
 struct WarmStart {
   Names loaded;
   std::map<std::string, std::string> left;  // with the reason
+  // The parameters that `grow` has rearranged or added, and how.
+  std::map<std::string, std::string> grown;
 };
 
 // Trains a program alone, on threads or as one process of a job. Thread-safe: calls take turns.
@@ -148,7 +151,10 @@ class Trainer {
   void load(const std::filesystem::path& folder);
   // Loads the parameters, with their slots, that the checkpoint has with the same name and type
   // and that match none of the glob patterns. The step count and the rates stay as they are.
-  WarmStart warm_start(const std::filesystem::path& folder, const Names& skip = {});
+  // With `grow`, a layer that gained inputs keeps its old weights and starts the new ones at zero.
+  // It then throws, and changes nothing, unless the predictions stay those of the checkpoint.
+  WarmStart warm_start(const std::filesystem::path& folder, const Names& skip = {},
+                       bool grow = false);
 
   [[nodiscard]] bool is_closed() const;
   // What `init_from` loaded, unless the job resumed instead.

@@ -4,14 +4,18 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 #include <sstream>
 
+#include "engine/grow/growth.h"
 #include "framework/base/hash.h"
 #include "framework/storage/id_index.h"
 #include "rpc/protocol/remote_state.h"
 
 namespace cleave::variables {
 namespace {
+
+constexpr const char* kSkipped = "skipped";
 
 void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
   const Layout& layout = state.plan.analysis().layout;
@@ -67,7 +71,7 @@ void check_patterns(const Names& skip, const Program& source, const Program& sav
 // Empty if the variable can be loaded.
 std::string reason_to_leave(const Var& var, const Program& saved, const Names& skip) {
   for (const std::string& pattern : skip) {
-    if (matches(pattern, var)) return "skipped";
+    if (matches(pattern, var)) return kSkipped;
   }
   if (!saved.has_var(var.name) || saved.var(var.name).role != var.role)
     return "not in the checkpoint";
@@ -77,32 +81,57 @@ std::string reason_to_leave(const Var& var, const Program& saved, const Names& s
              : fmt::format("saved as {}, not {}", to_string(type), to_string(var.type));
 }
 
-// In two lines a variable: its name, and any reason to leave it.
+// In three lines a variable: its name, any reason to leave it, and how it has grown.
+std::string tell(const std::string& name, const std::string& reason, const std::string& how = {}) {
+  return fmt::format("{}\n{}\n{}\n", name, reason, how);
+}
+
+grow::Growth grow_from(TrainerState& state, const remote::FoundSave& save, const Names& skip) {
+  grow::Sources sources{
+      .saved =
+          [&](const std::string& name) { return remote::read_saved(state.client, save, name); },
+      .live = [&](const std::string& name) { return remote::read(state.client, name); },
+      .has_rows =
+          [&](const std::string& name) { return remote::row_count(state.client, name) > 0; }};
+  std::set<std::string> skipped;
+  for (const Var& var : state.source().vars()) {
+    if (reason_to_leave(var, save.source, skip) == kSkipped) skipped.insert(var.name);
+  }
+  return grow::grow(save.source, state.source(), skipped, sources);
+}
+
 std::string load_what_fits(TrainerState& state, const std::filesystem::path& folder,
-                           const Names& skip) {
+                           const Names& skip, bool grow) {
   const Program& source = state.source();
   const remote::FoundSave save = remote::latest_save(state.client, absolute_folder(folder));
   check_patterns(skip, source, save.source);
+  const grow::Growth growth = grow ? grow_from(state, save, skip) : grow::Growth();
+  const auto is_grown = [&](const Var& var) {
+    return growth.values.contains(var.name) && save.source.has_var(var.name);
+  };
+  const auto reason_for = [&](const Var& var) {
+    return is_grown(var) ? "" : reason_to_leave(var, save.source, skip);
+  };
   std::string told;
-  Names loaded;
+  Names loaded;  // by the pservers, as they were saved
+  bool takes_any = false;
   for (const Var& var : source.vars()) {
     const bool is_slot = var.attrs.has("slot_of");
     if (var.role != Role::kParameter && !is_slot) continue;
-    if (is_slot &&
-        !reason_to_leave(source.var(var.attrs.get<std::string>("slot_of")), save.source, skip)
-             .empty()) {
-      continue;
-    }
-    const std::string reason = reason_to_leave(var, save.source, skip);
-    if (reason.empty()) loaded.push_back(var.name);
-    told += fmt::format("{}\n{}\n", var.name, reason);
+    if (is_slot && !reason_for(source.var(var.attrs.get<std::string>("slot_of"))).empty()) continue;
+    const std::string reason = reason_for(var);
+    takes_any |= reason.empty();
+    if (reason.empty() && !is_grown(var)) loaded.push_back(var.name);
+    const auto change = growth.changes.find(var.name);
+    told += tell(var.name, reason, change == growth.changes.end() ? "" : change->second);
   }
   for (const Var& var : save.source.vars()) {
     if (var.role != Role::kParameter || source.has_var(var.name)) continue;
-    told += fmt::format("{}\nnot in the program\n", var.name);
+    told += tell(var.name, "not in the program");
   }
-  if (loaded.empty()) fail("no parameter can be loaded from {}", folder.native());
+  if (!takes_any) fail("no parameter can be loaded from {}", folder.native());
   remote::load(state.client, save, source, loaded);
+  for (const auto& [name, value] : growth.values) write_slices(state, source.var(name), value);
   return told;
 }
 
@@ -173,17 +202,18 @@ void write_rows(TrainerState& state, const std::string& name, const Tensor& rows
 }
 
 std::string lead_warm_start(TrainerState& state, const std::filesystem::path& folder,
-                            const Names& skip) {
+                            const Names& skip, bool grow) {
   const std::string call = fmt::format("warm_start('{}')", folder.native());
   std::string told;
-  state.replay.once(call, hash_bytes(fmt::format("{}", fmt::join(skip, " "))), [&] {
+  const uint64_t detail = hash_bytes(fmt::format("{}", fmt::join(skip, " ")), grow ? 1 : 0);
+  state.replay.once(call, detail, [&] {
     if (state.replay.is_replaying() && !state.replay.has_called_train()) {
       fail(
           "{} would throw away the {} steps that the job has resumed. Give Trainer(init_from=...), "
           "which only a job with no checkpoint of its own makes, or another checkpoint_dir",
           call, state.client.progress().step());
     }
-    told = load_what_fits(state, folder, skip);
+    told = load_what_fits(state, folder, skip, grow);
   });
   return told;
 }
@@ -191,8 +221,14 @@ std::string lead_warm_start(TrainerState& state, const std::filesystem::path& fo
 WarmStart parse_warm_start(const std::string& told) {
   std::istringstream lines(told);
   WarmStart result;
-  for (std::string name, reason; std::getline(lines, name) && std::getline(lines, reason);) {
-    reason.empty() ? result.loaded.push_back(name) : void(result.left[name] = reason);
+  for (std::string name, reason, how;
+       std::getline(lines, name) && std::getline(lines, reason) && std::getline(lines, how);) {
+    if (!how.empty()) result.grown[name] = how;
+    if (reason.empty()) {
+      result.loaded.push_back(name);
+    } else if (how.empty()) {
+      result.left[name] = reason;
+    }
   }
   return result;
 }

@@ -18,7 +18,7 @@ void write_rows(TrainerState& state, const std::string& name, const Tensor& rows
                 std::span<const int64_t> ids);
 // The leader of a joint call runs the first, and every trainer gives its result to the second.
 std::string lead_warm_start(TrainerState& state, const std::filesystem::path& folder,
-                            const Names& skip);
+                            const Names& skip, bool grow);
 WarmStart parse_warm_start(const std::string& told);
 
 }  // namespace cleave::variables

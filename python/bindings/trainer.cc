@@ -9,6 +9,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "engine/executor.h"
@@ -262,7 +263,7 @@ void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
                std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
                bool bfloat16_wire, const std::string& device, const std::string& precision,
                std::optional<double> checkpoint_seconds,
-               const std::optional<std::filesystem::path>& init_from) {
+               const std::optional<std::filesystem::path>& init_from, bool grow) {
   Program program = builder.program();
   const TrainerOptions options{parse_mode(mode),
                                replicas,
@@ -277,7 +278,8 @@ void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
                                bfloat16_wire,
                                {device, precision},
                                checkpoint_seconds,
-                               init_from};
+                               init_from,
+                               grow};
   without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
 }
 
@@ -295,6 +297,10 @@ nb::tuple train(Trainer& self, const nb::object& batches, int64_t epochs,
   const TrainResult result =
       with_source(self, batches, [&](BatchSource& source) { return self.train(source, options); });
   return nb::make_tuple(result.steps, result.samples, result.seconds, result.stopped);
+}
+
+auto fields_of(const WarmStart& result) {
+  return std::tuple(result.loaded, result.left, result.grown);
 }
 
 void bind_values(nb::class_<Trainer>& trainer) {
@@ -319,16 +325,15 @@ void bind_values(nb::class_<Trainer>& trainer) {
       .def("load", &Trainer::load, "folder"_a, WithoutGil())
       .def(
           "warm_start",
-          [](Trainer& self, const std::filesystem::path& folder, const Names& skip) {
-            const WarmStart result = self.warm_start(folder, skip);
-            return std::pair(result.loaded, result.left);
+          [](Trainer& self, const std::filesystem::path& folder, const Names& skip, bool grow) {
+            return fields_of(self.warm_start(folder, skip, grow));
           },
-          "folder"_a, "skip"_a, WithoutGil())
+          "folder"_a, "skip"_a, "grow"_a, WithoutGil())
       .def(
           "initial_warm_start",
           [](const Trainer& self) {
             const std::optional<WarmStart> result = self.initial_warm_start();
-            return result ? std::optional(std::pair(result->loaded, result->left)) : std::nullopt;
+            return result ? std::optional(fields_of(*result)) : std::nullopt;
           },
           WithoutGil());
 }
@@ -349,7 +354,7 @@ void bind_trainer(nb::module_& module) {
       .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
            "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
            "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a,
-           "device"_a, "precision"_a, "checkpoint_seconds"_a.none(), "init_from"_a.none())
+           "device"_a, "precision"_a, "checkpoint_seconds"_a.none(), "init_from"_a.none(), "grow"_a)
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike, NDArray
@@ -64,10 +64,13 @@ class Stats:
 class WarmStart:
     loaded: list[str]
     left: dict[str, str]  # with the reason
+    grown: dict[str, str] = field(default_factory=dict)  # how `grow` changed or added each
 
     def __str__(self) -> str:
         left = ", ".join(f"{name} ({reason})" for name, reason in self.left.items())
-        return f"loaded {', '.join(self.loaded)}; left {left or 'nothing'}"
+        grown = ", ".join(f"{name} ({how})" for name, how in self.grown.items())
+        told = f"loaded {', '.join(self.loaded)}; left {left or 'nothing'}"
+        return f"{told}; grew {grown}" if grown else told
 
 
 class _Epoch(int):
@@ -103,7 +106,7 @@ class Trainer(Member):
     With `checkpoint_dir` it resumes from that folder. It saves there as it goes, when `train` ends,
     and when it is closed, also by an exception or a signal. `checkpoint_seconds` is the longest
     time between saves, and `checkpoint_every` counts steps instead. `init_from` is a warm start
-    that only a job with no checkpoint of its own makes.
+    that only a job with no checkpoint of its own makes, and `grow` is as in `warm_start`.
 
     With `skip_non_finite`, `train` counts a batch that gives NaN or overflows, and goes on instead
     of raising `NotFinite`. With `bfloat16_wire`, steps round the values and gradients that they
@@ -130,6 +133,7 @@ class Trainer(Member):
         checkpoint_every: int | None = None,
         checkpoint_seconds: float | None = None,
         init_from: Path | None = None,
+        grow: bool = False,
         keep: int = 1,
         skip_non_finite: bool = False,
         bfloat16_wire: bool = False,
@@ -164,6 +168,7 @@ class Trainer(Member):
             precision,
             checkpoint_seconds,
             init_from,
+            grow,
         )
         super().__init__(self._core)
         self._program = program
@@ -287,13 +292,16 @@ class Trainer(Member):
             self._core.load(folder)
         self._last_iterable = _NOTHING
 
-    def warm_start(self, folder: Path, skip: Sequence[str] = ()) -> WarmStart:
+    def warm_start(self, folder: Path, skip: Sequence[str] = (), grow: bool = False) -> WarmStart:
         """Loads the parameters, with their slots, that a checkpoint has by name and type.
 
         `skip` lists glob patterns of names to leave. The step count and the rates stay as they are.
+
+        With `grow`, a layer that gained inputs keeps its old weights and starts the new ones at
+        zero. If the predictions would still change, it raises and changes nothing.
         """
         with self._guarded():
-            loaded = self._core.warm_start(folder, [skip] if isinstance(skip, str) else skip)
+            loaded = self._core.warm_start(folder, [skip] if isinstance(skip, str) else skip, grow)
         return self._announce(folder, WarmStart(*loaded))
 
     def _announce(self, folder: Path, result: WarmStart) -> WarmStart:
