@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/job/credentials.h"
+#include "engine/job/direct_calls.h"
 #include "engine/job/environment.h"
 #include "engine/job/host_thread.h"
 #include "engine/job/listener.h"
@@ -89,6 +90,10 @@ Job::Job(const Cluster& cluster, int local_pservers)
           hub.attach(name), HostOptions{.address = "in this process", .embedded = true}));
     }
     parts_->network = hub.attach("trainer");
+    // Several pservers gain by working side by side, and a trace shows each on its own thread.
+    if (local_pservers == 1 && !is_tracing()) {
+      parts_->network = add_direct_calls(std::move(parts_->network), *parts_->hosts[0]);
+    }
   } else {
     tell_launcher("joined", cluster.rank);
     parts_->network = make_grpc_network(grpc_options_of(cluster));

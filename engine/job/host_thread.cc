@@ -42,16 +42,26 @@ HostThread::~HostThread() {
 
 void HostThread::serve(RealNetwork& network, HostOptions options) {
   Host host(network, std::move(options), all_ops());
+  std::unique_lock turn(host_mutex_);
+  host_ = &host;
   for (Seconds publish_at = 0; !host.ended();) {
     if (metrics_ && network.now() >= publish_at) {
       metrics_->publish(host.figures(), network.traffic());
       publish_at = network.now() + kPublishEvery;
     }
-    if (std::optional<LinkEvent> event = network.next(kTick)) host.handle(std::move(*event));
+    turn.unlock();
+    std::optional<LinkEvent> event = network.next(kTick);
+    turn.lock();
+    if (event) {
+      host.handle(std::move(*event));
+      ++events_;
+    }
     const std::scoped_lock lock(mutex_);
     if (!stop_reason_.empty()) host.stop(stop_reason_);
     host.tick();
   }
+  host_ = nullptr;
+  turn.unlock();
   // Only a trainer may have told the host its number.
   name_in_trace(host.name());
   flush_trace();
@@ -59,6 +69,14 @@ void HostThread::serve(RealNetwork& network, HostOptions options) {
   const std::scoped_lock lock(mutex_);
   failure_ = host.failure();
   changed_.notify_all();
+}
+
+bool HostThread::handle_here(Link link, Message& message, int64_t after_events) {
+  const std::unique_lock turn(host_mutex_, std::try_to_lock);
+  if (!turn || host_ == nullptr || events_ != after_events) return false;
+  host_->handle({link, std::move(message)});
+  host_->tick();
+  return true;
 }
 
 void HostThread::stop(const std::string& reason) {

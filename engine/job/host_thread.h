@@ -8,9 +8,11 @@
 #include <thread>
 
 #include "rpc/protocol/host_options.h"
+#include "rpc/protocol/network.h"
 
 namespace cleave {
 
+class Host;
 class MetricsPage;
 class RealNetwork;
 
@@ -31,12 +33,18 @@ class HostThread {
   // Until the job ends; gives its first error, or nothing. An interrupt stops the pserver.
   std::string wait();
   void wait_at_most(Seconds patience);
+  // Takes the message and serves it on the calling thread, if the pserver is idle and has handled
+  // just that many events from its network. Otherwise returns false.
+  bool handle_here(Link link, Message& message, int64_t after_events);
 
  private:
   void serve(RealNetwork& network, HostOptions options);
 
   std::string address_;
   std::unique_ptr<MetricsPage> metrics_;
+  std::mutex host_mutex_;  // held by the thread that runs the host, and taken before mutex_
+  Host* host_ = nullptr;   // while it serves
+  int64_t events_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string stop_reason_;

@@ -109,6 +109,19 @@ TEST(Replicas, CanBeReadAndStoppedFromOtherThreads) {
   expect_equals_local(neighbour);
 }
 
+TEST(OnePserver, ServesTheTrainersOfSeveralThreads) {
+  const auto job = std::make_shared<Job>(Cluster(), 1);
+  const auto train = [&](const TrainerOptions& options) {
+    Trainer trainer(make_model(), options, job);
+    Batches batches;
+    trainer.train(batches);
+    expect_equals_local(trainer);
+  };
+  auto other = std::async(std::launch::async, train, TrainerOptions{.replicas = 2});
+  train({});
+  other.get();
+}
+
 TEST(Predictor, GivesEachThreadWhatTheTrainerPredicts) {
   const std::filesystem::path folder = testing::TempDir() + fmt::format("predictor-{}", getpid());
   Trainer trainer(make_model(), {}, std::make_shared<Job>(Cluster()));
