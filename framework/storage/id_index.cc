@@ -4,12 +4,14 @@
 #include <bit>
 
 #include "framework/base/error.h"
+#include "framework/base/hash.h"
 
 namespace cleave {
 namespace {
 
 constexpr int64_t kSlotsPerId = 4;
 constexpr int64_t kLeastRoom = 16;
+constexpr size_t kSmallRoom = 4096;
 constexpr int64_t kMostIds = int64_t{1} << 31;
 
 // Folding both halves of the product spreads ids that differ only in their high or low bits.
@@ -31,7 +33,8 @@ void IdIndex::make_room(int64_t distinct) {
   if (distinct > kMostIds) fail("a batch can have at most {} distinct ids", kMostIds);
   const size_t room = std::bit_ceil<uint64_t>(std::max(distinct, kLeastRoom));
   ids_.resize(room);
-  slots_.assign(room * kSlotsPerId, 0);
+  // While they fit in cache, emptier slots spare more in collisions than they cost.
+  slots_.assign(room * kSlotsPerId * (room <= kSmallRoom ? 2 : 1), 0);
   const size_t mask = slots_.size() - 1;
   for (int64_t number = 0; number < size_; ++number) {
     size_t at = spread(ids_[number]) & mask;
@@ -76,6 +79,31 @@ void IdIndex::insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> 
     }
   }
   size_ = size;
+}
+
+// An id that keeps its slot has no repeat after it. So only the few others need a closer look.
+std::optional<int64_t> RepeatFinder::find(std::span<const int64_t> ids) {
+  if (std::ssize(ids) > kMostIds) fail("a batch can have at most {} distinct ids", kMostIds);
+  const int bits = std::bit_width(ids.size() * kSlotsPerId) + static_cast<int>(ids.empty());
+  // No slot is read before it is written, so none is cleared.
+  slots_.resize(std::max(slots_.size(), size_t{1} << bits));
+  displaced_.resize(std::max(displaced_.size(), ids.size()));
+  const auto slot_of = [slots = slots_.data(), shift = 64 - bits](int64_t id) -> uint32_t& {
+    return slots[static_cast<uint64_t>(id) * kGoldenRatio >> shift];
+  };
+  for (size_t i = 0; i < ids.size(); ++i) slot_of(ids[i]) = i;
+  uint32_t* end = displaced_.data();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    *end = i;
+    end += static_cast<int>(slot_of(ids[i]) != i);
+  }
+  index_.reset(end - displaced_.data());
+  for (const uint32_t i : std::span(displaced_.data(), end)) {
+    const int64_t id = ids[i];
+    const int64_t known = index_.size();
+    if (ids[slot_of(id)] == id || index_.insert(id) < known) return id;
+  }
+  return std::nullopt;
 }
 
 }  // namespace cleave

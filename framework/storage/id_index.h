@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,17 @@ class IdIndex {
   std::vector<uint32_t> slots_;  // an id's number plus one, or 0
   std::vector<int64_t> ids_;     // as long as there is room for
   int64_t size_ = 0;
+};
+
+// Looks for an id that comes twice, and is quickest if there is none. It keeps its memory.
+class RepeatFinder {
+ public:
+  std::optional<int64_t> find(std::span<const int64_t> ids);
+
+ private:
+  std::vector<uint32_t> slots_;  // the place of the last id with each hash
+  std::vector<uint32_t> displaced_;
+  IdIndex index_;
 };
 
 }  // namespace cleave

@@ -4,11 +4,13 @@
 #include <random>
 
 #include "framework/base/hash.h"
+#include "framework/base/simd.h"
 
 namespace cleave {
 namespace {
 
 constexpr size_t kFirstBuckets = 4;
+constexpr size_t kPiece = 512;
 
 // Of the five entries in a bucket, 3.5 are in use on average when growth starts.
 constexpr size_t most_entries(size_t buckets) { return buckets * 7 / 2; }
@@ -28,29 +30,57 @@ uint64_t process_salt() {
   return salt;
 }
 
+uint64_t hash_of(int64_t id, uint64_t salt) { return mix_bits(static_cast<uint64_t>(id) ^ salt); }
+
+size_t index_of(uint64_t hash, size_t buckets) { return ((hash >> 32U) * buckets) >> 32U; }
+
 }  // namespace
 
 // Searches never wrap around. The room after the last home would hold every entry, and in a large
 // array it is address space only.
 RowIndex::Array::Array(size_t count) : buckets(count), pages(2 * count * sizeof(Bucket)) {}
 
-size_t RowIndex::Array::index_of(uint64_t hash) const { return ((hash >> 32U) * buckets) >> 32U; }
-
 RowIndex::RowIndex() : salt_(process_salt()), current_(kFirstBuckets) {}
 
-uint64_t RowIndex::hash_of(int64_t id) const { return mix_bits(static_cast<uint64_t>(id) ^ salt_); }
+// A copy of what says where an id is, which a loop can keep in registers.
+struct RowIndex::Layout {
+  uint64_t salt;
+  size_t carried;
+  size_t buckets;
+  size_t next_buckets;
+  Bucket* start;
+  Bucket* next_start;
 
-RowIndex::Bucket* RowIndex::home(uint64_t hash) const {
-  return current_.index_of(hash) < carried_ ? next_.home(hash) : current_.home(hash);
+  [[nodiscard]] Bucket* home(int64_t id) const {
+    const uint64_t hash = hash_of(id, salt);
+    const size_t index = index_of(hash, buckets);
+    Bucket* const moved = next_start + index_of(hash, next_buckets);
+    Bucket* const unmoved = start + index;
+    return index < carried ? moved : unmoved;
+  }
+};
+
+RowIndex::Layout RowIndex::layout() const {
+  return {salt_,
+          carried_,
+          current_.buckets,
+          next_.buckets,
+          current_.pages.as<Bucket>(),
+          next_.pages.as<Bucket>()};
+}
+
+// Which entry matches cannot be predicted, so this does not branch on it.
+RowIndex::Row RowIndex::match(const Bucket& bucket, int64_t id) {
+  Row row = kNone;
+  for (int i = 0; i < Bucket::kEntries; ++i) {
+    row |= bucket.rows[i] & -static_cast<Row>(bucket.ids[i] == id);
+  }
+  return row;
 }
 
 RowIndex::Row RowIndex::search(const Bucket* bucket, int64_t id) {
   for (;; ++bucket) {
-    // Which entry matches cannot be predicted, so this does not branch on it.
-    Row row = kNone;
-    for (int i = 0; i < Bucket::kEntries; ++i) {
-      row |= bucket->rows[i] & -static_cast<Row>(bucket->ids[i] == id);
-    }
+    const Row row = match(*bucket, id);
     if (row != kNone || bucket->overflowed == 0) return row;
   }
 }
@@ -64,19 +94,36 @@ void RowIndex::place(Bucket* bucket, int64_t id, Row row) {
   bucket->rows[used] = row;
 }
 
-RowIndex::Row RowIndex::find(int64_t id) const { return search(home(hash_of(id)), id); }
+RowIndex::Row RowIndex::find(int64_t id) const { return search(layout().home(id), id); }
 
 void RowIndex::find(std::span<const int64_t> ids, std::span<Row> rows) const {
-  constexpr size_t kAhead = 32;
-  std::array<const Bucket*, kAhead> homes{};
-  for (size_t i = 0; i < ids.size() + kAhead; ++i) {
-    const Bucket*& bucket = homes[i % kAhead];
-    if (i >= kAhead) rows[i - kAhead] = search(bucket, ids[i - kAhead]);
-    if (i < ids.size()) {
-      bucket = home(hash_of(ids[i]));
-      __builtin_prefetch(bucket);
-    }
+  for (size_t first = 0; first < ids.size(); first += kPiece) {
+    find_piece(ids.subspan(first, std::min(kPiece, ids.size() - first)), &rows[first]);
   }
+}
+
+void RowIndex::find_piece(std::span<const int64_t> ids, Row* rows) const {
+  std::array<const Bucket*, kPiece> homes;  // NOLINT(*-member-init)
+  vectorized([ids, layout = layout(), to = homes.data()] {
+    for (size_t i = 0; i < ids.size(); ++i) to[i] = layout.home(ids[i]);
+  });
+  for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(homes[i]);
+  // A search that must go on is put off, since its branch and its second miss would stall the rest.
+  std::array<uint32_t, kPiece> unfinished;  // NOLINT(*-member-init)
+  size_t count = 0;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Bucket& bucket = *homes[i];
+    const Row row = match(bucket, ids[i]);
+    rows[i] = row;
+    unfinished[count] = i;
+    count += static_cast<size_t>(row == kNone) & static_cast<size_t>(bucket.overflowed != 0);
+  }
+  for (const size_t i : std::span(unfinished).first(count)) __builtin_prefetch(homes[i] + 1);
+  for (const size_t i : std::span(unfinished).first(count)) rows[i] = search(homes[i] + 1, ids[i]);
+}
+
+void RowIndex::prefetch(std::span<const int64_t> ids) const {
+  for (const int64_t id : ids) __builtin_prefetch(layout().home(id), 1);
 }
 
 void RowIndex::reserve(size_t count) {
@@ -86,12 +133,12 @@ void RowIndex::reserve(size_t count) {
 
 void RowIndex::insert(int64_t id, Row row) {
   if (size_ >= most_entries(current_.buckets) || next_.buckets > 0) grow();
-  place(home(hash_of(id)), id, row);
+  place(layout().home(id), id, row);
   ++size_;
 }
 
 void RowIndex::erase(int64_t id) {
-  for (Bucket* bucket = home(hash_of(id));; ++bucket) {
+  for (Bucket* bucket = layout().home(id);; ++bucket) {
     const auto used = std::ranges::find(bucket->rows, kNone) - bucket->rows.begin();
     for (int i = 0; i < used; ++i) {
       if (bucket->ids[i] != id) continue;
@@ -121,10 +168,11 @@ void RowIndex::carry_some() {
   for (size_t at = carried_; at < end || buckets[at - 1].overflowed > 0; ++at) {
     const Bucket& bucket = buckets[at];
     for (int i = 0; i < Bucket::kEntries && bucket.rows[i] != kNone; ++i) {
-      const uint64_t hash = hash_of(bucket.ids[i]);
-      const size_t old_home = current_.index_of(hash);
+      const uint64_t hash = hash_of(bucket.ids[i], salt_);
+      const size_t old_home = index_of(hash, current_.buckets);
       if (old_home >= carried_ && old_home < end) {
-        place(next_.home(hash), bucket.ids[i], bucket.rows[i]);
+        place(next_.pages.as<Bucket>() + index_of(hash, next_.buckets), bucket.ids[i],
+              bucket.rows[i]);
       }
     }
   }

@@ -26,6 +26,8 @@ class RowIndex {
   [[nodiscard]] Row find(int64_t id) const;
   // The same for many, with their cache misses overlapped.
   void find(std::span<const int64_t> ids, std::span<Row> rows) const;
+  // For ids that are about to be found or inserted one by one.
+  void prefetch(std::span<const int64_t> ids) const;
   // Spares an empty index its growth to that many ids.
   void reserve(size_t count);
   // The id must be absent.
@@ -49,17 +51,17 @@ class RowIndex {
     Array() = default;
     explicit Array(size_t count);
 
-    [[nodiscard]] size_t index_of(uint64_t hash) const;
-    [[nodiscard]] Bucket* home(uint64_t hash) const { return pages.as<Bucket>() + index_of(hash); }
-
     size_t buckets = 0;
     Pages pages;
   };
 
-  [[nodiscard]] uint64_t hash_of(int64_t id) const;
-  [[nodiscard]] Bucket* home(uint64_t hash) const;
+  struct Layout;
+
+  [[nodiscard]] Layout layout() const;
+  static Row match(const Bucket& bucket, int64_t id);
   static Row search(const Bucket* bucket, int64_t id);
   static void place(Bucket* bucket, int64_t id, Row row);
+  void find_piece(std::span<const int64_t> ids, Row* rows) const;
   void grow();
   void carry_some();
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #include "framework/base/error.h"
 #include "framework/storage/admission.h"
@@ -39,6 +40,18 @@ struct Column {
   InitialValues initializer;
 };
 
+struct Reading {
+  std::vector<int64_t> ids;
+  std::vector<Row> rows;
+  std::vector<int64_t> missing;
+
+  void clear() {
+    ids.clear();
+    rows.clear();
+    missing.clear();
+  }
+};
+
 std::vector<Column> lay_out(std::span<const Var* const> vars, uint64_t seed) {
   std::vector<Column> columns;
   size_t offset = 0;
@@ -67,7 +80,9 @@ class Table::Rows {
       : columns(std::move(all)),
         limits(limits),
         row_floats(columns.back().offset + columns.back().width),
-        values(row_floats) {}
+        values(row_floats) {
+    values.reserve(1);
+  }
 
   [[nodiscard]] bool expires() const { return limits.expire_after != kNever; }
   [[nodiscard]] size_t row_bytes() const {
@@ -97,6 +112,18 @@ class Table::Rows {
       find(piece, found);
       for (size_t i = 0; i < piece.size(); ++i) visit(first + i, found[i]);
     }
+  }
+
+  // The same for a change, with no search if these are the ids of read_for_update.
+  template <typename Visit>
+  void recall_all(std::span<const int64_t> all, Visit visit) {
+    if (std::equal(all.begin(), all.end(), last_read.ids.begin(), last_read.ids.end())) {
+      index.prefetch(last_read.missing);
+      for (size_t i = 0; i < all.size(); ++i) visit(i, last_read.rows[i]);
+    } else {
+      find_all(all, visit);
+    }
+    last_read.clear();
   }
 
   // For an id that find_all gave no row. It may have an expired one, or be a repeat.
@@ -157,31 +184,34 @@ class Table::Rows {
     }
   }
 
-  void read_piece(std::span<const int64_t> piece, const Column& column, Missing missing,
-                  float* out) const {
-    constexpr size_t kAhead = 16;
-    std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-    find(piece, found);
+  // Adds the rows, and the ids that have none, to `noted` if there is one.
+  void read(std::span<const int64_t> all, const Column& column, Missing missing,
+            std::span<float> out, Reading* noted) const {
+    if (out.size() < all.size() * column.width) fail("there is no room for {} rows", all.size());
+    std::array<Row, kPiece> found;                  // NOLINT(*-member-init): find() fills it.
     std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
-    size_t absentees = 0;
-    for (size_t next = 0; next < piece.size() + kAhead; ++next) {
-      if (next < piece.size() && found[next] != RowIndex::kNone) {
-        const float* start = values[found[next]] + column.offset;
-        for (size_t i = 0; i < column.width; i += kLineFloats) __builtin_prefetch(start + i);
-        __builtin_prefetch(start + column.width - 1);
-      }
-      if (next < kAhead) continue;
-      const size_t i = next - kAhead;
-      const std::span<float> to(out + (i * column.width), column.width);
-      if (found[i] != RowIndex::kNone) {
-        copy_floats(values[found[i]] + column.offset, column.width, to.data());
-      } else if (missing == Missing::kZeros) {
-        std::ranges::fill(to, 0.0F);
+    for (size_t first = 0; first < all.size(); first += kPiece) {
+      const auto piece = all.subspan(first, std::min(kPiece, all.size() - first));
+      const auto rows = std::span(found).first(piece.size());
+      float* to = &out[first * column.width];
+      find(piece, rows);
+      if (column.width == 1) {
+        copy_rows(rows, column.offset, std::integral_constant<size_t, 1>(), to);
       } else {
-        absent[absentees++] = {piece[i], to.data()};
+        copy_rows(rows, column.offset, column.width, to);
       }
+      if (missing == Missing::kZeros) continue;
+      // Which are missing cannot be predicted, so this does not branch on it.
+      size_t count = 0;
+      for (size_t i = 0; i < piece.size(); ++i) {
+        absent[count] = {piece[i], to + (i * column.width)};
+        count += static_cast<size_t>(rows[i] == RowIndex::kNone);
+      }
+      column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
+      if (noted == nullptr) continue;
+      noted->rows.insert(noted->rows.end(), rows.begin(), rows.end());
+      for (size_t i = 0; i < count; ++i) noted->missing.push_back(absent[i].id);
     }
-    column.initializer.fill_rows(std::span(absent).first(absentees), 0, column.width);
   }
 
   std::vector<Column> columns;
@@ -190,8 +220,10 @@ class Table::Rows {
   RowIndex index;
   Row last = RowIndex::kNone;
   // Ids are kept apart, so that rows of a multiple of 16 floats fill whole cache lines.
-  ChunkedArray<float> values;
-  ChunkedArray<int64_t> ids;  // a free row holds the number of the next free one
+  ChunkedArray<float> values;  // those of kNone stay zero
+  ChunkedArray<int64_t> ids;   // a free row holds the number of the next free one
+
+  Reading last_read;  // of read_for_update, until the table changes
 
   int64_t step = 0;
   ChunkedArray<int64_t> updated;  // each row's last step, if rows expire
@@ -204,6 +236,21 @@ class Table::Rows {
   std::vector<InitialValues::Row> created;
 
  private:
+  void copy_rows(std::span<const Row> rows, size_t offset, auto width, float* out) const {
+    // A group's misses overlap, and its rows are still in the first cache when they are copied.
+    const size_t group = std::max<size_t>(kPiece / (1 + (width / 4)), 1);
+    std::array<const float*, kPiece> starts;  // NOLINT(*-member-init)
+    for (size_t first = 0; first < rows.size(); first += group) {
+      const size_t count = std::min(group, rows.size() - first);
+      for (size_t i = 0; i < count; ++i) {
+        const float* start = starts[i] = values[rows[first + i]] + offset;
+        for (size_t at = 0; at < width; at += kLineFloats) __builtin_prefetch(start + at);
+        if (width > 1) __builtin_prefetch(start + width - 1);
+      }
+      for (size_t i = 0; i < count; ++i) copy_floats(starts[i], width, out + ((first + i) * width));
+    }
+  }
+
   Row allocate() {
     if (first_free != RowIndex::kNone) return std::exchange(first_free, *ids[first_free]);
     if (last == std::numeric_limits<Row>::max()) {
@@ -259,16 +306,18 @@ int64_t Table::count_missing(std::span<const int64_t> ids) const {
 
 void Table::read(std::span<const int64_t> ids, int column, Missing missing,
                  std::span<float> out) const {
-  const Column& wanted = rows_->columns.at(column);
-  if (out.size() < ids.size() * wanted.width) fail("there is no room for {} rows", ids.size());
-  for (size_t first = 0; first < ids.size(); first += kPiece) {
-    rows_->read_piece(ids.subspan(first, std::min(kPiece, ids.size() - first)), wanted, missing,
-                      &out[first * wanted.width]);
-  }
+  rows_->read(ids, rows_->columns.at(column), missing, out, nullptr);
+}
+
+void Table::read_for_update(std::span<const int64_t> ids, int column, std::span<float> out) {
+  Rows& table = *rows_;
+  table.last_read.clear();
+  table.read(ids, table.columns.at(column), Missing::kInitialValue, out, &table.last_read);
+  table.last_read.ids.assign(ids.begin(), ids.end());
 }
 
 void Table::find_or_create(std::span<const int64_t> ids, std::span<float*> rows) {
-  rows_->find_all(ids, [&](size_t i, Row row) {
+  rows_->recall_all(ids, [&](size_t i, Row row) {
     rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step);
   });
   rows_->initialize();
@@ -278,7 +327,7 @@ void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows
   Rows& table = *rows_;
   // Looking at four rows for each that a step can add keeps expired ones under a third of the rest.
   if (expires()) table.sweep(4 * ids.size());
-  table.find_all(ids, [&](size_t i, Row row) {
+  table.recall_all(ids, [&](size_t i, Row row) {
     if (row == RowIndex::kNone && table.limits.admit_after > 1) {
       table.waiting.emplace_back(ids[i], i);
     } else {
@@ -306,7 +355,7 @@ void Table::reserve(int64_t rows) { rows_->index.reserve(rows); }
 
 void Table::restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
                     std::span<float*> rows) {
-  rows_->find_all(ids, [&](size_t i, Row row) {
+  rows_->recall_all(ids, [&](size_t i, Row row) {
     const int64_t age = ages.empty() ? 0 : std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
     rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step - age);
   });

@@ -47,6 +47,8 @@ class Table {
 
   // Copies one column of each id's row into `out`, in order. Makes no row.
   void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;
+  // The same with initial values, and spares the next change its search if that has the same ids.
+  void read_for_update(std::span<const int64_t> ids, int column, std::span<float> out);
   // Gives the start of each id's row, making the missing ones with their initial values.
   void find_or_create(std::span<const int64_t> ids, std::span<float*> rows);
   // The same for an optimizer. Each call is one step of the table's life: make exactly one for each

@@ -144,10 +144,14 @@ void read_table(const KernelContext& op, std::span<const int64_t> ids, float* ou
   const Var& var = op.input_var(0);
   const Value& source = op.input(0);
   const int64_t width = var.type.shape[1];
-  const bool zeros = !op.options().training && var.type.shape[0] < 0 && var.trainable();
-  source.table->read(ids, source.column,
-                     zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue,
-                     {out, ids.size() * width});
+  const std::span<float> rows(out, ids.size() * width);
+  if (op.options().training) {
+    source.table->read_for_update(ids, source.column, rows);
+  } else {
+    const bool zeros = var.type.shape[0] < 0 && var.trainable();
+    source.table->read(ids, source.column,
+                       zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue, rows);
+  }
   const auto padding = var.padding_id();
   for (int64_t i = 0; padding && i < std::ssize(ids); ++i) {
     if (ids[i] == *padding) zero_row(out + (i * width), width);

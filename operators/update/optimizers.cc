@@ -74,7 +74,7 @@ void run_optimizer(KernelContext& op) {
   Written result;
   vectorized([&rows, &result, rule = R(settings)] {
     Written written;
-    rows.for_each<R::kLayout.slots>([rule, &written](const float* gradient, auto... row) {
+    rows.for_each<R::kLayout>([rule, &written](const float* gradient, auto... row) {
       rules::update_row(rule, gradient, row...);
       measure_row<R>(written, row...);
     });

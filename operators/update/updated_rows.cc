@@ -55,12 +55,7 @@ void UpdatedRows::check(const KernelContext& op) {
   check_value(op.input(kGradient), op.input_var(kGradient).type);
   if (op.input(kGradient).kind != VarKind::kSparseRows) return;
   const auto ids = op.input(kGradient).index.read<int64_t>();
-  numbers_.resize(ids.size());
-  seen_.reset(std::ssize(ids));
-  seen_.insert(ids, numbers_);
-  if (seen_.size() != std::ssize(ids)) {
-    fail("the gradient has the id {} twice", *std::ranges::mismatch(ids, seen_.ids()).in1);
-  }
+  if (const auto repeat = repeats_.find(ids)) fail("the gradient has the id {} twice", *repeat);
   const auto padding_id = op.input_var(0).padding_id();
   if (padding_id && std::ranges::count(ids, *padding_id) > 0) {
     fail("the gradient has a row for the padding id, {}", *padding_id);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include "framework/ir/op_def.h"
@@ -34,13 +36,41 @@ class UpdatedRows {
   void find(KernelContext& op, const OptimizerLayout& layout, bool listed_only);
 
   // Calls update(gradient, w, first slot, second slot, width) for each row. Where elements are
-  // independent, a whole dense parameter may come as one row.
-  template <int kSlots, typename Update>
+  // independent, several rows or a whole dense parameter may come as one.
+  template <OptimizerLayout kLayout, typename Update>
   void for_each(Update update) const {
-    with_width(width_, [&](auto width) { for_each_of<kSlots>(width, update); });
+    with_width(width_, [&](auto width) {
+      if constexpr (!kLayout.slot_per_row &&
+                    std::is_same_v<decltype(width), std::integral_constant<int64_t, 1>>) {
+        for_each_joined<kLayout.slots>(update);
+      } else {
+        for_each_of<kLayout.slots>(width, update);
+      }
+    });
   }
 
  private:
+  // Rows of one element are joined, since a root or a division costs as much for one as for a
+  // vector.
+  template <int kSlots>
+  void for_each_joined(auto update) const {
+    constexpr size_t kJoined = 256;
+    std::array<std::array<float, kJoined>, 1 + kMaxSlots> joined;  // NOLINT(*-member-init)
+    for (size_t first = 0; first < columns_[0].size(); first += kJoined) {
+      const size_t count = std::min(kJoined, columns_[0].size() - first);
+      for (size_t i = 0; i < count; ++i) {
+        for (int column = 0; column <= kSlots; ++column)
+          joined[column][i] = *columns_[column][first + i];
+      }
+      update(gradient_ + first, joined[0].data(), joined[1].data(), joined[2].data(),
+             static_cast<int64_t>(count));
+      for (size_t i = 0; i < count; ++i) {
+        for (int column = 0; column <= kSlots; ++column)
+          *columns_[column][first + i] = joined[column][i];
+      }
+    }
+  }
+
   template <int kSlots>
   void for_each_of(auto width, auto update) const {
     constexpr size_t kAhead = 16;
@@ -66,8 +96,7 @@ class UpdatedRows {
   int64_t width_ = 0;
   int64_t slot_width_ = 0;
   std::array<std::vector<float*>, 1 + kMaxSlots> columns_;  // where each row starts
-  IdIndex seen_;
-  std::vector<int64_t> numbers_;
+  RepeatFinder repeats_;
   std::vector<float> written_out_;
   std::array<std::vector<float>, 1 + kMaxSlots> copies_;  // of a table's rows, in a trial
 };

@@ -74,6 +74,34 @@ TEST(Table, NoIdIsReservedAndRepeatsShareARow) {
   EXPECT_THAT(read(table, {0}), ElementsAre(0, 0));
 }
 
+TEST(Table, ReadingForAnUpdateChangesNoResult) {
+  for (const char* attrs : {"", "admit_after = 2", "expire_after = 2"}) {
+    Table plain = make_table(attrs);
+    Table table = make_table(attrs);
+    std::mt19937 random(1);
+    Ints all(12);
+    std::iota(all.begin(), all.end(), 0);
+    Ints ids{0, 1, 2};
+    std::vector<float*> rows(ids.size());
+    Floats out(2 * ids.size());
+    for (int turn = 0; turn < 3000; ++turn) {
+      if (random() % 3 == 0) std::ranges::sample(all, ids.begin(), std::ssize(ids), random);
+      const auto action = random() % 8;
+      for (Table* each : {&plain, &table}) {
+        if (action < 2) step(*each, ids);
+        if (action == 2) each->find_or_create(ids, rows);
+        if (action == 3) each->restore(ids, Ints{0, 1, 2}, rows);
+        if (action == 4 && turn % 5 == 0) each->clear();
+      }
+      if (action > 4) {
+        table.read_for_update(ids, 0, out);
+        ASSERT_EQ(out, read(plain, ids, Missing::kInitialValue));
+      }
+      ASSERT_EQ(read(table, all), read(plain, all)) << attrs << ", turn " << turn;
+    }
+  }
+}
+
 TEST(Table, RowsStayInPlaceAsItGrows) {
   Table table = make_table();
   Ints ids(200'000);
@@ -206,6 +234,25 @@ TEST(IdIndex, NumbersIdsInOrderOfFirstAppearanceBeyondTheExpectedCount) {
   EXPECT_EQ(numbers, expected);
   EXPECT_EQ(index.size(), seen.size());
   EXPECT_EQ(index.ids()[1], INT64_MIN);
+}
+
+TEST(RepeatFinder, FindsARepeatOfAnyOneId) {
+  std::mt19937_64 random(1);
+  Ints ids(1000);
+  std::ranges::generate(ids, random);
+  RepeatFinder finder;
+  EXPECT_EQ(finder.find({}), std::nullopt);
+  EXPECT_EQ(finder.find(ids), std::nullopt);
+
+  for (size_t place = 0; place < ids.size(); ++place) {
+    // Side by side, both can lose their slot to a later id.
+    for (const size_t other : {place + 1, ids.size()}) {
+      Ints repeated = ids;
+      repeated.insert(repeated.begin() + static_cast<int64_t>(other), ids[place]);
+      ASSERT_EQ(finder.find(repeated), ids[place]);
+    }
+  }
+  EXPECT_EQ(finder.find(ids), std::nullopt);
 }
 
 TEST(Sharding, ConsecutiveIdsSpreadEvenly) {

@@ -233,6 +233,27 @@ def two_parameters():
 
 
 @pytest.mark.usefixtures("each_device")
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "FTRL"])
+def test_rows_of_one_element_get_the_bits_of_wider_rows(name):
+    ids = np.arange(700)
+    gradients = np.random.default_rng(0).normal(size=(3, len(ids), 1)).astype("float32")
+
+    def train(width):
+        with cleave.Program() as program:
+            rows = nn.lookup(
+                cleave.table("t", width, init=0.5), cleave.input("id", [None], "int64")
+            )
+            getattr(optim, name)(0.1).minimize(nn.sum(rows * cleave.input("g", [None, 1])))
+        with cleave.Trainer(program) as trainer:
+            for gradient in gradients:
+                trainer.step({"id": ids, "g": gradient})
+            return trainer.read("t", ids)[:, 0]
+
+    narrow = train(1)
+    assert len(set(narrow)) > 500
+    np.testing.assert_array_equal(narrow, train(3))
+
+
 def test_each_set_has_its_own_optimizer_rate_and_loss():
     program = two_parameters()
     first, second = optim.SGD(0.5), optim.SGD(0.25)
