@@ -276,6 +276,7 @@ void multiply(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
     } else {
       multiply_by_column(a, b.data, out);
     }
+    if (epilogue.bias == nullptr && !epilogue.relu && epilogue.gate == nullptr) return;
     for (int64_t at = 0; at < size; at += b.columns) {
       finish_row(out + at, b.columns, epilogue, out, at, 0);
     }
