@@ -1,6 +1,7 @@
 #include "engine/train/score_sketch.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -9,17 +10,16 @@ namespace cleave {
 namespace {
 
 // A stable radix sort, which takes a fifth of the time of a comparison sort of this many.
-template <typename Point>
-void sort_by_key(std::vector<Point>& points) {
+void sort_by_upper_half(std::vector<uint64_t>& entries) {
   constexpr unsigned kBits = 11;
   constexpr uint32_t kDigits = 1U << kBits;
-  std::vector<Point> sorted(points.size());
-  for (unsigned shift = 0; shift < 32; shift += kBits) {
-    std::array<size_t, kDigits> next{};
-    for (const Point& point : points) ++next[(point.key >> shift) % kDigits];
-    std::exclusive_scan(next.begin(), next.end(), next.begin(), size_t{0});
-    for (const Point& point : points) sorted[next[(point.key >> shift) % kDigits]++] = point;
-    points.swap(sorted);
+  std::vector<uint64_t> sorted(entries.size());
+  for (unsigned shift = 32; shift < 64; shift += kBits) {
+    std::array<uint32_t, kDigits> next{};
+    for (const uint64_t entry : entries) ++next[(entry >> shift) % kDigits];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0U);
+    for (const uint64_t entry : entries) sorted[next[(entry >> shift) % kDigits]++] = entry;
+    entries.swap(sorted);
   }
 }
 
@@ -29,7 +29,8 @@ template <typename T>
 void ScoreSketch::add_rows(const Value& histogram) {
   const T* row = histogram.data.read<T>().data();
   for (const int64_t key : histogram.index.read<int64_t>()) {
-    unsorted_.push_back({.key = static_cast<uint32_t>(key), .weight = {row[0], row[1]}});
+    unsorted_.push_back((static_cast<uint64_t>(key) << 32U) | weights_.size());
+    weights_.push_back({row[0], row[1]});
     row += 2;
     if (++added_ == kExactScores) compress();
   }
@@ -42,22 +43,33 @@ void ScoreSketch::add(const Value& histogram) {
 
 void ScoreSketch::sort_in() const {
   if (unsorted_.empty()) return;
-  sort_by_key(unsorted_);
-  std::vector<Point> merged;
-  merged.reserve(points_.size() + unsorted_.size());
+  sort_by_upper_half(unsorted_);
+  // Growing by the little that is needed would touch new pages every time.
+  merged_.reserve(std::bit_ceil(points_.size() + unsorted_.size()));
+  merged_.clear();
+  constexpr size_t kAhead = 16;
   auto known = points_.begin();
-  for (Point point : unsorted_) {
-    while (known != points_.end() && known->key <= point.key) merged.push_back(*known++);
-    if (!merged.empty() && merged.back().key == point.key) {
-      for (const int label : {0, 1}) merged.back().weight[label] += point.weight[label];
-      continue;
+  for (size_t i = 0; i < unsorted_.size(); ++i) {
+    const auto weight_of = [&](size_t place) {
+      return &weights_[static_cast<uint32_t>(unsorted_[place])];
+    };
+    if (i + kAhead < unsorted_.size()) __builtin_prefetch(weight_of(i + kAhead));
+    const auto key = static_cast<uint32_t>(unsorted_[i] >> 32U);
+    const ByClass& weight = *weight_of(i);
+    while (known != points_.end() && known->key <= key) merged_.push_back(*known++);
+    if (merged_.empty() || merged_.back().key != key) {
+      Point& point = merged_.emplace_back();
+      point.key = key;
+      point.weight = weight;
+      if (known != points_.end()) point.passed = known->passed;
+    } else {
+      for (const int label : {0, 1}) merged_.back().weight[label] += weight[label];
     }
-    if (known != points_.end()) point.passed = known->passed;
-    merged.push_back(point);
   }
-  merged.insert(merged.end(), known, points_.end());
-  points_ = std::move(merged);
+  merged_.insert(merged_.end(), known, points_.end());
+  points_.swap(merged_);
   unsorted_.clear();
+  weights_.clear();
 }
 
 void ScoreSketch::compress() {

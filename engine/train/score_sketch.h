@@ -40,7 +40,10 @@ class ScoreSketch {
   void compress();
 
   mutable std::vector<Point> points_;  // distinct, and rising
-  mutable std::vector<Point> unsorted_;
+  mutable std::vector<Point> merged_;  // kept for its memory
+  // The rows that are not among the points yet. Each entry is a key above its place in `weights_`.
+  mutable std::vector<uint64_t> unsorted_;
+  mutable std::vector<ByClass> weights_;
   size_t added_ = 0;  // since the last compression
 };
 
