@@ -1,5 +1,7 @@
 """Distributed training of click and recommendation models."""
 
+import typing as _typing
+
 # This goes first, since it wraps the compiled functions that the other modules import.
 from cleave._arguments import ArgumentError as ArgumentError
 
@@ -28,8 +30,6 @@ from cleave.data import hash as hash
 from cleave.data import write_click_logs as write_click_logs
 from cleave.executor import Executor as Executor
 from cleave.export import export_onnx as export_onnx
-from cleave.kvstore import Handle as Handle
-from cleave.kvstore import KVStore as KVStore
 from cleave.plan import Plan as Plan
 from cleave.plan import transpile as transpile
 from cleave.program import input as input
@@ -44,3 +44,22 @@ from cleave.values import Ragged as Ragged
 from cleave.values import SparseRows as SparseRows
 
 __version__: str = _core.VERSION
+
+# The store needs NumPy, which takes longer to load than all the rest. Training from files does not.
+if _typing.TYPE_CHECKING:
+    from cleave.kvstore import Handle as Handle
+    from cleave.kvstore import KVStore as KVStore
+else:
+    _DEFERRED = ("Handle", "KVStore", "kvstore")
+
+    def __getattr__(name):
+        if name not in _DEFERRED:
+            raise AttributeError(f"module 'cleave' has no attribute {name!r}")
+        import cleave.kvstore as kvstore
+
+        return kvstore if name == "kvstore" else getattr(kvstore, name)
+
+    def __dir__():
+        return sorted({*globals(), *_DEFERRED})
+
+    __all__ = [name for name in __dir__() if not name.startswith("_")]

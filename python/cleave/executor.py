@@ -1,14 +1,17 @@
 """Runs programs as they are."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from __future__ import annotations
 
-from numpy.typing import ArrayLike, NDArray
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from cleave import _core
 from cleave._core import Program, Variable
 from cleave._membership import Member
 from cleave.cluster import Cluster, or_default
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 Feed = Mapping[Any, Any]
 Fetch = Iterable[str | Variable] | str | Variable | None

@@ -1,12 +1,26 @@
 """Declares the variables that a program starts from."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cleave import _core
 from cleave._core import Initializer, Variable
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+
+def _name_of(dtype: DTypeLike) -> str:
+    if isinstance(dtype, str) and dtype in ("float32", "int64"):
+        return dtype
+    import numpy as np
+
+    try:
+        return np.dtype(dtype).name
+    except (TypeError, ValueError):
+        return repr(dtype)
 
 
 def input(name: str, shape: Sequence[int | None], dtype: DTypeLike = "float32") -> Variable:
@@ -14,11 +28,7 @@ def input(name: str, shape: Sequence[int | None], dtype: DTypeLike = "float32") 
 
     A first length of None is the batch. `[None, None]` is a list per sample, fed as a `Ragged`.
     """
-    try:
-        dtype_name = np.dtype(dtype).name
-    except (TypeError, ValueError):
-        dtype_name = repr(dtype)
-    return _core.input(name, shape, dtype_name)
+    return _core.input(name, shape, _name_of(dtype))
 
 
 def parameter(

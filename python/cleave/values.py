@@ -1,13 +1,15 @@
 """The values that are not plain arrays."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, Any
 
 from cleave._core import Error, copy_to_host, gpu_of, to_numpy
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 
 def _array(value: ArrayLike, what: str) -> NDArray[Any]:
@@ -31,8 +33,10 @@ class Ragged:
         self.offsets = _array(offsets, "a Ragged's offsets")
 
     @staticmethod
-    def from_lists(lists: Iterable[ArrayLike]) -> "Ragged":
+    def from_lists(lists: Iterable[ArrayLike]) -> Ragged:
         """Joins one list for each sample."""
+        import numpy as np
+
         arrays = [_array(entries, "each sample's list") for entries in lists]
         # An empty list is float64 to NumPy, and would turn the ids beside it into floats.
         filled = [array for array in arrays if len(array)]
@@ -40,6 +44,8 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         """One list for each sample."""
+        import numpy as np
+
         values, offsets = (
             np.asarray(each if gpu_of(each) is None else copy_to_host(each))
             for each in (self.values, self.offsets)

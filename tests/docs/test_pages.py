@@ -1,6 +1,7 @@
 """The pages lead somewhere, and keep up with the code."""
 
 import ast
+import inspect
 import re
 import types
 
@@ -37,10 +38,10 @@ def public_names(module):
         if listed := re.search(r"^__all__ = (\[.*?\])", source.read_text(), re.M | re.S):
             return set(ast.literal_eval(listed[1]))
         return set(re.findall(r"^(?:def|class) ([^\W_]\w*)", source.read_text(), re.M))
-    members = vars(cleave if module == "cleave" else getattr(cleave, module.partition(".")[2]))
+    owner = cleave if module == "cleave" else getattr(cleave, module.partition(".")[2])
     names = {
         name
-        for name, value in members.items()
+        for name, value in inspect.getmembers(owner)
         if not name.startswith("_") and not isinstance(value, types.ModuleType)
     }
     return names - ONLY_IMPORTED.get(module, set())

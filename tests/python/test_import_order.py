@@ -1,5 +1,6 @@
-"""Cleave's gRPC and protobuf beside the copies that other packages' wheels carry."""
+"""What `import cleave` loads, and its gRPC and protobuf beside other packages' copies."""
 
+import subprocess
 import sys
 
 import pytest
@@ -50,3 +51,14 @@ def test_env_4_either_import_order_works(package, cleave_first):
     text = "".join(imports if cleave_first else reversed(imports)) + STEP_OVER_GRPC
     job = cleave_command("launch", "--pservers", 1, "--", sys.executable, "-c", text)
     assert job.stdout == "[trainer 0] w = -1.0\n"
+
+
+def test_the_store_is_loaded_when_it_is_first_named():
+    text = """
+import sys, cleave
+assert "cleave.kvstore" not in sys.modules and not hasattr(cleave, "KVStores")
+from cleave import *
+assert (KVStore, Handle) == (cleave.kvstore.KVStore, cleave.kvstore.Handle)
+assert Trainer is cleave.Trainer
+"""
+    subprocess.run([sys.executable, "-c", text], check=True)

@@ -8,6 +8,7 @@ from cleave.cli import export, launch, predict, pserver, status, train, transpil
 from cleave.cli._arguments import WrongCall
 from cleave.cli._encoding import restart_if_ascii, write_utf8
 from cleave.cli._failure import report_failure, say_last
+from cleave.cli._process import trim_start_and_exit
 
 _COMMANDS = (train, predict, export, transpile, launch, pserver, status)
 
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)
     args = parser.parse_args(argv)
+    if argv is None:
+        trim_start_and_exit(runs_user_code=args.run is launch.run)
     try:
         return report_failure(args.parser.prog, lambda: args.run(args))
     except WrongCall as error:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining}, {rate_noinv_fmt}{postfix}"
 class Watcher(Console):
     def __init__(self, expected_samples: int | None, epochs: int, history: History | None) -> None:
         super().__init__()
+        tqdm.set_lock(threading.RLock())  # its own would load multiprocessing
         self.ends: list[Record] = []
         self._expected_samples = expected_samples
         self._epochs = epochs
