@@ -18,6 +18,7 @@ include(cmake/dependencies.cmake)
 include(cmake/layer.cmake)
 
 add_subdirectory(framework)
+add_subdirectory(formats)
 add_subdirectory(operators)
 add_subdirectory(transpiler)
 add_subdirectory(rpc)

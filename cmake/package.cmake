@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Cleave)
 
 set_target_properties(cleave_data PROPERTIES EXPORT_NAME data)
-install(TARGETS cleave cleave_data cleave_framework cleave_operators cleave_transpiler cleave_rpc
+install(TARGETS cleave cleave_data cleave_formats cleave_framework cleave_operators cleave_transpiler cleave_rpc
                 cleave_grpc
         EXPORT CleaveTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT CleaveTargets NAMESPACE Cleave:: DESTINATION ${package_folder})

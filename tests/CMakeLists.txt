@@ -32,7 +32,7 @@ target_sources(rpc_tests PRIVATE ${simulator})
 # The simulator must be quick, and the linker would prefer these files' unoptimized copies of the
 # standard library's templates to the libraries' own.
 target_compile_options(rpc_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-cleave_test(data_tests engine/data cleave_data)
+cleave_test(data_tests engine/data cleave_data THREADED)
 cleave_test(engine_tests engine cleave THREADED)
 target_compile_definitions(engine_tests PRIVATE CLEAVE_GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 

@@ -56,6 +56,7 @@ void ArrayDataset::start(const Pass& pass) {
   Remainder remainder(pass.earlier, [&](int64_t most) { return std::min(most, rows_); });
   std::erase_if(places_, [&](int64_t) { return !remainder.is_next_left(); });
   left_ = places_;
+  latest_ = {};
   for (int64_t skipped = 0; skipped < pass.first_batch && !left_.empty(); ++skipped) take_step();
 }
 
@@ -71,11 +72,17 @@ std::span<const int64_t> ArrayDataset::take_step() {
 }
 
 std::optional<Feed> ArrayDataset::next() {
-  const std::span<const int64_t> places = take_step();
-  if (places.empty()) return std::nullopt;
+  latest_ = take_step();
+  if (latest_.empty()) return std::nullopt;
   Feed batch;
-  for (const auto& [name, value] : samples_) batch[name] = gather(value, places);
+  for (const auto& [name, value] : samples_) batch[name] = gather(value, latest_);
   return batch;
+}
+
+Origins ArrayDataset::origins() const {
+  return [places = std::vector(latest_.begin(), latest_.end())](int64_t sample) {
+    return fmt::format("the arrays, at index {}", places.at(sample));
+  };
 }
 
 std::string ArrayDataset::identity() const { return identity_with(order_.describe()); }

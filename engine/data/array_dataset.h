@@ -23,6 +23,7 @@ class ArrayDataset final : public BatchSource {
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] Batching batching() const override { return order_.batching(); }
   [[nodiscard]] std::string former_identity() const override;
+  [[nodiscard]] Origins origins() const override;
 
   // Samples in a pass over all trainers.
   [[nodiscard]] int64_t rows() const { return rows_; }
@@ -38,6 +39,7 @@ class ArrayDataset final : public BatchSource {
   int64_t rows_ = 0;
   std::vector<int64_t> places_;
   std::span<const int64_t> left_;  // the end of places_
+  std::span<const int64_t> latest_;
   Pass pass_;
 };
 

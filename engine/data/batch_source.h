@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +33,9 @@ struct Pass {
   std::vector<Deal> earlier;
 };
 
+// Where a sample of one batch came from, by its place in the batch: "train.csv, line 7".
+using Origins = std::function<std::string(int64_t sample)>;
+
 // Where a trainer gets its batches. It is called from one thread, the trainer's caller's.
 class BatchSource {
  public:
@@ -41,6 +45,8 @@ class BatchSource {
   virtual void start(const Pass& pass) = 0;
   // The next batch, or nothing at the end of the pass.
   virtual std::optional<Feed> next() = 0;
+  // Of the latest batch, for messages; it may be empty. It can be kept as long as the source.
+  [[nodiscard]] virtual Origins origins() const { return {}; }
   // Equal for two sources only if they give the same batches in every pass, so that a saved
   // position applies. If it is empty, `first_batch` is always 0: the source holds this trainer's
   // own batches, and is known again by its first one.

@@ -11,8 +11,8 @@
 #include <memory>
 #include <vector>
 
-#include "engine/data/layout.h"
 #include "engine/data/order.h"
+#include "formats/column_names.h"
 
 namespace cleave::data {
 namespace {

@@ -3,24 +3,27 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "engine/data/batch_source.h"
 #include "engine/data/order.h"
 #include "engine/data/schema.h"
-#include "engine/data/source.h"
 
 namespace cleave::data {
 
-// Batches from text, in constant memory. Files are read and parsed ahead, on another thread.
+struct Reading;
+
+// Batches from files and tables, in constant memory. They are read and parsed ahead, on several
+// threads, whose number changes nothing.
 //
 //   const Sources sources = files({"logs/*.csv.gz"});
 //   const Schema schema = infer_schema(sources, {.label = "click"});
 //   Dataset dataset(sources, schema, schema.inputs(), {.batch_size = 512});
 class Dataset final : public BatchSource {
  public:
-  // Throws if the first source with any text lacks a column.
+  // Throws if the first source with any sample lacks a column.
   Dataset(Sources sources, Schema schema, std::vector<Input> inputs, const Order& order);
   Dataset(const Dataset&) = delete;
   Dataset& operator=(const Dataset&) = delete;
@@ -29,29 +32,38 @@ class Dataset final : public BatchSource {
   void start(const Pass& pass) override;
   // A bad line throws in its batch's turn or, if skipped, leaves that batch a sample short.
   std::optional<Feed> next() override;
+  // Empty with a pipe, which cannot be known before it is read.
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] Batching batching() const override { return order_.batching(); }
   [[nodiscard]] std::string former_identity() const override;
+  [[nodiscard]] bool rewinds() const override;
+  [[nodiscard]] Origins origins() const override { return origins_; }
 
+  // The identity, for which a pipe counts by its start.
+  [[nodiscard]] std::string fingerprint() const;
+  [[nodiscard]] const std::vector<Input>& inputs() const;
   // The bad lines in the batches given since the pass began.
   [[nodiscard]] int64_t skipped() const { return skipped_; }
-  // Samples in a pass over all trainers, judged from the start of the data and its size.
+  // The inputs in which the latest batch has a 0 for a missing number.
+  [[nodiscard]] const Names& gaps() const { return gaps_; }
+  // Those that lines have named so far, and that the schema knows nothing of.
+  [[nodiscard]] Names unknown_columns() const;
+  // Samples in a pass over all trainers, judged from the start of the data and its size. It is 0
+  // where that tells nothing.
   [[nodiscard]] int64_t estimated_rows() const;
 
  private:
-  class Samples;
-  class Reader;
   class ReadAhead;
 
   void end_pass();
-  [[nodiscard]] std::string describe_columns() const;
+  [[nodiscard]] std::string describe_columns(int version) const;
 
-  Sources sources_;
-  Schema schema_;
-  std::vector<Input> inputs_;
+  std::shared_ptr<const Reading> reading_;
   Order order_;
   int64_t skipped_ = 0;
-  std::unique_ptr<Reader> reader_;
+  Names gaps_;
+  std::set<std::string> new_columns_;
+  Origins origins_;
   std::unique_ptr<ReadAhead> ahead_;
 };
 

@@ -1,124 +1,91 @@
 #include "engine/data/schema.h"
 
 #include <algorithm>
-#include <array>
-#include <nlohmann/json.hpp>
+#include <set>
 
-#include "engine/data/cell.h"
-#include "engine/data/record_reader.h"
+#include "formats/column_names.h"
+#include "framework/base/hash.h"
 
 namespace cleave::data {
 namespace {
 
-using Json = nlohmann::json;
-
-constexpr int kVersion = 1;
-constexpr int kMaxWidth = 1 << 20;
-constexpr std::array<std::string_view, 8> kRoleNames{
-    "ignored", "label", "weight", "numeric", "categorical", "list", "number list", "text"};
-constexpr std::array<std::string_view, 3> kTaskNames{"binary", "multiclass", "regression"};
-
-template <typename Enum, size_t N>
-Enum named(const std::array<std::string_view, N>& names, const std::string& name) {
-  const auto found = std::ranges::find(names, name);
-  if (found == names.end()) fail("unknown value {}", shown(name));
-  return static_cast<Enum>(found - names.begin());
+// Whether a schema's other inputs or a model of cleave.models has this name, or some that start
+// with it and a point. tests/data/test_data_lists.py holds it against every model.
+bool is_taken_by_models(std::string_view name) {
+  static const std::set<std::string_view> taken{
+      "accuracy", "auc",  "bias", "calibration", "context",    "dense", "emb",
+      "first",    "ids",  "item", "item_bias",   "keep",       "label", "learning_rate",
+      "linear",   "list", "loss", "matches",     "_objective", "out",   "prediction",
+      "query",    "rmse", "user", "user_bias",   "weight"};
+  static const std::set<std::string_view> parts{"bias", "fc", "out", "seen", "sum", "weight"};
+  const auto without_number = [](std::string_view word) {
+    return word.substr(0, word.find_last_not_of(kDigits) + 1);
+  };
+  const size_t point = std::min(name.find('.'), name.size());
+  const std::string_view first = name.substr(0, point);
+  const std::string_view stem = without_number(first);
+  const bool is_layer = stem != first && (stem == "fc" || stem == "cross" || stem == "bottom");
+  if (stem != first && stem.ends_with('_') && point < name.size()) return true;  // as in pad_0.mask
+  if (!is_layer && !taken.contains(first)) return false;
+  // The field of a struct, such as user.history, is seldom one of a model's.
+  const std::string_view rest = name.substr(std::min(point + 1, name.size()));
+  return (first != "user" && first != "item" && first != "query" && first != "context") ||
+         rest.empty() || parts.contains(without_number(rest.substr(0, rest.find('.'))));
 }
 
-std::string_view name_of(ColumnRole role) { return kRoleNames[static_cast<size_t>(role)]; }
-
-bool holds_categories(ColumnRole role) {
-  return role == ColumnRole::kCategorical || role == ColumnRole::kList;
+bool can_name_a_variable(std::string_view name) {
+  constexpr size_t kLongest = 150;  // which leaves room for what models add to it
+  const auto is_refused = [](unsigned char c) { return c < ' ' || c == '\x7f' || c == '@'; };
+  return !name.empty() && name.size() <= kLongest && trim(name) == name &&
+         std::ranges::none_of(name, is_refused);
 }
 
 std::string treatment_of(const Column& column) {
-  std::string text(name_of(column.role));
-  if (!column.reason.empty()) {
-    text += ", " + column.reason;
-  } else if (column.role == ColumnRole::kNumeric) {
+  std::string text(to_string(column.role));
+  if (!column.reason.empty()) return text + ", " + column.reason;
+  if (column.role == ColumnRole::kNumeric || column.role == ColumnRole::kNumberList) {
     if (column.log) text += ", log";
     if (column.center != 0 || column.spread != 1) text += ", standardised";
   } else if (holds_categories(column.role) && column.hashed_as.empty()) {
     text += ", ids as they are";
-  } else if (holds_categories(column.role) && column.hashed_as != column.name) {
+  } else if (holds_categories(column.role) &&
+             column.hashed_as != name_and_type(column.title()).first &&
+             column.hashed_as != column.title()) {
     text += ", with the ids of " + column.hashed_as;
   }
+  if (!column.padding.empty()) text += ", without the padding " + column.padding;
   return text;
-}
-
-Json json_of(const Column& column) {
-  Json json{{"name", column.name}, {"role", name_of(column.role)}};
-  if (holds_categories(column.role)) json["hashed_as"] = column.hashed_as;
-  if (column.list_separator != ' ') json["list_separator"] = std::string(1, column.list_separator);
-  if (!column.reason.empty()) json["reason"] = column.reason;
-  if (column.role == ColumnRole::kNumeric || column.role == ColumnRole::kLabel) {
-    json["center"] = column.center;
-    json["spread"] = column.spread;
-  }
-  if (column.role == ColumnRole::kNumeric) {
-    json["log"] = column.log;
-    json["width"] = column.width;
-  }
-  return json;
-}
-
-Column column_of(const Json& json) {
-  Column column{.name = json.at("name"),
-                .role = named<ColumnRole>(kRoleNames, json.at("role")),
-                .reason = json.value("reason", ""),
-                .hashed_as = json.value("hashed_as", ""),
-                .list_separator = json.value("list_separator", " ")[0],
-                .log = json.value("log", false),
-                .center = json.value("center", 0.0),
-                .spread = json.value("spread", 1.0)};
-  const double width = json.value("width", 1.0);
-  if (column.spread <= 0 || width < 1 || width > kMaxWidth) {
-    fail("column {} has an impossible spread or width", shown(column.name));
-  }
-  column.width = static_cast<int>(width);
-  return column;
-}
-
-Json json_of(const ReadOptions& read) {
-  Json json{{"format", read.format},         {"separator", read.separator},
-            {"columns", read.columns},       {"decimal", read.decimal},
-            {"slot_order", read.slot_order}, {"encoding", read.encoding}};
-  if (read.header) json["header"] = *read.header;
-  return json;
-}
-
-ReadOptions read_options_of(const Json& json) {
-  ReadOptions read{.format = json.at("format"),
-                   .separator = json.at("separator"),
-                   .columns = json.at("columns"),
-                   .decimal = json.at("decimal"),
-                   .slot_order = json.at("slot_order"),
-                   .encoding = json.at("encoding")};
-  if (json.contains("header")) read.header = json.at("header").get<bool>();
-  check(read);
-  return read;
 }
 
 }  // namespace
 
-std::string_view to_string(Task task) { return kTaskNames[static_cast<size_t>(task)]; }
-
 void Schema::read_with(const ReadOptions& options) {
   read = options;
   if (options.list_separator.empty()) return;
-  for (Column& column : columns) column.list_separator = options.list_separator[0];
-}
-
-Names Schema::names() const {
-  Names names;
-  for (const Column& column : columns) names.push_back(column.name);
-  return names;
+  for (Column& column : columns) column.list_separators = options.list_separator;
 }
 
 std::vector<Column> Schema::with_role(ColumnRole role) const {
   std::vector<Column> found = columns;
   std::erase_if(found, [&](const Column& column) { return column.role != role; });
   return found;
+}
+
+std::string Schema::input_name(const Column& list) const {
+  std::string name = list.title();
+  if (list.is_of_version_1) return name;
+  const bool is_weights = list.role == ColumnRole::kNumberList && name.ends_with(kWeightsSuffix);
+  if (is_weights) name.resize(name.size() - kWeightsSuffix.size());
+  // Models name the layers for a list after it.
+  const bool is_within_a_list = std::ranges::any_of(columns, [&](const Column& other) {
+    return other.role == ColumnRole::kList && name.starts_with(other.name + '.');
+  });
+  if (!can_name_a_variable(name)) {
+    name = fmt::format("list.{:016x}", hash_bytes(name));
+  } else if (is_taken_by_models(name) || is_within_a_list) {
+    name = is_within_a_list ? "list.in." + name : "list." + name;
+  }
+  return is_weights ? name.append(kWeightsSuffix) : name;
 }
 
 Input Schema::input(std::string name, std::vector<Column> parts) const {
@@ -151,11 +118,7 @@ std::vector<Input> Schema::inputs(bool labelled) const {
   }
   for (const Column& column : columns) {
     if (column.role != ColumnRole::kList && column.role != ColumnRole::kNumberList) continue;
-    if (std::ranges::find(all, column.name, &Input::name) != all.end()) {
-      fail("the list column {} has the name of another input; rename it with --columns",
-           shown(column.name));
-    }
-    all.push_back(input(column.name, {column}));
+    all.push_back(input(input_name(column), {column}));
   }
   return all;
 }
@@ -170,7 +133,7 @@ std::string Schema::describe() const {
   }
   std::map<std::string, Names> groups;
   for (const Column& column : columns) {
-    if (column.role != ColumnRole::kLabel) groups[treatment_of(column)].push_back(column.name);
+    if (column.role != ColumnRole::kLabel) groups[treatment_of(column)].push_back(column.title());
   }
   for (const auto& [treatment, names] : groups) {
     text += fmt::format("{} ({}): {}\n", treatment, names.size(), listed(names));
@@ -179,39 +142,18 @@ std::string Schema::describe() const {
   return text;
 }
 
-std::string Schema::to_json() const {
-  Json json{{"version", kVersion},
-            {"task", to_string(task)},
-            {"classes", classes},
-            {"read", json_of(read)},
-            {"columns", Json::array()}};
-  for (const Column& column : columns) json["columns"].push_back(json_of(column));
-  return json.dump(1);
-}
-
-Schema Schema::from_json(std::string_view text) {
-  try {
-    const Json json = Json::parse(text);
-    if (json.at("version") != kVersion) {
-      fail("it has version {}, and this release reads {}", json.at("version").dump(), kVersion);
-    }
-    Schema schema{.task = named<Task>(kTaskNames, json.at("task")),
-                  .classes = json.at("classes"),
-                  .read = read_options_of(json.at("read"))};
-    for (const Json& column : json.at("columns")) schema.columns.push_back(column_of(column));
-    if (schema.task == Task::kBinary && schema.classes.size() != 2) {
-      fail("a binary task has two classes");
-    }
-    return schema;
-  } catch (const std::exception& error) {
-    fail("this is not a usable schema: {}", error.what());
-  }
-}
-
 std::vector<Input> fit_to(const Program& program, const std::vector<Input>& inputs) {
+  const auto has_input = [&](const std::string& name) {
+    return program.has_var(name) && program.var(name).role == Role::kInput;
+  };
   std::vector<Input> fitted;
   for (Input input : inputs) {
-    if (!program.has_var(input.name) || program.var(input.name).role != Role::kInput) continue;
+    // A program of the user's own is free to name an input after its list.
+    if (!has_input(input.name) && input.name.starts_with("list.")) {
+      input.name = input.columns[0].title();
+      if (std::ranges::find(inputs, input.name, &Input::name) != inputs.end()) continue;
+    }
+    if (!has_input(input.name)) continue;
     const Type& wanted = program.var(input.name).type;
     const bool fits =
         wanted.kind == input.type.kind && wanted.shape.rank() > 0 && wanted.shape[0] == kBatch &&

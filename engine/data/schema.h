@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "engine/data/read_options.h"
-#include "engine/data/source.h"
+#include "formats/moment.h"
+#include "formats/read_options.h"
+#include "formats/source.h"
 #include "framework/ir/program.h"
 
 namespace cleave::data {
@@ -26,23 +29,48 @@ enum class ColumnRole : uint8_t {
 enum class Task : uint8_t { kBinary, kMulticlass, kRegression };
 
 std::string_view to_string(Task task);
+std::string_view to_string(ColumnRole role);
 
-// A column of the files, and how its cells become values.
+inline bool holds_categories(ColumnRole role) {
+  return role == ColumnRole::kCategorical || role == ColumnRole::kList;
+}
+
+// What is taken from a cell.
+enum class Part : uint8_t { kWhole, kHour, kWeekday, kKeys, kWeights };
+
+// A column of the files, and how its cells become values. A schema can use a column in several
+// ways.
 struct Column {
   std::string name;
   ColumnRole role = ColumnRole::kIgnored;
+  Part part = Part::kWhole;
   std::string reason;  // why it is ignored, unless the user said so
+
+  bool is_optional = false;  // a file may lack it
+  bool has_gaps = false;     // a line that names its own columns may lack it
+  bool is_required = false;  // as a label or a weight is: a missing number is a bad line
+  // A category that describes a sample, but is not its user or its item.
+  bool is_context = false;
+  bool is_of_version_1 = false;
 
   // A category is hashed with this column's name, or is an id already if this is empty.
   std::string hashed_as;
-  char list_separator = ' ';
+  TimeFormat time_format = TimeFormat::kUsual;
+  std::string list_separators = " ";   // the first that a cell has counts
+  std::string padding;                 // the entry that is dropped from both ends of a list
+  bool keeps_missing_entries = false;  // so that it stays in step with another list
 
-  // A number x becomes ((log ? sign(x) ln(1 + |x|) : x) - center) / spread. A missing one is 0.
-  // A label is fed as it is: its center and spread are for the model.
+  // A number x becomes ((log ? sign(x) ln(1 + |x|) : x) - center) / spread, within ±limit. A
+  // missing one is 0. A label or a weight is fed as it is: its center and spread are for the model,
+  // and one beyond the limit is a bad line.
   bool log = false;
   double center = 0;
   double spread = 1;
+  double limit = std::numeric_limits<double>::infinity();
   int width = 1;  // numbers in each cell
+
+  // The name with its part, as in "when.hour".
+  [[nodiscard]] std::string title() const;
 };
 
 // An input of a program, and the columns that fill it from left to right.
@@ -58,14 +86,18 @@ struct Schema {
   Task task = Task::kRegression;
   Names classes;  // a label becomes its place here
   ReadOptions read;
+  Names fields;     // the first file's own columns, which name those of a file with no header
+  Dialect dialect;  // of the first file
+  int version = 2;
 
   // For files that are laid out differently from the first.
   void read_with(const ReadOptions& options);
 
-  [[nodiscard]] Names names() const;
   [[nodiscard]] std::vector<Column> with_role(ColumnRole role) const;
   // "ids", "dense", one named after each list and, if labelled, "label" and "weight".
   [[nodiscard]] std::vector<Input> inputs(bool labelled = true) const;
+  // A list's own name, unless a model has a use for that: then it is "list.NAME".
+  [[nodiscard]] std::string input_name(const Column& list) const;
   // An input of these columns, which all have one role, with the type that suits it.
   [[nodiscard]] Input input(std::string name, std::vector<Column> parts) const;
 
@@ -88,10 +120,13 @@ struct Roles {
   std::string task;     // binary, multiclass or regression
   Names classes;        // for a binary task, the negative and then the positive
   std::string scaling;  // auto, standard, log or none
+  std::map<std::string, std::string> scaling_of;  // some columns or inputs, in the place of that
 };
 
-// Looks at up to 200,000 samples from the starts of up to 16 of the sources.
+// Looks at the columns of all sources, and at up to 200,000 samples from the starts of some.
 Schema infer_schema(const Sources& sources, const Roles& roles = {}, const ReadOptions& read = {});
+// The same schema, and after its own the columns that only these sources have.
+Schema grow_schema(Schema schema, const Sources& sources, const Roles& roles = {});
 
 // For each of a program's inputs, its columns.
 using InputColumns = std::map<std::string, Names>;
@@ -103,9 +138,16 @@ struct Selection {
 
 // The columns take their roles from the program's inputs: float32 is numbers, int64 is categories
 // and ragged is a list. With no program, they are inferred. The input "label" is the label. Numbers
-// are not scaled unless `roles` asks for it.
+// are not scaled unless `roles` asks for it, and then not those that the program uses as labels or
+// weights. With `is_final` false, the batches are changed on their way to the program, so it need
+// not have all these inputs, nor these shapes.
 Selection select_columns(const Sources& sources, const InputColumns& inputs, const Program* program,
-                         Roles roles = {}, const ReadOptions& read = {});
+                         Roles roles = {}, const ReadOptions& read = {}, bool is_final = true);
+
+// Throws unless the batch of `read` that had these gaps is one of `wanted` too, in the named
+// inputs.
+void check_read_alike(const std::vector<Input>& read, const std::vector<Input>& wanted,
+                      const Names& names, const Names& gaps);
 
 // The inputs that the program has, with its types. Throws if the columns cannot fill one.
 std::vector<Input> fit_to(const Program& program, const std::vector<Input>& inputs);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
+#include <numeric>
 
 #include "engine/all_ops.h"
 #include "framework/base/hash.h"
@@ -14,6 +16,32 @@
 #include "operators/fusion.h"
 
 namespace cleave {
+namespace {
+
+// For the end of a message. Where the fault is of no one sample, the largest number is the
+// likeliest.
+std::string origin_of(int64_t sample, const Feed& feed, const Origins& origins) {
+  if (!origins || feed.empty() || feed.begin()->second.samples() == 0) return {};
+  if (sample >= 0) return ". The sample is from " + origins(sample);
+  float largest = 0;
+  sample = 0;
+  for (const auto& [name, value] : feed) {
+    if (value.kind != VarKind::kDense || value.data.dtype() != DType::kFloat32 ||
+        value.data.shape().rank() == 0 || value.samples() != feed.begin()->second.samples()) {
+      continue;
+    }
+    const std::span<const float> numbers = value.data.read<float>();
+    for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+      if (std::abs(numbers[i]) <= largest) continue;
+      largest = std::abs(numbers[i]);
+      sample = i / value.data.row_size();
+    }
+  }
+  return fmt::format(". The batch's {} is from {}", largest > 0 ? "largest number" : "first sample",
+                     origins(sample));
+}
+
+}  // namespace
 
 uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer) {
   return mix_bits(mix_bits(mix_bits(seed) + step) + trainer);
@@ -83,7 +111,13 @@ bool Crew::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {
                              .updates = &watches_[replica]};
     for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
       const int block = compiled.block_index(blocks[at.block]);
-      if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
+      try {
+        if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
+      } catch (NotFinite& error) {
+        const auto before = std::span(batch.samples_of).first(replica);
+        if (error.sample >= 0) error.sample += std::reduce(before.begin(), before.end());
+        throw;
+      }
       ended = false;
       return;
     }
@@ -158,10 +192,11 @@ std::string Crew::trace(Batch& batch, const std::string& finding) {
     }
   } catch (const NotFinite& first) {
     drop_queued();
-    return fmt::format("{}, and so {}", first.what(), finding);
+    return fmt::format("{}, and so {}{}", first.what(), finding,
+                       origin_of(first.sample, batch.feed, batch.origins));
   }
   drop_queued();
-  return finding;
+  return finding + origin_of(-1, batch.feed, batch.origins);
 }
 
 void Crew::compute(Batch& batch, bool report) {
@@ -205,13 +240,13 @@ void Crew::run(Feed feed) {
   if (!training_) return;
   flush(batch_, {.samples = batch_.samples});
   await_replies();
-  if (!client_->last_step().overflow().empty()) throw overflow_of(batch_.feed);
+  if (!client_->last_step().overflow().empty()) throw overflow_of(batch_.feed, {});
 }
 
-BadBatch Crew::overflow_of(Feed feed) const {
+BadBatch Crew::overflow_of(Feed feed, const Origins& origins) const {
   const int64_t step = client_->last_step().applied_at() + 1;
-  return {fmt::format("trainer {}, step {}: {}. No weight was changed", client_->session().rank(),
-                      step, client_->last_step().overflow()),
+  return {fmt::format("trainer {}, step {}: {}{}. No weight was changed", client_->session().rank(),
+                      step, client_->last_step().overflow(), origin_of(-1, feed, origins)),
           step, std::move(feed)};
 }
 

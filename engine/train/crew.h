@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/bad_batch.h"
+#include "engine/data/batch_source.h"
 #include "engine/train/workers.h"
 #include "framework/runtime/compiled_program.h"
 #include "rpc/protocol/plan_client.h"
@@ -37,6 +38,7 @@ class Crew {
   // One batch on its way through the blocks. Several can be under way.
   struct Batch {
     Feed feed;
+    Origins origins;
     int64_t samples = 0;
     int64_t step = 0;  // the steps applied before it, as far as is known
     std::vector<Scope> scopes;
@@ -67,7 +69,7 @@ class Crew {
   // Forgets the gradients that compute has queued.
   void drop_queued();
   // For a last step whose reply tells of an overflow.
-  [[nodiscard]] BadBatch overflow_of(Feed feed) const;
+  [[nodiscard]] BadBatch overflow_of(Feed feed, const Origins& origins) const;
 
  private:
   using Blocks = std::span<const std::string_view>;

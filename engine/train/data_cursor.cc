@@ -66,6 +66,8 @@ class DatasetCursor final : public DataCursor {
     return feed;
   }
 
+  [[nodiscard]] Origins origins() const override { return batches_->origins(); }
+
   void complete_pass() override { position_.set_epoch(epoch() + 1); }
 
  private:
@@ -163,6 +165,8 @@ class IterableCursor final : public DataCursor {
     position_.set_batch(position_.batch() + 1);
     return feed;
   }
+
+  [[nodiscard]] Origins origins() const override { return batches_->origins(); }
 
   void complete_pass() override {
     const std::array hashes{key(kFirstBatch, position_.first_hash()), key(kLength, length_),

@@ -21,6 +21,7 @@ class DataCursor {
   virtual void recognize() {}
   virtual void begin_round() = 0;
   virtual std::optional<Feed> next() = 0;
+  [[nodiscard]] virtual Origins origins() const = 0;  // of the latest batch
   virtual void complete_pass() = 0;
 
   // The passes that are complete.

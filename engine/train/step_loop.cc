@@ -77,6 +77,7 @@ class StepLoop {
     int64_t pulled_at;
     int64_t number;  // in the pass, from 1
     Feed feed;
+    Origins origins;
   };
   // What all trainers agree on at the end of a round.
   struct Ending {
@@ -143,6 +144,7 @@ class StepLoop {
         exhausted_ = !feed;
         if (!feed) return;
         slot.batch.step = step;
+        slot.batch.origins = cursor_->origins();
         crew_->prepare(slot.batch, std::move(*feed));
       } catch (...) {
         slot.error = std::current_exception();
@@ -178,7 +180,7 @@ class StepLoop {
       told_to_stop_ |= client_->last_step().stop();
       report_due_ |= client_->last_step().report();
       if (!client_->last_step().overflow().empty()) {
-        skip_or_throw(crew_->overflow_of(push->feed), push->number);
+        skip_or_throw(crew_->overflow_of(push->feed, push->origins), push->number);
       }
     }
   }
@@ -248,8 +250,8 @@ class StepLoop {
     const bool measures = static_cast<bool>(options_->on_event);
     try {
       crew_->compute(slot.batch, measures);
-      queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(),
-                 std::move(slot.batch.feed)};
+      queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(), std::move(slot.batch.feed),
+                 std::move(slot.batch.origins)};
       for (int replica = 0; measures && replica < crew_->replicas(); ++replica) {
         totals_.add(slot.batch.scopes[replica], slot.batch.samples_of[replica]);
       }

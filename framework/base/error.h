@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <utility>
 
@@ -17,6 +18,8 @@ class Error : public std::runtime_error {
 class NotFinite : public Error {
  public:
   using Error::Error;
+
+  int64_t sample = -1;  // its place in the batch, if that is known
 };
 
 template <typename... Args>

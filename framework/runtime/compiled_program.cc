@@ -26,6 +26,22 @@ bool is_finite(const Value& value) {
          std::ranges::all_of(value.data.read<float>(), [](float x) { return std::isfinite(x); });
 }
 
+// With the first sample in which the value is not finite, if it has a row for each.
+[[noreturn]] void throw_for(const Value& value, const Var& var, const std::string& message) {
+  NotFinite error(message);
+  const std::span<const float> numbers = value.data.read<float>();
+  const int64_t place =
+      std::ranges::find_if_not(numbers, [](float x) { return std::isfinite(x); }) - numbers.begin();
+  if (var.type.shape.rank() > 0 && var.type.shape[0] == kBatch) {
+    error.sample = place / value.data.row_size();
+    if (value.kind == VarKind::kRagged) {
+      const std::span<const int64_t> offsets = value.index.read<int64_t>();
+      error.sample = std::ranges::upper_bound(offsets, error.sample) - offsets.begin() - 1;
+    }
+  }
+  throw NotFinite(error);
+}
+
 void check_outputs_finite(KernelContext& context, const Op& op) {
   for (int output = 0; output < context.outputs(); ++output) {
     if (is_finite(context.output(output))) continue;
@@ -33,11 +49,13 @@ void check_outputs_finite(KernelContext& context, const Op& op) {
         fmt::format("{} = {}({})", op.outputs[output], op.type, fmt::join(op.inputs, ", "));
     for (int input = 0; input < context.inputs(); ++input) {
       if (is_finite(context.input(input))) continue;
-      throw NotFinite(fmt::format("{}'{}' holds NaN or infinity, which first enters {}",
-                                  context.input_var(input).role == Role::kInput ? "input " : "",
-                                  op.inputs[input], call));
+      throw_for(context.input(input), context.input_var(input),
+                fmt::format("{}'{}' holds NaN or infinity, which first enters {}",
+                            context.input_var(input).role == Role::kInput ? "input " : "",
+                            op.inputs[input], call));
     }
-    throw NotFinite(fmt::format("NaN or infinity is first made by {}", call));
+    throw_for(context.output(output), context.output_var(output),
+              fmt::format("NaN or infinity is first made by {}", call));
   }
 }
 

@@ -34,17 +34,28 @@ nb::object as_array(nb::handle object, DType dtype) {
   const bool integers = dtype == DType::kInt64 || dtype == DType::kByte;
   const std::string_view kinds = integers ? "biu" : "biuf";
   // An empty list has NumPy's default type, which says nothing.
-  if (kinds.find(text_of(array.attr("dtype").attr("kind"))) == std::string_view::npos &&
-      nb::cast<int64_t>(array.attr("size")) > 0) {
+  const std::string kind = text_of(array.attr("dtype").attr("kind"));
+  if (kinds.find(kind) == std::string_view::npos && nb::cast<int64_t>(array.attr("size")) > 0) {
     const bool opaque =
         text_of(array.attr("dtype")) == "object" && nb::cast<int>(array.attr("ndim")) == 0;
     // NumPy's name for a type of text ends in its bits, as in "str160".
-    const bool is_text = text_of(array.attr("dtype").attr("kind")) == "U";
+    const bool is_text = kind == "U";
     const std::string given = is_text ? "str" : text_of(array.attr("dtype").attr("name"));
     fail("expected {} values, got {}", to_string(dtype), opaque ? class_of(object) : given);
   }
   const std::string name(dtype == DType::kByte ? "uint8" : to_string(dtype));
-  return numpy("asarray")(array, name, "C");
+  array = numpy("asarray")(array, name, "C");
+  if (dtype == DType::kFloat32 && kind == "i") {
+    const auto numbers = nb::cast<nb::ndarray<const float, nb::c_contig>>(array);
+    const auto is_a_hash = [](float x) { return std::abs(x) > 0x1p56F; };
+    if (std::any_of(numbers.data(), numbers.data() + numbers.size(), is_a_hash)) {
+      fail(
+          "expected numbers, got integers as large as hashed categories. If they come from a "
+          "dataset, "
+          "loop over dataset.batches(program=program); if they are meant, give them as floats");
+    }
+  }
+  return array;
 }
 
 Tensor copy_of(nb::handle object, DType dtype) {
@@ -117,6 +128,9 @@ Feed to_feed(const Program& program, nb::handle mapping) {
   if (!nb::hasattr(mapping, "items")) {
     fail("a feed is a dict from the inputs' names to arrays, got {}", class_of(mapping));
   }
+  if (PyDict_CheckExact(mapping.ptr()) == 0 && nb::hasattr(mapping, "check_for")) {
+    mapping.attr("check_for")(ProgramView{&program});
+  }
   Feed feed;
   for (const nb::handle item : mapping.attr("items")()) {
     const std::string name = to_name(item[0]);
@@ -131,7 +145,8 @@ Feed to_feed(const Program& program, nb::handle mapping) {
 std::optional<Initializer> to_initializer(nb::handle init, std::string_view name) {
   if (init.is_none()) return std::nullopt;
   if (nb::isinstance<Initializer>(init)) return nb::cast<Initializer>(init);
-  if (nb::isinstance<nb::float_>(init)) return Initializer(nb::cast<double>(init));
+  if (nb::isinstance<nb::float_>(init) || nb::isinstance<nb::int_>(init))
+    return Initializer(nb::cast<double>(init));
   const Tensor values = to_tensor(init, DType::kFloat32, fmt::format("init of '{}'", name));
   return values.shape().rank() == 0 ? Initializer(values.item<float>()) : Initializer(values);
 }

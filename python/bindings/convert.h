@@ -30,6 +30,10 @@ nb::dlpack::dtype dlpack_dtype(DType dtype);
 Tensor to_tensor(nb::handle object, DType dtype, std::string_view what);
 // The same for a dense, ragged or sparse value, which is checked against the type.
 Value to_value(nb::handle object, const Type& type, std::string_view what);
+// What a feed's `check_for` method is called with, if it has one. It lasts for that call.
+struct ProgramView {
+  const Program* program;
+};
 // A mapping from the program's inputs, as names or Variables, to values. Some may be left out.
 Feed to_feed(const Program& program, nb::handle mapping);
 // The GPU of the first of its values that is on one.

@@ -7,10 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "engine/data/array_dataset.h"
-#include "engine/data/cell.h"
 #include "engine/data/click_logs.h"
 #include "engine/data/dataset.h"
-#include "engine/data/record_reader.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -18,89 +16,102 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// A Python object that may be copied and dropped without the GIL.
-using Held = std::shared_ptr<nb::object>;
-
-Held hold(nb::object object) {
-  return {new nb::object(std::move(object)), [](const nb::object* held) {
-            const nb::gil_scoped_acquire acquired;
-            delete held;
-          }};
-}
-
-// The bytes objects that a Python iterator yields.
-class ChunkStream final : public data::ByteStream {
+// A dataset as Python holds it.
+class Reader final : public BatchSource {
  public:
-  explicit ChunkStream(Held chunks) : chunks_(std::move(chunks)) {}
-
-  size_t read(std::span<char> buffer) override {
-    while (offset_ == chunk_.size()) {
-      const nb::gil_scoped_acquire acquired;
-      const nb::object next = nb::module_::import_("builtins").attr("next")(*chunks_, nb::none());
-      if (next.is_none()) return 0;
-      const auto bytes = nb::cast<nb::bytes>(next);
-      chunk_.assign(bytes.c_str(), bytes.size());
-      offset_ = 0;
-    }
-    const size_t count = chunk_.copy(buffer.data(), buffer.size(), offset_);
-    offset_ += count;
-    return count;
+  explicit Reader(std::unique_ptr<BatchSource> source)
+      : source_(std::move(source)), files_(dynamic_cast<data::Dataset*>(source_.get())) {}
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+  // The threads that this waits for may need the GIL.
+  ~Reader() override {
+    without_gil([&] { source_.reset(); });
   }
+
+  void start(const Pass& pass) override { source_->start(pass); }
+  std::optional<Feed> next() override {
+    std::optional<Feed> batch = source_->next();
+    if (!batch || !program_) return batch;
+    const nb::gil_scoped_acquire acquired;
+    const int64_t samples = batch->begin()->second.samples();
+    batch = to_feed(*program_, change_(to_python(*batch)));
+    keeps_samples_ = batch->empty() || batch->begin()->second.samples() == samples;
+    return batch;
+  }
+  [[nodiscard]] Origins origins() const override {
+    return keeps_samples_ ? source_->origins() : nullptr;
+  }
+  [[nodiscard]] std::string identity() const override { return source_->identity(); }
+  [[nodiscard]] Batching batching() const override { return source_->batching(); }
+  [[nodiscard]] std::string former_identity() const override { return source_->former_identity(); }
+  [[nodiscard]] bool rewinds() const override { return source_->rewinds(); }
+
+  // Each batch goes through this function, which gives a feed for the program.
+  void map(nb::object change, const Builder& program) {
+    change_ = std::move(change);
+    program_ = program.program();
+  }
+
+  [[nodiscard]] const data::Dataset* files() const { return files_; }
+  [[nodiscard]] int64_t estimated_rows() const {
+    return files_ != nullptr ? files_->estimated_rows()
+                             : dynamic_cast<data::ArrayDataset&>(*source_).rows();
+  }
+
+  // For a reader that has no program to go by: the inputs as a program would have them read.
+  std::function<std::vector<data::Input>(const Program&)> inputs_for;
 
  private:
-  Held chunks_;
-  std::string chunk_;
-  size_t offset_ = 0;
+  std::unique_ptr<BatchSource> source_;
+  const data::Dataset* files_;
+  nb::object change_;
+  std::optional<Program> program_;
+  bool keeps_samples_ = true;
 };
 
-// `origin` is the file that the table is read from, or a function that gives its fingerprint.
-data::Source table_source(std::string name, Names columns, int64_t rows, nb::object chunks,
-                          nb::object origin) {
-  data::Source source{.name = std::move(name),
-                      .open =
-                          [chunks = hold(std::move(chunks))] {
-                            const nb::gil_scoped_acquire acquired;
-                            return std::make_unique<ChunkStream>(hold((*chunks)()));
-                          },
-                      .table_columns = std::move(columns),
-                      .table_rows = rows};
-  if (nb::isinstance<data::Source>(origin)) {
-    const auto& file = nb::cast<const data::Source&>(origin);
-    source.fingerprint = file.fingerprint;
-    source.hash_of_ends = file.hash_of_ends;
-  } else {
-    source.fingerprint = [fingerprint = hold(std::move(origin))] {
-      const nb::gil_scoped_acquire acquired;
-      return nb::cast<uint64_t>((*fingerprint)());
-    };
-  }
-  return source;
+template <typename Source, typename... Args>
+std::unique_ptr<Reader> reader_of(Args&&... args) {
+  return std::make_unique<Reader>(std::make_unique<Source>(std::forward<Args>(args)...));
 }
 
-std::unique_ptr<data::Dataset> schema_dataset(data::Sources sources, data::Schema schema,
-                                              const data::ReadOptions& read,
-                                              const data::Order& order, bool labelled,
-                                              const std::map<std::string, std::string>& text_inputs,
-                                              const Builder* program) {
+std::unique_ptr<Reader> schema_dataset(data::Sources sources, data::Schema schema,
+                                       const data::ReadOptions& read, const data::Order& order,
+                                       bool labelled,
+                                       const std::map<std::string, std::string>& text_inputs,
+                                       const Builder* program) {
   schema.read_with(read);
   std::vector<data::Input> inputs = schema.inputs(labelled);
+  if (program != nullptr) inputs = data::fit_to(program->program(), inputs);
   for (const auto& [name, column] : text_inputs) {
     inputs.push_back(schema.input(name, {{.name = column, .role = data::ColumnRole::kText}}));
   }
-  if (program != nullptr) inputs = data::fit_to(program->program(), inputs);
-  return std::make_unique<data::Dataset>(std::move(sources), std::move(schema), std::move(inputs),
-                                         order);
+  return reader_of<data::Dataset>(std::move(sources), std::move(schema), std::move(inputs), order);
 }
 
-std::unique_ptr<data::Dataset> selected_dataset(data::Sources sources,
-                                                const data::InputColumns& inputs,
-                                                const data::Roles& roles,
-                                                const data::ReadOptions& read,
-                                                const data::Order& order, const Builder* program) {
+std::unique_ptr<Reader> selected_dataset(const data::Sources& sources,
+                                         const data::InputColumns& inputs, const data::Roles& roles,
+                                         const data::ReadOptions& read, const data::Order& order,
+                                         const Builder* program, bool is_final) {
   data::Selection selection = data::select_columns(
-      sources, inputs, program != nullptr ? &program->program() : nullptr, roles, read);
-  return std::make_unique<data::Dataset>(std::move(sources), std::move(selection.schema),
+      sources, inputs, program != nullptr ? &program->program() : nullptr, roles, read, is_final);
+  auto reader = reader_of<data::Dataset>(sources, std::move(selection.schema),
                                          std::move(selection.inputs), order);
+  // A trainer's program stays where it is, so its inputs are worked out once.
+  using Known = std::map<std::pair<const Program*, size_t>, std::vector<data::Input>>;
+  reader->inputs_for = [=, known = std::make_shared<Known>()](const Program& other) {
+    const auto [found, is_new] = known->try_emplace({&other, other.vars().size()});
+    if (is_new)
+      found->second = data::select_columns(sources, inputs, &other, roles, read, false).inputs;
+    return found->second;
+  };
+  return reader;
+}
+
+// Of the reader's latest batch, for the inputs that Python has left as they were.
+void check_reading(const Reader& reader, const Names& gaps, const Names& inputs,
+                   const ProgramView& program) {
+  data::check_read_alike(reader.files()->inputs(), reader.inputs_for(*program.program), inputs,
+                         gaps);
 }
 
 // With no program to give the types, whole numbers are int64 and the rest float32.
@@ -129,7 +140,7 @@ Feed untyped_feed(const nb::dict& arrays) {
   return feed;
 }
 
-nb::object next_batch(BatchSource& source) {
+nb::object next_batch(Reader& source) {
   const std::optional<Feed> batch = without_gil([&] { return source.next(); });
   if (!batch) return nb::none();
   return to_python(*batch);
@@ -149,6 +160,7 @@ void bind_options(nb::module_& module) {
       .def_rw("encoding", &ReadOptions::encoding)
       .def_rw("skip_rows", &ReadOptions::skip_rows)
       .def_rw("skip_bad_lines", &ReadOptions::skip_bad_lines)
+      .def_rw("quotes", &ReadOptions::quotes)
       .def("check", [](const ReadOptions& options) { data::check(options); });
   nb::class_<Roles>(module, "Roles")
       .def(nb::init())
@@ -163,7 +175,8 @@ void bind_options(nb::module_& module) {
       .def_rw("ignore", &Roles::ignore)
       .def_rw("task", &Roles::task)
       .def_rw("classes", &Roles::classes)
-      .def_rw("scaling", &Roles::scaling);
+      .def_rw("scaling", &Roles::scaling)
+      .def_rw("scaling_of", &Roles::scaling_of);
   nb::enum_<data::Split>(module, "Split")
       .value("all", data::Split::kAll)
       .value("train", data::Split::kTrain)
@@ -179,50 +192,74 @@ void bind_options(nb::module_& module) {
       .def_rw("even_end", &Order::even_end);
 }
 
-void bind_sources(nb::module_& module) {
-  const nb::class_<data::Source> source(module, "Source");
-  module.def("find_files", &data::find_files, "paths"_a);
-  module.def("file_source", &data::file_source, "path"_a);
-  module.def("table_source", &table_source, "name"_a, "columns"_a, "rows"_a, "chunks"_a,
-             "origin"_a);
-}
-
 void bind_schema(nb::module_& module) {
   using data::Schema;
   nb::class_<Schema>(module, "Schema")
       .def_static("from_json", &Schema::from_json, "text"_a)
       .def("to_json", &Schema::to_json)
       .def("describe", &Schema::describe)
-      .def("read_options", [](const Schema& self) { return self.read; });
+      .def("read_options", [](const Schema& self) { return self.read; })
+      .def("input_names", [](const Schema& self) {
+        std::map<std::string, std::string> names;
+        for (const data::Column& list : self.with_role(data::ColumnRole::kList)) {
+          names[list.name] = self.input_name(list);
+        }
+        return names;
+      });
+  module.def(
+      "grow_schema",
+      [](Schema schema, const data::Sources& sources, const data::Roles& roles,
+         const data::ReadOptions& read) {
+        const data::ReadOptions kept = std::exchange(schema.read, read);
+        schema = data::grow_schema(std::move(schema), sources, roles);
+        schema.read = kept;
+        return schema;
+      },
+      "schema"_a, "sources"_a, "roles"_a, "read"_a, WithoutGil());
   module.def("infer_schema", &data::infer_schema, "sources"_a, "roles"_a, "read"_a, WithoutGil());
 }
 
 void bind_datasets(nb::module_& module) {
-  nb::class_<BatchSource>(module, "BatchSource", "Where a trainer gets its batches.")
+  const nb::class_<BatchSource> source(module, "BatchSource", "Where a trainer gets its batches.");
+  const nb::class_<ProgramView> view(module, "ProgramView");
+  nb::class_<Reader, BatchSource>(module, "Reader")
       .def(
           "start",
-          [](BatchSource& self, int64_t epoch, int rank, int world_size, int64_t first_batch) {
+          [](Reader& self, int64_t epoch, int rank, int world_size, int64_t first_batch) {
             self.start({epoch, rank, world_size, first_batch});
           },
           "epoch"_a, "rank"_a, "world_size"_a, "first_batch"_a, WithoutGil())
       .def("next", &next_batch, nb::sig("def next(self) -> dict[str, typing.Any] | None"))
-      .def("identity", &BatchSource::identity, WithoutGil())
-      .def("former_identity", &BatchSource::former_identity, WithoutGil());
-  nb::class_<data::Dataset, BatchSource>(module, "TextDataset")
-      .def("skipped", &data::Dataset::skipped)
-      .def("estimated_rows", &data::Dataset::estimated_rows, WithoutGil());
-  nb::class_<data::ArrayDataset, BatchSource>(module, "ArrayDataset")
-      .def("skipped", [](const data::ArrayDataset&) { return 0; })
-      .def("estimated_rows", &data::ArrayDataset::rows);
+      .def("map", &Reader::map, "change"_a, "program"_a)
+      .def(
+          "identity",
+          [](const Reader& self) {
+            return self.files() != nullptr ? self.files()->fingerprint() : self.identity();
+          },
+          WithoutGil())
+      .def("former_identity", &Reader::former_identity, WithoutGil())
+      .def("estimated_rows", &Reader::estimated_rows, WithoutGil())
+      .def("skipped",
+           [](const Reader& self) { return self.files() != nullptr ? self.files()->skipped() : 0; })
+      .def("unknown_columns",
+           [](const Reader& self) {
+             return self.files() != nullptr ? self.files()->unknown_columns() : Names();
+           })
+      .def("gaps",
+           [](const Reader& self) {
+             return self.files() != nullptr ? self.files()->gaps() : Names();
+           })
+      .def("is_guess", [](const Reader& self) { return static_cast<bool>(self.inputs_for); })
+      .def("check_reading", &check_reading, "gaps"_a, "inputs"_a, "program"_a);
 
   module.def("schema_dataset", &schema_dataset, "sources"_a, "schema"_a, "read"_a, "order"_a,
              "labelled"_a, "text_inputs"_a, "program"_a.none(), WithoutGil());
   module.def("selected_dataset", &selected_dataset, "sources"_a, "inputs"_a, "roles"_a, "read"_a,
-             "order"_a, "program"_a.none(), WithoutGil());
+             "order"_a, "program"_a.none(), "is_final"_a, WithoutGil());
   module.def(
       "array_dataset",
       [](const nb::dict& arrays, const data::Order& order, const Builder* program) {
-        return std::make_unique<data::ArrayDataset>(
+        return reader_of<data::ArrayDataset>(
             program != nullptr ? to_feed(program->program(), arrays) : untyped_feed(arrays), order);
       },
       "arrays"_a, "order"_a, "program"_a.none());
@@ -232,21 +269,8 @@ void bind_datasets(nb::module_& module) {
 
 void bind_data(nb::module_& module) {
   bind_options(module);
-  bind_sources(module);
   bind_schema(module);
   bind_datasets(module);
-  module.def(
-      "category_ids",
-      [](const Names& cells, std::string_view column) {
-        const uint64_t seed = data::column_seed(column);
-        std::vector<int64_t> ids;
-        ids.reserve(cells.size());
-        for (const std::string& cell : cells) {
-          ids.push_back(data::category_id(data::trim(cell), seed));
-        }
-        return ids;
-      },
-      "cells"_a, "column"_a);
   module.def("write_click_logs", &data::write_click_logs, "path"_a, "rows"_a, "seed"_a,
              WithoutGil());
 }

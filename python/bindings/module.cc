@@ -15,6 +15,7 @@ void bind_trainer(nb::module_& module);
 void bind_kvstore(nb::module_& module);
 void bind_exit(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_sources(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
@@ -68,6 +69,7 @@ NB_MODULE(_core, module) {
   python::bind_nn(module);
   python::bind_optim(module);
   python::bind_plan(module);
+  python::bind_sources(module);
   python::bind_data(module);
   python::bind_dlpack(module);
   python::bind_gpu_arrays(module);

@@ -1,12 +1,12 @@
 """Trains a program alone, on threads or as one process of a job."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, Any, Literal
 
 from cleave import _core
 from cleave._arguments import ArgumentError
@@ -15,10 +15,14 @@ from cleave._membership import Member, job_of
 from cleave._preemption import Guard
 from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset
+from cleave.data._feeds import read_by
 from cleave.data.batches import whole_of
 from cleave.executor import Feed, Fetch
 
 Batches = Iterable[Feed] | Dataset
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 _UNGUARDED = contextlib.nullcontext()
 _NOTHING = object()
@@ -84,7 +88,7 @@ class _Epoch(int):
 class _PassesLeft(int):
     until_epoch: int
 
-    def __new__(cls, total: int, done: int) -> "_PassesLeft":
+    def __new__(cls, total: int, done: int) -> _PassesLeft:
         left = super().__new__(cls, total - int(done))
         left.until_epoch = total
         return left
@@ -237,14 +241,25 @@ class Trainer(Member):
             raise Error(f"an iterator can be read once, not for {epochs} epochs: pass a list")
         if on_event is not None and not callable(on_event):
             raise ArgumentError(f"on_event must be a function, not a {type(on_event).__name__}")
-        tell = None if on_event is None else lambda *fields: on_event(Event(*fields))
+
+        def tell(*fields: Any) -> None:
+            assert on_event is not None
+            with read_by(1):
+                on_event(Event(*fields))
+
         source = self._source(batches)
         if batches is self._last_iterable:
             restart_pass = True  # it is the same data, even if it shuffles itself
         epochs = 1 if epochs is None else epochs
-        with self._guarded():
+        with self._guarded(), self._reading(batches):
             fields = self._core.train(
-                source, epochs, max_steps, tell, report_seconds, until_epoch, restart_pass
+                source,
+                epochs,
+                max_steps,
+                on_event and tell,
+                report_seconds,
+                until_epoch,
+                restart_pass,
             )
         result = TrainResult(*fields)
         if result.steps and not isinstance(batches, Dataset | Sequence):
@@ -259,7 +274,7 @@ class Trainer(Member):
         """The loss and each metric over all trainers' batches; NaN where it is undefined."""
         # The trainers that do not make this call would leave their shares unscored.
         whole = whole_of(batches, self.rank, self.world_size)
-        with self._guarded():
+        with self._guarded(), self._reading(batches):
             return self._core.evaluate(self._source(whole or batches))
 
     def predict(self, feed: Feed, fetch: Fetch) -> dict[str, Any]:
@@ -318,6 +333,9 @@ class Trainer(Member):
             kind = type(batches).__name__
             raise ArgumentError(f"expected a dataset or an iterable of feeds, got {kind}")
         return batches
+
+    def _reading(self, batches: Batches) -> contextlib.AbstractContextManager[None]:
+        return read_by(1 if isinstance(batches, Dataset) else self.world_size)
 
     def _guarded(self) -> contextlib.AbstractContextManager[None]:
         return _UNGUARDED if self._guard is None else self._guard.call()

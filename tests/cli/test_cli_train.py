@@ -71,13 +71,13 @@ def test_inferred_roles_are_printed_and_overrides_are_saved(cli):
     Path("shop.csv").write_text("".join(["bought,town,price,floor,visits\n", *rows]))
     call = ["train", "--data", "shop.csv", "--label", "bought"]
     printed = cli(*call).stderr
-    assert "label: bought (binary, 1 against 0)\ncategorical (1): town\n" in printed
-    assert "(3): price, floor, visits\n" in printed
+    assert "label: bought (binary, 1 against 0)\ncategorical (2): town, floor\n" in printed
+    assert "(2): price, visits\n" in printed
     assert "by step 1: raise --epochs or lower --batch-size" in printed
-    overrides = ["--categorical", "floor", "--weight", "visits", "--ignore", "town"]
-    assert "categorical (1): floor\n" in cli(*call, *overrides, "--out", "run").stderr
+    overrides = ["--numeric", "floor", "--weight", "visits", "--ignore", "price"]
+    assert "categorical (1): town\n" in cli(*call, *overrides, "--out", "run").stderr
     schema = cleave.Schema.from_json(Path("run/schema.json").read_text())
-    assert (schema.categorical, schema.numeric, schema.weight) == (("floor",), ("price",), "visits")
+    assert (schema.categorical, schema.numeric, schema.weight) == (("town",), ("floor",), "visits")
 
 
 def test_a_repeated_option_adds_its_files(cli, clicks):

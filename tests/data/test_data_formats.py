@@ -1,7 +1,12 @@
 """Each format gives the values that it holds."""
 
 import gzip
+import json
 import math
+import os
+import subprocess
+import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -170,3 +175,71 @@ def test_click_logs_hold_a_signal_that_carries_over_to_another_seed(tmp_path):
         lift = (clicks.sum() - rate * clicks.size()) / (clicks.size() + 100)
         score += test[column].map(lift).fillna(0)
     assert 0.7 < roc_auc_score(test[0], score) < best < 0.9
+
+
+def test_vowpal_wabbit(save):
+    lines = [
+        "1 2.5 'first|user u7 age:0.5 |item:2 a b:0.25",
+        "-1 |item c | plain:3",
+        "-1 second|user u8",
+    ]
+    samples = inferred(save("train.txt", "\n".join(lines)))
+
+    def ids(column, *lists):
+        return [cleave.hash(each, column).tolist() for each in lists]
+
+    assert samples == {
+        "label": [[1], [0], [0]],
+        "weight": [[2.5], [1], [1]],
+        "list.user": ids("user", ["u7", "age"], [], ["u8"]),
+        "list.user.weights": [[1, 0.5], [], [1]],
+        "list.item": ids("item", ["a", "b"], ["c"], []),
+        "list.item.weights": [[2, 0.5], [1], []],
+        "features": ids("features", [], ["plain"], []),
+        "features.weights": [[], [3], []],
+    }
+
+
+def test_json_lines_as_python_writes_them(save):
+    rows = [
+        {"click": i % 2, "price": [math.nan, 1.5][i % 2], "tags": {f"t{i}": 0.5}} for i in range(6)
+    ]
+    samples = inferred(save("a.json", "".join(json.dumps(row) + "\n" for row in rows)))
+    assert samples["dense"] == [[0], [1.5]] * 3
+    assert samples["tags"] == [[cleave.hash(f"t{i}", "tags")] for i in range(6)]
+    assert samples["tags.weights"] == [[0.5]] * 6
+
+
+def test_a_line_that_is_not_json_is_placed(save):
+    with pytest.raises(cleave.Error, match=r"a\.jsonl, line 3: this is not valid JSON"):
+        inferred(save("a.jsonl", '{"click": 1, "x": 2}\n{"click": 0, "x": 3}\n{"click": 1, "x"\n'))
+
+
+@pytest.mark.parametrize(
+    "content", [CSV, gzip.compress(CSV), FRAME.to_parquet()], ids=["plain", "gzip", "parquet"]
+)
+def test_a_pipe_gives_a_schema_and_one_pass(tmp_path, content):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    writer = threading.Thread(target=pipe.write_bytes, args=[content], daemon=True)
+    writer.start()
+    data = cleave.Schema.infer(pipe, scaling="none").dataset(pipe)
+    assert joined(data) == SAMPLES
+    writer.join()
+    if not content.startswith(b"PAR1"):
+        with pytest.raises(cleave.Error, match="can be read only once"):
+            joined(data)
+    with pytest.raises(cleave.Error, match="cannot be shared among 2 trainers"):
+        joined(data.batches(0, 2))
+
+
+def test_python_can_end_while_a_table_is_being_read(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(300_000)}), tmp_path / "a.parquet", row_group_size=1000)
+    script = """
+import sys, cleave
+feeds = iter(cleave.dataset(sys.argv[1], inputs={"x": "x"}))
+next(feeds)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "a.parquet"], capture_output=True, timeout=60
+    )
+    assert (done.returncode, done.stderr) == (0, b"")

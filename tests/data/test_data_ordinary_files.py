@@ -47,6 +47,7 @@ SPELLINGS = {
     "no-break spaces in the header": "click\u00a0,user\u00a0id,city,price\n" + BODY,
     "comment as wide as the table": "# made on Monday, at noon, by hand, in haste\n" + CLEAN,
     "signs": CLEAN.replace("\n0,", "\n-1,"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
     "word for missing": CLEAN.replace("Oslo,\n", "Oslo,N/A\n"),
 }
 
@@ -125,16 +126,24 @@ def test_a_header_outranks_the_saved_order_of_columns(save):
 @pytest.mark.parametrize(
     ("first", "options"),
     [
-        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
-        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
         (BODY, {"header": False, "columns": HEADER.split(",")}),
         (pd.read_csv(io.StringIO(CLEAN)).to_parquet(), {"format": "parquet"}),
     ],
-    ids=["cp1252", "utf-16", "no header", "parquet"],
+    ids=["no header", "parquet"],
 )
 def test_the_options_of_the_first_file_do_not_garble_a_clean_one(save, first, options):
     schema = cleave.Schema.infer(save("first", first), scaling="none", **options)
     assert joined(schema.dataset(save("clean.csv", CLEAN))) == SAMPLES
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_an_encoding_holds_until_another_is_named(save, encoding):
+    first = save("first.csv", CLEAN.encode(encoding))
+    schema = cleave.Schema.from_json(
+        cleave.Schema.infer(first, scaling="none", encoding=encoding).to_json()
+    )
+    assert joined(schema.dataset(first)) == SAMPLES
+    assert joined(schema.dataset(save("clean.csv", CLEAN), encoding="utf-8")) == SAMPLES
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -240,8 +249,7 @@ def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
         (CLEAN + "-1,5,Oslo,3\n", "mix 0 and -1"),
         (CLEAN.replace("city", "price"), "both named 'price'"),
         (b"PAR1 and nothing more", "cannot read"),
-        ('{"click": 1, "city": "Oslo"}\n' * 3, "is JSON; save it as CSV"),
-        ('[\n  {\n    "click": 1\n  }\n]', "is JSON; save it as CSV"),
+        ('[\n  {\n    "click": 1\n  }\n]', "is JSON, but not one object on each line"),
         (b"PK\x03\x04\x14\x00", "a zip archive or a workbook; unpack it"),
         (bz2.compress(CLEAN.encode()), "bzip2; unpack it"),
         (lzma.compress(CLEAN.encode()), "xz; unpack it"),
@@ -250,7 +258,7 @@ def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
     ],
     ids=[
         *("empty", "header only", "open quote", "three labels", "twin columns", "parquet"),
-        *("json lines", "json", "zip", "bzip2", "xz", "nul", "beyond unicode"),
+        *("json", "zip", "bzip2", "xz", "nul", "beyond unicode"),
     ],
 )
 def test_what_cannot_be_read_is_refused(save, content, message):

@@ -9,7 +9,8 @@ from support.feeds import joined
 
 DIN = {"label": "last", "lists": [1, 2], "shared": [[3, 1], [4, 2]]}
 
-# The options; then the task, the rows, and the numeric, categorical and list columns.
+# The options; then the task, the rows, and the numeric, categorical and list columns. A time
+# gives two categories, and integers that may be either count as both.
 FILES = {
     "criteo/train.tsv.gz": ({}, "binary", 17_946, 13, 26, 0),
     "criteo/test.tsv.gz": ({"format": "criteo"}, "binary", 4487, 13, 26, 0),
@@ -19,16 +20,16 @@ FILES = {
     "criteo-1tb/criteoTab.gz": ({}, "binary", 1000, 13, 26, 0),
     "avazu/train.csv": ({}, "binary", 8087, 1, 20, 0),
     "avazu/tr.rx.csv": ({}, "binary", 2994, 1, 21, 0),
-    "ml-latest-small/ratings.csv": ({}, "regression", 100_836, 0, 2, 0),
-    "adult/adult.data": ({"label": "last"}, "binary", 32_561, 6, 8, 0),
-    "adult/adult.test": ({"label": "last"}, "binary", 16_281, 6, 8, 0),
-    "housing/housing.data": ({"label": "last"}, "regression", 506, 13, 0, 0),
+    "ml-latest-small/ratings.csv": ({}, "regression", 100_836, 0, 4, 0),
+    "adult/adult.data": ({"label": "last"}, "binary", 32_561, 6, 10, 0),
+    "adult/adult.test": ({"label": "last"}, "binary", 16_281, 6, 10, 0),
+    "housing/housing.data": ({"label": "last"}, "regression", 506, 13, 1, 0),
     "libffm/bigdata.tr.txt": ({}, "binary", 200, 0, 0, 1),
     "libffm/bigdata.te.txt": ({}, "binary", 200, 0, 0, 1),
     "paddlerec-slot/sample_train.txt": ({}, "binary", 80, 13, 26, 0),
-    "tiny-parquet/train.parquet": ({}, "binary", 100, 4, 10, 0),
-    "tiny-parquet/valid.parquet": ({}, "binary", 100, 4, 10, 0),
-    "tiny-parquet/test.parquet": ({}, "binary", 100, 4, 10, 0),
+    "tiny-parquet/train.parquet": ({}, "binary", 100, 4, 11, 0),
+    "tiny-parquet/valid.parquet": ({}, "binary", 100, 4, 11, 0),
+    "tiny-parquet/test.parquet": ({}, "binary", 100, 4, 11, 0),
     "sequences/din_sample_data.txt": (DIN, "binary", 100, 0, 2, 2),
     "sequences/bst_paddle_train.txt": ({}, "binary", 99, 0, 4, 3),
     "mnist/mnist_5k.csv.gz": ({"label": "last"}, "multiclass", 5000, 784, 0, 0),
@@ -65,7 +66,7 @@ def test_other_files(shared_data, name, column, rows):
 
 
 def test_a_description_of_other_files_is_refused(shared_data):
-    with pytest.raises(cleave.Error, match="is JSON; save it as CSV or Parquet"):
+    with pytest.raises(cleave.Error, match="is JSON, but not one object on each line"):
         cleave.Schema.infer(shared_data("tiny-parquet/feature_map.json"))
 
 

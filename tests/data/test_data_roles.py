@@ -47,29 +47,6 @@ def test_roles_can_be_given(log):
 
 
 @pytest.mark.parametrize(
-    ("name", "cell"),
-    [
-        ("when", "2024-05-0{} 12:00:03"),
-        ("when", "2024-05-0{}T12:00:03.5+02:00"),
-        ("when", "2024/5/{}"),
-        ("when", "0{}.05.2024"),
-        ("when", "5/{}/24 1:30 PM"),
-        ("when", "{} May 2024"),
-        ("when", '"May {}, 2024"'),
-        ("when", "171456480{}"),
-        ("when", "171456480{}000"),
-        ("event_date", "4541{}"),
-        ("day", "2024050{}"),
-    ],
-)
-def test_dates_and_times_are_ignored_unless_they_are_given_a_role(save, name, cell):
-    rows = "".join(f"{i % 2},{i},{cell.format(1 + i % 3)}\n" for i in range(6))
-    path = save("a.csv", f"label,x,{name}\n{rows}")
-    assert f"ignored, dates or times (1): {name}" in str(cleave.Schema.infer(path))
-    assert cleave.Schema.infer(path, categorical=name).categorical == (name,)
-
-
-@pytest.mark.parametrize(
     ("name", "cell", "role"),
     [
         ("os_version", "10.{}.13", "categorical"),
@@ -152,6 +129,8 @@ def test_a_saved_schema_scales_new_data_as_it_did_the_first(log, save):
         ("yes No YES.", "binary", [1, 0, 1]),
         ("click no_click click", "binary", [1, 0, 1]),
         ("sold unsold sold", "binary", [1, 0, 1]),
+        ("clicked skipped skipped", "binary", [1, 0, 0]),
+        (">50K <=50K >50K", "binary", [1, 0, 1]),
         ("click view view", "binary", [1, 0, 0]),
         ("click purchase click", "binary", [0, 1, 0]),
         ("0 0 0", "binary", [0, 0, 0]),
@@ -165,6 +144,19 @@ def test_labels(save, labels, task, values):
     path = save("a.csv", "x,label\n" + "".join(f"2,{label}\n" for label in labels.split()))
     assert cleave.Schema.infer(path).task == task
     assert inferred(path)["label"] == [[value] for value in values]
+
+
+def test_where_neither_class_is_clearly_the_positive_one_it_asks(save):
+    path = save("a.csv", "x,label\n1,spam\n2,ham\n")
+    with pytest.raises(cleave.Error, match=r"which is the positive one.*--classes ham,spam"):
+        inferred(path)
+    assert inferred(path, classes=["spam", "ham"])["label"] == [[0], [1]]
+
+
+@pytest.mark.parametrize("name", ["a.svm", "a.txt"])
+def test_several_labels_in_a_sample_are_not_classes(save, name):
+    with pytest.raises(cleave.Error, match="several values in one sample"):
+        inferred(save(name, "1,3 2:0.5\n2 1:1 4:1\n0,2 3:1\n"))
 
 
 def test_a_program_decides_what_its_inputs_take(log):

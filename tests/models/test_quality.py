@@ -60,7 +60,7 @@ def test_a_factorisation_beats_the_mean_rating_in_one_pass(name, shared_data):
         schema.dataset(path, shuffle=True, test_fraction=0.2, split=split)
         for split in ("train", "test")
     )
-    features = models.Features(categorical=2, task="regression")
+    features = models.Features.of(schema)
 
     with cleave.Trainer(models.build(name, features)) as trainer:
         trainer.train(train)

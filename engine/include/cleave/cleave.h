@@ -13,6 +13,7 @@
 #include "engine/pserver.h"
 #include "engine/trainer.h"
 #include "engine/transpile.h"
+#include "formats/arrow.h"
 #include "framework/base/error.h"
 #include "framework/ir/program_file.h"
 #include "framework/ir/text.h"

@@ -1,16 +1,18 @@
 """The options that say how to read data files, and what their columns mean."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from cleave import _core
 from cleave.cli._arguments import WrongCall, given, whole_number
 from cleave.data._options import fill
 
-FORMATS = ("csv", "tsv", "parquet", "libsvm", "libffm", "slot", "criteo")
+FORMATS = ("csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libffm", "slot", "vw", "criteo")
+_SCALINGS = ("auto", "standard", "log", "none")
 READING = (
     *("format", "separator", "header", "columns", "decimal", "list_separator", "slot_order"),
-    *("encoding", "skip_rows", "skip_bad_lines"),
+    *("quotes", "encoding", "skip_rows", "skip_bad_lines"),
 )
 ROLES = (
     *("label", "weight", "categorical", "numeric", "lists", "ids", "ignore", "shared"),
@@ -30,8 +32,22 @@ def _separator(text: str) -> str:
     return {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
 
 
+def _scaling(text: str) -> str | dict[str, str]:
+    each = {column: how for column, _, how in (part.rpartition("=") for part in text.split(","))}
+    if not set(each.values()) <= set(_SCALINGS) or ("" in each and text not in _SCALINGS):
+        raise argparse.ArgumentTypeError(
+            f"expected {', '.join(_SCALINGS)} or COLUMN=one of those, got {text!r}"
+        )
+    return each.get("") or each
+
+
+def pipe_among(paths: list[str] | None) -> str | None:
+    """The first that can be read only once."""
+    return next((path for path in paths or () if path == "-" or Path(path).is_fifo()), None)
+
+
 def add_files(parser: argparse._ActionsContainer, option: str, use: str, **more: Any) -> None:
-    meaning = f"files, folders or globs {use}"
+    meaning = f"files, folders or globs, or - for standard input, {use}"
     parser.add_argument(option, nargs="+", action="extend", metavar="PATH", help=meaning, **more)
 
 
@@ -45,6 +61,7 @@ def add_reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     add("--decimal", choices=[".", ","], metavar="CHAR", help="the decimal mark")
     add("--list-separator", type=_separator, metavar="CHAR", help="between a cell's list items")
     add("--slot-order", choices=["slot:value", "value:slot"])
+    add("--quotes", action=argparse.BooleanOptionalAction, help="quotes can enclose a cell")
     add("--encoding", metavar="NAME", help="of text that is not UTF-8")
     add("--skip-rows", type=whole_number(0), metavar="N", help="lines to pass over at the top")
     return group
@@ -75,7 +92,12 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--classes", nargs="+", action=Names, metavar="VALUE", help="the label's; negative first"
     )
-    group.add_argument("--scaling", choices=["auto", "standard", "log", "none"], help="of numbers")
+    group.add_argument(
+        "--scaling",
+        type=_scaling,
+        metavar="HOW",
+        help=f"of numbers: {', '.join(_SCALINGS)}; or of some, as in price=log,age=none",
+    )
 
 
 def check(args: argparse.Namespace) -> None:

@@ -6,13 +6,12 @@ import inspect
 import itertools
 from typing import Any
 
-import numpy as np
-
 import cleave
 from cleave import models, optim
 from cleave.cli._arguments import WrongCall, given, number_between, whole_number
 from cleave.cli._data import READING, ROLES
 from cleave.cli._run_folder import RunFolder, spell
+from cleave.cli._schema import has_role
 
 # Each with its default rate. Every model brings an Adagrad at the rate that suits it.
 _OPTIMIZERS: dict[str, tuple[Any, float | None]] = {
@@ -61,12 +60,6 @@ def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _has_role(schema: cleave.Schema, role: str, value: Any) -> bool:
-    if role in ("categorical", "numeric", "lists"):
-        return set(value) <= set(getattr(schema, role))
-    return role in ("label", "task") and value == getattr(schema, role)
-
-
 def choose(
     args: argparse.Namespace, schema: cleave.Schema, origin: RunFolder | None
 ) -> dict[str, Any]:
@@ -76,7 +69,7 @@ def choose(
         held = origin.read_settings()
         for name, value in chosen.items():
             plain = _without_defaults(held | {name: value})[name]
-            if held.get(name) not in (value, plain) and not _has_role(schema, name, value):
+            if held.get(name) not in (value, plain) and not has_role(schema, name, value):
                 raise WrongCall(
                     f"--init-from keeps the model and columns of {origin.path}, which had "
                     f"--{name} {spell(held.get(name))}: leave --{name} out"
@@ -97,13 +90,13 @@ def choose(
 
 
 def _weight_mean(schema: cleave.Schema, args: argparse.Namespace) -> float:
-    """Of a sample of the data that depends on no option of the training."""
+    """For a schema of version 1, which lacks it. No option of the training changes it."""
     options = given(args, READING)
     options["skip_bad_lines"] = True  # those are for training to report
     data = schema.dataset(args.data, batch_size=4096, shuffle=True, **options)
-    weights = [feed["weight"] for feed in itertools.islice(data, 32)]
-    mean = float(np.concatenate(weights).mean(dtype=np.float64)) if weights else 0
-    return mean or 1
+    weights = [feed["weight"].astype(float) for feed in itertools.islice(data, 32)]
+    total = sum(each.sum() for each in weights)
+    return float(total / sum(map(len, weights))) if total else 1
 
 
 def build(
@@ -115,7 +108,7 @@ def build(
             raise WrongCall(f"--model {settings['model']} has no --{name}")
     optimizer, rate = _OPTIMIZERS[settings["optimizer"]][0], settings["learning-rate"]
     features = models.Features.of(schema)
-    if features.weighted:
+    if features.weighted and schema.weight_mean is None:
         features = dataclasses.replace(features, weight_mean=_weight_mean(schema, args))
     return models.build(
         settings["model"],

@@ -129,6 +129,8 @@ class RunFolder:
 
 
 def spell(setting: object) -> str:
+    if isinstance(setting, dict):
+        return ",".join(f"{name}={value}" for name, value in setting.items())
     if isinstance(setting, list):
         return ",".join(map(str, setting))
     return "unset" if setting is None else str(setting)

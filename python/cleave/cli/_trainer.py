@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import cleave
+from cleave.cli._data import pipe_among
 from cleave.cli._failure import report_failure
 
 # Each has a "kind": one "start", then "train" and "test", and one "end". "progress" is like
@@ -97,8 +98,9 @@ def _train(job: Job, emit: Callable[[Record], None]) -> None:
         scores = {} if test is None else trainer.evaluate(test)
         if scores and seconds:
             report("test", epoch, scores)
-        # With a test fraction, both datasets have passed over the same lines.
-        test_skipped = test.skipped if test and job.test and "split" not in job.test else 0
+        skipped = _skipped_lines(job, trainer, data, resumed=first_step > 0)
+        if unknown := data.unknown_columns:
+            print(f"ignored, since inference never saw them: {', '.join(unknown)}", file=sys.stderr)
         emit(
             {
                 "kind": "end",
@@ -107,11 +109,24 @@ def _train(job: Job, emit: Callable[[Record], None]) -> None:
                 "samples": trainer.samples,
                 "seconds": seconds,
                 "samples_per_second": seconds and (trainer.samples - first_samples) / seconds,
-                "skipped_lines": data.skipped + test_skipped,
+                "skipped_lines": skipped + (test.skipped if test else 0),
                 "skipped_batches": trainer.stats().skipped_batches,
                 "test": _defined(scores),
             }
         )
+
+
+def _skipped_lines(job: Job, trainer: cleave.Trainer, data: cleave.Dataset, resumed: bool) -> int:
+    """This trainer's part of the count. A whole pass is read again if no process saw all of it."""
+    may_be_dealt_anew = job.trainer["mode"] == "async" and trainer.world_size > 1
+    is_partial = (resumed or may_be_dealt_anew) and trainer.epoch >= job.epochs
+    if not (is_partial and job.data.get("skip_bad_lines")) or pipe_among(job.data["paths"]):
+        return data.skipped
+    if trainer.rank > 0:
+        return 0
+    for _ in data.batches():
+        pass
+    return data.skipped
 
 
 def _defined(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -62,13 +62,17 @@ def _predict(args: argparse.Namespace) -> Iterator[tuple[list[str], Prediction]]
     data = schema.dataset(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
-    cleave.Program.load(folder.program)  # only to refuse a run whose model.cleave is damaged
+    program = cleave.Program.load(folder.program)
     predictor = cleave.Predictor(folder.checkpoint, fetch="prediction")
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
     elif schema.task == "multiclass" and args.probabilities:
         print(f"the probabilities of {', '.join(schema.classes)}", file=sys.stderr)
-    for feed in data:
+    if not args.encoding and (encoding := json.loads(schema.to_json())["read"]["encoding"]):
+        print(
+            f"text is read as {encoding}, as in training; --encoding changes that", file=sys.stderr
+        )
+    for feed in data.batches(program=program):
         kept = feed.pop("keep", [])
         values = predictor.predict(feed)["prediction"]
         # By way of text, a float32 keeps its own few digits.

@@ -10,7 +10,7 @@ from typing import Any
 
 import cleave
 from cleave._launcher import launch
-from cleave.cli import _data, _model
+from cleave.cli import _data, _model, _schema
 from cleave.cli._arguments import (
     WrongCall,
     add_json,
@@ -127,14 +127,10 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
     trainers = args.trainers or cluster.trainers
 
     origin = RunFolder.trained(args.init_from) if args.init_from else None
-    if origin:
-        schema = origin.read_schema()
-    else:
-        options = given(args, _data.READING + _data.ROLES)
-        schema = cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
+    folder = RunFolder(args.out) if args.out else None
+    schema = _schema.choose(args, folder, origin)
     model = _model.choose(args, schema, origin)
     program = _model.build(model, schema, args)
-    folder = RunFolder(args.out) if args.out else None
     job = _describe_job(args, program, schema, trainers, folder, origin)
     data = schema.dataset(**job.data)
     if job.test:
@@ -152,10 +148,6 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
     with folder.claim(settings, schema, program, data) if folder else contextlib.nullcontext():
         start_trace(args.trace)
         print(schema, file=sys.stderr)
-        if not origin and schema.numeric and all(map(str.isdigit, schema.numeric)):
-            print(
-                "if any of the numeric columns are ids, name them in --categorical", file=sys.stderr
-            )
         print(_model.describe(model), file=sys.stderr)
         expected = data.estimated_rows and data.estimated_rows * args.epochs
         watcher = Watcher(expected, args.epochs, History(folder) if folder else None)
@@ -192,6 +184,7 @@ def _is_among(folder: Path, paths: str) -> bool:
 
 def _check(args: argparse.Namespace) -> None:
     _data.check(args)
+    _check_pipes(args)
     pserver_count(args)
     for paths in args.data + (args.test or []):
         if args.out and _is_among(args.out, paths):
@@ -203,6 +196,21 @@ def _check(args: argparse.Namespace) -> None:
         raise WrongCall("--overlap and --max-lead need --mode async")
     if args.init_from and args.out and args.init_from.resolve() == args.out.resolve():
         raise WrongCall("--init-from leaves its run as it is, so --out must be another folder")
+
+
+def _check_pipes(args: argparse.Namespace) -> None:
+    data, test = _data.pipe_among(args.data), _data.pipe_among(args.test)
+    needs = {
+        "--epochs": args.epochs > 1,
+        "--test-fraction": data and args.test_fraction,
+        "--test": data == test,
+        "a job of several processes": any(given(args, _PROCESS_OPTIONS).values()),
+    }
+    for need, is_asked in needs.items():
+        if (data or test) and is_asked:
+            raise WrongCall(
+                f"{data or test} can be read only once, and {need} needs more: save it as a file"
+            )
 
 
 def _describe_job(
@@ -217,6 +225,7 @@ def _describe_job(
     common = given(args, [*_data.READING, "test_fraction"]) | {"batch_size": batch_size}
     order = {"shuffle": args.shuffle, "seed": args.seed, "even_end": True}
     data = common | order | {"paths": args.data}
+    grows = origin is not None and origin.read_schema().to_json() != schema.to_json()
     test = None
     if args.test_fraction:
         data["split"] = "train"
@@ -230,7 +239,7 @@ def _describe_job(
         test=test,
         trainer=given(args, _TRAINER_OPTIONS)
         | {"checkpoint_dir": folder and str(folder.checkpoint)}
-        | {"init_from": origin and str(origin.checkpoint)},
+        | ({"init_from": str(origin.checkpoint), "grow": grows} if origin else {}),
         epochs=args.epochs,
         max_steps=args.max_steps,
     )

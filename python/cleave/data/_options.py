@@ -11,6 +11,7 @@ from cleave._arguments import ArgumentError
 # A column's name, or its place from 1.
 Column = str | int
 Columns = Column | Sequence[Column]
+Scaling = Literal["auto", "standard", "log", "none"]
 
 _SHUFFLE_BUFFER = 1 << 17
 
@@ -28,6 +29,7 @@ class Reading(TypedDict, total=False):
     encoding: str
     skip_rows: int
     skip_bad_lines: bool
+    quotes: bool
 
 
 class Roles(TypedDict, total=False):
@@ -43,7 +45,7 @@ class Roles(TypedDict, total=False):
     ignore: Columns
     task: Literal["binary", "multiclass", "regression"]
     classes: Sequence[str | float]
-    scaling: Literal["auto", "standard", "log", "none"]
+    scaling: Scaling | Mapping[str, Scaling]
 
 
 class Order(TypedDict, total=False):
@@ -103,6 +105,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "classes": lambda classes: [str(each) for each in classes],
     "shuffle": lambda size: _SHUFFLE_BUFFER * size if isinstance(size, bool) else size,
     "split": _split,
+    "scaling_of": lambda each: {_name(column): scaling for column, scaling in each.items()},
 }
 
 Record = TypeVar("Record", _core.ReadOptions, _core.Roles, _core.Order)
@@ -124,8 +127,9 @@ def fill(record: Record, options: Mapping[str, object]) -> Record:
             continue
         if name in _NAME_LISTS:
             value = names(value, name)
+        field = "scaling_of" if name == "scaling" and isinstance(value, Mapping) else name
         try:
-            setattr(record, name, _CONVERSIONS[name](value) if name in _CONVERSIONS else value)
+            setattr(record, field, _CONVERSIONS[field](value) if field in _CONVERSIONS else value)
         except ArgumentError:
             raise
         except TypeError:

@@ -1,26 +1,21 @@
-"""Parquet files, frames and Arrow tables as sources.
-
-They reach the reader as CSV, a piece at a time, so that a cell means the same in every format.
-"""
+"""Parquet files, Arrow files and frames as sources, whose batches cross as Arrow's C data."""
 
 import contextlib
-import functools
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
 from cleave import _core
 from cleave.values import Ragged
 
-_PIECE_ROWS = 4096
-_ENTRY_MARK = "\x1f"  # kEntryMark of engine/data/cell.h
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+# A pass takes batches of about so many values, and a look at the start fewer.
+_PASS_VALUES = 1 << 22
+_LOOK_VALUES = 1 << 17
+
+# Given the places of some fields, and the rows of a batch by the values in a row, batches of just
+# those fields.
+_Reader = Callable[[list[int], Callable[[float], int]], Iterable[Any]]
 
 
 @contextlib.contextmanager
@@ -31,57 +26,136 @@ def _reading(name: str) -> Iterator[None]:
         raise _core.Error(f"cannot read {name}: {error}") from None
 
 
-def _text(column: Any) -> Any:
-    if pa.types.is_dictionary(column.type):
-        return _text(column.dictionary_decode())
-    if isinstance(column.type, _LISTS):
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        entries = _text(column.flatten()).fill_null("nan")
-        marked = pc.binary_join_element_wise(_ENTRY_MARK, entries, "")
-        joined = pc.binary_join(pa.ListArray.from_arrays(np.r_[0, lengths.cumsum()], marked), "")
-        return pc.if_else(column.is_null(), None, pc.if_else(lengths == 0, _ENTRY_MARK, joined))
-    if pa.types.is_floating(column.type):
-        column = column.cast(pa.float32()) if column.type == pa.float16() else column
-        column = pc.if_else(pc.is_nan(column), None, column)
-    try:
-        return column.cast(pa.string())
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # structs, maps and raw bytes
-        return pa.array(
-            [None if cell is None else repr(cell) for cell in column.to_pylist()], "str"
-        )
-
-
-def _csv(name: str, pieces: Callable[[], Iterable[Any]]) -> Iterator[bytes]:
-    options = pyarrow.csv.WriteOptions(include_header=False)
-    with _reading(name):
-        for piece in pieces():
-            sink = pa.BufferOutputStream()
-            cells = pa.record_batch([_text(column) for column in piece.columns], piece.schema.names)
-            pyarrow.csv.write_csv(cells, sink, options)
-            yield sink.getvalue().to_pybytes()
-
-
-def _column_names(name: str, names: list[str]) -> list[str]:
-    if not names:
-        raise _core.Error(f"{name} has no columns")
+def _source(
+    origin: _core.Source, schema: Any, rows: int, read: _Reader, of_version_1: Collection[str]
+) -> _core.Source:
     # pandas saves a frame's index under such a name.
+    names = [
+        f"unnamed {place}" if not name or name.startswith("__index_level_") else name
+        for place, name in enumerate(schema.names, 1)
+    ]
+    keys = set(map(_core.column_key, of_version_1))
+    as_text = [_core.column_key(name) in keys for name in names]
+    if any(as_text):
+        from cleave.data import _version_1
+
+    def batches(columns: list[str], is_pass: bool) -> Iterator[Any]:
+        # The column user.age is within the field user.
+        wanted = {name[:end] for name in columns for end, c in enumerate(name + ".") if c == "."}
+        places = [place for place, name in enumerate(names) if name in wanted]
+
+        def size(values_in_a_row: float) -> int:
+            rows = (_PASS_VALUES if is_pass else _LOOK_VALUES) / max(values_in_a_row, 1)
+            return _version_1.PIECE_ROWS if any(as_text) else max(int(rows), 64)
+
+        with _reading(origin.name):
+            for batch in read(places, size):
+                arrays = [
+                    _version_1.as_text(array) if as_text[place] else array
+                    for place, array in zip(places, batch.columns, strict=True)
+                ]
+                yield pa.RecordBatch.from_arrays(arrays, [names[place] for place in places])
+
+    types = [
+        pa.string() if text else each for text, each in zip(as_text, schema.types, strict=True)
+    ]
+    return _core.table_source(origin, pa.schema(zip(names, types, strict=True)), rows, batches)
+
+
+def _mostly_repeating(metadata: Any) -> list[str]:
+    """The columns of text that a file keeps as places in a dictionary. Read as that, each value is
+    decoded and hashed once."""
+    largest_dictionary, bytes_of_a_place = 1 << 20, 3
+    group = metadata.row_group(0)
     return [
-        f"unnamed {place}" if not each or each.startswith("__index_level_") else each
-        for place, each in enumerate(names, 1)
+        column.path_in_schema
+        for column in map(group.column, range(group.num_columns))
+        if column.physical_type == "BYTE_ARRAY"
+        and "." not in column.path_in_schema
+        and column.has_dictionary_page
+        and column.total_uncompressed_size
+        < largest_dictionary + bytes_of_a_place * column.num_values
     ]
 
 
-def parquet_source(path: str, stored: _core.Source) -> _core.Source:
-    def pieces() -> Iterator[Any]:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16) as file:
-            yield from file.iter_batches(_PIECE_ROWS, use_threads=False)
+def _values_in_a_row(metadata: Any) -> float:
+    """With the entries of lists, and with long text as one for each 8 bytes."""
+    group = metadata.row_group(0)
+    values = sum(group.column(i).num_values for i in range(group.num_columns))
+    return float(max(values, group.total_byte_size / 8) / max(group.num_rows, 1))
 
-    with _reading(path), pyarrow.parquet.ParquetFile(path) as file:
-        columns, rows = _column_names(path, file.schema_arrow.names), file.metadata.num_rows
-    return _core.table_source(path, columns, rows, lambda: _csv(path, pieces), stored)
+
+def _parquet(open_file: Callable[[], Any]) -> tuple[Any, int, _Reader]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(open_file()) as first:
+        schema, rows = first.schema_arrow, first.metadata.num_rows
+
+    def read(places: list[int], size: Callable[[float], int]) -> Iterator[Any]:
+        # Names cannot tell twins apart, nor a field named a.b from the b within an a.
+        names = [schema.names[place] for place in places]
+        by_name = len(set(schema.names)) == len(schema) and not any("." in each for each in names)
+        with open_file() as stored:
+            metadata = pyarrow.parquet.read_metadata(stored)
+            if not metadata.num_rows:
+                return
+            file = pyarrow.parquet.ParquetFile(
+                stored,
+                metadata=metadata,
+                read_dictionary=_mostly_repeating(metadata),
+                buffer_size=1 << 18,
+            )
+            for batch in file.iter_batches(
+                size(_values_in_a_row(metadata)), columns=names if by_name else None
+            ):
+                yield batch.select(names if by_name else places)
+
+    return schema, rows, read
+
+
+def _pieces(
+    batches: Iterable[Any], places: list[int], size: Callable[[float], int]
+) -> Iterator[Any]:
+    rows = size(len(places))
+    for batch in batches:
+        for first in range(0, batch.num_rows, rows):
+            yield batch.select(places).slice(first, rows)
+
+
+def _arrow(open_file: Callable[[], Any], is_stream: bool) -> tuple[Any, int, _Reader]:
+    def batches() -> Iterator[Any]:
+        with open_file() as stored:
+            if is_stream:
+                yield from pa.ipc.open_stream(stored)
+            else:
+                file = pa.ipc.open_file(stored)
+                yield from map(file.get_batch, range(file.num_record_batches))
+
+    def checked() -> Iterator[Any]:
+        for batch in batches():
+            batch.validate(full=True)  # the file holds offsets, which nothing else has checked
+            yield batch
+
+    with open_file() as stored:
+        schema = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stored).schema
+    return schema, -1, lambda places, size: _pieces(checked(), places, size)
+
+
+def file_source(stored: _core.Source, kind: str, of_version_1: Collection[str]) -> _core.Source:
+    """`kind` is the file's `table_format`. A pipe's bytes are held, since readers seek in them."""
+    held = stored.read_all() if stored.is_pipe else None
+
+    def open_file() -> Any:
+        return pa.OSFile(stored.name) if held is None else pa.BufferReader(held)
+
+    with _reading(stored.name):
+        table = _parquet(open_file) if kind == "Parquet" else _arrow(open_file, kind != "Arrow")
+    return _source(stored, *table, of_version_1)
 
 
 def _column(name: object, values: Any) -> Any:
+    import numpy as np
+
     with _reading(f"column {str(name)!r}"):
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return values
@@ -94,36 +168,38 @@ def _column(name: object, values: Any) -> Any:
         try:
             return pa.array(values, from_pandas=True)
         except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # mixed types, or huge numbers
-            return pa.array(
-                [None if cell is None or cell != cell else str(cell) for cell in values], "str"
-            )
+            return pa.array([None if cell is None else str(cell) for cell in values], "str")
 
 
 def _arrow_table(data: Any) -> Any:
+    import numpy as np
+
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
     elif isinstance(data, np.ndarray):
         data = dict(enumerate(data.T, 1))
-    if not isinstance(data, Mapping) and not hasattr(data, "iloc"):
-        return pa.table(data)
-    pairs = list(data.items())
-    return pa.table([_column(*pair) for pair in pairs], [str(name) for name, _ in pairs])
+    if isinstance(data, Mapping) or hasattr(data, "iloc"):
+        pairs = list(data.items())
+        return pa.table([_column(*pair) for pair in pairs], [str(name) for name, _ in pairs])
+    return pa.table(
+        data.collect() if hasattr(data, "collect_schema") and hasattr(data, "sink_csv") else data
+    )
 
 
-def table_source(data: Any) -> _core.Source:
+def table_source(data: Any, of_version_1: Collection[str]) -> _core.Source:
     name = "the table"
     with _reading(name):
         table = _arrow_table(data)
 
-    def chunks() -> Iterator[bytes]:
-        return _csv(name, lambda: table.to_batches(_PIECE_ROWS))
+    def former_fingerprint() -> int:
+        from cleave.data import _version_1
 
-    @functools.cache
-    def fingerprint() -> int:
-        digest = hashlib.blake2b(repr(table.column_names).encode(), digest_size=8)
-        for chunk in chunks():
-            digest.update(chunk)
-        return int.from_bytes(digest.digest())
+        return _version_1.fingerprint(table)
 
-    columns = _column_names(name, table.column_names)
-    return _core.table_source(name, columns, table.num_rows, chunks, fingerprint)
+    return _source(
+        _core.memory_source(name, former_fingerprint),
+        table.schema,
+        table.num_rows,
+        lambda places, size: _pieces(table.to_batches(), places, size),
+        of_version_1,
+    )

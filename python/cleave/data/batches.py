@@ -9,16 +9,44 @@ from typing import Any, Unpack
 
 from cleave import _core
 from cleave._arguments import ArgumentError
-from cleave.data import _options
+from cleave.data import _feeds, _options
 from cleave.data._sources import Data, sources_of
 from cleave.values import Ragged
 
-Reader = _core.TextDataset | _core.ArrayDataset
+# Opens a reader for a program's inputs, if it is known, and for the columns to keep, if told so.
+# With a mapping to come, the batches need not be the program's yet.
+Opener = Callable[[_core.Program | None, bool, bool], _core.Reader]
+Change = Callable[[dict[str, Any]], Mapping[Any, Any]]
 
 
 def _texts(cells: Ragged) -> list[str]:
     text = cells.values.tobytes()
     return [text[start:end].decode() for start, end in itertools.pairwise(cells.offsets.tolist())]
+
+
+def _changed(
+    kept: Sequence[str], changes: Sequence[Change], feed: dict[str, Any]
+) -> dict[str, Any]:
+    if kept:
+        feed["keep"] = [_texts(feed.pop(name)) for name in kept]
+    for change in changes:
+        changed = change(feed)
+        if not isinstance(changed, Mapping):
+            raise ArgumentError(
+                f"map: the function must return a feed, not {type(changed).__name__}"
+            )
+        feed = dict(changed)
+    return feed
+
+
+def _changed_for(
+    program: _core.Program, kept: Sequence[str], changes: Sequence[Change], feed: dict[str, Any]
+) -> dict[str, Any]:
+    """Without what was read only for the changes' sake."""
+    spare = {name for name in (*feed, "keep") if name not in program}
+    return {
+        name: value for name, value in _changed(kept, changes, feed).items() if name not in spare
+    }
 
 
 class Dataset:
@@ -29,38 +57,68 @@ class Dataset:
     """
 
     def __init__(
-        self, open_for: Callable[[_core.Program | None], Reader], kept: Sequence[str] = ()
+        self, open_for: Opener, kept: Sequence[str] = (), changes: Sequence[Change] = ()
     ) -> None:
         self._open_for = open_for
         self._kept = kept
-        self._first = self._latest = open_for(None)
+        self._changes = changes
+        self._program: _core.Program | None = None
+        self._first = self._latest = open_for(None, True, bool(changes))
 
-    def batch_source(self, program: _core.Program | None = None) -> _core.BatchSource:
+    def map(self, function: Change) -> "Dataset":
+        """A dataset of `function(feed)` for each feed. It is dealt out and resumed as this is."""
+        if not callable(function):
+            raise ArgumentError(f"map: expected a function, got {type(function).__name__}")
+        return Dataset(self._open_for, self._kept, [*self._changes, function])
+
+    def batch_source(self, program: _core.Program | None = None) -> _core.Reader:
         """A new reader, whose batches have the inputs of this program, with its types."""
-        self._latest = self._open_for(program)
+        self._program = program or self._program
+        self._latest = self._open_for(program, bool(self._changes), bool(self._changes))
+        if self._changes and program is not None:
+            self._latest.map(
+                functools.partial(_changed_for, program, self._kept, self._changes), program
+            )
         return self._latest
 
     def batches(
-        self, rank: int = 0, world_size: int = 1, *, epoch: int = 0, first_batch: int = 0
+        self,
+        rank: int = 0,
+        world_size: int = 1,
+        *,
+        epoch: int = 0,
+        first_batch: int = 0,
+        program: _core.Program | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """One trainer's feeds in one pass, from its batch number `first_batch` on."""
-        feeds = self._feeds(rank, world_size, epoch, first_batch)
+        """One trainer's feeds in one pass, from its batch number `first_batch` on.
+
+        They are read for `program`, or else for the one that was last trained on this dataset.
+        """
+        feeds = self._feeds(program, (epoch, rank, world_size, first_batch))
         if first_batch == 0:
             _shares[feeds] = (self, rank, world_size)
         return feeds
 
     def _feeds(
-        self, rank: int, world_size: int, epoch: int, first_batch: int
+        self, program: _core.Program | None, place: tuple[int, int, int, int]
     ) -> Generator[dict[str, Any], None, None]:
-        source = self.batch_source()
-        source.start(epoch, rank, world_size, first_batch)
-        while (feed := source.next()) is not None:
-            if self._kept:
-                feed["keep"] = [_texts(feed.pop(name)) for name in self._kept]
-            yield feed
+        is_guess = program is None and self._first.is_guess()
+        # A schema needs no program, and may fill more inputs than the last one had.
+        program = self._program if is_guess else program
+        reader = self._latest = self._open_for(program, True, bool(self._changes))
+        reader.start(*place)
+        while (feed := reader.next()) is not None:
+            guessed = _feeds.GuessedFeed(dict(feed), reader) if is_guess else None
+            feed = _changed(self._kept, self._changes, feed)
+            if guessed is not None:
+                guessed.clear()
+                guessed.update(feed)
+            yield feed if guessed is None else guessed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.batches()
+        for feed in self.batches():
+            _feeds.refuse_repeats()
+            yield feed
 
     @functools.cached_property
     def identity(self) -> str:
@@ -76,6 +134,11 @@ class Dataset:
     def skipped(self) -> int:
         """The bad lines that this trainer has skipped in its latest pass."""
         return self._latest.skipped()
+
+    @property
+    def unknown_columns(self) -> list[str]:
+        """Those that lines of the latest pass named, and that inference never saw."""
+        return self._latest.unknown_columns()
 
 
 _shares: weakref.WeakKeyDictionary[object, tuple[Dataset, int, int]] = weakref.WeakKeyDictionary()
@@ -101,7 +164,9 @@ def _array_dataset(arrays: Mapping[str, Any], order: _core.Order) -> Dataset:
             raise _core.Error(
                 f"input {name!r}: lists of different lengths go in a cleave.Ragged"
             ) from None
-    return Dataset(lambda program: _core.array_dataset(held, order, program))
+    return Dataset(
+        lambda program, _, mapped: _core.array_dataset(held, order, None if mapped else program)
+    )
 
 
 def dataset(
@@ -113,7 +178,7 @@ def dataset(
     """Batches for a program of your own.
 
     Args:
-        paths: files, folders or globs; a pandas frame, an Arrow table or an array; or, without
+        paths: files, folders, globs or a pipe; a frame, an Arrow table or an array; or, without
             `inputs`, a dict with one whole array for each input.
         inputs: the columns that fill each input, from left to right. A float32 input takes numbers
             as they are written, an int64 input takes hashed categories, and "label" the label.
@@ -129,7 +194,9 @@ def dataset(
             "say which columns fill each input, as in inputs={'ids': ['user', 'item'], 'label': "
             "'click'}; or have them inferred with cleave.Schema.infer(paths).dataset(paths)"
         )
-    if options.get("scaling") in ("auto", "standard"):
+    scaling = options.get("scaling")
+    scalings = scaling.values() if isinstance(scaling, Mapping) else [scaling]
+    if any(each in ("auto", "standard") for each in scalings):
         raise _core.Error(
             "this scaling would differ between training and test data; a cleave.Schema keeps it"
         )
@@ -138,5 +205,7 @@ def dataset(
     roles = _options.fill(_core.Roles(), options)
     read = _options.fill(_core.ReadOptions(), options)
     return Dataset(
-        lambda program: _core.selected_dataset(sources, columns, roles, read, order, program)
+        lambda program, _, mapped: _core.selected_dataset(
+            sources, columns, roles, read, order, program, not mapped
+        )
     )

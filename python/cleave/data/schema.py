@@ -18,9 +18,11 @@ class Schema:
     Attributes:
         label: the label's column, or None if there is none.
         weight: the column of the samples' weights, or None.
-        categorical: the columns of "ids".
+        weight_mean: the mean of those weights, or None if the schema does not have it.
+        categorical: the columns of "ids", such as "user" or "when.hour".
+        context: the places of those that name neither a user nor an item.
         numeric: the columns of "dense"; one with several numbers counts once for each.
-        lists: the columns that are lists of categories.
+        lists: the inputs that take a list of categories, each named after its column.
         weighted_lists: those of `lists` that have a number for each entry, in "NAME.weights".
         targets: for a list that shares its ids with a categorical column, that column's place.
         task: "binary", "multiclass" or "regression".
@@ -40,24 +42,36 @@ class Schema:
         self.label_mean: float = label.get("center", 0.0)
         self.label_deviation: float = label.get("spread", 1.0)
         self.weight: str | None = next(iter(having("weight")), None)
+        self.weight_mean: float | None = (
+            having("weight").get(self.weight or "", {}).get("center") or None
+        )
         self.categorical = tuple(having("categorical"))
+        self.context = tuple(
+            place for place, each in enumerate(having("categorical").values()) if "context" in each
+        )
         self.numeric = tuple(
             name if column["width"] == 1 else f"{name}[{i}]"
             for name, column in having("numeric").items()
             for i in range(column["width"])
         )
-        self.lists = tuple(having("list"))
+        inputs = compiled.input_names()
+        self.lists = tuple(inputs[name] for name in having("list"))
         self.weighted_lists = tuple(
-            name for name in self.lists if f"{name}.weights" in having("number list")
+            inputs[name] for name in having("list") if f"{name}.weights" in having("number list")
         )
         hashed_as = [column["hashed_as"] for column in having("categorical").values()]
         self.targets = {
-            name: hashed_as.index(column["hashed_as"])
+            inputs[name]: hashed_as.index(column["hashed_as"])
             for name, column in having("list").items()
             if column["hashed_as"] and column["hashed_as"] in hashed_as
         }
         self.task: str = saved["task"]
         self.classes: tuple[str, ...] = tuple(saved["classes"])
+        self._of_version_1 = [
+            each["name"]
+            for each in saved["columns"]
+            if saved["version"] == 1 or "version_1" in each
+        ]
 
     @staticmethod
     def infer(paths: Data, **options: Unpack[_options.InferOptions]) -> "Schema":
@@ -66,6 +80,18 @@ class Schema:
         roles = _options.fill(_core.Roles(), options)
         read = _options.fill(_core.ReadOptions(), options)
         return Schema(_core.infer_schema(sources_of(paths), roles, read))
+
+    def grown(self, paths: Data, **options: Unpack[_options.InferOptions]) -> "Schema":
+        """This schema, and after its own the columns that only this data has.
+
+        Its columns keep their roles, ids and scaling, so `warm_start(grow=True)` can go on from a
+        model of it. The options are for the new columns.
+        """
+        _options.check_names(options, _options.InferOptions)
+        roles = _options.fill(_core.Roles(), options)
+        read = _options.fill(self._compiled.read_options(), options)
+        sources = sources_of(paths, self._of_version_1)
+        return Schema(_core.grow_schema(self._compiled, sources, roles, read))
 
     def dataset(
         self,
@@ -78,19 +104,25 @@ class Schema:
         """Batches of this or other data with these columns, in any order and format.
 
         Args:
-            paths: files, folders or globs; a pandas frame, an Arrow table or an array.
+            paths: files, folders, globs or a pipe; a frame, an Arrow table or an array.
             labelled: if false, the label and the weight are not read, and need not be there.
             keep: columns whose cells each feed also has, under "keep", as one list of str each.
             options: `batch_size`, `shuffle`, `seed`, and the others of docs/data.md.
         """
         _options.check_names(options, _options.BatchOptions)
-        sources = sources_of(paths)
+        sources = sources_of(paths, self._of_version_1)
         order = _options.order_of(options)
         read = _options.fill(self._compiled.read_options(), options)
         kept = {f"keep {i}": column for i, column in enumerate(_options.names(keep, "keep"))}
         return Dataset(
-            lambda program: _core.schema_dataset(
-                sources, self._compiled, read, order, labelled, kept, program
+            lambda program, keeps, mapped: _core.schema_dataset(
+                sources,
+                self._compiled,
+                read,
+                order,
+                labelled,
+                kept if keeps else {},
+                None if mapped else program,
             ),
             list(kept),
         )

@@ -61,12 +61,12 @@ def two_tower(
 ) -> Program:
     """Retrieval: unit vectors "query" and "item", whose dot product is the "prediction".
 
-    The last categorical column is the item, and all other columns describe the query. Each sample
-    is a match, and the other items of its trainer's batch are its negatives, with the log Q
-    correction. In a binary task, only the samples labelled 1 are matches.
+    The last categorical column that is not context is the item, and all other columns describe the
+    query. Each sample is a match, and the other items of its trainer's batch are its negatives,
+    with the log Q correction. In a binary task, only the samples labelled 1 are matches.
     """
     require_one_output("two_tower", features)
-    if not features.categorical or features.fields + features.numeric < 2:
+    if not features.subjects or features.fields + features.numeric < 2:
         raise Error(
             "two_tower needs a categorical column for the item, and one for the query; "
             "name them in --categorical"
@@ -82,8 +82,9 @@ def two_tower(
     with Program(seed=seed, batch_scope="trainer") as program:
         inputs = Inputs(features)
         table = cleave.table("emb", dim, init=cleave.init.normal(0, 0.1))
-        last = features.categorical - 1
-        parts = [nn.lookup(table, nn.slice(inputs.ids, 1, 0, last))] if last else []
+        last = features.subjects[-1]
+        others = [place for place in range(features.categorical) if place != last]
+        parts = [nn.lookup(table, nn.take(inputs.ids, 1, others))] if others else []
         parts += [inputs.pooled(table, name) for name in inputs.lists]
         query = tower(inputs.with_dense(*parts), "query")
         ids = inputs.column(last)

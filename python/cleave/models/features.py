@@ -18,6 +18,7 @@ class Features:
 
     Attributes:
         categorical: the width of the int64 input "ids".
+        context: the places in "ids" of those that name neither a user nor an item, such as an hour.
         numeric: the width of the input "dense".
         lists: names of int64 inputs with a list of ids per sample.
         weighted_lists: those of `lists` that come with a value per id, as "NAME.weights".
@@ -42,6 +43,7 @@ class Features:
     label_mean: float = 0
     label_deviation: float = 1
     weight_mean: float = 1
+    context: Sequence[int] = ()
 
     @staticmethod
     def of(schema: Schema) -> "Features":
@@ -57,6 +59,8 @@ class Features:
             classes=len(schema.classes),
             label_mean=schema.label_mean,
             label_deviation=schema.label_deviation,
+            weight_mean=schema.weight_mean or 1,
+            context=schema.context,
         )
 
     def __post_init__(self) -> None:
@@ -83,6 +87,11 @@ class Features:
     def fields(self) -> int:
         """How many columns are looked up in a table."""
         return self.categorical + len(self.lists)
+
+    @property
+    def subjects(self) -> list[int]:
+        """The places in "ids" of the columns that are not context: users and items."""
+        return [place for place in range(self.categorical) if place not in self.context]
 
     @property
     def outputs(self) -> int:

@@ -61,24 +61,28 @@ def matrix_factorization(
 ) -> Program:
     """The dot product of a user's row and an item's, plus a bias for each and a common one.
 
-    The two categorical columns are the user and the item. Numeric columns add a linear term.
+    The two categorical columns are the user and the item. Numeric columns add a linear term, and
+    context a bias for each id.
     """
     require_one_output("matrix factorization", features)
-    if features.categorical != 2 or features.lists:
+    if len(features.subjects) != 2 or features.lists:
         raise Error(
             "matrix factorization needs two categorical columns, a user and an item, and no list; "
-            f"got {features.categorical} and {len(features.lists)} lists. Name the two in "
+            f"got {len(features.subjects)} and {len(features.lists)} lists. Name the two in "
             "--categorical and the others in --ignore, or take 'fm', which takes any number"
         )
     with Program(seed=seed) as program:
         inputs = Inputs(features)
-        user, item = inputs.column(0), inputs.column(1)
+        user, item = map(inputs.column, features.subjects)
         users = nn.lookup(cleave.table("user", dim), user)
         items = nn.lookup(cleave.table("item", dim), item)
         output = nn.sum(users * items, axis=1, keepdims=True)
         output += nn.lookup(cleave.table("user_bias", 1, init=0), user)
         output += nn.lookup(cleave.table("item_bias", 1, init=0), item)
         output += cleave.parameter("bias", [1], rate_multiplier=_bias_rate(features))
+        if features.context:
+            context = nn.take(inputs.ids, 1, list(features.context))
+            output += nn.sum(nn.lookup(cleave.table("context", 1, init=0), context), axis=1)
         if inputs.dense is not None:
             output += nn.linear(inputs.dense, 1, bias=False, init=0, name="linear")
         finish(output, features, optimizer or optim.Adagrad(0.05))

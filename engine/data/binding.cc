@@ -1,0 +1,102 @@
+#include "engine/data/binding.h"
+
+#include <algorithm>
+#include <map>
+
+#include "formats/column_names.h"
+#include "framework/base/hash.h"
+
+namespace cleave::data {
+namespace {
+
+const Partition* find_partition(const Source& source, const std::string& name) {
+  const auto found =
+      std::ranges::find(source.partitions, column_key(name),
+                        [](const Partition& each) { return column_key(each.column); });
+  return found == source.partitions.end() ? nullptr : &*found;
+}
+
+bool needs_a_value(const Column& column) {
+  return column.is_required || column.role == ColumnRole::kLabel ||
+         column.role == ColumnRole::kWeight;
+}
+
+// JSON may leave out what is null, but a key that is never there is more likely a renamed one.
+bool may_come_later(const Layout* layout, const Column& column) {
+  if (layout == nullptr || !layout->is_open()) return false;
+  return layout->format != "jsonl" || column.has_gaps || column.is_optional;
+}
+
+}  // namespace
+
+Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
+                 const std::vector<Input>& inputs)
+    : source(&source), layout(layout), decimal(layout ? layout->dialect.decimal : '.') {
+  const Names& names = layout ? layout->columns : source.table_columns;
+  const int own = static_cast<int>(names.size());
+  ColumnIndex index(names);
+  std::map<int, int> table_places;
+  const auto place_of = [&](const Column& column) -> Place {
+    std::optional<int> place = column.role == ColumnRole::kText
+                                   ? index.find_name_or_place(column.name, own)
+                                   : index.find(column.name);
+    const Partition* partition = place ? nullptr : find_partition(source, column.name);
+    if (partition != nullptr) return {.constant = Cell::of_text(partition->value)};
+    if (!place && may_come_later(layout.get(), column)) {
+      place = names.size();
+      index.add(column.name);
+      layout->add_column(column.name);
+    }
+    if (!place) return {.cell = column.is_optional && !needs_a_value(column) ? -1 : -2};
+    if (layout) return {.cell = *place, .column = *place};
+    const auto [found, is_new] = table_places.emplace(*place, table_columns.size());
+    if (is_new) table_columns.push_back(names[*place]);
+    return {.cell = found->second, .column = *place};
+  };
+  for (const Input& input : inputs) {
+    for (const Column& column : input.columns) {
+      try {
+        places.push_back(place_of(column));
+      } catch (const Error& error) {
+        fail("{}: {}", source.name, error.what());
+      }
+      if (places.back().cell == -2) {
+        fail("{} has no column {}. Its columns are {}{}", source.name, shown(column.name),
+             listed(names),
+             layout && !layout->is_open() ? "; if those names are wrong, pass --columns" : "");
+      }
+    }
+  }
+  likeness = static_cast<unsigned char>(decimal);
+  for (const Place& place : places) likeness = mix_bits(likeness) + place.cell;
+  // A batch of no columns may have no rows.
+  if (!layout && table_columns.empty()) table_columns = {names.at(0)};
+}
+
+Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {
+  Expected expected{.columns = schema.fields,
+                    .classes = schema.classes,
+                    .dialect = schema.dialect,
+                    .has_empty_samples = true};
+  for (const Input& input : inputs) {
+    for (const Column& column : input.columns) {
+      if (column.role == ColumnRole::kList) expected.lists.push_back(column.name);
+      if (needs_a_value(column)) expected.has_empty_samples = false;
+    }
+  }
+  // A file may lack its label only where nothing reads it.
+  const std::vector<Column> labels = schema.with_role(ColumnRole::kLabel);
+  if (labels.empty() || !expected.has_empty_samples) return expected;
+  expected.label = labels[0].name;
+  const auto place_of = [&](const Column& column) {
+    return static_cast<int>(std::ranges::find(schema.fields, column.name) - schema.fields.begin());
+  };
+  for (const Column& column : schema.with_role(ColumnRole::kIgnored)) {
+    if (place_of(column) == std::ssize(schema.fields)) continue;
+    expected.label_places.push_back(place_of(labels[0]) -
+                                    (place_of(column) < place_of(labels[0]) ? 1 : 0));
+  }
+  return expected;
+}
+
+}  // namespace cleave::data

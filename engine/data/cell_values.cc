@@ -1,0 +1,96 @@
+#include "engine/data/cell_values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "engine/data/scaling.h"
+#include "formats/category.h"
+#include "formats/list.h"
+#include "formats/version_1.h"
+
+namespace cleave::data {
+namespace {
+
+constexpr double kLargest = std::numeric_limits<float>::max();
+
+// Nothing if the cell is missing.
+std::optional<double> number_in(const Cell& cell, char decimal) {
+  if (const auto number = number_of(cell, decimal)) {
+    if (std::abs(*number) > kLargest) reject("{} is beyond the range of float32", shown(cell));
+    return number;
+  }
+  if (cell.is_missing()) return std::nullopt;
+  const char other = decimal == '.' ? ',' : '.';
+  if (number_of(cell, other)) {
+    reject(
+        "expected a number, got {}; pass --decimal {} if that is its decimal mark, or else write "
+        "it without the '{}'",
+        shown(cell), other, other);
+  }
+  reject("expected a number, got {}", shown(cell));
+}
+
+Cell part_of_time(const Cell& cell, char decimal, const Column& column) {
+  if (is_missing_moment(cell)) return {};
+  const std::optional<Moment> moment = moment_of(cell, column.time_format, decimal);
+  if (!moment) reject("expected a date or a time, got {}", shown(cell));
+  return Cell::of_integer(column.part == Part::kHour ? moment->hour() : moment->weekday());
+}
+
+std::span<const Cell> without_padding(std::span<const Cell> entries, const Column& column,
+                                      char decimal) {
+  if (column.padding.empty()) return entries;
+  const int64_t padding = category_id(Cell::of_text(column.padding), 0);
+  const auto pads = [&](const Cell& entry) {
+    return entry.is_missing() || category_id(entry, 0, decimal) == padding;
+  };
+  while (!entries.empty() && pads(entries.front())) entries = entries.subspan(1);
+  while (!entries.empty() && pads(entries.back())) entries = entries.first(entries.size() - 1);
+  return entries;
+}
+
+}  // namespace
+
+double required_number_in(const Cell& cell, char decimal, std::string_view what) {
+  const std::optional<double> number = number_in(cell, decimal);
+  if (!number) reject("the {} is missing", what);
+  return *number;
+}
+
+float scaled_number_in(const Cell& cell, char decimal, const Column& column) {
+  const bool is_unscaled = !column.log && column.center == 0 && column.spread == 1;
+  const bool is_ready = is_unscaled && cell.kind() == Cell::kFloat && std::isfinite(cell.real());
+  const std::optional<double> number = is_ready ? cell.real() : number_in(cell, decimal);
+  if (!number) return NAN;
+  const double scaled =
+      ((column.log ? signed_log(*number) : *number) - column.center) / column.spread;
+  const double value = std::clamp(scaled, -column.limit, column.limit);
+  if (std::abs(value) > kLargest) {
+    reject("{} is beyond the range of float32 once it is scaled", shown(cell));
+  }
+  return static_cast<float>(value);
+}
+
+int64_t id_in(const Cell& cell, char decimal, const Column& column, uint64_t seed) {
+  if (column.part == Part::kHour || column.part == Part::kWeekday) {
+    return category_id(part_of_time(cell, decimal, column), seed);
+  }
+  if (cell.has_entries()) reject("expected one value, got a list; name it in --lists");
+  if (cell.kind() == Cell::kUnknown) reject("its type cannot be read; name it in --ignore");
+  if (column.hashed_as.empty()) {
+    const std::optional<int64_t> id = integer_of(cell, decimal);
+    if (!id) reject("expected an id, a whole number of at most 64 bits, got {}", shown(cell));
+    return *id;
+  }
+  return (column.is_of_version_1 ? version_1::category_id : category_id)(cell, seed, decimal);
+}
+
+Cell list_in(const Cell& cell, char decimal, const Column& column, Arena& arena) {
+  if (column.is_of_version_1) return version_1::as_list(cell, column.list_separators[0], arena);
+  const Cell list = as_list(cell, column.list_separators, arena);
+  if (column.part != Part::kWhole || list.kind() == Cell::kMap) return as_map(list, decimal, arena);
+  return Cell::of_entries(Cell::kList, without_padding(list.entries(), column, decimal));
+}
+
+}  // namespace cleave::data

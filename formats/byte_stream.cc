@@ -1,0 +1,173 @@
+#include "formats/byte_stream.h"
+
+#include <iconv.h>
+#include <zlib.h>
+#include <zstd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "framework/base/error.h"
+
+namespace cleave::data {
+namespace {
+
+constexpr size_t kChunkBytes = 1 << 16;
+
+// Any number of compressed frames, one after another.
+class Frames : public ByteStream {
+ public:
+  Frames(std::unique_ptr<ByteStream> stream, std::string name, std::string_view codec)
+      : stream_(std::move(stream)), name_(std::move(name)), codec_(codec) {}
+
+  size_t read(std::span<char> buffer) final {
+    std::span<char> room = buffer;
+    while (room.size() == buffer.size()) {
+      if (unread_.empty()) unread_ = std::span(chunk_).first(stream_->read(chunk_));
+      const bool at_end = unread_.empty();
+      if (at_end && is_between_frames_) break;
+      is_between_frames_ = expand(unread_, room, is_between_frames_);
+      if (at_end && !is_between_frames_ && room.size() == buffer.size()) {
+        fail("{} is cut short: its {} data ends too early", name_, codec_);
+      }
+    }
+    return buffer.size() - room.size();
+  }
+
+  [[nodiscard]] int64_t stored_bytes_read() const final {
+    return stream_->stored_bytes_read() - std::ssize(unread_);
+  }
+
+ protected:
+  // Takes from the front of both, and tells whether that ends a frame.
+  virtual bool expand(std::span<char>& in, std::span<char>& out, bool is_between_frames) = 0;
+  [[noreturn]] void fail_with(const char* cause) const { fail("cannot read {}: {}", name_, cause); }
+
+ private:
+  std::unique_ptr<ByteStream> stream_;
+  std::string name_;
+  std::string_view codec_;
+  std::string chunk_ = std::string(kChunkBytes, '\0');
+  std::span<char> unread_;
+  bool is_between_frames_ = true;
+};
+
+class GzipStream final : public Frames {
+ public:
+  GzipStream(std::unique_ptr<ByteStream> stream, std::string name)
+      : Frames(std::move(stream), std::move(name), "gzip") {
+    constexpr int kGzipHeader = 16;
+    if (inflateInit2(&state_, kGzipHeader + MAX_WBITS) != Z_OK) fail_with("out of memory");
+  }
+  GzipStream(const GzipStream&) = delete;
+  GzipStream& operator=(const GzipStream&) = delete;
+  ~GzipStream() override { inflateEnd(&state_); }
+
+ private:
+  bool expand(std::span<char>& in, std::span<char>& out, bool is_between_frames) override {
+    if (is_between_frames) {
+      // Some tools fill a file up with zeros.
+      in = {std::ranges::find_if(in, [](char c) { return c != 0; }), in.end()};
+      if (in.empty()) return true;
+      inflateReset(&state_);
+    }
+    state_.next_in = reinterpret_cast<Bytef*>(in.data());
+    state_.avail_in = in.size();
+    state_.next_out = reinterpret_cast<Bytef*>(out.data());
+    state_.avail_out = out.size();
+    const int result = inflate(&state_, Z_NO_FLUSH);
+    if (result != Z_OK && result != Z_STREAM_END && result != Z_BUF_ERROR) {
+      fail_with(state_.msg != nullptr ? state_.msg : zError(result));
+    }
+    in = in.last(state_.avail_in);
+    out = out.last(state_.avail_out);
+    return result == Z_STREAM_END;
+  }
+
+  z_stream state_{};
+};
+
+class ZstdStream final : public Frames {
+ public:
+  ZstdStream(std::unique_ptr<ByteStream> stream, std::string name)
+      : Frames(std::move(stream), std::move(name), "zstd") {}
+
+ private:
+  bool expand(std::span<char>& in, std::span<char>& out, bool /*is_between_frames*/) override {
+    ZSTD_inBuffer from{in.data(), in.size(), 0};
+    ZSTD_outBuffer to{out.data(), out.size(), 0};
+    const size_t result = ZSTD_decompressStream(context_.get(), &to, &from);
+    if (ZSTD_isError(result) != 0) fail_with(ZSTD_getErrorName(result));
+    in = in.subspan(from.pos);
+    out = out.subspan(to.pos);
+    return result == 0;
+  }
+
+  std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context_{ZSTD_createDCtx(), ZSTD_freeDCtx};
+};
+
+class DecodedStream final : public ByteStream {
+ public:
+  DecodedStream(std::unique_ptr<ByteStream> stream, std::string encoding, std::string name)
+      : stream_(std::move(stream)), encoding_(std::move(encoding)), name_(std::move(name)) {
+    iconv_t converter = iconv_open("UTF-8", encoding_.c_str());
+    if (reinterpret_cast<intptr_t>(converter) == -1) fail("unknown encoding '{}'", encoding_);
+    converter_.reset(converter);
+  }
+
+  size_t read(std::span<char> buffer) override {
+    char* out = buffer.data();
+    size_t room = buffer.size();
+    while (true) {
+      char* in = pending_.data();
+      size_t left = pending_.size();
+      const bool invalid =
+          iconv(converter_.get(), &in, &left, &out, &room) == SIZE_MAX && errno == EILSEQ;
+      pending_.erase(0, pending_.size() - left);
+      if (room < buffer.size()) return buffer.size() - room;
+      pending_.resize(left + kChunkBytes);
+      pending_.resize(left + stream_->read(std::span(pending_).subspan(left)));
+      if (pending_.empty()) return 0;
+      if (invalid || pending_.size() == left) fail("{} is not {} text", name_, encoding_);
+    }
+  }
+
+  [[nodiscard]] int64_t stored_bytes_read() const override { return stream_->stored_bytes_read(); }
+
+ private:
+  std::unique_ptr<ByteStream> stream_;
+  std::string encoding_;
+  std::string name_;
+  std::string pending_;
+  std::unique_ptr<void, int (*)(iconv_t)> converter_{nullptr, iconv_close};
+};
+
+}  // namespace
+
+std::string read_up_to(ByteStream& stream, size_t most) {
+  std::string bytes;
+  for (size_t count = 1; count > 0 && bytes.size() < most;) {
+    const size_t size = bytes.size();
+    bytes.resize(size + std::min(most - size, kChunkBytes));
+    count = stream.read(std::span(bytes).subspan(size));
+    bytes.resize(size + count);
+  }
+  return bytes;
+}
+
+std::unique_ptr<ByteStream> decompressed(std::unique_ptr<ByteStream> stream, std::string_view start,
+                                         const std::string& name) {
+  if (start.starts_with("\x1F\x8B")) return std::make_unique<GzipStream>(std::move(stream), name);
+  // The second is a skippable frame, with which pzstd starts.
+  if (start.starts_with("\x28\xB5\x2F\xFD") || start.starts_with("\x50\x2A\x4D\x18")) {
+    return std::make_unique<ZstdStream>(std::move(stream), name);
+  }
+  return stream;
+}
+
+std::unique_ptr<ByteStream> decoded(std::unique_ptr<ByteStream> stream, const std::string& encoding,
+                                    const std::string& name) {
+  return std::make_unique<DecodedStream>(std::move(stream), encoding, name);
+}
+
+}  // namespace cleave::data

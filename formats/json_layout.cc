@@ -1,0 +1,215 @@
+// JSON lines: an object on each line, whose keys are the columns.
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <set>
+
+#include "formats/open_layout.h"
+
+namespace cleave::data {
+namespace {
+
+namespace dom = simdjson::dom;
+using Kind = dom::element_type;
+
+// Python writes NaN and Infinity, which JSON lacks. As strings they mean the same to us.
+std::string with_quoted_words(std::string_view text) {
+  std::string quoted;
+  bool inside = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto is_next = [&](std::string_view word) { return text.substr(i).starts_with(word); };
+    const size_t word = inside                 ? 0
+                        : is_next("NaN")       ? 3
+                        : is_next("Infinity")  ? 8
+                        : is_next("-Infinity") ? 9
+                                               : 0;
+    if (word > 0) {
+      quoted += fmt::format("\"{}\"", text.substr(i, word));
+      i += word - 1;
+      continue;
+    }
+    quoted += text[i];
+    if (text[i] == '"') inside = !inside;
+    if (text[i] == '\\' && i + 1 < text.size()) quoted += text[++i];
+  }
+  return quoted;
+}
+
+// It lasts until this thread parses the next.
+dom::object parse_object(std::string_view text) {
+  thread_local dom::parser parser;
+  thread_local std::string padded;
+  dom::element root;
+  const auto parse = [&](std::string_view json) {
+    padded.assign(json).resize(json.size() + simdjson::SIMDJSON_PADDING);
+    return parser.parse(padded.data(), json.size(), false).get(root);
+  };
+  const simdjson::error_code error = parse(text);
+  if (error != simdjson::SUCCESS && parse(with_quoted_words(text)) != simdjson::SUCCESS) {
+    reject("this is not valid JSON: {}", simdjson::error_message(error));
+  }
+  if (!root.is_object()) reject("expected a JSON object");
+  return root.get_object().value_unsafe();
+}
+
+// As pandas and polars write the entries of a map: ["a", 0.5], or {"key": "a", "value": 0.5}.
+bool append_pair(dom::element entry, std::vector<dom::element>& pairs) {
+  const bool is_array = entry.is_array();
+  dom::element key;
+  dom::element value;
+  const bool is_pair = is_array ? entry.get_array().value_unsafe().size() == 2 &&
+                                      entry.at(0).get(key) == simdjson::SUCCESS &&
+                                      entry.at(1).get(value) == simdjson::SUCCESS &&
+                                      (key.is_string() || (key.is_int64() && !value.is_int64()))
+                                : entry["key"].get(key) == simdjson::SUCCESS &&
+                                      entry["value"].get(value) == simdjson::SUCCESS;
+  if (is_pair) pairs.insert(pairs.end(), {key, value});
+  return is_pair;
+}
+
+// The keys and values of an array of pairs; otherwise none.
+std::vector<dom::element> pairs_of(dom::array array) {
+  std::vector<dom::element> pairs;
+  for (const dom::element entry : array) {
+    if (!append_pair(entry, pairs)) return {};
+  }
+  return pairs;
+}
+
+Cell cell_of(dom::element value, Arena& arena) {
+  Cells entries;
+  switch (value.type()) {
+    case Kind::STRING:
+      return Cell::of_text(arena.keep(trim(value.get_string().value_unsafe())));
+    case Kind::INT64:
+      return Cell::of_integer(value.get_int64().value_unsafe());
+    case Kind::UINT64:
+      return Cell::of_unsigned(value.get_uint64().value_unsafe());
+    case Kind::DOUBLE:
+      return Cell::of_double(value.get_double().value_unsafe());
+    case Kind::BOOL:
+      return Cell::of_bool(value.get_bool().value_unsafe());
+    case Kind::OBJECT:
+      for (const auto [key, each] : dom::object(value)) {
+        entries.insert(entries.end(), {Cell::of_text(arena.keep(trim(key))), cell_of(each, arena)});
+      }
+      return arena.map(entries);
+    case Kind::ARRAY:
+      for (const dom::element each : pairs_of(value)) entries.push_back(cell_of(each, arena));
+      if (!entries.empty()) return arena.map(entries);
+      for (const dom::element each : dom::array(value)) entries.push_back(cell_of(each, arena));
+      return arena.list(entries);
+    default:
+      return {};
+  }
+}
+
+// An object is a struct, whose fields are columns such as "user.age", unless it is a column itself:
+// then it is a map. In an array of structs, each field is a list.
+class JsonLines final : public OpenLayout {
+ public:
+  JsonLines(Lines lines, const Expected& expected) {
+    format = "jsonl";
+    maps_.insert(expected.lists.begin(), expected.lists.end());
+    std::map<std::string, Keys> objects;
+    for (const Record& line : lines) {
+      try {
+        count_keys(parse_object(line.text), "", objects);
+      } catch (const BadLine&) {
+        continue;  // it is reported when it is read
+      }
+    }
+    for (const auto& [name, keys] : objects) {
+      const auto is_field = [prefix = name + '.'](auto& each) { return each.starts_with(prefix); };
+      const bool varies = keys.distinct.size() * keys.objects > 2 * keys.entries;
+      const bool is_map = varies && keys.are_weights;
+      if (is_map && std::ranges::none_of(expected.columns, is_field)) maps_.insert(name);
+    }
+    learn_from(lines);
+  }
+
+  void split(std::string_view text, Row& row) const override {
+    row.clear();
+    row.cells.resize(columns.size());
+    Walk walk{.row = row};
+    add_fields(parse_object(text), walk, false);
+    walk.lists.finish(row, [&](auto entries) { return row.arena.list(entries); });
+  }
+
+ private:
+  struct Keys {
+    std::set<std::string, std::less<>> distinct;
+    size_t objects = 0;
+    size_t entries = 0;
+    bool are_weights = true;
+  };
+  struct Walk {
+    Row& row;
+    std::string prefix;
+    int place = -1;
+    Gathering lists;
+  };
+
+  static void count_keys(dom::object object, const std::string& prefix,
+                         std::map<std::string, Keys>& objects) {
+    for (const auto [key, value] : object) {
+      if (!value.is_object()) continue;
+      const std::string name = prefix + std::string(key);
+      Keys& keys = objects[name];
+      keys.objects += static_cast<size_t>(dom::object(value).size() > 0);
+      for (const auto [inner, weight] : dom::object(value)) {
+        keys.distinct.emplace(inner);
+        ++keys.entries;
+        keys.are_weights &= weight.is_number();
+      }
+      count_keys(value, name + '.', objects);
+    }
+  }
+
+  static bool holds_structs(dom::element value) {
+    return value.is_array() && value.at(0).is_object() && pairs_of(value).empty();
+  }
+
+  void add_fields(dom::object object, Walk& walk, bool is_in_array) const {
+    const size_t length = walk.prefix.size();
+    for (const auto [key, value] : object) {
+      const std::string_view name = length == 0 ? key : std::string_view(walk.prefix += key);
+      if (value.is_object() && !maps_.contains(name)) {
+        if (length == 0) walk.prefix = key;
+        walk.prefix += '.';
+        add_fields(value, walk, is_in_array);
+      } else if (holds_structs(value)) {
+        if (length == 0) walk.prefix = key;
+        walk.prefix += '.';
+        for (const dom::element each : dom::array(value)) {
+          if (each.is_object()) add_fields(each, walk, true);
+        }
+      } else if (const int place = place_of(name, walk.place, walk.row); place >= 0) {
+        walk.place = place;
+        if (is_in_array) {
+          walk.lists.add(place, cell_of(value, walk.row.arena));
+        } else {
+          walk.row.cells[place] = cell_of(value, walk.row.arena);
+        }
+      }
+      walk.prefix.resize(length);
+    }
+  }
+
+  std::set<std::string, std::less<>> maps_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layout> json_layout(Lines lines, const Expected& expected) {
+  const std::string_view first = trim(lines[0].text);
+  if (first.starts_with('[') || (first.starts_with('{') && !first.ends_with('}'))) {
+    fail(
+        "this is JSON, but not one object on each line. Save it as JSON lines, as pandas does with "
+        "to_json(orient='records', lines=True)");
+  }
+  return std::make_unique<JsonLines>(lines, expected);
+}
+
+}  // namespace cleave::data

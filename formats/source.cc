@@ -1,0 +1,235 @@
+#include "formats/source.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <mutex>
+
+#include "formats/pipe.h"
+#include "formats/text.h"
+#include "framework/base/hash.h"
+#include "framework/runtime/interrupt.h"
+#include "framework/storage/checksum.h"
+#include "framework/storage/file.h"
+
+namespace cleave::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMagicBytes = 16;
+
+// Reads a large file again only once it has changed. A small one can be rewritten within one tick
+// of the file system's clock.
+class FileHash {
+ public:
+  explicit FileHash(std::string path) : path_(std::move(path)) {}
+
+  uint64_t value() {
+    constexpr int64_t kLargeBytes = 16 << 20;
+    constexpr int64_t kPieceBytes = 1 << 18;
+    const auto lock = lock_interruptibly(mutex_);
+    const File file = File::open(path_);
+    const int64_t size = file.size();
+    const std::string version = file.version();
+    if (size >= kLargeBytes && version == version_) return value_;
+    Checksum checksum;
+    std::vector<std::byte> buffer(std::min(size, kPieceBytes));
+    for (int64_t offset = 0; offset < size; offset += kPieceBytes) {
+      const auto piece = std::span(buffer).first(std::min(kPieceBytes, size - offset));
+      file.read(offset, piece);
+      checksum.add(piece);
+      if (offset > 0 && offset % kLargeBytes == 0) check_interrupt();
+    }
+    version_ = version;
+    return value_ = checksum.value();
+  }
+
+ private:
+  std::string path_;
+  std::timed_mutex mutex_;
+  std::string version_;
+  uint64_t value_ = 0;
+};
+
+uint64_t hash_of_ends(const std::string& path) {
+  constexpr int64_t kEndBytes = 1 << 16;
+  const File file = File::open(path);
+  std::string ends;
+  for (const int64_t offset : {int64_t{0}, std::max(file.size() - kEndBytes, kEndBytes)}) {
+    std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, kEndBytes), '\0');
+    file.read(offset, std::as_writable_bytes(std::span(bytes)));
+    ends += bytes;
+  }
+  return hash_bytes(ends, file.size());
+}
+
+class FileStream final : public ByteStream {
+ public:
+  explicit FileStream(const std::string& path) : file_(File::open(path)) {}
+
+  size_t read(std::span<char> buffer) override {
+    buffer = buffer.first(std::clamp<int64_t>(size_ - offset_, 0, std::ssize(buffer)));
+    file_.read(offset_, std::as_writable_bytes(buffer));
+    offset_ += std::ssize(buffer);
+    return buffer.size();
+  }
+
+  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
+
+ private:
+  File file_;
+  int64_t size_ = file_.size();
+  int64_t offset_ = 0;
+};
+
+class TextStream final : public ByteStream {
+ public:
+  explicit TextStream(std::shared_ptr<const std::string> text) : text_(std::move(text)) {}
+
+  size_t read(std::span<char> buffer) override {
+    const size_t count = text_->copy(buffer.data(), buffer.size(), offset_);
+    offset_ += count;
+    return count;
+  }
+
+  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
+
+ private:
+  std::shared_ptr<const std::string> text_;
+  size_t offset_ = 0;
+};
+
+void add_files(const fs::path& path, Names& found) {
+  if (!fs::is_directory(path)) {
+    if (!fs::is_regular_file(path)) fail("{} is not a regular file", path.string());
+    found.push_back(path);
+    return;
+  }
+  std::vector<fs::path> entries{fs::directory_iterator(path), {}};
+  std::ranges::sort(entries);
+  for (const fs::path& entry : entries) {
+    const char first = entry.filename().string().front();
+    if (first != '.' && first != '_') add_files(entry, found);
+  }
+}
+
+// Otherwise these would be reported as text in an unknown encoding.
+void refuse_other_packaging(const std::string& path, std::string_view start) {
+  const auto refuse = [&](std::string_view kind) {
+    fail("{} is {}; unpack it, or save it as CSV (plain, gzip or zstd) or Parquet", path, kind);
+  };
+  if (start.starts_with("PK\x03\x04")) refuse("a zip archive or a workbook");
+  if (start.starts_with("\xD0\xCF\x11\xE0")) refuse("a workbook");
+  if (start.starts_with("BZh") && start.find("1AY&SY") == 4) refuse("compressed with bzip2");
+  if (start.starts_with("\xFD\x37zXZ")) refuse("compressed with xz");
+}
+
+Names matches_of(const std::string& pattern) {
+  glob_t result{};
+  glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &result);
+  Names matches(result.gl_pathv, result.gl_pathv + result.gl_pathc);
+  globfree(&result);
+  std::ranges::sort(matches);  // glob's own order depends on the locale
+  return matches;
+}
+
+// Hive writes '/' as %2F.
+std::string without_escapes(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = text[i];
+    if (byte == '%' && i + 2 < text.size()) {
+      const char* digits = &text[i + 1];
+      uint8_t escaped = 0;
+      if (std::from_chars(digits, digits + 2, escaped, 16).ptr == digits + 2) {
+        byte = escaped;
+        i += 2;
+      }
+    }
+    plain += static_cast<char>(byte);
+  }
+  return std::string(is_utf8(plain) ? trim(plain) : text);
+}
+
+std::vector<Partition> partitions_of(const fs::path& file) {
+  std::vector<Partition> partitions;
+  for (const fs::path& folder : fs::absolute(file).lexically_normal().parent_path()) {
+    const std::string_view name = folder.native();
+    const size_t sign = name.find('=');
+    if (sign == 0 || sign == kNone || !is_utf8(name)) continue;
+    Partition partition{without_escapes(name.substr(0, sign)),
+                        without_escapes(name.substr(sign + 1))};
+    if (partition.value == "__HIVE_DEFAULT_PARTITION__") partition.value.clear();
+    std::erase_if(partitions, [&](auto& outer) { return outer.column == partition.column; });
+    partitions.push_back(std::move(partition));
+  }
+  return partitions;
+}
+
+}  // namespace
+
+Names find_files(const Names& paths) {
+  if (paths.empty()) fail("no data files were given");
+  Names found;
+  for (const std::string& path : paths) {
+    if (is_pipe(path)) {
+      found.push_back(path);
+      continue;
+    }
+    const size_t before = found.size();
+    try {
+      const Names matches = fs::exists(path) ? Names{path} : matches_of(path);
+      if (matches.empty()) fail("cannot read {}: no such file or folder", path);
+      for (const std::string& match : matches) add_files(match, found);
+    } catch (const fs::filesystem_error& error) {
+      fail("cannot read {}: {}", error.path1().string(), error.code().message());
+    }
+    if (found.size() == before) fail("there are no data files in {}", path);
+  }
+  return found;
+}
+
+Source file_source(const std::string& path) {
+  if (is_pipe(path)) return pipe_source(path);
+  return {.name = path,
+          .open = [path](const Opening&) { return std::make_unique<FileStream>(path); },
+          .fingerprint = [hash = std::make_shared<FileHash>(path)] { return hash->value(); },
+          .former_fingerprint = [path] { return hash_of_ends(path); },
+          .stored_bytes = File::open(path).size(),
+          .partitions = partitions_of(path)};
+}
+
+Sources files(const Names& paths) {
+  Sources sources;
+  for (const std::string& path : find_files(paths)) sources.push_back(file_source(path));
+  return sources;
+}
+
+Source text_source(std::string name, std::string text) {
+  const auto held = std::make_shared<const std::string>(std::move(text));
+  return {.name = std::move(name),
+          .open = [held](const Opening&) { return std::make_unique<TextStream>(held); },
+          .fingerprint = [held] { return hash_bytes(*held); },
+          .stored_bytes = std::ssize(*held)};
+}
+
+std::string_view table_format(const Source& source) {
+  const std::string start = read_up_to(*source.open({}), kMagicBytes);
+  if (start.starts_with("PAR1")) return "Parquet";
+  if (start.starts_with("ARROW1")) return "Arrow";
+  return start.starts_with("\xFF\xFF\xFF\xFF") ? "Arrow stream" : "";
+}
+
+std::unique_ptr<ByteStream> open_text(const Source& source, const Opening& opening) {
+  const std::string start = read_up_to(*source.open({.stop = opening.stop}), kMagicBytes);
+  refuse_other_packaging(source.name, start);
+  if (const std::string_view format = table_format(source); !format.empty()) {
+    fail("{} is {}, which only the Python package reads", source.name, format);
+  }
+  return decompressed(source.open(opening), start, source.name);
+}
+
+}  // namespace cleave::data

@@ -1,0 +1,54 @@
+"""Where `cleave train` gets its schema: from the data, or from a run that it goes on from."""
+
+import argparse
+import json
+from typing import Any
+
+import cleave
+from cleave import _core
+from cleave.cli._arguments import given
+from cleave.cli._data import READING, ROLES
+from cleave.cli._run_folder import RunFolder
+
+_ROLE_OF_OPTION = {
+    "categorical": "categorical",
+    "numeric": "numeric",
+    "lists": "list",
+    "ignore": "ignored",
+}
+
+
+def has_role(schema: cleave.Schema, option: str, value: Any) -> bool:
+    """Whether the schema is as this option would have it."""
+    if option in ("label", "task"):
+        return bool(value == getattr(schema, option))
+    if option not in _ROLE_OF_OPTION:
+        return False
+    columns = json.loads(schema.to_json())["columns"]
+    names = [each["name"] for each in columns if each["role"] == _ROLE_OF_OPTION[option]]
+    return set(map(_core.column_key, value)) <= set(map(_core.column_key, names))
+
+
+def _new_roles(args: argparse.Namespace, run: RunFolder) -> dict[str, Any]:
+    held = run.read_settings()
+    return {
+        option: value for option, value in given(args, ROLES).items() if held.get(option) != value
+    }
+
+
+def choose(
+    args: argparse.Namespace, folder: RunFolder | None, origin: RunFolder | None
+) -> cleave.Schema:
+    if folder and folder.job.exists() and folder.has_checkpoint():
+        # Its roles were inferred by other rules, and it goes on with them.
+        saved = folder.read_schema()
+        agrees = all(has_role(saved, *each) for each in _new_roles(args, folder).items())
+        if agrees and json.loads(saved.to_json())["version"] == 1:
+            return saved
+    if not origin:
+        options = given(args, READING + ROLES)
+        return cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
+    options = given(args, READING) | _new_roles(args, origin)
+    if isinstance(scaling := origin.read_settings().get("scaling"), str):
+        options.setdefault("scaling", scaling)
+    return origin.read_schema().grown(args.data, **options)
