@@ -26,6 +26,7 @@ struct ArrowCells::Array {
   int64_t size = 0;   // of a value in bytes or entries, or the ticks of a second
   int64_t scale = 0;  // of a decimal
   std::vector<Array> children;
+  std::string_view name;
 
   template <typename T>
   [[nodiscard]] T value(int buffer, int64_t place) const {
@@ -198,6 +199,16 @@ Cell get_field(const Array& array, int64_t place, Arena& arena) {
   return array.children[0].cell(place, arena);
 }
 
+// A dict of weights becomes a struct with every key that any row has.
+Cell get_fields(const Array& array, int64_t place, Arena& arena) {
+  Cells pairs;
+  for (const Array& field : array.children) {
+    const Cell value = field.cell(place, arena);
+    if (!value.is_missing()) pairs.insert(pairs.end(), {Cell::of_text(field.name), value});
+  }
+  return arena.map(pairs);
+}
+
 // One child has the entries of a list, and two have the keys and the values of a map.
 Cell entries_of(const Array& array, int64_t first, int64_t count, Arena& arena) {
   const size_t parts = array.children.size();
@@ -319,11 +330,16 @@ std::vector<int64_t> parameters_of(std::string_view format) {
   return numbers;
 }
 
+std::string_view name_of(const ArrowSchema& schema) {
+  return schema.name == nullptr ? "" : schema.name;
+}
+
 // Without its children.
 Array array_of(const ArrowSchema& schema, const ArrowArray* data) {
   const std::string_view format = schema.format;
   const std::vector<int64_t> parameters = parameters_of(format);
   Array array{.data = data, .read = read_with<get_unknown>, .size = parameters[0]};
+  array.name = name_of(schema);
   const auto* reader =
       std::ranges::find_if(kReaders, [&](auto& each) { return format.starts_with(each.first); });
   if (reader != kReaders.end()) array.read = reader->second;
@@ -344,10 +360,6 @@ struct Leaf {
   std::string name;
   Array array;
 };
-
-std::string_view name_of(const ArrowSchema& schema) {
-  return schema.name == nullptr ? "" : schema.name;
-}
 
 // polars has no map, and writes a list of these in its place.
 bool is_key_and_value(const ArrowSchema& schema) {
@@ -403,9 +415,19 @@ ArrowCells::ArrowCells(ArrowBatch batch, const Names& columns) : batch_(std::mov
   for (const Leaf& leaf : leaves)
     arrays.emplace(std::string_view(leaf.name).substr(1), &leaf.array);
   for (const std::string& name : columns) {
-    const auto found = arrays.find(name);
-    if (found == arrays.end()) fail("an Arrow batch has no column {}", shown(name));
-    columns_.push_back(found->second->children[0]);
+    if (const auto found = arrays.find(name); found != arrays.end()) {
+      columns_.push_back(found->second->children[0]);
+      continue;
+    }
+    Array whole{.read = read_with<get_fields>};
+    for (const auto& [path, array] : leaves) {
+      if (!path.starts_with('.' + name + '.') || array.children[0].read != read_with<get_field>)
+        continue;
+      whole.data = array.children[0].data;
+      whole.children.push_back(array.children[0].children[0]);
+    }
+    if (whole.children.empty()) fail("an Arrow batch has no column {}", shown(name));
+    columns_.push_back(std::move(whole));
   }
 }
 

@@ -32,7 +32,7 @@ Names arrow_columns(const ArrowSchema& schema);
 // Some columns of a batch. Any number of threads can read at once.
 class ArrowCells {
  public:
-  // Throws if the batch lacks one.
+  // Throws if the batch lacks one. A struct that is named whole is a map.
   ArrowCells(ArrowBatch batch, const Names& columns);
   ArrowCells(const ArrowCells&) = delete;
   ArrowCells& operator=(const ArrowCells&) = delete;

@@ -81,11 +81,7 @@ std::string spelling_of_text(std::string_view text, char decimal) {
     const std::string bytes = unescaped(text.substr(2, text.size() - 3), true);
     if (!bytes.starts_with(text.substr(0, 2))) return spelling_of(Cell::of_bytes(bytes));
   }
-  std::string spelling = composed(text);
-  for (size_t at = 0; (at = spelling.find('\r', at)) != kNone;) {
-    spelling.replace(at, spelling.compare(at, 2, "\r\n") == 0 ? 2 : 1, "\n");
-  }
-  return spelling;
+  return with_line_feeds(composed(text));
 }
 
 }  // namespace

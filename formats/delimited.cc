@@ -177,7 +177,8 @@ void Delimited::split_any(std::string_view text, Row& row) const {
   if (quotes_ == false || text.find('"') == kNone) {
     split_literally(text, row.cells);
   } else if (!split_regular_quotes(text, row.cells)) {
-    split_any_quotes(text, row);
+    const std::optional<std::string> doubled = from_backslashes(text);
+    split_any_quotes(doubled ? row.arena.keep(*doubled) : text, row);
   }
 }
 
@@ -217,13 +218,28 @@ bool Delimited::ends_in_quotes(std::string_view line, bool inside) const {
   return false;
 }
 
-bool Delimited::opens_quote(std::string_view line) const {
-  if (quotes_ == false || line.find('"') == kNone) return false;
+bool Delimited::closes_all_quotes(std::string_view line) const {
   QuoteCount quotes;
   for (size_t block = 0; block < line.size(); block += kBlockBytes) {
     quotes.advance(places_of(separator_, line, block), places_of('"', line, block));
   }
-  return !quotes.is_surely_closed() && ends_in_quotes(line, false);
+  return quotes.is_surely_closed();
+}
+
+std::optional<std::string> Delimited::from_backslashes(std::string_view line) const {
+  if (line.find("\\\"") == kNone || closes_all_quotes(line)) return std::nullopt;
+  std::string doubled;
+  for (size_t i = 0; i < line.size(); ++i) {
+    const bool escapes = line[i] == '\\' && consists_of(line.substr(i + 1, 1), "\"\\");
+    if (escapes && line[++i] == '"') doubled += '"';
+    doubled += line[i];
+  }
+  return closes_all_quotes(doubled) ? std::optional(doubled) : std::nullopt;
+}
+
+bool Delimited::opens_quote(std::string_view line) const {
+  return quotes_ != false && line.find('"') != kNone && !closes_all_quotes(line) &&
+         ends_in_quotes(line, false) && !from_backslashes(line);
 }
 
 std::optional<size_t> Delimited::further_lines(
@@ -240,18 +256,25 @@ std::optional<size_t> Delimited::further_lines(
   size_t lines = 0;
   size_t rows = 0;
   bool is_open = true;
+  bool closes_a_cell = true;
   while (is_open) {
     const std::optional<std::string_view> line = next();
     if (!line) break;
     ++lines;
-    rows +=
-        static_cast<size_t>(is_like_a_row && (trim(*line).empty() || count_cells(*line) == own));
+    const size_t quote = closing_quote(*line, 0);
+    const bool has_doubled = line->find('"') < quote;  // as only text within quotes has
+    rows += static_cast<size_t>(is_like_a_row && !has_doubled &&
+                                (trim(*line).empty() || count_cells(*line) == own));
+    const size_t after = quote == kNone ? kNone : line->find_first_not_of(' ', quote + 1);
+    closes_a_cell &= after == kNone || separator_ == ' ' || separates((*line)[after]);
     is_open = ends_in_quotes(*line, true);
     if (may_be_literal() && lines == kLinesThatTell && 2 * rows > lines) return 0;
   }
-  if (is_like_a_row && may_be_literal() && (is_open || 2 * rows > lines)) return 0;
+  const bool are_rows = 2 * rows > lines;
+  if (are_rows && !closes_a_cell) return 0;
+  if (is_like_a_row && may_be_literal() && (is_open || (are_rows && width > 0))) return 0;
   if (is_open) return std::nullopt;
-  if (own > 2 && width > 0 && lines >= kLinesThatTell && 10 * rows >= 9 * lines) {
+  if (width > 0 && lines >= kLinesThatTell && 10 * rows >= 9 * lines) {
     reject(
         "a quote opens here and closes {} lines later, but those lines look like rows. Pass "
         "--no-quotes if quotes are ordinary characters in this file, or else --quotes",

@@ -41,6 +41,9 @@ class Delimited final : public Layout {
   // Tools that write tabs mostly know no quoting, so there a quote may be just a character.
   [[nodiscard]] bool may_be_literal() const { return separator_ == '\t' && !quotes_; }
   [[nodiscard]] bool ends_in_quotes(std::string_view line, bool inside) const;
+  [[nodiscard]] bool closes_all_quotes(std::string_view line) const;
+  // Spark writes \" for a quote. If only that reading closes them all, the line with "" instead.
+  [[nodiscard]] std::optional<std::string> from_backslashes(std::string_view line) const;
   void split_literally(std::string_view text, Cells& cells) const;
   bool split_regular_quotes(std::string_view text, Cells& cells) const;
   void split_any_quotes(std::string_view text, Row& row) const;

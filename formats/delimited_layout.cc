@@ -34,7 +34,7 @@ struct Reading {
 };
 
 Reading read_with(char separator, Lines lines, const ReadOptions& options) {
-  const Delimited splitter(separator, options.quotes);
+  Delimited splitter(separator, options.quotes);
   Reading reading{.separator = separator};
   std::map<size_t, size_t> counts;
   Row row;
@@ -43,9 +43,15 @@ Reading read_with(char separator, Lines lines, const ReadOptions& options) {
     std::string text(lines[i].text);
     if (splitter.opens_quote(text)) {
       size_t ahead = i;
-      const auto further = splitter.further_lines(text, [&]() -> std::optional<std::string_view> {
+      const auto next = [&]() -> std::optional<std::string_view> {
         return ++ahead < lines.size() ? std::optional(lines[ahead].text) : std::nullopt;
-      });
+      };
+      std::optional<size_t> further;
+      try {
+        further = splitter.further_lines(text, next);
+      } catch (const BadLine&) {
+        further = 0;  // it is reported when it is read
+      }
       if (!further) break;
       for (size_t k = 0; k < *further; ++k) (text += '\n') += lines[++i].text;
     }
@@ -53,6 +59,7 @@ Reading read_with(char separator, Lines lines, const ReadOptions& options) {
     splitter.split_any(text, row);
     Fields& fields = reading.rows.emplace_back(Fields{{}, first_line, lines[i].line});
     for (const Cell& cell : row.cells) fields.cells.emplace_back(cell.text());
+    splitter.width = row.cells.size();
     ++counts[row.cells.size()];
   }
   for (const auto& [width, count] : counts) {
@@ -61,6 +68,17 @@ Reading read_with(char separator, Lines lines, const ReadOptions& options) {
     reading.rows_of_that_width = count;
   }
   return reading;
+}
+
+// Whether a file that starts so holds one of an earlier file's columns, spaces and all.
+bool is_one_column(std::string_view first, const Expected& expected) {
+  const ColumnIndex known(expected.columns);
+  Words words;
+  split_words(first, words);
+  const bool names_some =
+      std::ranges::any_of(words, [&](auto word) { return known.contains(word); });
+  return known.contains(first) ||
+         (expected.columns.size() == 2 && !expected.label.empty() && !names_some);
 }
 
 Reading find_separator(Lines lines, const ReadOptions& options, const Expected& expected) {
@@ -74,7 +92,7 @@ Reading find_separator(Lines lines, const ReadOptions& options, const Expected& 
     }
   }
   Reading best;
-  for (const char separator : {'\t', ';', ',', '|'}) {
+  for (const char separator : {'\t', '\1', ';', ',', '|'}) {
     Reading reading = read_with(separator, lines, options);
     if (!reading.plausible()) continue;
     if (separator == ',' && best.separator == ';' && best.width >= reading.width &&
@@ -95,6 +113,9 @@ Reading find_separator(Lines lines, const ReadOptions& options, const Expected& 
     return colons;
   }
   if (best.plausible()) return best;
+  if (expected.dialect.separator && is_one_column(lines[0].text, expected)) {
+    return read_with(*expected.dialect.separator, lines, options);
+  }
   Reading spaced = read_with(' ', lines, options);
   return spaced.plausible() ? spaced : read_with(',', lines, options);
 }
@@ -171,6 +192,9 @@ class Top {
  private:
   // Titles and notes fill a cell or two, even where a spreadsheet has padded them.
   [[nodiscard]] bool spans_the_table(const Fields& row) const {
+    // pandas gives its index no name.
+    if (row.cells.size() == width_ && row.cells[0].empty() && row.filled() + 1 == width_)
+      return true;
     return row.cells.size() + 1 >= width_ && row.filled() >= std::min<size_t>(width_, 3) &&
            (row.cells.size() >= width_ || 2 * row.filled() > width_);
   }

@@ -122,7 +122,8 @@ class JsonLines final : public OpenLayout {
     }
     for (const auto& [name, keys] : objects) {
       const auto is_field = [prefix = name + '.'](auto& each) { return each.starts_with(prefix); };
-      const bool varies = keys.distinct.size() * keys.objects > 2 * keys.entries;
+      const bool varies =
+          keys.entries == 0 || keys.distinct.size() * keys.objects > 2 * keys.entries;
       const bool is_map = varies && keys.are_weights;
       if (is_map && std::ranges::none_of(expected.columns, is_field)) maps_.insert(name);
     }

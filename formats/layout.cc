@@ -85,7 +85,9 @@ std::string_view format_of_lines(Lines lines, const Expected& expected) {
 
 // A line may lack any column, so a file of quite other ones would read as one of empty samples.
 void check_columns(const Layout& layout, const Names& expected) {
-  const ColumnIndex index(expected);
+  ColumnIndex index(expected);
+  // A struct that is null shows only its own name.
+  for (const std::string& name : expected) index.add(name.substr(0, name.find('.')));
   const auto is_expected = [&](const std::string& name) { return index.contains(name); };
   if (expected.empty() || layout.columns.empty()) return;
   if (std::ranges::any_of(layout.columns, is_expected)) return;

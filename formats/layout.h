@@ -59,7 +59,8 @@ class Layout {
   [[nodiscard]] virtual bool is_blank(std::string_view text) const { return trim(text).empty(); }
   // Whether each line names its own columns, so that any line may bring a new one.
   [[nodiscard]] virtual bool is_open() const { return false; }
-  virtual void add_column(const std::string& name) { columns.push_back(name); }
+  // Those that one line names.
+  virtual void add_columns(const Names& /*names*/) {}
 
   std::string format;
   Names columns;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/category.h"
+
 namespace cleave::data {
 namespace {
 
@@ -154,6 +156,23 @@ Cell as_list(const Cell& cell, std::string_view separators, Arena& arena) {
     return arena.map(entries);
   }
   return arena.list(entries);
+}
+
+char decimal_within(const Cell& cell, char decimal) {
+  return decimal != '.' && cell.kind() == Cell::kText && cell.text().find('.') != kNone ? '.'
+                                                                                        : decimal;
+}
+
+Padding::Padding(std::string_view word, char decimal)
+    : id_(category_id(Cell::of_text(word), 0)), decimal_(decimal) {}
+
+bool Padding::matches(const Cell& entry) const { return category_id(entry, 0, decimal_) == id_; }
+
+std::span<const Cell> Padding::strip(std::span<const Cell> entries) const {
+  const auto pads = [&](const Cell& entry) { return entry.is_missing() || matches(entry); };
+  while (!entries.empty() && pads(entries.front())) entries = entries.subspan(1);
+  while (!entries.empty() && pads(entries.back())) entries = entries.first(entries.size() - 1);
+  return entries;
 }
 
 Cell as_map(const Cell& list, char decimal, Arena& arena) {

@@ -80,7 +80,7 @@ std::optional<int64_t> seconds_of_date(int64_t year, int64_t month, int64_t day)
   return chrono::sys_days(date).time_since_epoch().count() * kSecondsInADay;
 }
 
-std::optional<int64_t> take_date(Scanner& in, bool day_first) {
+std::optional<int64_t> take_date(Scanner& in, TimeFormat format) {
   if (in.take_name(kWeekdays) != 0) in.skip(", ");
   std::array<Scanner::Number, 3> parts;
   int named = -1;
@@ -104,11 +104,12 @@ std::optional<int64_t> take_date(Scanner& in, bool day_first) {
   const bool is_short = last.digits == 2 && (named >= 0 || divider == '/');
   if (last.digits != 4 && !is_short) return std::nullopt;
   const int64_t year = last.value + (!is_short ? 0 : last.value < 69 ? 2000 : 1900);
-  const bool day_leads =
-      named >= 0 ? named == 1
-                 : first.value > 12 || (second.value <= 12 && (day_first || divider == '.'));
-  return day_leads ? seconds_of_date(year, second.value, first.value)
-                   : seconds_of_date(year, first.value, second.value);
+  const auto by_day = seconds_of_date(year, second.value, first.value);
+  const auto by_month = seconds_of_date(year, first.value, second.value);
+  if (named >= 0 || divider == '.') return named == 0 ? by_month : by_day;
+  if (format == TimeFormat::kDayFirst) return by_day;
+  if (format == TimeFormat::kMonthFirst) return by_month;
+  return !by_day || !by_month || by_day == by_month ? std::max(by_day, by_month) : std::nullopt;
 }
 
 // In nanoseconds. After a date, the hour may stand alone.
@@ -198,10 +199,10 @@ Moment Moment::of_ticks(int64_t ticks, int64_t in_a_second) {
                                 (kNanosecondsInASecond / in_a_second))};
 }
 
-std::optional<Moment> parse_moment(std::string_view text, bool day_first) {
+std::optional<Moment> parse_moment(std::string_view text, TimeFormat format) {
   if (text.size() > kLongestMoment) return std::nullopt;
   Scanner in(text);
-  const std::optional<int64_t> date = take_date(in, day_first);
+  const std::optional<int64_t> date = take_date(in, format);
   if (date && in.at_end()) return Moment{*date};
   if (date) {
     in.skip(" T,_:");
@@ -223,7 +224,7 @@ std::optional<Moment> moment_of(const Cell& cell, TimeFormat format, char decima
   if (const auto number = is_text ? parse_number(cell.text(), decimal) : number_of(cell)) {
     return moment_of_number(*number, format);
   }
-  return is_text ? parse_moment(cell.text(), format == TimeFormat::kDayFirst) : std::nullopt;
+  return is_text ? parse_moment(cell.text(), format) : std::nullopt;
 }
 
 bool is_missing_moment(const Cell& cell) {

@@ -33,14 +33,15 @@ struct Moment {
 
 // How a column writes what one cell leaves open.
 enum class TimeFormat : uint8_t {
-  kUsual,        // 5/1/2024 is in May, and a number is Unix time, in seconds down to nanoseconds
+  kUsual,        // a number is Unix time, in seconds down to nanoseconds, and 5/1/2024 is refused
+  kMonthFirst,   // 5/1/2024 is in May
   kDayFirst,     // 5/1/2024 is in January
   kDigits,       // 20240501, perhaps with hours, minutes and seconds
   kShortDigits,  // 24050113, with the hour
   kDays,         // as spreadsheets count them
 };
 
-std::optional<Moment> parse_moment(std::string_view text, bool day_first = false);
+std::optional<Moment> parse_moment(std::string_view text, TimeFormat format = TimeFormat::kUsual);
 std::optional<Moment> moment_of(const Cell& cell, TimeFormat format, char decimal = '.');
 // What databases write for a time that is not known: 0, or 0000-00-00.
 bool is_missing_moment(const Cell& cell);

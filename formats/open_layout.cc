@@ -4,17 +4,25 @@
 
 namespace cleave::data {
 
-void OpenLayout::add_column(const std::string& name) {
+void OpenLayout::add_columns(const Names& names) {
   constexpr size_t kMostColumns = 10'000;
-  if (!index_.contains(name)) {
-    if (columns.size() == kMostColumns) {
+  for (const std::string& name : names) {
+    const int place = index_.find(name).value_or(columns.size());
+    if (place == kMostColumns) {
       fail("there are more than {} {}", kMostColumns,
-           format == "slot" ? "slots; check --slot-order" : "columns");
+           format == "slot" ? "slots; check --slot-order"
+                            : "columns; if the keys of an object are data, name it in --lists");
     }
-    index_.add(name);
-    columns.push_back(name);
+    if (place == std::ssize(columns)) {
+      index_.add(name);
+      columns.push_back(name);
+    } else if (columns[place] != name && std::ranges::count(names, columns[place]) > 0 &&
+               format != "slot") {
+      fail("a line has both {} and {}, which count as one name", shown(columns[place]),
+           shown(name));
+    }
+    places_.emplace(name, place);
   }
-  places_.emplace(name, index_.find(name).value_or(0));
 }
 
 void OpenLayout::learn_from(Lines lines) {
@@ -26,7 +34,7 @@ void OpenLayout::learn_from(Lines lines) {
     } catch (const BadLine&) {
       continue;  // it is reported when it is read
     }
-    for (const std::string& name : row.new_columns) add_column(name);
+    add_columns(row.new_columns);
   }
 }
 

@@ -14,7 +14,7 @@ namespace cleave::data {
 class OpenLayout : public Layout {
  public:
   [[nodiscard]] bool is_open() const final { return true; }
-  void add_column(const std::string& name) final;
+  void add_columns(const Names& names) final;
   // Adds the columns that these lines have.
   void learn_from(Lines lines);
 

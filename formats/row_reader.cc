@@ -78,7 +78,7 @@ void RowReader::split() {
     layout_->split(record_.text, row_);
     if (!row_.new_columns.empty()) {
       const auto known = std::ssize(layout_->columns);
-      for (const std::string& name : row_.new_columns) layout_->add_column(name);
+      layout_->add_columns(row_.new_columns);
       columns_.insert(columns_.end(), layout_->columns.begin() + known, layout_->columns.end());
       layout_->split(record_.text, row_);
     }

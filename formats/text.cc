@@ -1,5 +1,6 @@
 #include "formats/text.h"
 
+#include <absl/strings/str_replace.h>
 #include <fast_float/fast_float.h>
 #include <fmt/format.h>
 #include <simdjson.h>
@@ -51,6 +52,11 @@ std::string lower_case(std::string_view text) {
   std::string result(text);
   std::ranges::transform(result, result.begin(), lower);
   return result;
+}
+
+std::string with_line_feeds(std::string text) {
+  if (text.find('\r') == kNone) return text;
+  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 std::string composed(std::string_view text) {

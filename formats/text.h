@@ -43,6 +43,8 @@ inline std::string_view trim(std::string_view text) {
 // The parts between runs of spaces and tabs.
 void split_words(std::string_view text, Words& words);
 std::string lower_case(std::string_view text);
+// With LF in the place of each CRLF and CR.
+std::string with_line_feeds(std::string text);
 // Unicode's form C, in which an accented letter is one code point.
 std::string composed(std::string_view text);
 inline constexpr size_t kUuidBytes = 16;

@@ -34,7 +34,7 @@ std::string_view without_quotes(std::string_view text) {
 uint64_t column_seed(std::string_view column) { return hash_bytes(uncomposed_key(column)); }
 
 int64_t category_id(const Cell& cell, uint64_t column_seed, char decimal) {
-  std::string text = text_of(cell);
+  std::string text = with_line_feeds(text_of(cell));
   if (decimal != '.' && parse_number(text, decimal)) std::ranges::replace(text, decimal, '.');
   if (std::ranges::any_of(text, [](char c) { return c == '.' || c == '+'; })) {
     text = without_float_spelling(text);

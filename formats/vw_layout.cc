@@ -11,9 +11,7 @@ class Vw final : public OpenLayout {
  public:
   Vw() {
     format = "vw";
-    for (const std::string_view name : {kLabel, kImportanceColumn, kTagColumn}) {
-      add_column(std::string(name));
-    }
+    add_columns({"label", std::string(kImportanceColumn), std::string(kTagColumn)});
   }
 
   void split(std::string_view text, Row& row) const override {
@@ -33,8 +31,11 @@ class Vw final : public OpenLayout {
       split_words(text.substr(0, bar), words);
       const bool is_named = !words.empty() && words[0].data() == text.data();
       auto [name, scale] = is_named ? name_and_value(words[0]) : Feature{};
-      place = place_of(name.empty() ? kFeaturesColumn : name, place, row);
-      if (place >= 0 && place < kHeadColumns) place = place_of('|' + std::string(name), -1, row);
+      // Names are compared in lower case, but one-letter namespaces are often told apart by it.
+      const bool is_capital = name.size() == 1 && name[0] >= 'A' && name[0] <= 'Z';
+      if (!is_capital) place = place_of(name.empty() ? kFeaturesColumn : name, place, row);
+      if (is_capital || (place >= 0 && place < kHeadColumns))
+        place = place_of('|' + std::string(name), -1, row);
       for (const std::string_view word : std::span(words).subspan(is_named ? 1 : 0)) {
         const auto [feature, value] = name_and_value(word);
         features.add(place, Cell::of_text(feature));
@@ -45,7 +46,6 @@ class Vw final : public OpenLayout {
   }
 
  private:
-  static constexpr std::string_view kLabel = "label";
   static constexpr int kHeadColumns = 3;
 
   struct Feature {

@@ -41,8 +41,8 @@ void read_cell(std::string_view text) {
                 static_cast<int64_t>(hash_bytes(spelling_of(cell, decimal), 7)),
             "an id is the hash of the spelling");
   }
-  for (const auto format : {TimeFormat::kUsual, TimeFormat::kDayFirst, TimeFormat::kDigits,
-                            TimeFormat::kShortDigits, TimeFormat::kDays}) {
+  for (const auto format : {TimeFormat::kUsual, TimeFormat::kMonthFirst, TimeFormat::kDayFirst,
+                            TimeFormat::kDigits, TimeFormat::kShortDigits, TimeFormat::kDays}) {
     const Moment moment = moment_of(cell, format).value_or(Moment());
     require(moment.hour() >= 0 && moment.hour() < 24 && moment.weekday() < 7,
             "a time has an hour and a weekday");

@@ -45,7 +45,15 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
     if (!place && may_come_later(layout.get(), column)) {
       place = names.size();
       index.add(column.name);
-      layout->add_column(column.name);
+      layout->add_columns({column.name});
+    }
+    const auto is_its_field = [&](const std::string& name) {
+      return name.starts_with(column.name + '.');
+    };
+    if (!place && !layout && column.part != Part::kWhole &&
+        std::ranges::any_of(names, is_its_field)) {
+      table_columns.push_back(column.name);
+      return {.cell = static_cast<int>(table_columns.size()) - 1};
     }
     if (!place) return {.cell = column.is_optional && !needs_a_value(column) ? -1 : -2};
     if (layout) return {.cell = *place, .column = *place};

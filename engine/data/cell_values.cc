@@ -15,8 +15,9 @@ namespace {
 constexpr double kLargest = std::numeric_limits<float>::max();
 
 // Nothing if the cell is missing.
-std::optional<double> number_in(const Cell& cell, char decimal) {
+std::optional<double> number_in(const Cell& cell, char decimal, bool may_be_infinite = false) {
   if (const auto number = number_of(cell, decimal)) {
+    if (std::isinf(*number) && may_be_infinite) return number;
     if (std::abs(*number) > kLargest) reject("{} is beyond the range of float32", shown(cell));
     return number;
   }
@@ -34,20 +35,15 @@ std::optional<double> number_in(const Cell& cell, char decimal) {
 Cell part_of_time(const Cell& cell, char decimal, const Column& column) {
   if (is_missing_moment(cell)) return {};
   const std::optional<Moment> moment = moment_of(cell, column.time_format, decimal);
-  if (!moment) reject("expected a date or a time, got {}", shown(cell));
+  if (!moment) {
+    const bool is_a_date =
+        moment_of(cell, TimeFormat::kDayFirst) || moment_of(cell, TimeFormat::kMonthFirst);
+    reject("{} {}", shown(cell),
+           is_a_date ? "may not have its day and month in the order of the first dates; write "
+                       "dates as in 2024-05-31"
+                     : "is not a date or a time");
+  }
   return Cell::of_integer(column.part == Part::kHour ? moment->hour() : moment->weekday());
-}
-
-std::span<const Cell> without_padding(std::span<const Cell> entries, const Column& column,
-                                      char decimal) {
-  if (column.padding.empty()) return entries;
-  const int64_t padding = category_id(Cell::of_text(column.padding), 0);
-  const auto pads = [&](const Cell& entry) {
-    return entry.is_missing() || category_id(entry, 0, decimal) == padding;
-  };
-  while (!entries.empty() && pads(entries.front())) entries = entries.subspan(1);
-  while (!entries.empty() && pads(entries.back())) entries = entries.first(entries.size() - 1);
-  return entries;
 }
 
 }  // namespace
@@ -61,7 +57,8 @@ double required_number_in(const Cell& cell, char decimal, std::string_view what)
 float scaled_number_in(const Cell& cell, char decimal, const Column& column) {
   const bool is_unscaled = !column.log && column.center == 0 && column.spread == 1;
   const bool is_ready = is_unscaled && cell.kind() == Cell::kFloat && std::isfinite(cell.real());
-  const std::optional<double> number = is_ready ? cell.real() : number_in(cell, decimal);
+  const std::optional<double> number =
+      is_ready ? cell.real() : number_in(cell, decimal, std::isfinite(column.limit));
   if (!number) return NAN;
   const double scaled =
       ((column.log ? signed_log(*number) : *number) - column.center) / column.spread;
@@ -90,7 +87,8 @@ Cell list_in(const Cell& cell, char decimal, const Column& column, Arena& arena)
   if (column.is_of_version_1) return version_1::as_list(cell, column.list_separators[0], arena);
   const Cell list = as_list(cell, column.list_separators, arena);
   if (column.part != Part::kWhole || list.kind() == Cell::kMap) return as_map(list, decimal, arena);
-  return Cell::of_entries(Cell::kList, without_padding(list.entries(), column, decimal));
+  if (column.padding.empty()) return list;
+  return Cell::of_entries(Cell::kList, Padding(column.padding, decimal).strip(list.entries()));
 }
 
 }  // namespace cleave::data

@@ -36,6 +36,26 @@ bool are_spaced_as_times(const std::vector<double>& values) {
   return 10 * std::min(rises, falls) < rises + falls || std::ranges::all_of(values, is_round);
 }
 
+// Where no day beyond 12 shows which comes first, the dates more likely lie close together.
+TimeFormat order_of_dates(const Profile& profile) {
+  const auto span_in = [&](TimeFormat format) {
+    int64_t first = INT64_MAX;
+    int64_t last = INT64_MIN;
+    for (const Cell& cell : profile.column->cells) {
+      if (cell.kind() != Cell::kText || is_missing_moment(cell)) continue;
+      const std::optional<Moment> moment = parse_moment(cell.text(), format);
+      if (!moment) return INT64_MAX;
+      first = std::min(first, moment->seconds);
+      last = std::max(last, moment->seconds);
+    }
+    return last < first ? 0 : last - first;
+  };
+  const int64_t by_month = span_in(TimeFormat::kMonthFirst);
+  const int64_t by_day = span_in(TimeFormat::kDayFirst);
+  if (by_day == by_month && by_day == span_in(TimeFormat::kUsual)) return TimeFormat::kUsual;
+  return by_day < by_month ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
+}
+
 }  // namespace
 
 ColumnUses::ColumnUses(const Profile& profile, Options options)
@@ -91,7 +111,8 @@ Uses ColumnUses::given(ColumnRole role) const {
 
 bool ColumnUses::holds_lists() const {
   const auto is_typed = [](const Cell& cell) { return cell.has_entries(); };
-  const int64_t parted = profile_.lists + profile_.with('|') + profile_.with('^');
+  const int64_t parted =
+      profile_.lists + profile_.with('|') + profile_.with('^') + profile_.with('\2');
   // As ids, "12 345" is two of them.
   const bool has_spaced_ids = profile_.dressed_numbers > 0 && profile_.with(' ') > 0;
   if (options_.hashed_as) return parted > 0 || has_spaced_ids;
@@ -179,8 +200,9 @@ std::optional<TimeFormat> ColumnUses::time_format_of_numbers() const {
     });
   };
   if (are_all(TimeFormat::kUsual)) return TimeFormat::kUsual;
+  const bool may_be_digits = hint == NameHint::kTime || profile_.cells >= kRowsThatTell;
+  if (may_be_digits && are_all(TimeFormat::kDigits)) return TimeFormat::kDigits;
   if (hint != NameHint::kTime) return std::nullopt;
-  if (are_all(TimeFormat::kDigits)) return TimeFormat::kDigits;
   if (are_all(TimeFormat::kShortDigits)) return TimeFormat::kShortDigits;
   const std::string key = column_key(name_and_type(profile_.name()).first);
   const bool names_a_day = key.ends_with("date") || key.ends_with("timestamp");
@@ -191,8 +213,8 @@ std::optional<TimeFormat> ColumnUses::time_format_of_numbers() const {
 Uses ColumnUses::of_integers() const {
   const NameHint hint = hint_of(profile_.name());
   const std::optional<TimeFormat> time = time_format_of_numbers();
-  if (time && (hint == NameHint::kTime || profile_.cells < kRowsThatTell ||
-               are_spaced_as_times(profile_.present_values()))) {
+  if (time && (hint == NameHint::kTime || time != TimeFormat::kUsual ||
+               profile_.cells < kRowsThatTell || are_spaced_as_times(profile_.present_values()))) {
     return of_times(*time);
   }
   if (!time && (profile_.codes > 0 || sample_.format == "slot" || is_an_index(profile_)))
@@ -296,23 +318,23 @@ Uses ColumnUses::inferred() const {
   if (profile_.cells == 0) return sample_.has_all_columns ? ignored("empty") : of_text();
   if (auto uses = by_typed_header()) return *uses;
   if (2 * profile_.dates > profile_.cells) {
-    // A day beyond 12 shows which comes first.
-    const auto is_day_first = [](const Cell& cell) {
-      if (cell.kind() != Cell::kText) return false;
-      const int64_t first =
-          parse_integer(cell.text().substr(0, cell.text().find_first_of("-/"))).value_or(0);
-      return first > 12 && first <= 31;
-    };
-    return of_times(std::ranges::any_of(profile_.column->cells, is_day_first)
-                        ? TimeFormat::kDayFirst
-                        : TimeFormat::kUsual);
+    return of_times(order_of_dates(profile_));
   }
   if (holds_lists()) return of_lists(false);
   check_amounts();
-  if (!profile_.holds_numbers()) return of_text();
+  if (!profile_.holds_numbers()) return has_recurring_words(profile_) ? of_lists(true) : of_text();
   if (profile_.fractions == 0) return of_integers();
   const std::optional<TimeFormat> time = time_format_of_numbers();
-  return time ? of_times(*time) : given(ColumnRole::kNumeric);
+  if (time) return of_times(*time);
+  // Versions are written as fractions.
+  const IntegerEvidence seen =
+      profile_.repeats ? weigh_integers(profile_.values, options_.labels) : IntegerEvidence();
+  Uses uses = given(ColumnRole::kNumeric);
+  if (seen.is_rough && seen.has_common_values && !seen.has_trend) {
+    uses.push_back(as(ColumnRole::kCategorical));
+    uses.back().is_context = true;
+  }
+  return uses;
 }
 
 ColumnRole ColumnUses::plain_role() const {

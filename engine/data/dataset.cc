@@ -146,13 +146,15 @@ void Dataset::start(const Pass& pass) {
   if (pass.world_size > 1 && !rewinds()) {
     fail(
         "a pipe cannot be shared among {} trainers. Save it as a file or, if each trainer has a "
-        "pipe "
-        "of its own, pass dataset.batches()",
+        "pipe of its own, pass dataset.batches()",
         pass.world_size);
   }
   end_pass();
   skipped_ = 0;
-  ahead_ = std::make_unique<ReadAhead>(*reading_, order_, pass);
+  // A pipe is known again by its batches, so their order must not change with the epoch.
+  Pass own = pass;
+  if (!rewinds()) own.epoch = 0;
+  ahead_ = std::make_unique<ReadAhead>(*reading_, order_, own);
 }
 
 std::optional<Feed> Dataset::next() {

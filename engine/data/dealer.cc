@@ -20,9 +20,14 @@ class Dealer::Shuffle {
  public:
   Shuffle(Dealer& dealer, int stream, int streams)
       : dealer_(dealer), order_(dealer.order_), random_(order_.seed, dealer.pass_.epoch) {
+    // Saved positions depend on which numbers go to the files' order: those after the first three.
+    const auto draw_ahead = [&](std::span<uint64_t> some) {
+      for (uint64_t& bits : some) bits = random_.bits();
+    };
+    draw_ahead(std::span(draws_).first(3));
     const auto places = order_.places(std::ssize(dealer.reading_.sources), random_);
     for (int64_t i = stream; i < std::ssize(places); i += streams) unopened_.push_back(places[i]);
-    for (uint64_t& bits : draws_) bits = random_.bits();
+    draw_ahead(std::span(draws_).subspan(3));
   }
 
   bool draw(SampleView& drawn) {

@@ -132,6 +132,7 @@ Schema grow_schema(Schema schema, const Sources& sources, const Roles& given) {
   if (places.empty()) return schema;
   for (Column& column : inference.infer(places, std::move(labels))) {
     column.is_context = column.role == ColumnRole::kCategorical;
+    column.is_optional = true;  // earlier files lack it
     if (column.role == ColumnRole::kWeight) column = {.name = column.name};
     kept.push_back(std::move(column));
   }

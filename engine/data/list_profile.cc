@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <unordered_set>
 
 #include "formats/category.h"
 #include "formats/list.h"
@@ -29,18 +30,16 @@ bool is_written_as_float(const Cell& cell) {
 // One that fills lists up stands in runs at their ends, and never between other entries.
 std::string padding_of(const std::vector<Entries>& lists) {
   for (const std::string_view word : {"0", "-1", "<pad>", "<PAD>", "[PAD]", "PAD", "pad"}) {
-    const int64_t id = category_id(Cell::of_text(word), 0);
     int64_t padded = 0;
     int64_t within = 0;
     for (const auto& [cells, decimal] : lists) {
-      const auto pads = [&, mark = decimal](const Cell& cell) {
-        return category_id(cell, 0, mark) == id;
-      };
-      std::span<const Cell> rest = cells;
-      while (!rest.empty() && pads(rest.front())) rest = rest.subspan(1);
-      while (!rest.empty() && pads(rest.back())) rest = rest.first(rest.size() - 1);
-      padded += static_cast<int>(rest.size() + 1 < cells.size());
-      if (padded > 0) within += static_cast<int>(std::ranges::any_of(rest, pads));
+      const Padding padding(word, decimal);
+      const auto matches = [&](const Cell& entry) { return padding.matches(entry); };
+      if (!matches(cells.front()) && !matches(cells.back()) && padded == 0) continue;
+      const std::span<const Cell> rest = padding.strip(cells);
+      padded += static_cast<int>(rest.size() + 1 < cells.size() &&
+                                 (matches(cells.front()) || matches(cells.back())));
+      within += static_cast<int>(std::ranges::any_of(rest, matches));
     }
     if (padded > 0 && 100 * padded >= std::ssize(lists) && 20 * within <= padded) {
       return std::string(word);
@@ -111,6 +110,24 @@ void judge_numbers(ListProfile& list, const std::vector<Entries>& lists) {
 
 }  // namespace
 
+bool has_recurring_words(const Profile& profile) {
+  constexpr size_t kRowsThatTell = 5000;
+  if (2 * (profile.with(',') + profile.with(';') + profile.with(' ')) < profile.cells) return false;
+  std::unordered_set<int64_t> wholes;
+  std::unordered_set<int64_t> words;
+  size_t rows = 0;
+  Arena arena;
+  const std::string separator = profile.with(',') > 0 ? "," : profile.with(';') > 0 ? ";" : " ";
+  for (const Cell& cell : profile.column->cells) {
+    if (cell.kind() != Cell::kText || cell.is_missing() || is_bracketed(cell.text())) continue;
+    wholes.insert(category_id(cell, 0));
+    for (const Cell& word : as_list(cell, separator, arena).entries())
+      words.insert(category_id(word, 0));
+    if (++rows == kRowsThatTell) break;
+  }
+  return 3 * wholes.size() > rows && 3 * words.size() < wholes.size();
+}
+
 ListProfile list_profile_of(const Profile& profile, const std::string& given) {
   ListProfile list{.separators = given};
   for (const char separator : kListSeparators) {
@@ -130,7 +147,8 @@ ListProfile list_profile_of(const Profile& profile, const std::string& given) {
       const Cell cell = as_list(profile.column->cells[row], separators, arena);
       if (cell.entries().empty()) continue;
       (cell.kind() == Cell::kMap ? maps : lists)
-          .push_back({cell.entries(), profile.sample->decimals[row]});
+          .push_back({cell.entries(),
+                      decimal_within(profile.column->cells[row], profile.sample->decimals[row])});
       entries += cell.entries().size();
       ++lengths[cell.entries().size()];
     } catch (const BadLine&) {

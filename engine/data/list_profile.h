@@ -21,6 +21,9 @@ struct ListProfile {
   std::vector<double> numbers;  // its weights if it has any, and otherwise its entries
 };
 
+// Whether it is text whose cells seldom recur while their parts do, such as genres or search terms.
+bool has_recurring_words(const Profile& profile);
+
 // `given` is the user's separator, or empty.
 ListProfile list_profile_of(const Profile& profile, const std::string& given);
 

@@ -107,13 +107,16 @@ class Profiler {
     }
     // Once a column has shown other text, these tests would only cost time.
     if (profile_.cells <= kCellsTriedAsDates || 2 * profile_.dates >= profile_.cells) {
-      if (parse_moment(text) || is_missing_moment(Cell::of_text(text))) ++profile_.dates;
+      if (parse_moment(text, TimeFormat::kDayFirst) || parse_moment(text) ||
+          is_missing_moment(Cell::of_text(text)))
+        ++profile_.dates;
     }
     const bool all_are_numbers = profile_.numbers + profile_.dressed_numbers + 1 == profile_.cells;
     if ((all_are_numbers || has_separator) && text.size() <= kLongestNumber &&
         is_dressed_number(std::string(text))) {
       if (profile_.dressed_numbers++ == 0) profile_.dressed_example = text;
-    } else if (has_separator && is_numbers(text, decimal, arena_)) {
+    } else if (has_separator &&
+               is_numbers(text, decimal_within(Cell::of_text(text), decimal), arena_)) {
       ++profile_.lists;
     }
   }

@@ -6,6 +6,7 @@
 
 #include "engine/data/cell_values.h"
 #include "formats/category.h"
+#include "formats/list.h"
 #include "formats/version_1.h"
 
 namespace cleave::data {
@@ -177,13 +178,14 @@ class RowEncoder::Work {
     const Column& column = *field.column;
     const bool is_list = column.width > 1 || cell.has_entries() ||
                          (cell.kind() == Cell::kText && cell.text().starts_with('['));
+    const char decimal = is_list ? decimal_within(cell, decimal_) : decimal_;
     const std::span<const Cell> entries =
-        is_list ? list_in(cell, decimal_, column, arena_).entries() : std::span(&cell, 1);
+        is_list ? list_in(cell, decimal, column, arena_).entries() : std::span(&cell, 1);
     if (!entries.empty() && std::ssize(entries) != column.width) {
       reject("expected {} numbers, got {}", column.width, entries.size());
     }
     for (int i = 0; i < column.width; ++i) {
-      const float number = entries.empty() ? NAN : scaled_number_in(entries[i], decimal_, column);
+      const float number = entries.empty() ? NAN : scaled_number_in(entries[i], decimal, column);
       if (!std::isnan(number)) {
         store(at(row, field) + (i * sizeof(float)), number);
       } else if (column.is_required) {
@@ -199,14 +201,16 @@ class RowEncoder::Work {
     if (field.column->role == ColumnRole::kText) {
       parcel.append(text_of(cell));
     } else {
-      append_list(field, list_in(cell, decimal_, *field.column, arena_), parcel);
+      append_list(field, cell, parcel);
     }
     char* size = parcel.sample_start() + field.offset;
     store<uint64_t>(size, load<uint64_t>(size) + parcel.all_bytes().size() - before);
   }
 
-  void append_list(const Field& field, const Cell& list, Parcel& parcel) const {
+  void append_list(const Field& field, const Cell& cell, Parcel& parcel) {
     const Column& column = *field.column;
+    const char decimal = decimal_within(cell, decimal_);
+    const Cell list = list_in(cell, decimal, column, arena_);
     const auto append = [&](auto value) {
       parcel.append({reinterpret_cast<const char*>(&value), sizeof(value)});
     };
@@ -216,16 +220,17 @@ class RowEncoder::Work {
         column.is_of_version_1 ||
         (!is_map && (column.keeps_missing_entries || column.role == ColumnRole::kNumberList));
     for (size_t i = 0; i < entries.size(); i += is_map ? 2 : 1) {
-      if (!keeps_missing && entries[i].is_missing()) continue;
+      const bool is_blank = entries[i].kind() == Cell::kText && entries[i].text().empty();
+      if (is_blank || (!keeps_missing && entries[i].is_missing())) continue;
       if (column.role == ColumnRole::kList) {
-        append(id_in(entries[i], decimal_, column, field.seed));
+        append(id_in(entries[i], decimal, column, field.seed));
         continue;
       }
       // A key with no weight counts once.
       const Cell value = !is_map                       ? entries[i]
                          : entries[i + 1].is_missing() ? Cell::of_integer(1)
                                                        : entries[i + 1];
-      const float number = scaled_number_in(value, decimal_, column);
+      const float number = scaled_number_in(value, decimal, column);
       if (std::isnan(number)) reject("the value is missing");
       append(number);
     }

@@ -56,36 +56,63 @@ void drop_wild(std::vector<double>& numbers) {
   if (room > 0) std::erase_if(numbers, [&](double x) { return x < low - room || x > high + room; });
 }
 
+// One value far beyond all others, such as -999, stands for "unknown", however often it occurs.
+bool drop_sentinel(std::vector<double>& numbers) {
+  constexpr double kRanges = 5;
+  constexpr size_t kFewest = 20;
+  const auto [least, most] = std::ranges::minmax(numbers);
+  for (const double end : {least, most}) {
+    Moments rest;
+    for (const double x : numbers) {
+      if (x != end) rest.add(x);
+    }
+    const auto others = static_cast<size_t>(rest.count);
+    const double gap = std::max(rest.least - end, end - rest.most);
+    if (others >= kFewest && 2 * others > numbers.size() && others + 1 < numbers.size() &&
+        rest.most > rest.least && gap > kRanges * (rest.most - rest.least)) {
+      std::erase(numbers, end);
+      return true;
+    }
+  }
+  return false;
+}
+
 bool has_long_tail(const std::vector<double>& numbers, const Moments& plain) {
   if (plain.reach() <= 1000 || plain.reach() <= kFurthest * plain.deviation()) return false;
   Moments magnitudes;
   for (const double x : numbers) {
-    if (x != std::trunc(x)) return false;
     if (x != 0) magnitudes.add(std::abs(signed_log(x)));
   }
   return plain.reach() > kLongTail * std::expm1(magnitudes.mean);
 }
 
-void scale_feature(Column& column, const std::vector<double>& numbers, bool is_auto) {
+void scale_feature(Column& column, std::vector<double> numbers, bool is_auto) {
+  // A long vector has the variance of so many columns, or it would drown the others.
+  constexpr double kColumnsOfAVector = 16;
+  const bool has_sentinel = is_auto && drop_sentinel(numbers);
+  if (is_auto) drop_wild(numbers);
   Moments moments = moments_of(numbers, false);
   // Of a constant, other values could be any size.
   column.log = is_auto && (moments.reach() == 0 || has_long_tail(numbers, moments));
   if (column.log) moments = moments_of(numbers, true);
   column.center = moments.mean;
-  column.spread = std::max(moments.deviation(), is_auto ? moments.reach() / kFurthest : 0);
-  if (is_auto) column.limit = 2 * kFurthest;
+  column.spread = moments.deviation();
+  if (!is_auto) return;
+  column.spread *= std::sqrt(std::max(1.0, column.width / kColumnsOfAVector));
+  column.spread = std::max(column.spread, moments.reach() / kFurthest);
+  column.limit = has_sentinel ? 1 + (moments.reach() / column.spread) : 2 * kFurthest;
 }
 
 // An entry that is absent counts as 0, so the weights of a list cannot be centred.
-void scale_weights(Column& column, const std::vector<double>& numbers, bool is_auto) {
-  constexpr double kLargestPlain = 100;
+void scale_weights(Column& column, std::vector<double> numbers, bool is_auto) {
+  if (is_auto) drop_wild(numbers);
   const Moments moments = moments_of(numbers, false);
   if (!is_auto) {
     column.spread = std::hypot(moments.mean, moments.deviation());
     return;
   }
   const double largest = std::max(moments.most, -moments.least);
-  column.log = largest > kLargestPlain;
+  column.log = largest > 2 * kFurthest;
   column.limit = 2 * std::max(kFurthest, column.log ? signed_log(largest) : largest);
 }
 
@@ -116,8 +143,8 @@ void choose_scaling(Column& column, std::vector<double> numbers, std::string_vie
   } else if (scaling == "log" || scaling == "none" || numbers.empty()) {
     column.log = scaling == "log" || is_auto;
   } else {
-    if (is_auto) drop_wild(numbers);
-    (column.role == ColumnRole::kNumeric ? scale_feature : scale_weights)(column, numbers, is_auto);
+    (column.role == ColumnRole::kNumeric ? scale_feature : scale_weights)(
+        column, std::move(numbers), is_auto);
   }
   if (column.spread < 1e-30) column.spread = 1;
 }

@@ -17,8 +17,8 @@ constexpr std::array<std::string_view, 8> kRoleNames{
     "ignored", "label", "weight", "numeric", "categorical", "list", "number list", "text"};
 constexpr std::array<std::string_view, 3> kTaskNames{"binary", "multiclass", "regression"};
 constexpr std::array<std::string_view, 5> kPartNames{"whole", "hour", "weekday", "keys", "weights"};
-constexpr std::array<std::string_view, 5> kTimeFormatNames{"usual", "day first", "digits",
-                                                           "short digits", "days"};
+constexpr std::array<std::string_view, 6> kTimeFormatNames{"usual",  "month first",  "day first",
+                                                           "digits", "short digits", "days"};
 constexpr std::array<std::pair<const char*, bool Column::*>, 6> kFlags{{
     {"optional", &Column::is_optional},
     {"gaps", &Column::has_gaps},

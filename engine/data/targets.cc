@@ -63,22 +63,23 @@ class Flow {
     }
   }
 
+  [[nodiscard]] bool compares(const Op& op) const {
+    const auto is_fed = [&](const std::string& name) { return inputs_behind_.contains(name); };
+    return op.type == "subtract" && std::ranges::any_of(op.inputs, is_fed);
+  }
+
   [[nodiscard]] bool is_of_the_model(const Op& op) const {
     // A sum over the batch can meet a parameter too, where the weights of tasks are learnt.
     const Shape& shape = program_.var(op.outputs[0]).type.shape;
     if (shape.rank() == 0 || shape[0] != kBatch) return false;
-    const auto is_fed = [&](const std::string& name) { return inputs_behind_.contains(name); };
     // Rows are compared with a label by a subtraction, and are multiplied by a feature.
-    const bool may_compare = op.type == "subtract" && std::ranges::any_of(op.inputs, is_fed);
-    return any_among(op.outputs, predicting_) || (any_among(op.inputs, weights_) && !may_compare);
+    return any_among(op.outputs, predicting_) || (any_among(op.inputs, weights_) && !compares(op));
   }
 
   void find_predicting(const Op& op) {
-    const auto is_fed = [&](const std::string& name) { return inputs_behind_.contains(name); };
-    const bool compares = op.type == "subtract" && std::ranges::any_of(op.inputs, is_fed);
     if (judges(op) || op.type == "softmax" || op.type == "log_softmax" || op.type == "sigmoid") {
       predicting_.insert(op.inputs[0]);
-    } else if (compares || is_of_the_model(op)) {
+    } else if (compares(op) || is_of_the_model(op)) {
       predicting_.insert(op.inputs.begin(), op.inputs.end());
     }
   }

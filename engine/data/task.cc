@@ -77,8 +77,7 @@ void put_the_negative_first(Names& classes, const Profile& label) {
   if (lead == 0) {
     fail(
         "the label {} has the values {} and {}. Say which is the positive one by naming it last, "
-        "as "
-        "in --classes {},{}",
+        "as in --classes {},{}",
         shown(label.name()), shown(classes[0]), shown(classes[1]), classes[0], classes[1]);
   }
   if (lead < 0) std::swap(classes[0], classes[1]);

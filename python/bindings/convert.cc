@@ -51,8 +51,7 @@ nb::object as_array(nb::handle object, DType dtype) {
     if (std::any_of(numbers.data(), numbers.data() + numbers.size(), is_a_hash)) {
       fail(
           "expected numbers, got integers as large as hashed categories. If they come from a "
-          "dataset, "
-          "loop over dataset.batches(program=program); if they are meant, give them as floats");
+          "dataset, loop over dataset.batches(program=program); if they are meant, give floats");
     }
   }
   return array;

@@ -96,13 +96,12 @@ std::unique_ptr<Reader> selected_dataset(const data::Sources& sources,
       sources, inputs, program != nullptr ? &program->program() : nullptr, roles, read, is_final);
   auto reader = reader_of<data::Dataset>(sources, std::move(selection.schema),
                                          std::move(selection.inputs), order);
-  // A trainer's program stays where it is, so its inputs are worked out once.
-  using Known = std::map<std::pair<const Program*, size_t>, std::vector<data::Input>>;
+  using Known = std::pair<std::optional<Program>, std::vector<data::Input>>;
   reader->inputs_for = [=, known = std::make_shared<Known>()](const Program& other) {
-    const auto [found, is_new] = known->try_emplace({&other, other.vars().size()});
-    if (is_new)
-      found->second = data::select_columns(sources, inputs, &other, roles, read, false).inputs;
-    return found->second;
+    if (known->first != other) {
+      *known = {other, data::select_columns(sources, inputs, &other, roles, read, false).inputs};
+    }
+    return known->second;
   };
   return reader;
 }

@@ -10,6 +10,7 @@
 
 #include "formats/category.h"
 #include "formats/column_names.h"
+#include "formats/pipe.h"
 #include "formats/row_reader.h"
 #include "python/bindings/convert.h"
 
@@ -160,6 +161,7 @@ void bind_sources(nb::module_& module) {
         return nb::bytes(bytes.data(), bytes.size());
       });
   module.def("find_files", &data::find_files, "paths"_a);
+  module.def("is_pipe", &data::is_pipe, "path"_a);
   module.def("file_source", &data::file_source, "path"_a);
   module.def("memory_source", &memory_source, "name"_a, "former_fingerprint"_a);
   module.def("table_source", &table_source, "origin"_a, "schema"_a, "rows"_a, "batches"_a);

@@ -17,13 +17,15 @@ CLEAVE = [sys.executable, "-m", "cleave"]
 
 def test_training_and_predicting_from_standard_input_equal_those_from_the_file(cli, clicks):
     def piped(*words, path):
-        content = gzip.compress(path.read_bytes(), 1)
+        content = gzip.compress(path.read_bytes(), 1, mtime=0)
         done = subprocess.run([*CLEAVE, *words], input=content, capture_output=True, timeout=60)
         assert done.returncode == 0, done.stderr
         return done.stdout.decode()
 
     cli("train", "--data", clicks.train, "--model", "fm", "--out", "file")
     piped("train", "--data", "-", "--model", "fm", "--out", "pipe", path=clicks.train)
+    again = piped("train", "--data", "-", "--model", "fm", "--out", "pipe", path=clicks.train)
+    assert again.startswith("trained on 3,000 samples")
     expected = cli("predict", "file", "--data", clicks.test).stdout
     assert len(expected.split()) == 1000
     assert piped("predict", "pipe", "--data", "-", path=clicks.test) == expected

@@ -20,7 +20,16 @@ def ids(*lists, column="seen"):
 
 
 SPELLINGS = [
-    *("1001|1003", "1001^1003", "1001, 1003", "1001; 1003", "1001 1003", "1001|1003|"),
+    *(
+        "1001|1003",
+        "1001^1003",
+        "1001, 1003",
+        "1001; 1003",
+        "1001 1003",
+        "1001|1003|",
+        "1001||1003",
+        "1001\0021003",
+    ),
     *("[1001, 1003]", "[1001\n 1003]", "[1001. 1003.]", "['1001' '1003']", '["1001","1003"]'),
     *("(1001, 1003)", "{1001,1003}", "[np.int64(1001), np.int64(1003)]", "[1001.0, nan, 1003.0]"),
 ]
@@ -172,3 +181,25 @@ def test_a_program_of_ones_own_can_name_an_input_after_any_list():
         cleave.input("query", [None, None], "int64")
     (feed,) = cleave.Schema.infer(data).dataset(data).batches(program=program)
     assert feed["query"].tolist() == ids(["a", "b"], ["c"], column="query")
+
+
+def test_dicts_of_weights_are_a_map_in_a_frame_and_as_a_struct():
+    frame = pd.DataFrame({"label": [0, 1] * 3, "seen": [{f"k{i}": 0.5 + i} for i in range(6)]})
+    schema = cleave.Schema.infer(frame)
+    for data in (frame, pa.Table.from_pandas(frame)):
+        samples = joined(schema.dataset(data))
+        assert samples["seen"] == ids(*([f"k{i}"] for i in range(6)))
+        assert samples["seen.weights"] == [[0.5 + i] for i in range(6)]
+
+
+@pytest.mark.parametrize("between", [", ", " "])
+def test_text_whose_words_recur_though_its_cells_do_not_is_a_list(save, between):
+    random = np.random.default_rng(0)
+    lists = [[f"g{i}" for i in random.choice(30, 3)] for _ in range(300)]
+    assert inferred(csv_of(save, [between.join(each) for each in lists]))["seen"] == ids(*lists)
+
+
+def test_a_long_vector_does_not_drown_the_other_columns():
+    vectors = np.random.default_rng(0).normal(size=(50, 256))
+    dense = np.array(inferred({"label": [0, 1] * 25, "v": vectors}, scaling="auto")["dense"])
+    assert (dense**2).sum(axis=1).mean() == pytest.approx(16)

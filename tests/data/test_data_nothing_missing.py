@@ -185,3 +185,37 @@ def test_samples_of_very_different_lengths_survive_the_shuffle(save):
     order = feed["dense"][:, 0].astype(int).tolist()
     assert sorted(order) == list(range(3000))
     assert feed["keep"] == [[notes[i] for i in order]]
+
+
+@pytest.mark.parametrize("line", ["{},{}\n", "{},s,{}\n"])
+@pytest.mark.parametrize("gap", [1, 5, 3000])
+def test_a_quote_that_closes_no_cell_swallows_nothing(save, line, gap):
+    queries = [{300: '"x', 300 + gap: '5" tv'}.get(i, "q") for i in range(4000)]
+    text = line.format("query", "click") + "".join(
+        line.format(q, i % 2) for i, q in enumerate(queries)
+    )
+    assert [row[0] for row in inferred(save("a.csv", text))["ids"]] == cleave.hash(
+        queries, "query"
+    ).tolist()
+
+
+def test_a_quoted_cell_of_two_lines_in_each_row_between_tabs(save):
+    frame = pd.DataFrame({"x": [1.5, 2.5] * 5, "note": ["a\nb", "c\nd"] * 5, "label": [0, 1] * 5})
+    assert inferred(save("a.tsv", frame.to_csv(sep="\t", index=False))) == inferred(frame)
+
+
+@pytest.mark.parametrize("columns", [["town"], ["town", "user"]])
+@pytest.mark.parametrize("index", [False, True])
+def test_a_narrow_file_is_scored_with_or_without_its_index(save, columns, index):
+    frame = pd.DataFrame({"town": ["New York", "Los Angeles"], "user": ["a", "b"], "label": [0, 1]})
+    schema = cleave.Schema.infer(save("a.csv", frame[[*columns, "label"]].to_csv(index=False)))
+    path = save("b.csv", frame[columns].to_csv(index=index))
+    assert joined(schema.dataset(path, labelled=False)) == joined(
+        schema.dataset(frame, labelled=False)
+    )
+
+
+def test_keys_that_differ_only_in_case_are_not_merged(save):
+    with pytest.raises(cleave.Error, match="both 't' and 'T'"):
+        inferred(save("a.jsonl", '{"label": 1, "t": "a", "T": 0.5}\n'))
+    assert len(cleave.Schema.infer(save("a.vw", "1 |a x |A y\n-1 |A z\n")).lists) == 2

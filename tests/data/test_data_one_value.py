@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import xxhash
@@ -155,3 +156,11 @@ def test_the_identity_of_a_table_follows_its_cells_and_not_its_chunks():
     table = pa.table({"x": [1, 2, 3], "seen": [["a"], [], ["b"]]})
     assert identity(table) == identity(pa.concat_tables([table[:1], table[1:]]))
     assert identity(table) != identity(table.set_column(1, "seen", [[["a"], ["b"], []]]))
+
+
+@pytest.mark.parametrize(
+    "make", [pa.array, pl.Series, lambda values: pd.Series(values, dtype="Int64")]
+)
+def test_hash_keeps_large_integers_beside_a_gap(make):
+    values = [1, None, 2**60 + 1]
+    assert cleave.hash(make(values)).tolist() == [cleave.hash(each) for each in values]

@@ -26,6 +26,7 @@ SPELLINGS = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
+    "hive": CLEAN.replace(",", "\1"),
     "two colons": CLEAN.replace(",", "::"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -264,3 +265,24 @@ def test_a_file_that_is_cut_short_is_not_taken_for_a_short_one(save, compress):
 def test_what_cannot_be_read_is_refused(save, content, message):
     with pytest.raises(cleave.Error, match=message):
         inferred(save("a.csv", content))
+
+
+@pytest.mark.parametrize("title", ['TV 55" wide, new', 'say "hi"', '55"', 'a\\"b'])
+def test_quotes_as_spark_escapes_them(save, title):
+    escaped = title.replace("\\", "\\\\").replace('"', '\\"')
+    path = save("a.csv", f'title,label\n"{escaped}",1\n"C:\\",0\n')
+    assert inferred(path)["ids"] == [[cleave.hash(each, "title")] for each in (title, "C:\\")]
+
+
+def test_lists_keep_their_points_in_a_file_with_decimal_commas(save):
+    frame = pd.DataFrame(
+        {
+            "label": [0, 1],
+            "x": [1.5, 2.25],
+            "v": [[0.5, 1.5], [2.5, 0.25]],
+            "tags": ["a:0.5|b:2", "c:0.25"],
+        }
+    )
+    assert inferred(save("a.csv", frame.to_csv(sep=";", decimal=",", index=False))) == inferred(
+        frame
+    )

@@ -179,3 +179,22 @@ def test_an_overflow_names_the_sample_with_the_largest_number():
         pytest.raises(cleave.NotFinite, match="largest number is from the table, row 3"),
     ):
         trainer.train(cleave.dataset({"a": [1, 2, 1e30, 4]}, inputs={"x": "a"}, shuffle=True))
+
+
+def test_a_feed_is_checked_against_each_program_that_it_meets():
+    (feed,) = cleave.dataset(FRAME, inputs={"x": "views", "w": "w"}, scaling="log")
+
+    def step(is_weight):
+        with cleave.Program() as program:
+            x, w = cleave.input("x", [None, 1]), cleave.input("w", [None, 1])
+            optim.SGD(0.1).minimize(
+                nn.mean(
+                    nn.square(nn.linear(x, 1)) * w if is_weight else nn.square(nn.linear(x * w, 1))
+                )
+            )
+        with cleave.Trainer(program) as trainer:
+            trainer.step(feed)
+
+    step(is_weight=False)
+    with pytest.raises(cleave.Error, match="input 'w' takes column 'w' as numbers as they are"):
+        step(is_weight=True)

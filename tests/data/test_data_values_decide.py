@@ -188,3 +188,39 @@ def test_each_column_can_have_its_own_scaling():
     data = {"label": [0, 1], "a": [1, 3], "b": [1, 3], "c": [1, 3]}
     dense = inferred(data, scaling={"a": "log", "b": "none"})["dense"]
     np.testing.assert_allclose(dense, [[np.log(2), 1, -1], [np.log(4), 3, 1]], 1e-6)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
+def test_the_order_of_day_and_month_is_settled_once(form):
+    def table(*days):
+        return {
+            "label": [0] * len(days),
+            "day": [datetime.date(2024, 3, day).strftime(form) for day in days],
+        }
+
+    schema = cleave.Schema.infer(table(4, 5, 6))
+    assert (
+        joined(schema.dataset(table(4, 11, 18, 25)))["ids"] == [[cleave.hash(0, "day.weekday")]] * 4
+    )
+    other = "03/18/2024" if form[1] == "d" else "18/03/2024"
+    with pytest.raises(cleave.Error, match="its day and month"):
+        joined(schema.dataset({"label": [0], "day": [other]}))
+
+
+@pytest.mark.parametrize("sentinel", [-999, 2**31 - 1, np.inf])
+def test_a_value_that_stands_for_unknown_does_not_flatten_its_column(sentinel):
+    prices = np.random.default_rng(0).normal(50, 10, 900)
+    dense = np.ravel(
+        inferred({"label": [0, 1] * 500, "price": np.r_[prices, [sentinel] * 100]}, scaling="auto")[
+            "dense"
+        ]
+    )
+    np.testing.assert_allclose(dense[:900], (prices - prices.mean()) / prices.std(), atol=1e-5)
+    assert 3 < abs(dense[-1]) <= 16
+
+
+def test_amounts_with_a_long_tail_are_logged_whatever_their_unit():
+    revenue = np.random.default_rng(0).lognormal(3, 2, 2000).round(2)
+    assert "numeric, log, standardised (1): revenue" in str(
+        cleave.Schema.infer({"label": [0, 1] * 1000, "revenue": revenue})
+    )

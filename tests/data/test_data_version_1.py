@@ -53,6 +53,7 @@ def test_text_keeps_its_ids(save):
         (pa.array([datetime.datetime(2024, 5, 1), None]), ["2024-05-01 00:00:00.000000", ""]),
         (pa.array([1500, 0], pa.duration("ms")), ["1500", "0"]),
         (pa.array([{"a": 1}, None]), ["{'a': 1}", ""]),
+        (pa.array(["x\r\ny", "x\ry"]), ["x\ny", "x\ny"]),
         (pa.array([1e-7, 3.0]), ["1e-7", "3"]),
     ],
     ids=lambda each: str(getattr(each, "type", "")),
@@ -88,3 +89,13 @@ def test_a_pass_has_the_identity_and_the_order_that_checkpoints_know(save, in_me
     assert data.batch_source().former_identity() == identity
     order = [int(n) for (n,) in joined(data.batches(epoch=1))["n"]]
     assert order[::111] == [256, 278, 6, 625, 526, 312, 203, 229, 770, 516]
+
+
+def test_several_files_are_shuffled_in_the_order_that_checkpoints_know(save):
+    paths = [
+        save(f"{f}.csv", "n,other\n" + "".join(f"{100 * f + i},0\n" for i in range(100)))
+        for f in range(5)
+    ]
+    data = cleave.dataset(paths, inputs={"n": "n"}, batch_size=7, shuffle=30, seed=3, even_end=True)
+    order = [int(n) for (n,) in joined(data.batches(1, 2, epoch=2))["n"]]
+    assert order[::25] == [432, 469, 464, 151, 33, 54, 315, 386, 232, 253]

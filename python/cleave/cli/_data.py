@@ -1,7 +1,8 @@
 """The options that say how to read data files, and what their columns mean."""
 
 import argparse
-from pathlib import Path
+import os
+import re
 from typing import Any
 
 from cleave import _core
@@ -29,7 +30,9 @@ class Names(argparse.Action):
 
 
 def _separator(text: str) -> str:
-    return {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
+    if re.fullmatch(r"\\(t|[0-7]{1,3}|x[0-9a-fA-F]{2}|u00[0-9a-fA-F]{2})", text):
+        return text.encode().decode("unicode_escape")
+    return {"tab": "\t", "space": " "}.get(text, text)
 
 
 def _scaling(text: str) -> str | dict[str, str]:
@@ -43,7 +46,10 @@ def _scaling(text: str) -> str | dict[str, str]:
 
 def pipe_among(paths: list[str] | None) -> str | None:
     """The first that can be read only once."""
-    return next((path for path in paths or () if path == "-" or Path(path).is_fifo()), None)
+    return next(
+        (path for path in paths or () if _core.is_pipe(os.fsencode(path).decode(errors="replace"))),
+        None,
+    )
 
 
 def add_files(parser: argparse._ActionsContainer, option: str, use: str, **more: Any) -> None:

@@ -1,6 +1,8 @@
 """Parquet files, Arrow files and frames as sources, whose batches cross as Arrow's C data."""
 
 import contextlib
+import itertools
+import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -153,6 +155,14 @@ def file_source(stored: _core.Source, kind: str, of_version_1: Collection[str]) 
     return _source(stored, *table, of_version_1)
 
 
+def _are_maps(values: Any) -> bool:
+    """Whether these are dicts of weights whose keys vary, as opposed to records."""
+    dicts = [cell for cell in itertools.islice(values, 200) if isinstance(cell, Mapping) and cell]
+    weights = [weight for each in dicts for weight in each.values()]
+    varies = len(set().union(*dicts)) * len(dicts) > 2 * len(weights)
+    return varies and all(isinstance(weight, numbers.Real) for weight in weights)
+
+
 def _column(name: object, values: Any) -> Any:
     import numpy as np
 
@@ -166,6 +176,9 @@ def _column(name: object, values: Any) -> Any:
             flat = pa.array(values.ravel())
             return flat if width == 1 else pa.FixedSizeListArray.from_arrays(flat, width)
         try:
+            if isinstance(values, Collection) and _are_maps(values):
+                pairs = [cell if isinstance(cell, Mapping) else None for cell in values]
+                return pa.array(pairs, pa.map_(pa.string(), pa.float64()))
             return pa.array(values, from_pandas=True)
         except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # mixed types, or huge numbers
             return pa.array([None if cell is None else str(cell) for cell in values], "str")
@@ -174,6 +187,8 @@ def _column(name: object, values: Any) -> Any:
 def _arrow_table(data: Any) -> Any:
     import numpy as np
 
+    if isinstance(data, pa.RecordBatchReader):
+        raise _core.Error("a RecordBatchReader can be read only once; pass its read_all()")
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
     elif isinstance(data, np.ndarray):

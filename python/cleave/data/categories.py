@@ -55,6 +55,18 @@ def hash(value: Any, column: str = "") -> int | NDArray[np.int64]:
     """
     import numpy as np
 
+    # NumPy would make floats of integers with gaps.
+    if hasattr(value, "null_count") or (
+        hasattr(value, "isna") and not isinstance(value.dtype, np.dtype)
+    ):
+        import pyarrow as pa
+
+        array = (
+            pa.array(value)
+            if hasattr(value, "isna") or isinstance(value, pa.Array)
+            else pa.chunked_array(value)
+        )
+        value = np.asarray(array) if array.type == pa.float32() else array.to_pylist()
     # As objects, a float32 would gain digits and a time would lose its unit.
     is_typed = isinstance(getattr(value, "dtype", None), np.dtype)
     values = np.asarray(value, dtype=None if is_typed else object)
