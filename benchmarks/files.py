@@ -3,11 +3,13 @@
 import argparse
 import compileall
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,8 +57,7 @@ def read(path: Path, rows: int, trainers: int = 1) -> float:
     def work() -> None:
         data = schema.dataset(path, batch_size=BATCH_SIZE, shuffle=True)
         got = sum(len(feed["label"]) for feed in data.batches(0, trainers))
-        # Files are dealt in blocks, so shares differ.
-        expect_rows(f"reading {path}", got, rows / trainers, slack=0.5 * (trainers > 1))
+        expect_rows(f"reading {path}", got, rows / trainers, slack=BATCH_SIZE * (trainers - 1) / rows)
 
     return timed(work)
 
@@ -68,6 +69,16 @@ def read_share(path: Path, rows: int) -> float:
 def read_with_pyarrow(path: Path, rows: int) -> float:
     reader = PYARROW_READERS[path.suffix]
     return timed(lambda: expect_rows(f"pyarrow on {path}", reader(path).num_rows, rows))
+
+
+def first_in_a_process(function: Callable[[Path, int], float]) -> Callable[[Path, int], float]:
+    """As a user's script reads a file: once, into memory that it has yet to get from the system."""
+
+    def run(path: Path, rows: int) -> float:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, path, rows).result()
+
+    return run
 
 
 def train(path: Path, rows: int) -> float:
@@ -125,7 +136,13 @@ def training(what: str, name: str) -> Ratio:
 RATIOS = {
     "csv": reading("plain CSV", "logs.csv", 1.2),
     "quoted": reading("quoted CSV", "quoted.csv", 1.2),
-    "parquet": reading("Parquet", "logs.parquet", 0.7),
+    "parquet": Ratio(
+        "Parquet, in a new process: speed over pyarrow",
+        (first_in_a_process(read_with_pyarrow), "logs.parquet"),
+        (first_in_a_process(read), "logs.parquet"),
+        least=0.7,
+    ),
+    "parquet-again": reading("Parquet, read again", "logs.parquet", 0.7),
     "gzip": reading("gzip CSV", "logs.csv.gz"),
     "jsonl": reading("JSON lines", "logs.jsonl"),
     "train-csv": training("CSV", "logs.csv"),

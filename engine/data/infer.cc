@@ -56,15 +56,10 @@ void keep_one_weight(Uses& columns, const std::string& given) {
   }
 }
 
-Roles with_default_scaling(Roles roles) {
-  if (roles.scaling.empty()) roles.scaling = "auto";
-  return roles;
-}
-
 }  // namespace
 
-Schema infer_schema(const Sources& sources, const Roles& given, const ReadOptions& read) {
-  Roles roles = with_default_scaling(given);
+Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read) {
+  if (roles.scaling.empty()) roles.scaling = "auto";
   Inference inference(sources, roles, read, {}, kSchemaRows, true);
   const Sample& sample = inference.sample();
   if (sample.rows() == 0) fail("there are no samples in {}", sources[0].name);
@@ -101,8 +96,8 @@ Schema infer_schema(const Sources& sources, const Roles& given, const ReadOption
   return schema;
 }
 
-Schema grow_schema(Schema schema, const Sources& sources, const Roles& given) {
-  Roles roles = with_default_scaling(given);
+Schema grow_schema(Schema schema, const Sources& sources, Roles roles) {
+  if (roles.scaling.empty()) roles.scaling = "auto";
   roles.label.clear();
   roles.weight.clear();
   Inference inference(sources, roles, schema.read, expected_of(schema, schema.inputs()),

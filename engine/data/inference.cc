@@ -24,8 +24,8 @@ Expected with_names_of(const Roles& roles, Expected expected) {
 
 }  // namespace
 
-Inference::Inference(const Sources& sources, Roles roles, ReadOptions read, Expected expected,
-                     int64_t rows, bool searches)
+Inference::Inference(const Sources& sources, const Roles& roles, ReadOptions read,
+                     Expected expected, int64_t rows, bool searches)
     : read_(std::move(read)), scaling_(roles.scaling) {
   if (!roles.task.empty() && roles.task != "binary" && roles.task != "multiclass" &&
       roles.task != "regression") {

@@ -13,8 +13,8 @@ namespace cleave::data {
 class Inference {
  public:
   // `expected` tells what is known of the files. `searches` is as in take_sample.
-  Inference(const Sources& sources, Roles roles, ReadOptions read, Expected expected, int64_t rows,
-            bool searches);
+  Inference(const Sources& sources, const Roles& roles, ReadOptions read, Expected expected,
+            int64_t rows, bool searches);
 
   [[nodiscard]] const Sample& sample() const { return sample_; }
   [[nodiscard]] int place_of(const std::string& name) const;

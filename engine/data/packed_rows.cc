@@ -16,7 +16,7 @@ BatchBuilder::BatchBuilder(const std::vector<Input>& inputs)
     : inputs_(inputs), packing_(inputs), values_(inputs.size()) {}
 
 void BatchBuilder::add(std::string_view sample) {
-  gaps_ |= load<Packing::Gaps>(sample.data());
+  gaps_ |= load<Packing::Gaps>(&sample.front());
   size_t ragged = packing_.offsets.back();
   for (size_t i = 0; i < values_.size(); ++i) {
     Values& values = values_[i];

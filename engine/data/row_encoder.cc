@@ -25,7 +25,8 @@ inline size_t small_count_in(const Cell& cell) {
     return is_small ? count + (is_missing * kMissingCount) : SIZE_MAX;
   }
   const size_t size = cell.text().size();
-  const char* text = std::array{"0", cell.text().data()}[static_cast<size_t>(size > 0)];
+  const char* text =
+      std::array{"0", std::to_address(cell.text().begin())}[static_cast<size_t>(size > 0)];
   const auto digit = [&](size_t from_end) -> size_t {
     return text[size - std::min(size, from_end)] - '0';
   };

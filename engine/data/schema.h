@@ -124,9 +124,9 @@ struct Roles {
 };
 
 // Looks at the columns of all sources, and at up to 200,000 samples from the starts of some.
-Schema infer_schema(const Sources& sources, const Roles& roles = {}, const ReadOptions& read = {});
+Schema infer_schema(const Sources& sources, Roles roles = {}, const ReadOptions& read = {});
 // The same schema, and after its own the columns that only these sources have.
-Schema grow_schema(Schema schema, const Sources& sources, const Roles& roles = {});
+Schema grow_schema(Schema schema, const Sources& sources, Roles roles = {});
 
 // For each of a program's inputs, its columns.
 using InputColumns = std::map<std::string, Names>;

@@ -26,7 +26,7 @@ class Flow {
     }
     weights_ = learnt_;
     for (const Op& op : ops_) follow(op);
-    for (auto op = ops_.rbegin(); op != ops_.rend(); ++op) find_predicting(*op);
+    for (size_t place = ops_.size(); place-- > 0;) find_predicting(ops_[place]);
   }
 
   void sort(NameSet& features, NameSet& targets) const {

@@ -12,7 +12,7 @@ from cleave import _core
 from cleave.values import Ragged
 
 # A pass takes batches of about so many values, and a look at the start fewer.
-_PASS_VALUES = 1 << 22
+_PASS_VALUES = 1 << 21
 _LOOK_VALUES = 1 << 17
 
 # Given the places of some fields, and the rows of a batch by the values in a row, batches of just
