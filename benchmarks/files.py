@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.csv
+import pyarrow.dataset  # which read_table would load while it is timed
 import pyarrow.json
 import pyarrow.parquet
 from tabulate import tabulate
@@ -57,7 +58,9 @@ def read(path: Path, rows: int, trainers: int = 1) -> float:
     def work() -> None:
         data = schema.dataset(path, batch_size=BATCH_SIZE, shuffle=True)
         got = sum(len(feed["label"]) for feed in data.batches(0, trainers))
-        expect_rows(f"reading {path}", got, rows / trainers, slack=BATCH_SIZE * (trainers - 1) / rows)
+        expect_rows(
+            f"reading {path}", got, rows / trainers, slack=BATCH_SIZE * (trainers - 1) / rows
+        )
 
     return timed(work)
 

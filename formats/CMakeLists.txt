@@ -1,3 +1,3 @@
 cleave_layer(cleave_formats
   PUBLIC cleave_framework
-  PRIVATE absl::strings ZLIB::ZLIB ${CLEAVE_ZSTD} ${CLEAVE_SIMDJSON} ${CLEAVE_UTF8PROC})
+  PRIVATE absl::strings ${CLEAVE_ISAL} ${CLEAVE_ZSTD} ${CLEAVE_SIMDJSON} ${CLEAVE_UTF8PROC})

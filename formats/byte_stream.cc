@@ -1,7 +1,7 @@
 #include "formats/byte_stream.h"
 
 #include <iconv.h>
-#include <zlib.h>
+#include <isa-l/igzip_lib.h>
 #include <zstd.h>
 
 #include <algorithm>
@@ -52,16 +52,11 @@ class Frames : public ByteStream {
   bool is_between_frames_ = true;
 };
 
+// ISA-L inflates over twice as fast as zlib, and one thread has to do all of it.
 class GzipStream final : public Frames {
  public:
   GzipStream(std::unique_ptr<ByteStream> stream, std::string name)
-      : Frames(std::move(stream), std::move(name), "gzip") {
-    constexpr int kGzipHeader = 16;
-    if (inflateInit2(&state_, kGzipHeader + MAX_WBITS) != Z_OK) fail_with("out of memory");
-  }
-  GzipStream(const GzipStream&) = delete;
-  GzipStream& operator=(const GzipStream&) = delete;
-  ~GzipStream() override { inflateEnd(&state_); }
+      : Frames(std::move(stream), std::move(name), "gzip") {}
 
  private:
   bool expand(std::span<char>& in, std::span<char>& out, bool is_between_frames) override {
@@ -69,22 +64,27 @@ class GzipStream final : public Frames {
       // Some tools fill a file up with zeros.
       in = {std::ranges::find_if(in, [](char c) { return c != 0; }), in.end()};
       if (in.empty()) return true;
-      inflateReset(&state_);
+      isal_inflate_init(&state_);
+      isal_gzip_header_init(&header_);
+      state_.crc_flag = ISAL_GZIP_NO_HDR_VER;
+      is_in_header_ = true;
     }
-    state_.next_in = reinterpret_cast<Bytef*>(in.data());
+    state_.next_in = reinterpret_cast<uint8_t*>(in.data());
     state_.avail_in = in.size();
-    state_.next_out = reinterpret_cast<Bytef*>(out.data());
+    state_.next_out = reinterpret_cast<uint8_t*>(out.data());
     state_.avail_out = out.size();
-    const int result = inflate(&state_, Z_NO_FLUSH);
-    if (result != Z_OK && result != Z_STREAM_END && result != Z_BUF_ERROR) {
-      fail_with(state_.msg != nullptr ? state_.msg : zError(result));
-    }
+    int result = is_in_header_ ? isal_read_gzip_header(&state_, &header_) : ISAL_DECOMP_OK;
+    is_in_header_ = result != ISAL_DECOMP_OK;
+    if (!is_in_header_) result = isal_inflate(&state_);
+    if (result < 0) fail_with("its gzip data is damaged");
     in = in.last(state_.avail_in);
     out = out.last(state_.avail_out);
-    return result == Z_STREAM_END;
+    return state_.block_state == ISAL_BLOCK_FINISH;
   }
 
-  z_stream state_{};
+  inflate_state state_{};
+  isal_gzip_header header_{};
+  bool is_in_header_ = false;
 };
 
 class ZstdStream final : public Frames {

@@ -5,13 +5,15 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <map>
 #include <mutex>
+#include <thread>
 
 #include "formats/pipe.h"
 #include "formats/text.h"
+#include "formats/threads.h"
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
-#include "framework/storage/checksum.h"
 #include "framework/storage/file.h"
 
 namespace cleave::data {
@@ -21,38 +23,41 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMagicBytes = 16;
 
-// Reads a large file again only once it has changed. A small one can be rewritten within one tick
-// of the file system's clock.
-class FileHash {
- public:
-  explicit FileHash(std::string path) : path_(std::move(path)) {}
-
-  uint64_t value() {
-    constexpr int64_t kLargeBytes = 16 << 20;
-    constexpr int64_t kPieceBytes = 1 << 18;
-    const auto lock = lock_interruptibly(mutex_);
-    const File file = File::open(path_);
-    const int64_t size = file.size();
-    const std::string version = file.version();
-    if (size >= kLargeBytes && version == version_) return value_;
-    Checksum checksum;
-    std::vector<std::byte> buffer(std::min(size, kPieceBytes));
-    for (int64_t offset = 0; offset < size; offset += kPieceBytes) {
-      const auto piece = std::span(buffer).first(std::min(kPieceBytes, size - offset));
-      file.read(offset, piece);
-      checksum.add(piece);
-      if (offset > 0 && offset % kLargeBytes == 0) check_interrupt();
+uint64_t hash_of_content(const File& file) {
+  constexpr int64_t kPartBytes = 8 << 20;
+  constexpr int64_t kPieceBytes = 1 << 18;
+  const int64_t size = file.size();
+  const std::thread::id caller = std::this_thread::get_id();
+  std::vector<uint64_t> parts((size + kPartBytes - 1) / kPartBytes);
+  in_parallel(parts.size(), [&](size_t part) {
+    const int64_t start = static_cast<int64_t>(part) * kPartBytes;
+    const int64_t end = std::min(start + kPartBytes, size);
+    std::string piece;
+    for (int64_t offset = start; offset < end; offset += kPieceBytes) {
+      piece.resize(std::min(kPieceBytes, end - offset));
+      file.read(offset, std::as_writable_bytes(std::span(piece)));
+      parts[part] = hash_bytes(piece, parts[part]);
     }
-    version_ = version;
-    return value_ = checksum.value();
-  }
+    if (std::this_thread::get_id() == caller) check_interrupt();
+  });
+  return hash_bytes({reinterpret_cast<const char*>(parts.data()), parts.size() * sizeof(uint64_t)});
+}
 
- private:
-  std::string path_;
-  std::timed_mutex mutex_;
-  std::string version_;
-  uint64_t value_ = 0;
-};
+// A process reads a large file again only once it has changed. A small one can be rewritten within
+// one tick of the file system's clock.
+uint64_t hash_of_file(const std::string& path) {
+  constexpr int64_t kLargeBytes = 16 << 20;
+  static std::mutex mutex;
+  static std::map<std::string, std::pair<std::string, uint64_t>> known;
+  const File file = File::open(path);
+  if (file.size() < kLargeBytes) return hash_of_content(file);
+  const std::string version = file.version();
+  if (const std::scoped_lock lock(mutex); known[path].first == version) return known[path].second;
+  const uint64_t hash = hash_of_content(file);
+  const std::scoped_lock lock(mutex);
+  known[path] = {version, hash};
+  return hash;
+}
 
 uint64_t hash_of_ends(const std::string& path) {
   constexpr int64_t kEndBytes = 1 << 16;
@@ -196,7 +201,7 @@ Source file_source(const std::string& path) {
   if (is_pipe(path)) return pipe_source(path);
   return {.name = path,
           .open = [path](const Opening&) { return std::make_unique<FileStream>(path); },
-          .fingerprint = [hash = std::make_shared<FileHash>(path)] { return hash->value(); },
+          .fingerprint = [path] { return hash_of_file(path); },
           .former_fingerprint = [path] { return hash_of_ends(path); },
           .stored_bytes = File::open(path).size(),
           .partitions = partitions_of(path)};

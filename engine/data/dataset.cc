@@ -13,9 +13,9 @@
 
 #include "engine/data/dealer.h"
 #include "engine/data/packing.h"
-#include "engine/data/threads.h"
 #include "formats/column_names.h"
 #include "formats/record_reader.h"
+#include "formats/threads.h"
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {

@@ -1,11 +1,9 @@
 #include "engine/data/inference.h"
 
-#include <atomic>
-#include <future>
-#include <thread>
+#include <algorithm>
 
 #include "engine/data/scaling.h"
-#include "engine/data/threads.h"
+#include "formats/threads.h"
 
 namespace cleave::data {
 namespace {
@@ -103,28 +101,16 @@ ColumnUses Inference::uses(int place, const std::string& scaling) {
 
 Uses Inference::infer(const std::vector<int>& places, LabelViews labels) {
   labels_ = std::move(labels);
-  std::vector<std::packaged_task<Uses()>> tasks;
-  tasks.reserve(places.size());
-  for (const int place : places) {
-    tasks.emplace_back([this, place] {
-      const std::optional<ColumnRole> role = given_role(place);
-      Uses found = role ? uses(place, scaling_).given(*role) : uses(place, scaling_).inferred();
-      // Two columns of one name cannot be told apart.
-      if (found[0].role != ColumnRole::kIgnored) (void)sample_.index.find(found[0].name);
-      return found;
-    });
-  }
-  {
-    std::atomic<size_t> next = 0;
-    std::vector<std::jthread> threads(parsing_threads());
-    for (std::jthread& thread : threads) {
-      thread = std::jthread([&] {
-        for (size_t i = 0; (i = next++) < tasks.size();) tasks[i]();
-      });
-    }
-  }
+  std::vector<Uses> found(places.size());
+  in_parallel(places.size(), [&](size_t i) {
+    const std::optional<ColumnRole> role = given_role(places[i]);
+    const ColumnUses column = uses(places[i], scaling_);
+    found[i] = role ? column.given(*role) : column.inferred();
+    // Two columns of one name cannot be told apart.
+    if (found[i][0].role != ColumnRole::kIgnored) (void)sample_.index.find(found[i][0].name);
+  });
   Uses all;
-  for (auto& task : tasks) std::ranges::move(task.get_future().get(), std::back_inserter(all));
+  for (Uses& each : found) std::ranges::move(each, std::back_inserter(all));
   return all;
 }
 

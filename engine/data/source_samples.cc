@@ -4,8 +4,8 @@
 #include <future>
 
 #include "engine/data/packing.h"
-#include "engine/data/threads.h"
 #include "formats/record_reader.h"
+#include "formats/threads.h"
 
 namespace cleave::data {
 namespace {

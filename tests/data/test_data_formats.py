@@ -1,6 +1,7 @@
 """Each format gives the values that it holds."""
 
 import gzip
+import io
 import json
 import math
 import os
@@ -243,3 +244,27 @@ next(feeds)
         [sys.executable, "-c", script, tmp_path / "a.parquet"], capture_output=True, timeout=60
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_gzip_members_can_meet_anywhere_in_a_buffer(save):
+    def member(text, level):
+        stored = io.BytesIO()
+        with gzip.GzipFile("part.csv", "wb", level, stored) as file:
+            file.write(text.encode())
+        return stored.getvalue()
+
+    # The reader takes 64 KiB at a time, and a member that is only stored has a known size.
+    for padding in range(65_536 - 110, 65_536 - 20):
+        first = member(f"x,note\n1,{'n' * padding}\n", 0)
+        path = save(
+            "a.csv.gz", first + member("2,n\n", 9) + bytes(3) + member("3,n\n", 1) + bytes(9)
+        )
+        assert joined(cleave.dataset(path, inputs={"x": "x"}))["x"] == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("place", [30, -6, -2], ids=["data", "checksum", "length"])
+def test_damaged_gzip_data_is_refused(save, place):
+    stored = bytearray(gzip.compress(CSV, 0))
+    stored[place] ^= 1
+    with pytest.raises(cleave.Error, match="its gzip data is damaged"):
+        inferred(save("a.csv.gz", bytes(stored)))

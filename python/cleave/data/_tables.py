@@ -105,7 +105,8 @@ def _parquet(open_file: Callable[[], Any]) -> tuple[Any, int, _Reader]:
                 stored,
                 metadata=metadata,
                 read_dictionary=_mostly_repeating(metadata),
-                buffer_size=1 << 18,
+                buffer_size=1 << 16,
+                pre_buffer=False,  # which would hold all of the file
             )
             for batch in file.iter_batches(
                 size(_values_in_a_row(metadata)), columns=names if by_name else None
