@@ -67,7 +67,7 @@ def test_a_test_fraction_is_not_trained_on(cli, clicks):
 
 
 def test_inferred_roles_are_printed_and_overrides_are_saved(cli):
-    rows = [f"{i % 2},town{i % 9},{i % 40 + 0.5},{i % 4},{i % 3 + 1}\n" for i in range(200)]
+    rows = [f"{i % 2},town{i % 9},{i % 41 + 0.5},{i % 4},{i % 3 + 1}\n" for i in range(200)]
     Path("shop.csv").write_text("".join(["bought,town,price,floor,visits\n", *rows]))
     call = ["train", "--data", "shop.csv", "--label", "bought"]
     printed = cli(*call).stderr

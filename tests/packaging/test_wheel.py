@@ -41,12 +41,12 @@ def run_the_main_job(folder):
     assert command("export", "run", "model.onnx") == "model.onnx\n"
 
 
-def test_importing_loads_no_package_but_numpy():
+def test_importing_loads_no_other_package():
     listing = "import sys; print(*{name.partition('.')[0] for name in sys.modules})"
     before, after = (
         set(run(sys.executable, "-c", first + listing).split()) for first in ("", "import cleave;")
     )
-    assert after - before - sys.stdlib_module_names == {"cleave", "numpy"}
+    assert after - before - sys.stdlib_module_names == {"cleave"}
 
 
 @pytest.mark.large
