@@ -32,10 +32,14 @@ def add_licences(folder, *files):
     return wheel, subprocess.run([sys.executable, SCRIPT, wheel], capture_output=True, text=True)
 
 
-def test_each_library_inside_has_its_licence(tmp_path):
+def test_each_library_inside_has_its_licence(tmp_path, monkeypatch):
+    if nvcc := shutil.which("nvcc"):  # as a distribution may install it
+        (tmp_path / "nvcc").write_text(f'#!/bin/sh\nexec {nvcc} "$@"\n')
+        (tmp_path / "nvcc").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     (name,) = {path.resolve().name for path in Path("/usr/lib").glob("*/libcivetweb.so*")}
     bundled = "cleave.libs/" + name.replace(".", "-0123abcd.", 1)
-    backend = ["cleave/libcleave_cuda.so"] * bool(shutil.which("nvcc"))
+    backend = ["cleave/libcleave_cuda.so"] * bool(nvcc)
     path, done = add_licences(tmp_path, bundled, *backend)
     assert done.returncode == 0, done.stderr
 
