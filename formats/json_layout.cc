@@ -122,9 +122,9 @@ class JsonLines final : public OpenLayout {
     }
     for (const auto& [name, keys] : objects) {
       const auto is_field = [prefix = name + '.'](auto& each) { return each.starts_with(prefix); };
-      const bool varies =
-          keys.entries == 0 || keys.distinct.size() * keys.objects > 2 * keys.entries;
-      const bool is_map = varies && keys.are_weights;
+      const bool is_map =
+          keys.are_weights &&
+          (keys.entries == 0 || are_maps(keys.objects, keys.distinct.size(), keys.entries));
       if (is_map && std::ranges::none_of(expected.columns, is_field)) maps_.insert(name);
     }
     learn_from(lines);

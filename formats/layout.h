@@ -81,6 +81,12 @@ std::unique_ptr<Layout> slot_layout(Lines lines, const ReadOptions& options);
 std::unique_ptr<Layout> vw_layout(Lines lines);
 std::unique_ptr<Layout> json_layout(Lines lines, const Expected& expected);
 
+// Whether objects of numbers, with so many distinct keys among so many entries, are maps of weights
+// and not records: the usual one has under half of the keys.
+inline bool are_maps(size_t objects, size_t keys, size_t entries) {
+  return keys * objects > 2 * entries;
+}
+
 // Vowpal Wabbit's columns besides "label" and the namespaces.
 inline constexpr std::string_view kImportanceColumn = "importance";
 inline constexpr std::string_view kTagColumn = "tag";

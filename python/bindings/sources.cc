@@ -165,6 +165,7 @@ void bind_sources(nb::module_& module) {
   module.def("file_source", &data::file_source, "path"_a);
   module.def("memory_source", &memory_source, "name"_a, "former_fingerprint"_a);
   module.def("table_source", &table_source, "origin"_a, "schema"_a, "rows"_a, "batches"_a);
+  module.def("are_maps", &data::are_maps, "objects"_a, "keys"_a, "entries"_a);
   module.def("column_key", &data::column_key, "name"_a);
   module.def("category_ids", &category_ids, "values"_a, "column"_a);
 }

@@ -160,7 +160,7 @@ def _are_maps(values: Any) -> bool:
     """Whether these are dicts of weights whose keys vary, as opposed to records."""
     dicts = [cell for cell in itertools.islice(values, 200) if isinstance(cell, Mapping) and cell]
     weights = [weight for each in dicts for weight in each.values()]
-    varies = len(set().union(*dicts)) * len(dicts) > 2 * len(weights)
+    varies = _core.are_maps(len(dicts), len(set().union(*dicts)), len(weights))
     return varies and all(isinstance(weight, numbers.Real) for weight in weights)
 
 
