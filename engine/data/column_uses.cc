@@ -251,8 +251,8 @@ Uses ColumnUses::of_integers() const {
 Uses ColumnUses::of_text() const {
   const bool is_key =
       is_an_index(profile_) || (!profile_.repeats && profile_.cells >= kRowsThatTell);
-  return is_key && sample_.format != "slot" ? ignored("no value repeats")
-                                            : Uses{as(ColumnRole::kCategorical)};
+  if (!is_key || sample_.format == "slot") return {as(ColumnRole::kCategorical)};
+  return {{.name = profile_.name(), .reason = kKeyReason, .is_key = true}};
 }
 
 void ColumnUses::check_amounts() const {

@@ -108,8 +108,8 @@ Schema grow_schema(Schema schema, const Sources& sources, Roles roles) {
   // A column that had nothing to learn from may have filled since.
   Uses kept = schema.columns;
   std::erase_if(kept, [&](const Column& column) {
-    return !column.reason.empty() && column.reason != "no value repeats" &&
-           !column.is_of_version_1 && sample.index.contains(column.name);
+    return !column.reason.empty() && !column.is_key && !column.is_of_version_1 &&
+           sample.index.contains(column.name);
   });
   ColumnIndex known;
   LabelViews labels;

@@ -38,13 +38,17 @@ inline bool holds_categories(ColumnRole role) {
 // What is taken from a cell.
 enum class Part : uint8_t { kWhole, kHour, kWeekday, kKeys, kWeights };
 
+// Saved schemas tell a key by these words, so they never change.
+inline constexpr const char* kKeyReason = "no value repeats";
+
 // A column of the files, and how its cells become values. A schema can use a column in several
 // ways.
 struct Column {
   std::string name;
   ColumnRole role = ColumnRole::kIgnored;
   Part part = Part::kWhole;
-  std::string reason;  // why it is ignored, unless the user said so
+  std::string reason;   // why it is ignored, unless the user said so
+  bool is_key = false;  // it is ignored for kKeyReason, which more data does not change
 
   bool is_optional = false;  // a file may lack it
   bool has_gaps = false;     // a line that names its own columns may lack it

@@ -83,6 +83,7 @@ Column column_of(const Json& json, int version) {
       .spread = json.value("spread", 1.0),
       .limit = json.value("limit", Column().limit)};
   for (const auto& [key, flag] : kFlags) column.*flag = json.value(key, false);
+  column.is_key = column.reason == kKeyReason;
   column.is_of_version_1 |= version == 1;
   const double width = json.value("width", 1.0);
   if (column.spread <= 0 || column.limit <= 0 || width < 1 || width > kMaxWidth) {
