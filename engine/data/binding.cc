@@ -36,12 +36,12 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
   const int own = static_cast<int>(names.size());
   ColumnIndex index(names);
   std::map<int, int> table_places;
-  const auto place_of = [&](const Column& column) -> Place {
+  const auto place_of = [&](const Column& column) -> std::optional<Place> {
     std::optional<int> place = column.role == ColumnRole::kText
                                    ? index.find_name_or_place(column.name, own)
                                    : index.find(column.name);
     const Partition* partition = place ? nullptr : find_partition(source, column.name);
-    if (partition != nullptr) return {.constant = Cell::of_text(partition->value)};
+    if (partition != nullptr) return Place{.constant = Cell::of_text(partition->value)};
     if (!place && may_come_later(layout.get(), column)) {
       place = names.size();
       index.add(column.name);
@@ -53,26 +53,29 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
     if (!place && !layout && column.part != Part::kWhole &&
         std::ranges::any_of(names, is_its_field)) {
       table_columns.push_back(column.name);
-      return {.cell = static_cast<int>(table_columns.size()) - 1};
+      return Place{.cell = static_cast<int>(table_columns.size()) - 1};
     }
-    if (!place) return {.cell = column.is_optional && !needs_a_value(column) ? -1 : -2};
-    if (layout) return {.cell = *place, .column = *place};
+    if (!place && column.is_optional && !needs_a_value(column)) return Place();
+    if (!place) return std::nullopt;
+    if (layout) return Place{.cell = *place, .column = *place};
     const auto [found, is_new] = table_places.emplace(*place, table_columns.size());
     if (is_new) table_columns.push_back(names[*place]);
-    return {.cell = found->second, .column = *place};
+    return Place{.cell = found->second, .column = *place};
   };
   for (const Input& input : inputs) {
     for (const Column& column : input.columns) {
+      std::optional<Place> place;
       try {
-        places.push_back(place_of(column));
+        place = place_of(column);
       } catch (const Error& error) {
         fail("{}: {}", source.name, error.what());
       }
-      if (places.back().cell == -2) {
+      if (!place) {
         fail("{} has no column {}. Its columns are {}{}", source.name, shown(column.name),
              listed(names),
              layout && !layout->is_open() ? "; if those names are wrong, pass --columns" : "");
       }
+      places.push_back(*place);
     }
   }
   likeness = static_cast<unsigned char>(decimal);
