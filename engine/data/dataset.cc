@@ -51,6 +51,7 @@ class Dataset::ReadAhead {
 
   // Replaces `parcel`. False at the end of the pass.
   bool advance() {
+    if (failure_) std::rethrow_exception(failure_);
     constexpr std::chrono::milliseconds kPatience(50);
     std::unique_lock lock(mutex_);
     // The system clock, since ThreadSanitizer does not know the wait that the steady one takes.
@@ -60,10 +61,7 @@ class Dataset::ReadAhead {
       check_interrupt();
       lock.lock();
     }
-    if (parcels_.empty()) {
-      if (error_) std::rethrow_exception(error_);
-      return false;
-    }
+    if (parcels_.empty()) return false;
     std::future<Parcel> next = std::move(parcels_.front());
     parcels_.pop_front();
     lock.unlock();
@@ -71,7 +69,7 @@ class Dataset::ReadAhead {
     try {
       parcel = next.get();
     } catch (const std::exception&) {
-      failure = std::current_exception();
+      failure_ = std::current_exception();
       throw;
     }
     place = 0;
@@ -83,7 +81,6 @@ class Dataset::ReadAhead {
   Parcel parcel;
   size_t place = 0;
   std::vector<std::pair<const Source*, int64_t>> lines;  // of the samples in the builder
-  std::exception_ptr failure;                            // after which the pass has a hole
 
  private:
   void run(const RowEncoder& encoder) {
@@ -108,7 +105,9 @@ class Dataset::ReadAhead {
       changed_.notify_all();
     }
     const std::scoped_lock lock(mutex_);
-    error_ = error;
+    // It is thrown in its turn, after the samples that were read before it.
+    const auto rethrow = [error]() -> Parcel { std::rethrow_exception(error); };
+    if (error) parcels_.push_back(std::async(std::launch::deferred, rethrow));
     ended_ = true;
     changed_.notify_all();
   }
@@ -120,8 +119,8 @@ class Dataset::ReadAhead {
   std::condition_variable_any changed_;
   std::deque<std::future<Parcel>> parcels_;
   bool ended_ = false;
-  std::exception_ptr error_;
-  std::thread thread_;  // last, so that it starts after the rest
+  std::exception_ptr failure_;  // the caller's; after it the pass has a hole
+  std::thread thread_;          // last, so that it starts after the rest
 };
 
 Dataset::Dataset(Sources sources, Schema schema, std::vector<Input> inputs, const Order& order)
@@ -162,7 +161,6 @@ std::optional<Feed> Dataset::next() {
   ReadAhead& ahead = *ahead_;
   if (ahead.inherited())
     fail("a pass over a dataset cannot go on in a forked process; start it there");
-  if (ahead.failure) std::rethrow_exception(ahead.failure);
   int64_t skipped = 0;
   for (bool ends_batch = false; !ends_batch;) {
     if (ahead.place == ahead.parcel.size()) {
