@@ -4,7 +4,6 @@
 #include <cmath>
 #include <set>
 
-#include "engine/data/list_profile.h"
 #include "engine/data/name_hints.h"
 #include "engine/data/scaling.h"
 
@@ -38,22 +37,27 @@ bool are_spaced_as_times(const std::vector<double>& values) {
 
 // Where no day beyond 12 shows which comes first, the dates more likely lie close together.
 TimeFormat order_of_dates(const Profile& profile) {
-  const auto span_in = [&](TimeFormat format) {
-    int64_t first = INT64_MAX;
-    int64_t last = INT64_MIN;
+  // None unless all are dates in that format.
+  const auto seconds_in = [&](TimeFormat format) -> Ints {
+    Ints seconds;
     for (const Cell& cell : profile.column->cells) {
       if (cell.kind() != Cell::kText || is_missing_moment(cell)) continue;
       const std::optional<Moment> moment = parse_moment(cell.text(), format);
-      if (!moment) return INT64_MAX;
-      first = std::min(first, moment->seconds);
-      last = std::max(last, moment->seconds);
+      if (!moment) return {};
+      seconds.push_back(moment->seconds);
     }
-    return last < first ? 0 : last - first;
+    return seconds;
   };
-  const int64_t by_month = span_in(TimeFormat::kMonthFirst);
-  const int64_t by_day = span_in(TimeFormat::kDayFirst);
-  if (by_day == by_month && by_day == span_in(TimeFormat::kUsual)) return TimeFormat::kUsual;
-  return by_day < by_month ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
+  const auto span_of = [](const Ints& seconds) {
+    return seconds.empty() ? INT64_MAX : std::ranges::max(seconds) - std::ranges::min(seconds);
+  };
+  const Ints by_month = seconds_in(TimeFormat::kMonthFirst);
+  const Ints by_day = seconds_in(TimeFormat::kDayFirst);
+  // Dates in both orders could pass one by one, so they are held to one order, and fail.
+  const bool are_mixed =
+      by_day.empty() && by_month.empty() && !seconds_in(TimeFormat::kUsual).empty();
+  if (by_day == by_month && !are_mixed) return TimeFormat::kUsual;
+  return span_of(by_day) < span_of(by_month) ? TimeFormat::kDayFirst : TimeFormat::kMonthFirst;
 }
 
 }  // namespace
@@ -90,7 +94,7 @@ Column ColumnUses::whole(ColumnRole role) const {
                              2 * profile_.numbers < profile_.cells &&
                              (profile_.lists > 0 || !options_.list_separator.empty());
   if (is_list || may_be_vector) {
-    ListProfile list = list_profile_of(profile_, options_.list_separator);
+    const ListProfile& list = list_profile();
     column.list_separators = list.separators;
     column.keeps_missing_entries = role == ColumnRole::kList;
     if (may_be_vector)
@@ -98,7 +102,7 @@ Column ColumnUses::whole(ColumnRole role) const {
           static_cast<int>(std::max<size_t>(list.length > 0 ? list.length : list.longest, 1));
     if (list.has_weights && is_list)
       column.part = role == ColumnRole::kList ? Part::kKeys : Part::kWeights;
-    numbers = std::move(list.numbers);
+    numbers = list.numbers;
   }
   if (role != ColumnRole::kList) choose_scaling(column, std::move(numbers), options_.scaling);
   return column;
@@ -107,6 +111,11 @@ Column ColumnUses::whole(ColumnRole role) const {
 Uses ColumnUses::given(ColumnRole role) const {
   if (role == ColumnRole::kIgnored) return ignored("");
   return role == ColumnRole::kList ? of_lists(true) : Uses{whole(role)};
+}
+
+const ListProfile& ColumnUses::list_profile() const {
+  if (!list_profile_) list_profile_ = list_profile_of(profile_, options_.list_separator);
+  return *list_profile_;
 }
 
 bool ColumnUses::holds_lists() const {
@@ -126,11 +135,11 @@ bool ColumnUses::holds_lists() const {
     return cell.kind() == Cell::kText && cell.text().find(':') != kNone;
   };
   return 2 * std::ranges::count_if(profile_.column->cells, has_colon) > profile_.cells &&
-         profile_.dates == 0 && list_profile_of(profile_, options_.list_separator).has_weights;
+         profile_.dates == 0 && list_profile().has_weights;
 }
 
 Uses ColumnUses::of_lists(bool are_ids) const {
-  ListProfile list = list_profile_of(profile_, options_.list_separator);
+  const ListProfile& list = list_profile();
   const std::string& name = profile_.name();
   const bool is_weights =
       name.ends_with(kWeightsSuffix) &&
@@ -150,7 +159,7 @@ Uses ColumnUses::of_lists(bool are_ids) const {
   ids.part = Part::kKeys;
   weights.part = Part::kWeights;
   weights.role = ColumnRole::kNumberList;
-  choose_scaling(weights, std::move(list.numbers), options_.scaling);
+  choose_scaling(weights, list.numbers, options_.scaling);
   return {ids, weights};
 }
 

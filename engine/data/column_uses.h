@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/data/integers.h"
-#include "engine/data/profile.h"
+#include "engine/data/list_profile.h"
 #include "engine/data/schema.h"
 
 namespace cleave::data {
@@ -40,6 +40,7 @@ class ColumnUses {
   [[nodiscard]] Uses ignored(std::string reason) const;
   [[nodiscard]] std::optional<Uses> by_format() const;
   [[nodiscard]] std::optional<Uses> by_typed_header() const;
+  [[nodiscard]] const ListProfile& list_profile() const;
   [[nodiscard]] bool holds_lists() const;
   [[nodiscard]] Uses of_lists(bool are_ids) const;
   [[nodiscard]] Uses of_integers() const;
@@ -51,6 +52,7 @@ class ColumnUses {
   const Profile& profile_;
   const Sample& sample_;
   Options options_;
+  mutable std::optional<ListProfile> list_profile_;
 };
 
 }  // namespace cleave::data

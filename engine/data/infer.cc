@@ -59,7 +59,6 @@ void keep_one_weight(Uses& columns, const std::string& given) {
 }  // namespace
 
 Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read) {
-  if (roles.scaling.empty()) roles.scaling = "auto";
   Inference inference(sources, roles, read, {}, kSchemaRows, true);
   const Sample& sample = inference.sample();
   if (sample.rows() == 0) fail("there are no samples in {}", sources[0].name);
@@ -97,7 +96,6 @@ Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read
 }
 
 Schema grow_schema(Schema schema, const Sources& sources, Roles roles) {
-  if (roles.scaling.empty()) roles.scaling = "auto";
   roles.label.clear();
   roles.weight.clear();
   Inference inference(sources, roles, schema.read, expected_of(schema, schema.inputs()),

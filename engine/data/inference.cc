@@ -24,7 +24,7 @@ Expected with_names_of(const Roles& roles, Expected expected) {
 
 Inference::Inference(const Sources& sources, const Roles& roles, ReadOptions read,
                      Expected expected, int64_t rows, bool searches)
-    : read_(std::move(read)), scaling_(roles.scaling) {
+    : read_(std::move(read)), scaling_(roles.scaling.empty() ? "auto" : roles.scaling) {
   if (!roles.task.empty() && roles.task != "binary" && roles.task != "multiclass" &&
       roles.task != "regression") {
     fail("task must be binary, multiclass or regression, got {}", shown(roles.task));
