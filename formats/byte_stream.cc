@@ -14,6 +14,23 @@ namespace {
 
 constexpr size_t kChunkBytes = 1 << 16;
 
+class StoredStream final : public ByteStream {
+ public:
+  explicit StoredStream(ReadAt read_at) : read_at_(std::move(read_at)) {}
+
+  size_t read(std::span<char> buffer) override {
+    const size_t count = read_at_(offset_, buffer);
+    offset_ += static_cast<int64_t>(count);
+    return count;
+  }
+
+  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
+
+ private:
+  ReadAt read_at_;
+  int64_t offset_ = 0;
+};
+
 // Any number of compressed frames, one after another.
 class Frames : public ByteStream {
  public:
@@ -143,6 +160,10 @@ class DecodedStream final : public ByteStream {
 };
 
 }  // namespace
+
+std::unique_ptr<ByteStream> stored(ReadAt read_at) {
+  return std::make_unique<StoredStream>(std::move(read_at));
+}
 
 std::string read_up_to(ByteStream& stream, size_t most) {
   std::string bytes;

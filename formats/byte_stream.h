@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -17,6 +18,10 @@ class ByteStream {
   // How much of the source, as it is stored, has been used so far.
   [[nodiscard]] virtual int64_t stored_bytes_read() const = 0;
 };
+
+// Bytes as they are stored. The function fills the start of a buffer with those from an offset on.
+using ReadAt = std::function<size_t(int64_t offset, std::span<char> buffer)>;
+std::unique_ptr<ByteStream> stored(ReadAt read_at);
 
 // So many bytes, or all that are left if those are fewer.
 std::string read_up_to(ByteStream& stream, size_t most);

@@ -83,27 +83,6 @@ class Pipe {
   bool has_ended_ = false;
 };
 
-class PipeStream final : public ByteStream {
- public:
-  PipeStream(std::shared_ptr<Pipe> pipe, Opening opening)
-      : pipe_(std::move(pipe)), opening_(std::move(opening)) {
-    if (opening_.is_pass) pipe_->begin_pass();
-  }
-
-  size_t read(std::span<char> buffer) override {
-    const size_t count = pipe_->read(offset_, buffer, opening_);
-    offset_ += count;
-    return count;
-  }
-
-  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
-
- private:
-  std::shared_ptr<Pipe> pipe_;
-  Opening opening_;
-  size_t offset_ = 0;
-};
-
 // A schema is inferred from a pipe in one call, and the pipe is read in another.
 std::shared_ptr<Pipe> shared_pipe(const std::string& path) {
   static std::mutex mutex;
@@ -125,14 +104,16 @@ bool is_pipe(const std::string& path) {
 
 Source pipe_source(const std::string& path) {
   const std::shared_ptr<Pipe> pipe = shared_pipe(path);
-  const auto fingerprint = [pipe] {
-    constexpr size_t kStartBytes = 1 << 16;
-    PipeStream stream(pipe, {});
-    return hash_bytes(read_up_to(stream, kStartBytes));
+  constexpr size_t kStartBytes = 1 << 16;
+  const auto open = [pipe](const Opening& opening) {
+    if (opening.is_pass) pipe->begin_pass();
+    return stored([=](int64_t offset, std::span<char> buffer) {
+      return pipe->read(offset, buffer, opening);
+    });
   };
   return {.name = pipe->name(),
-          .open = [pipe](const Opening& how) { return std::make_unique<PipeStream>(pipe, how); },
-          .fingerprint = fingerprint,
+          .open = open,
+          .fingerprint = [open] { return hash_bytes(read_up_to(*open({}), kStartBytes)); },
           .is_pipe = true};
 }
 

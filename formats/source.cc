@@ -71,41 +71,14 @@ uint64_t hash_of_ends(const std::string& path) {
   return hash_bytes(ends, file.size());
 }
 
-class FileStream final : public ByteStream {
- public:
-  explicit FileStream(const std::string& path) : file_(File::open(path)) {}
-
-  size_t read(std::span<char> buffer) override {
-    buffer = buffer.first(std::clamp<int64_t>(size_ - offset_, 0, std::ssize(buffer)));
-    file_.read(offset_, std::as_writable_bytes(buffer));
-    offset_ += std::ssize(buffer);
+std::unique_ptr<ByteStream> open_file(const std::string& path) {
+  const auto file = std::make_shared<const File>(File::open(path));
+  return stored([file, size = file->size()](int64_t offset, std::span<char> buffer) {
+    buffer = buffer.first(std::clamp<int64_t>(size - offset, 0, std::ssize(buffer)));
+    file->read(offset, std::as_writable_bytes(buffer));
     return buffer.size();
-  }
-
-  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
-
- private:
-  File file_;
-  int64_t size_ = file_.size();
-  int64_t offset_ = 0;
-};
-
-class TextStream final : public ByteStream {
- public:
-  explicit TextStream(std::shared_ptr<const std::string> text) : text_(std::move(text)) {}
-
-  size_t read(std::span<char> buffer) override {
-    const size_t count = text_->copy(buffer.data(), buffer.size(), offset_);
-    offset_ += count;
-    return count;
-  }
-
-  [[nodiscard]] int64_t stored_bytes_read() const override { return offset_; }
-
- private:
-  std::shared_ptr<const std::string> text_;
-  size_t offset_ = 0;
-};
+  });
+}
 
 void add_files(const fs::path& path, Names& found) {
   if (!fs::is_directory(path)) {
@@ -130,6 +103,12 @@ void refuse_other_packaging(const std::string& path, std::string_view start) {
   if (start.starts_with("\xD0\xCF\x11\xE0")) refuse("a workbook");
   if (start.starts_with("BZh") && start.find("1AY&SY") == 4) refuse("compressed with bzip2");
   if (start.starts_with("\xFD\x37zXZ")) refuse("compressed with xz");
+}
+
+std::string_view table_format_of(std::string_view start) {
+  if (start.starts_with("PAR1")) return "Parquet";
+  if (start.starts_with("ARROW1")) return "Arrow";
+  return start.starts_with("\xFF\xFF\xFF\xFF") ? "Arrow stream" : "";
 }
 
 Names matches_of(const std::string& pattern) {
@@ -200,7 +179,7 @@ Names find_files(const Names& paths) {
 Source file_source(const std::string& path) {
   if (is_pipe(path)) return pipe_source(path);
   return {.name = path,
-          .open = [path](const Opening&) { return std::make_unique<FileStream>(path); },
+          .open = [path](const Opening&) { return open_file(path); },
           .fingerprint = [path] { return hash_of_file(path); },
           .former_fingerprint = [path] { return hash_of_ends(path); },
           .stored_bytes = File::open(path).size(),
@@ -215,23 +194,23 @@ Sources files(const Names& paths) {
 
 Source text_source(std::string name, std::string text) {
   const auto held = std::make_shared<const std::string>(std::move(text));
+  const auto read_at = [held](int64_t offset, std::span<char> buffer) {
+    return held->copy(buffer.data(), buffer.size(), offset);
+  };
   return {.name = std::move(name),
-          .open = [held](const Opening&) { return std::make_unique<TextStream>(held); },
+          .open = [read_at](const Opening&) { return stored(read_at); },
           .fingerprint = [held] { return hash_bytes(*held); },
           .stored_bytes = std::ssize(*held)};
 }
 
 std::string_view table_format(const Source& source) {
-  const std::string start = read_up_to(*source.open({}), kMagicBytes);
-  if (start.starts_with("PAR1")) return "Parquet";
-  if (start.starts_with("ARROW1")) return "Arrow";
-  return start.starts_with("\xFF\xFF\xFF\xFF") ? "Arrow stream" : "";
+  return table_format_of(read_up_to(*source.open({}), kMagicBytes));
 }
 
 std::unique_ptr<ByteStream> open_text(const Source& source, const Opening& opening) {
   const std::string start = read_up_to(*source.open({.stop = opening.stop}), kMagicBytes);
   refuse_other_packaging(source.name, start);
-  if (const std::string_view format = table_format(source); !format.empty()) {
+  if (const std::string_view format = table_format_of(start); !format.empty()) {
     fail("{} is {}, which only the Python package reads", source.name, format);
   }
   return decompressed(source.open(opening), start, source.name);
