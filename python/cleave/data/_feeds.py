@@ -14,9 +14,9 @@ class GuessedFeed(dict[str, Any]):
     """A batch that was read with no program to give its inputs' types. Whatever is fed it first
     calls `check_for`, which raises if training would have read the batch otherwise."""
 
-    def __init__(self, feed: dict[str, Any], reader: _core.Reader) -> None:
+    def __init__(self, feed: dict[str, Any], as_read: dict[str, Any], reader: _core.Reader) -> None:
         super().__init__(feed)
-        self._as_read, self._reader, self._gaps = feed, reader, reader.gaps()
+        self._as_read, self._reader, self._gaps = as_read, reader, reader.gaps()
 
     def check_for(self, program: _core.ProgramView) -> None:
         unchanged = [name for name, value in self._as_read.items() if self.get(name) is value]

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from cleave import _core
 from cleave._arguments import ArgumentError
@@ -13,9 +13,11 @@ from cleave.data import _feeds, _options
 from cleave.data._sources import Data, sources_of
 from cleave.values import Ragged
 
-# Opens a reader for a program's inputs, if it is known, and for the columns to keep, if told so.
-# With a mapping to come, the batches need not be the program's yet.
-Opener = Callable[[_core.Program | None, bool, bool], _core.Reader]
+# What first gets a reader's batches. A trainer has no use for kept columns, and the batches for a
+# function that maps them need not be the program's yet.
+Taker = Literal["trainer", "loop", "map"]
+# Opens a reader for a program's inputs, if it is known.
+Opener = Callable[[_core.Program | None, Taker], _core.Reader]
 Change = Callable[[dict[str, Any]], Mapping[Any, Any]]
 
 
@@ -63,7 +65,11 @@ class Dataset:
         self._kept = kept
         self._changes = changes
         self._program: _core.Program | None = None
-        self._first = self._latest = open_for(None, True, bool(changes))
+        self._first = self._open(None, "loop")
+
+    def _open(self, program: _core.Program | None, taker: Taker) -> _core.Reader:
+        self._latest = self._open_for(program, "map" if self._changes else taker)
+        return self._latest
 
     def map(self, function: Change) -> "Dataset":
         """A dataset of `function(feed)` for each feed. It is dealt out and resumed as this is."""
@@ -74,12 +80,10 @@ class Dataset:
     def batch_source(self, program: _core.Program | None = None) -> _core.Reader:
         """A new reader, whose batches have the inputs of this program, with its types."""
         self._program = program or self._program
-        self._latest = self._open_for(program, bool(self._changes), bool(self._changes))
+        reader = self._open(program, "trainer")
         if self._changes and program is not None:
-            self._latest.map(
-                functools.partial(_changed_for, program, self._kept, self._changes), program
-            )
-        return self._latest
+            reader.map(functools.partial(_changed_for, program, self._kept, self._changes), program)
+        return reader
 
     def batches(
         self,
@@ -105,15 +109,11 @@ class Dataset:
         is_guess = program is None and self._first.is_guess()
         # A schema needs no program, and may fill more inputs than the last one had.
         program = self._program if is_guess else program
-        reader = self._latest = self._open_for(program, True, bool(self._changes))
+        reader = self._open(program, "loop")
         reader.start(*place)
         while (feed := reader.next()) is not None:
-            guessed = _feeds.GuessedFeed(dict(feed), reader) if is_guess else None
-            feed = _changed(self._kept, self._changes, feed)
-            if guessed is not None:
-                guessed.clear()
-                guessed.update(feed)
-            yield feed if guessed is None else guessed
+            changed = _changed(self._kept, self._changes, dict(feed))
+            yield _feeds.GuessedFeed(changed, feed, reader) if is_guess else changed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for feed in self.batches():
@@ -165,7 +165,7 @@ def _array_dataset(arrays: Mapping[str, Any], order: _core.Order) -> Dataset:
                 f"input {name!r}: lists of different lengths go in a cleave.Ragged"
             ) from None
     return Dataset(
-        lambda program, _, mapped: _core.array_dataset(held, order, None if mapped else program)
+        lambda program, taker: _core.array_dataset(held, order, None if taker == "map" else program)
     )
 
 
@@ -205,7 +205,7 @@ def dataset(
     roles = _options.fill(_core.Roles(), options)
     read = _options.fill(_core.ReadOptions(), options)
     return Dataset(
-        lambda program, _, mapped: _core.selected_dataset(
-            sources, columns, roles, read, order, program, not mapped
+        lambda program, taker: _core.selected_dataset(
+            sources, columns, roles, read, order, program, taker != "map"
         )
     )

@@ -115,14 +115,14 @@ class Schema:
         read = _options.fill(self._compiled.read_options(), options)
         kept = {f"keep {i}": column for i, column in enumerate(_options.names(keep, "keep"))}
         return Dataset(
-            lambda program, keeps, mapped: _core.schema_dataset(
+            lambda program, taker: _core.schema_dataset(
                 sources,
                 self._compiled,
                 read,
                 order,
                 labelled,
-                kept if keeps else {},
-                None if mapped else program,
+                {} if taker == "trainer" else kept,
+                None if taker == "map" else program,
             ),
             list(kept),
         )
