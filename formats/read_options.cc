@@ -23,10 +23,12 @@ void check_character(std::string_view option, const std::string& value) {
 
 }  // namespace
 
+Names format_names() {
+  return {"csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libffm", "slot", "vw", "criteo"};
+}
+
 void check(const ReadOptions& options) {
-  check_choice(
-      "format", options.format,
-      {"csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libffm", "slot", "vw", "criteo"});
+  check_choice("format", options.format, format_names());
   check_choice("decimal", options.decimal, {".", ","});
   check_choice("slot_order", options.slot_order, {"slot:value", "value:slot"});
   if (options.separator != "::") check_character("separator", options.separator);

@@ -11,7 +11,7 @@ namespace cleave::data {
 // How files are laid out. What is left empty is found from each file's name and first lines; where
 // those are ambiguous, the error names the option to set.
 struct ReadOptions {
-  std::string format;     // csv, tsv, criteo, jsonl, libsvm, libffm, slot, vw, parquet or arrow
+  std::string format;     // one of format_names()
   std::string separator;  // one character or "::"; " " stands for any run of spaces and tabs
   std::optional<bool> header;
   Names columns;               // the columns' names, in place of a header's
@@ -24,6 +24,7 @@ struct ReadOptions {
   std::optional<bool> quotes;  // whether a quote can enclose a cell
 };
 
+Names format_names();
 // Throws unless every option has a value that it can have.
 void check(const ReadOptions& options);
 

@@ -160,6 +160,7 @@ void bind_sources(nb::module_& module) {
             without_gil([&] { return data::read_up_to(*self.open({}), SIZE_MAX); });
         return nb::bytes(bytes.data(), bytes.size());
       });
+  module.def("formats", &data::format_names);
   module.def("find_files", &data::find_files, "paths"_a);
   module.def("is_pipe", &data::is_pipe, "path"_a);
   module.def("file_source", &data::file_source, "path"_a);

@@ -3,22 +3,15 @@
 import argparse
 import os
 import re
-from typing import Any
+from typing import Any, get_args
 
 from cleave import _core
 from cleave.cli._arguments import WrongCall, given, whole_number
-from cleave.data._options import fill
+from cleave.data._options import Reading, Roles, Scaling, fill
 
-FORMATS = ("csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libffm", "slot", "vw", "criteo")
-_SCALINGS = ("auto", "standard", "log", "none")
-READING = (
-    *("format", "separator", "header", "columns", "decimal", "list_separator", "slot_order"),
-    *("quotes", "encoding", "skip_rows", "skip_bad_lines"),
-)
-ROLES = (
-    *("label", "weight", "categorical", "numeric", "lists", "ids", "ignore", "shared"),
-    *("task", "classes", "scaling"),
-)
+_SCALINGS = get_args(Scaling)
+READING = tuple(Reading.__annotations__)
+ROLES = tuple(Roles.__annotations__)
 
 
 class Names(argparse.Action):
@@ -60,7 +53,7 @@ def add_files(parser: argparse._ActionsContainer, option: str, use: str, **more:
 def add_reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("reading files", "What is not given is taken from the files.")
     add = group.add_argument
-    add("--format", choices=FORMATS)
+    add("--format", choices=_core.formats())
     add("--separator", type=_separator, metavar="CHAR", help="between cells; or tab, or space")
     add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
     add("--columns", nargs="+", action=Names, metavar="NAME", help="names, for a file without them")
