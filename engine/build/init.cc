@@ -8,7 +8,7 @@
 namespace cleave {
 namespace {
 
-using Kind = Initializer::Kind;
+using Fans = Initializer::Fans;
 
 void check_numbers(const Reals& numbers) {
   for (const double number : numbers) {
@@ -18,7 +18,7 @@ void check_numbers(const Reals& numbers) {
   }
 }
 
-Attrs init_attrs(const char* name, Reals args) {
+Attrs init_attrs(const std::string& name, Reals args) {
   check_numbers(args);
   Attrs attrs{{"init", name}};
   attrs.set("init_args", std::move(args));
@@ -37,41 +37,30 @@ Attrs from_values(const Tensor& values, const Type& type) {
   return init_attrs("values", Reals(elements.begin(), elements.end()));
 }
 
-Attrs from_fans(Kind kind, double gain, const Shape& shape) {
+Attrs from_fans(const std::string& name, Fans fans, double gain, const Shape& shape) {
   if (shape.rank() < 2 || !shape.is_static()) {
     fail("Xavier's and He's initializers need two or more axes of known length, got {}",
          to_string(shape));
   }
   const auto fan_out = static_cast<double>(shape.back());
   const double fan_in = static_cast<double>(shape.elements()) / fan_out;
-  const bool xavier = kind == Kind::kXavierNormal || kind == Kind::kXavierUniform;
-  const double variance = 2 / (xavier ? fan_in + fan_out : fan_in);
-  if (kind == Kind::kXavierNormal || kind == Kind::kHeNormal) {
-    return init_attrs("normal", {0, gain * std::sqrt(variance)});
-  }
+  const double variance = 2 / (fans == Fans::kInAndOut ? fan_in + fan_out : fan_in);
+  if (name == "normal") return init_attrs(name, {0, gain * std::sqrt(variance)});
   const double bound = gain * std::sqrt(3 * variance);
-  return init_attrs("uniform", {-bound, bound});
+  return init_attrs(name, {-bound, bound});
 }
 
 }  // namespace
 
-Initializer::Initializer(Kind kind, Reals args) : kind_(kind), args_(std::move(args)) {
+Initializer::Initializer(std::string name, Reals args, Fans fans)
+    : name_(std::move(name)), args_(std::move(args)), fans_(fans) {
   check_numbers(args_);
 }
 
 Attrs Initializer::attrs_for(const Type& type) const {
-  switch (kind_) {
-    case Kind::kConstant:
-      return init_attrs("constant", args_);
-    case Kind::kNormal:
-      return init_attrs("normal", args_);
-    case Kind::kUniform:
-      return init_attrs("uniform", args_);
-    case Kind::kValues:
-      return from_values(values_, type);
-    default:
-      return from_fans(kind_, args_.at(0), type.shape);
-  }
+  if (name_ == "values") return from_values(values_, type);
+  if (fans_ == Fans::kNone) return init_attrs(name_, args_);
+  return from_fans(name_, fans_, args_.at(0), type.shape);
 }
 
 namespace init {
@@ -87,24 +76,24 @@ double not_negative(const char* what, double value) {
 Initializer constant(double value) { return value; }
 
 Initializer normal(double mean, double deviation) {
-  return {Kind::kNormal, {mean, not_negative("deviation", deviation)}};
+  return {"normal", {mean, not_negative("deviation", deviation)}};
 }
 
 Initializer uniform(double low, double high) {
   if (low > high) fail("uniform: low is {}, which is above high, {}", low, high);
-  return {Kind::kUniform, {low, high}};
+  return {"uniform", {low, high}};
 }
 
 Initializer xavier_normal(double gain) {
-  return {Kind::kXavierNormal, {not_negative("gain", gain)}};
+  return {"normal", {not_negative("gain", gain)}, Fans::kInAndOut};
 }
 
 Initializer xavier_uniform(double gain) {
-  return {Kind::kXavierUniform, {not_negative("gain", gain)}};
+  return {"uniform", {not_negative("gain", gain)}, Fans::kInAndOut};
 }
 
-Initializer he_normal() { return {Kind::kHeNormal, {1}}; }
-Initializer he_uniform() { return {Kind::kHeUniform, {1}}; }
+Initializer he_normal() { return {"normal", {1}, Fans::kIn}; }
+Initializer he_uniform() { return {"uniform", {1}, Fans::kIn}; }
 
 }  // namespace init
 }  // namespace cleave

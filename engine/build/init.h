@@ -11,29 +11,23 @@ namespace cleave {
 // How a parameter or a table starts: a number, an array, or one of the functions in `init`.
 class Initializer {
  public:
-  enum class Kind : uint8_t {
-    kConstant,
-    kValues,
-    kNormal,
-    kUniform,
-    kXavierNormal,
-    kXavierUniform,
-    kHeNormal,
-    kHeUniform,
-  };
+  // The fans of a weight whose sum its variance is 2 over.
+  enum class Fans : uint8_t { kNone, kIn, kInAndOut };
 
   // NOLINTBEGIN(google-explicit-constructor): a number or an array is an initializer.
-  Initializer(double value) : Initializer(Kind::kConstant, {value}) {}
-  Initializer(Tensor values) : kind_(Kind::kValues), values_(std::move(values)) {}
+  Initializer(double value) : Initializer("constant", {value}) {}
+  Initializer(Tensor values) : name_("values"), values_(std::move(values)) {}
   // NOLINTEND(google-explicit-constructor)
-  Initializer(Kind kind, Reals args);
+  // With fans, the one argument is a gain.
+  Initializer(std::string name, Reals args, Fans fans = Fans::kNone);
 
   // The attributes `init` and `init_args` of a variable of this type.
   [[nodiscard]] Attrs attrs_for(const Type& type) const;
 
  private:
-  Kind kind_;
+  std::string name_;
   Reals args_;
+  Fans fans_ = Fans::kNone;
   Tensor values_;
 };
 
