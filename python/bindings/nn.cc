@@ -29,6 +29,21 @@ nn::Name view(MaybeName name) {
   return *name;
 }
 
+template <typename Argument>
+const Argument& view(const Argument& other) {
+  return other;
+}
+
+// A function of nn.h as it is, but for its name, which may be None.
+template <typename... Arguments>
+auto with_name(Variable (*function)(Arguments...)) {
+  return
+      [function](
+          std::conditional_t<std::is_same_v<Arguments, nn::Name>, MaybeName, Arguments>... each) {
+        return function(view(each)...);
+      };
+}
+
 // Defines a function whose last argument is `name`, which is keyword-only.
 template <typename Function, typename... Arguments>
 void define(nb::class_<Namespace>& scope, const char* name, const char* doc, Function function,
@@ -129,12 +144,7 @@ void bind_elements(nb::class_<Namespace>& scope) {
        "0, 1, 2, ... for the samples of `x`: the labels for in-batch negatives."},
       {"metric", nn::metric, "Reports a scalar that is made of sums and means over the batch."}};
   for (const auto& entry : unary) {
-    define(
-        scope, entry.name, entry.doc,
-        [function = entry.function](const Variable& x, MaybeName name) {
-          return function(x, view(name));
-        },
-        "x"_a);
+    define(scope, entry.name, entry.doc, with_name(entry.function), "x"_a);
   }
   const Entry<Binary> binary[] = {{"add", nn::add, "a + b."},
                                   {"subtract", nn::subtract, "a - b."},
@@ -178,35 +188,16 @@ void bind_shapes(nb::class_<Namespace>& scope) {
         return nn::reshape(x, lengths, view(name));
       },
       "x"_a, "shape"_a);
-  define(
-      scope, "expand_dims", "Adds an axis of length 1.",
-      [](const Variable& x, int64_t axis, MaybeName name) {
-        return nn::expand_dims(x, axis, view(name));
-      },
-      "x"_a, "axis"_a);
-  define(
-      scope, "transpose", "Reorders the axes; by default, swaps the last two.",
-      [](const Variable& x, const std::optional<Ints>& axes, MaybeName name) {
-        return nn::transpose(x, axes, view(name));
-      },
-      "x"_a, "axes"_a = nb::none());
-  define(
-      scope, "concat", "Joins variables along an axis of known length.",
-      [](const std::vector<Variable>& parts, int64_t axis, MaybeName name) {
-        return nn::concat(parts, axis, view(name));
-      },
-      "parts"_a, "axis"_a = -1);
-  define(
-      scope, "slice", "The places from `start` up to `stop` along an axis of known length.",
-      [](const Variable& x, int64_t axis, int64_t start, std::optional<int64_t> stop,
-         MaybeName name) { return nn::slice(x, axis, start, stop, view(name)); },
-      "x"_a, "axis"_a, "start"_a, "stop"_a = nb::none());
-  define(
-      scope, "take", "The listed places along an axis of known length.",
-      [](const Variable& x, int64_t axis, const Ints& indices, MaybeName name) {
-        return nn::take(x, axis, indices, view(name));
-      },
-      "x"_a, "axis"_a, "indices"_a);
+  define(scope, "expand_dims", "Adds an axis of length 1.", with_name(nn::expand_dims), "x"_a,
+         "axis"_a);
+  define(scope, "transpose", "Reorders the axes; by default, swaps the last two.",
+         with_name(nn::transpose), "x"_a, "axes"_a = nb::none());
+  define(scope, "concat", "Joins variables along an axis of known length.", with_name(nn::concat),
+         "parts"_a, "axis"_a = -1);
+  define(scope, "slice", "The places from `start` up to `stop` along an axis of known length.",
+         with_name(nn::slice), "x"_a, "axis"_a, "start"_a, "stop"_a = nb::none());
+  define(scope, "take", "The listed places along an axis of known length.", with_name(nn::take),
+         "x"_a, "axis"_a, "indices"_a);
 }
 
 void bind_layers(nb::class_<Namespace>& scope) {
@@ -246,24 +237,13 @@ void bind_layers(nb::class_<Namespace>& scope) {
       },
       "x"_a, "units"_a, nb::kw_only(), "bias"_a = true, "init"_a = nb::none(),
       "bias_init"_a = nb::none(), "trainable"_a = true);
-  define(
-      scope, "layer_norm", "Standardises the last axis, then applies NAME.weight and NAME.bias.",
-      [](const Variable& x, double eps, MaybeName name) {
-        return nn::layer_norm(x, eps, view(name));
-      },
-      "x"_a, nb::kw_only(), "eps"_a = 1e-5);
-  define(
-      scope, "dropout", "While training, zeroes this share of elements and scales up the rest.",
-      [](const Variable& x, double rate, MaybeName name) {
-        return nn::dropout(x, rate, view(name));
-      },
-      "x"_a, "rate"_a);
-  define(
-      scope, "softmax", "Over the last axis. The result is 0 where `mask` is, even in a whole row.",
-      [](const Variable& x, MaybeVariable mask, MaybeName name) {
-        return nn::softmax(x, mask, view(name));
-      },
-      "x"_a, nb::kw_only(), "mask"_a = nb::none());
+  define(scope, "layer_norm", "Standardises the last axis, then applies NAME.weight and NAME.bias.",
+         with_name(nn::layer_norm), "x"_a, nb::kw_only(), "eps"_a = 1e-5);
+  define(scope, "dropout", "While training, zeroes this share of elements and scales up the rest.",
+         with_name(nn::dropout), "x"_a, "rate"_a);
+  define(scope, "softmax",
+         "Over the last axis. The result is 0 where `mask` is, even in a whole row.",
+         with_name(nn::softmax), "x"_a, nb::kw_only(), "mask"_a = nb::none());
 }
 
 nn::Pool to_pool(MaybeName pool) {
@@ -290,44 +270,23 @@ void bind_ids(nb::class_<Namespace>& scope) {
         return std::pair(padded.values, padded.mask);
       },
       "ids"_a, "length"_a, nb::kw_only(), "value"_a = 0, "keep_last"_a = false);
-  define(
-      scope, "hash", "Spreads ids over all 64 bits, or over 0 to `buckets - 1`.",
-      [](const Variable& ids, std::optional<int64_t> buckets, int64_t seed, MaybeName name) {
-        return nn::hash(ids, buckets, seed, view(name));
-      },
-      "ids"_a, "buckets"_a = nb::none(), nb::kw_only(), "seed"_a = 0);
-  define(
-      scope, "cross", "An id for each combination of two or more ids, broadcast together.",
-      [](const std::vector<Variable>& ids, std::optional<int64_t> buckets, MaybeName name) {
-        return nn::cross(ids, buckets, view(name));
-      },
-      "ids"_a, "buckets"_a = nb::none());
-  define(
-      scope, "bucketize", "How many of the rising boundaries are at most x, as an id.",
-      [](const Variable& x, const Reals& boundaries, MaybeName name) {
-        return nn::bucketize(x, boundaries, view(name));
-      },
-      "x"_a, "boundaries"_a);
+  define(scope, "hash", "Spreads ids over all 64 bits, or over 0 to `buckets - 1`.",
+         with_name(nn::hash), "ids"_a, "buckets"_a = nb::none(), nb::kw_only(), "seed"_a = 0);
+  define(scope, "cross", "An id for each combination of two or more ids, broadcast together.",
+         with_name(nn::cross), "ids"_a, "buckets"_a = nb::none());
+  define(scope, "bucketize", "How many of the rising boundaries are at most x, as an id.",
+         with_name(nn::bucketize), "x"_a, "boundaries"_a);
 }
 
 void bind_losses(nb::class_<Namespace>& scope) {
-  using Loss = Entry<Variable (*)(const Variable&, const Variable&, nn::Name)>;
-  const std::pair<Loss, const char*> losses[] = {
-      {{"sigmoid_cross_entropy", nn::sigmoid_cross_entropy, "The log loss of each element."},
-       "logit"},
-      {{"softmax_cross_entropy", nn::softmax_cross_entropy,
-        "The log loss of each sample. The label is a class, or a probability for each."},
-       "logits"},
-      {{"squared_error", nn::squared_error, "The squared difference of each element."},
-       "prediction"}};
-  for (const auto& [entry, first] : losses) {
-    define(
-        scope, entry.name, entry.doc,
-        [function = entry.function](const Variable& x, const Variable& label, MaybeName name) {
-          return function(x, label, view(name));
-        },
-        nb::arg(first), "label"_a);
-  }
+  define(scope, "sigmoid_cross_entropy", "The log loss of each element.",
+         with_name(nn::sigmoid_cross_entropy), "logit"_a, "label"_a);
+  define(scope, "softmax_cross_entropy",
+         "The log loss of each sample. The label is a class, or a probability for each.",
+         with_name(nn::softmax_cross_entropy), "logits"_a, "label"_a);
+  define(scope, "squared_error", "The squared difference of each element.",
+         with_name(nn::squared_error), "prediction"_a, "label"_a);
+
   using Metric = Entry<Variable (*)(const Variable&, const Variable&, const nn::MetricOptions&)>;
   const std::pair<Metric, const char*> metrics[] = {
       {{"auc", nn::auc, "A metric: the area under the ROC curve; NaN unless both classes occur."},
@@ -346,14 +305,10 @@ void bind_losses(nb::class_<Namespace>& scope) {
         },
         nb::arg(first), "label"_a, nb::kw_only(), "weight"_a = nb::none());
   }
-  define(
-      scope, "in_batch_softmax",
-      "The log loss of each query with its own item among those of its batch, with the log Q "
-      "correction. Items with its own item's id are not its negatives.",
-      [](const Variable& query, const Variable& item, const Variable& ids, MaybeName name) {
-        return nn::in_batch_softmax(query, item, ids, view(name));
-      },
-      "query"_a, "item"_a, "ids"_a);
+  define(scope, "in_batch_softmax",
+         "The log loss of each query with its own item among those of its batch, with the log Q "
+         "correction. Items with its own item's id are not its negatives.",
+         with_name(nn::in_batch_softmax), "query"_a, "item"_a, "ids"_a);
   define(
       scope, "in_batch_accuracy",
       "A metric: how often a query scores its own item above the others of its batch.",
