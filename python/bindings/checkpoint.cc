@@ -14,15 +14,8 @@ namespace {
 
 using nb::literals::operator""_a;
 
-template <typename Read>
-nb::object to_array(const Read& read) {
-  return to_python(without_gil(read));
-}
-
 nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle ids) {
-  const std::string name = to_name(variable);
-  if (ids.is_none()) return to_array([&] { return checkpoint.read(name); });
-  return read_rows(ids, [&](std::span<const int64_t> each) { return checkpoint.read(name, each); });
+  return read_variable(variable, ids, [&](auto... what) { return checkpoint.read(what...); });
 }
 
 void bind_predictor(nb::module_& module) {
@@ -79,7 +72,7 @@ void bind_checkpoint(nb::module_& module) {
           "ids",
           [](const Checkpoint& self, nb::handle table) {
             const std::string name = to_name(table);
-            return to_array([&] { return self.ids(name); });
+            return to_python(without_gil([&] { return self.ids(name); }));
           },
           "table"_a,
           nb::sig("def ids(self, table: str | Variable) -> numpy.typing.NDArray[numpy.int64]"),

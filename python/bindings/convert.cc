@@ -14,7 +14,6 @@
 namespace cleave::python {
 namespace {
 
-nb::object numpy(const char* name) { return nb::module_::import_("numpy").attr(name); }
 nb::object value_class(const char* name) {
   return nb::module_::import_("cleave.values").attr(name);
 }

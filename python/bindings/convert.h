@@ -52,11 +52,14 @@ nb::object to_python(Tensor tensor);
 nb::object to_python(const Value& value, std::optional<int> gpu = {});
 nb::dict to_python(const Feed& values, std::optional<int> gpu = {});
 
+// What read(name) gives or, unless the ids are None, read(name, ids). Both run without the GIL.
 // Rows come in the shape of the ids.
 template <typename Read>
-nb::object read_rows(nb::handle given, const Read& read) {
+nb::object read_variable(nb::handle variable, nb::handle given, const Read& read) {
+  const std::string name = to_name(variable);
+  if (given.is_none()) return to_python(without_gil([&] { return read(name); }));
   const Tensor ids = to_tensor(given, DType::kInt64, "ids");
-  const Tensor rows = without_gil([&] { return read(ids.read<int64_t>()); });
+  const Tensor rows = without_gil([&] { return read(name, ids.read<int64_t>()); });
   Shape shape = ids.shape();
   for (int axis = 1; axis < rows.shape().rank(); ++axis) shape.push_back(rows.shape()[axis]);
   return to_python(rows.reshaped(shape));

@@ -9,8 +9,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-nb::object numpy(const char* name) { return nb::module_::import_("numpy").attr(name); }
-
 // PyTorch can put a change of sign off, and DLPack does not pass that on.
 bool has_pending_sign(nb::handle object) {
   return nb::hasattr(object, "is_neg") &&

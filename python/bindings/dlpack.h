@@ -9,6 +9,8 @@ namespace cleave::python {
 
 namespace nb = nanobind;
 
+inline nb::object numpy(const char* name) { return nb::module_::import_("numpy").attr(name); }
+
 // An array whose memory holds the object's values, and which its library will lend.
 nb::object to_read(nb::handle object);
 // The same over the object's own memory. Throws if there is none.

@@ -167,8 +167,7 @@ class GpuArray {
 };
 
 void construct(GpuArray* self, nb::handle values, int gpu) {
-  const nb::object row_major =
-      nb::module_::import_("numpy").attr("asarray")(values, nb::none(), "C");
+  const nb::object row_major = numpy("asarray")(values, nb::none(), "C");
   Array host;
   if (!nb::try_cast(row_major, host, false)) fail("a GpuArray needs an array of numbers");
   GpuArray made(shape_of(host), host.dtype(), host.nbytes(), gpu);

@@ -246,10 +246,8 @@ void bind_executor(nb::module_& module) {
           "read",
           [](Executor& self, const Builder& builder, nb::handle variable, nb::handle ids) {
             const Program program = snapshot(builder);
-            const std::string name = to_name(variable);
-            if (ids.is_none())
-              return to_python(without_gil([&] { return self.read(program, name); }));
-            return read_rows(ids, [&](auto flat) { return self.read(program, name, flat); });
+            return read_variable(variable, ids,
+                                 [&](auto... what) { return self.read(program, what...); });
           },
           "program"_a, "name"_a.none(), "ids"_a.none())
       .def("close", &Executor::close, WithoutGil())
@@ -308,9 +306,7 @@ void bind_values(nb::class_<Trainer>& trainer) {
       .def(
           "read",
           [](Trainer& self, nb::handle variable, nb::handle ids) {
-            const std::string name = to_name(variable);
-            if (ids.is_none()) return to_python(without_gil([&] { return self.read(name); }));
-            return read_rows(ids, [&](auto flat) { return self.read(name, flat); });
+            return read_variable(variable, ids, [&](auto... what) { return self.read(what...); });
           },
           "name"_a.none(), "ids"_a.none())
       .def("write", &write, "name"_a.none(), "value"_a.none(), "ids"_a.none())
