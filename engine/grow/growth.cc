@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
+#include <ranges>
 
 #include "engine/all_ops.h"
 #include "engine/grow/axes.h"
@@ -30,15 +30,10 @@ Ints old_offsets(Placement placement, const Shape& old) {
   return spread(placement);
 }
 
-Ints in_order(int64_t length) {
-  Ints places(length);
-  std::iota(places.begin(), places.end(), 0);
-  return places;
-}
-
 bool stays(const Placement& placement) {
-  return std::ranges::all_of(
-      placement, [](const Ints& along) { return along == in_order(std::ssize(along)); });
+  return std::ranges::all_of(placement, [](const Ints& along) {
+    return std::ranges::equal(along, std::views::iota(0, static_cast<int>(along.size())));
+  });
 }
 
 Tensor with_old(Tensor value, const Tensor& old, const Placement& placement) {
@@ -157,7 +152,7 @@ class Planner {
     for (int axis = 0; axis < value.shape.rank() && skipped_->contains(var.name); ++axis) {
       if (!ties.is_summed({var.name, axis})) continue;
       for (int64_t at = 0; at < value.size(); ++at) {
-        if (at / value.stride(axis) % value.shape[axis] > 0) value.elements[at] = 0;
+        if (value.place(at, axis) > 0) value.elements[at] = 0;
       }
     }
     return value;

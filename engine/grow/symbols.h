@@ -35,6 +35,10 @@ struct Symbols {
 
   // The distance between neighbours along an axis.
   [[nodiscard]] int64_t stride(int axis) const { return shape.elements(axis + 1); }
+  // Of an element, along an axis.
+  [[nodiscard]] int64_t place(int64_t at, int axis) const {
+    return at / stride(axis) % shape[axis];
+  }
   [[nodiscard]] int64_t size() const { return std::ssize(elements); }
 
   Shape shape;

@@ -123,7 +123,7 @@ void reduce(const Ints& axes, double scale, const Shape& declared, const Symbols
     if (!is_summed || declared[axis] >= 0) continue;
     const Symbol counted = declared[axis] == kBatch ? unknown("batch") : x.list;
     for (int64_t at = 0; at < x.size(); ++at) {
-      terms[at] = times(terms[at], chain(counted, at / x.stride(axis) % x.shape[axis]));
+      terms[at] = times(terms[at], chain(counted, x.place(at, axis)));
     }
   }
   const Symbol factor = exactly(scale);
@@ -278,7 +278,7 @@ void Trace::feed(const Var& input, const Program& before) {
     Symbol symbol = chain(unknown(input.name), static_cast<uint64_t>(input.type.dtype));
     bool is_new = !was_input;
     for (int axis = 0; axis < x.shape.rank(); ++axis) {
-      const int64_t place = at / x.stride(axis) % x.shape[axis];
+      const int64_t place = x.place(at, axis);
       symbol = chain(symbol, place);
       is_new |= axis < old.rank() && place >= old[axis];
     }
