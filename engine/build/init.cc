@@ -1,9 +1,9 @@
 #include "engine/build/init.h"
 
 #include <cmath>
-#include <limits>
 
 #include "framework/base/error.h"
+#include "operators/math/operands.h"
 
 namespace cleave {
 namespace {
@@ -12,7 +12,7 @@ using Fans = Initializer::Fans;
 
 void check_numbers(const Reals& numbers) {
   for (const double number : numbers) {
-    if (std::isnan(number) || std::abs(number) > std::numeric_limits<float>::max()) {
+    if (!math::fits_float32(number)) {
       fail("an initializer needs finite float32 numbers, got {}", number);
     }
   }

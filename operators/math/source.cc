@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "framework/base/hash.h"
@@ -21,9 +20,7 @@ void infer_constant(ShapeContext& op) {
       integers ? std::ssize(attrs.get<Ints>("integers")) : std::ssize(attrs.get<Reals>("values"));
   if (count != shape.elements()) fail("got {} values for the shape {}", count, to_string(shape));
   for (const double value : attrs.get_or<Reals>("values", {})) {
-    if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
-      fail("{} is not a finite float32", value);
-    }
+    if (!fits_float32(value)) fail("{} is not a finite float32", value);
   }
   op.add_output(dense(shape, integers ? DType::kInt64 : DType::kFloat32));
 }

@@ -162,8 +162,7 @@ constexpr OpDef kBucketize{
           if (boundaries.empty()) fail("there must be at least one boundary");
           double previous = -std::numeric_limits<double>::infinity();
           for (const double boundary : boundaries) {
-            if (std::isnan(boundary) || boundary <= previous ||
-                std::abs(boundary) > std::numeric_limits<float>::max()) {
+            if (!fits_float32(boundary) || boundary <= previous) {
               fail("the boundaries must be finite and rise, but {} follows {}", boundary, previous);
             }
             previous = boundary;
