@@ -3,8 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
-#include <memory>
-
 #include "framework/base/error.h"
 #include "framework/runtime/compiled_program.h"
 #include "framework/runtime/device.h"
@@ -169,11 +167,10 @@ Names to_names(nb::handle objects) {
 
 nb::object to_python(Tensor tensor) {
   if (!tensor.defined()) return nb::none();
-  auto held = std::make_unique<Tensor>(std::move(tensor));
-  std::byte* data = held->writable_bytes().data();  // copies only if the memory is shared
-  const std::vector<size_t> shape(held->shape().begin(), held->shape().end());
-  const nb::dlpack::dtype dtype = dlpack_dtype(held->dtype());
-  const nb::capsule owner(held.release(), [](void* p) noexcept { delete static_cast<Tensor*>(p); });
+  std::byte* data = tensor.writable_bytes().data();  // copies only if the memory is shared
+  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
+  const nb::dlpack::dtype dtype = dlpack_dtype(tensor.dtype());
+  const nb::capsule owner = keep(std::move(tensor));
   return nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, dtype).cast();
 }
 
