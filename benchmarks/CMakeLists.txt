@@ -14,6 +14,7 @@ add_custom_command(
 add_custom_target(floor_protocol ALL DEPENDS ${generated})
 
 add_executable(floor EXCLUDE_FROM_ALL contestants/floor.cc ${generated})
+set_target_properties(floor PROPERTIES UNITY_BUILD OFF)
 add_dependencies(floor floor_protocol)
 target_include_directories(floor SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(floor PRIVATE -O3 -march=native -ffast-math -ffp-contract=fast)

@@ -1,6 +1,7 @@
-# The GPU backend is built where nvcc is found.
-option(CLEAVE_CUDA "Build libcleave_cuda.so if nvcc is found" ON)
-if(NOT CLEAVE_CUDA)
+# The GPU backend takes minutes to build, so by default only a machine with a GPU does.
+set(CLEAVE_CUDA AUTO CACHE STRING "Build libcleave_cuda.so if nvcc is found: ON, OFF or AUTO")
+# The second device is that of WSL.
+if(NOT CLEAVE_CUDA OR (CLEAVE_CUDA STREQUAL AUTO AND NOT EXISTS /dev/nvidiactl AND NOT EXISTS /dev/dxg))
   return()
 endif()
 include(CheckLanguage)

@@ -52,6 +52,8 @@ if(missing)
                       "  apt-get install ${missing}")
 endif()
 
+set(CLEAVE_JSON $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
 # Debian's shared gRPC has process-wide symbols that crash beside the copies in grpcio and
 # TensorFlow, so gRPC itself is linked statically. What it needs in turn stays shared.
 # Neither of gRPC's own descriptions serves: pkg-config takes over a minute to walk Abseil's

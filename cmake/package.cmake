@@ -3,8 +3,8 @@ include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Cleave)
 
 set_target_properties(cleave_data PROPERTIES EXPORT_NAME data)
-install(TARGETS cleave cleave_data cleave_formats cleave_framework cleave_operators cleave_transpiler cleave_rpc
-                cleave_grpc
+get_property(parts GLOBAL PROPERTY CLEAVE_PARTS)
+install(TARGETS cleave cleave_grpc ${parts}
         EXPORT CleaveTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT CleaveTargets NAMESPACE Cleave:: DESTINATION ${package_folder})
 

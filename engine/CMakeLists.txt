@@ -1,9 +1,23 @@
-add_subdirectory(data)
+cleave_part(cleave_data engine/data
+  USES cleave_formats
+  PRIVATE absl::flat_hash_map absl::flat_hash_set absl::node_hash_map ZLIB::ZLIB ${CLEAVE_JSON})
+# Two words that are copied as one wait for all stores before them, which here miss the cache.
+target_compile_options(cleave_data PRIVATE -fno-tree-slp-vectorize)
+add_library(Cleave::data ALIAS cleave_data)
+cleave_part(cleave_build engine/build HEADERS engine/transpile.h
+  USES cleave_operators cleave_transpiler cleave_client SCALAR)
+cleave_part(cleave_grow engine/grow USES cleave_build SCALAR)
+cleave_part(cleave_serve engine/serve HEADERS engine/checkpoint.h engine/predictor.h
+  USES cleave_build SCALAR)
+cleave_part(cleave_job engine/job HEADERS engine/cluster.h engine/job.h engine/pserver.h
+  USES cleave_build cleave_server cleave_transport
+  PRIVATE ${CLEAVE_PROMETHEUS_CPP_PULL} ${CLEAVE_PROMETHEUS_CPP_CORE} SCALAR)
+cleave_part(cleave_kvstore engine/kvstore HEADERS engine/kvstore.h USES cleave_job)
+cleave_part(cleave_train engine/train HEADERS engine/bad_batch.h engine/executor.h engine/trainer.h
+  USES cleave_data cleave_grow cleave_job SCALAR)
 
-cleave_layer(cleave
-  PUBLIC cleave_framework cleave_operators cleave_transpiler cleave_rpc cleave_data
-  PRIVATE ${CLEAVE_PROMETHEUS_CPP_PULL} ${CLEAVE_PROMETHEUS_CPP_CORE}
-  EXCLUDE data/ bin/)
+add_library(cleave INTERFACE)
+target_link_libraries(cleave INTERFACE cleave_kvstore cleave_serve cleave_train)
 target_include_directories(cleave INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 add_library(Cleave::cleave ALIAS cleave)
 

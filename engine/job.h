@@ -20,7 +20,7 @@ struct SessionOptions;
 // exception is on its way up.
 class Job {
  public:
-  // Waits until every pserver has seated this trainer. A local cluster gets that many of its own.
+  // Waits until every pserver has admitted this trainer. A local cluster gets that many of its own.
   explicit Job(const Cluster& cluster, int local_pservers = 1);
   // Over a network of the caller's, which must outlive the job.
   Job(Network& network, const SessionOptions& options);

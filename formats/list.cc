@@ -19,7 +19,7 @@ std::string_view stripped(std::string_view text) {
 }
 
 // The place of the quote that closes the one at `start`.
-size_t closing_quote(std::string_view text, size_t start) {
+size_t end_of_quoted(std::string_view text, size_t start) {
   for (size_t i = start + 1; i < text.size(); i += text[i] == '\\' ? 2 : 1) {
     if (text[i] == text[start]) return i;
   }
@@ -101,7 +101,7 @@ class Brackets {
     const bool is_bytes = text_.substr(at_).starts_with("b'");
     const size_t quote = at_ + static_cast<size_t>(is_bytes);
     const size_t close =
-        quote < text_.size() && is_quote(text_[quote]) ? closing_quote(text_, quote) : kNone;
+        quote < text_.size() && is_quote(text_[quote]) ? end_of_quoted(text_, quote) : kNone;
     if (close != kNone) {
       std::string_view content = text_.substr(quote + 1, close - quote - 1);
       if (content.find('\\') != kNone) content = arena_.keep(unescaped(content, is_bytes));

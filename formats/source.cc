@@ -12,9 +12,9 @@
 #include "formats/pipe.h"
 #include "formats/text.h"
 #include "formats/threads.h"
+#include "framework/base/file.h"
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
-#include "framework/storage/file.h"
 
 namespace cleave::data {
 namespace {

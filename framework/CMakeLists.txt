@@ -1,4 +1,6 @@
-cleave_layer(cleave_framework
-  PUBLIC fmt::fmt Threads::Threads
-  PRIVATE ${CLEAVE_XXHASH} ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-set_property(SOURCE runtime/device.cc PROPERTY COMPILE_DEFINITIONS CLEAVE_VERSION="${PROJECT_VERSION}")
+cleave_part(cleave_base framework/base PUBLIC fmt::fmt Threads::Threads PRIVATE ${CLEAVE_XXHASH})
+cleave_part(cleave_ir framework/ir USES cleave_base SCALAR)
+cleave_part(cleave_tables framework/tables USES cleave_ir)
+cleave_part(cleave_runtime framework/runtime USES cleave_tables PRIVATE ${CMAKE_DL_LIBS} ${CLEAVE_JSON})
+cleave_part(cleave_checkpoints framework/checkpoints USES cleave_runtime PRIVATE ${CLEAVE_JSON})
+target_compile_definitions(cleave_runtime PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")

@@ -1,14 +1,14 @@
 // The input is a save's manifest, a line "---", and its program's text. This target puts the
-// checksums right and makes shard files of the listed sizes, or nothing would get past them.
+// checksums right and makes files of the listed sizes, or nothing would get past them.
 #include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "engine/checkpoint.h"
+#include "framework/base/file.h"
 #include "framework/base/hash.h"
+#include "framework/checkpoints/manifest.h"
 #include "framework/ir/binary.h"
 #include "framework/ir/text.h"
-#include "framework/storage/file.h"
-#include "framework/storage/manifest.h"
 #include "fuzz/fuzzer.h"
 
 namespace cleave {
@@ -50,13 +50,13 @@ void write_sealed(nlohmann::json manifest, const std::string& program, const fs:
   write_to(folder / kProgramFile, program);
 }
 
-void write_shards(const fs::path& folder, std::string_view filler) {
+void save_pservers(const fs::path& folder, std::string_view filler) {
   const std::optional<Manifest> manifest = read_manifest(folder);
-  if (!manifest || manifest->shards.size() > kMostFiles) return;
-  for (const SavedShard& shard : manifest->shards) {
+  if (!manifest || manifest->files.size() > kMostFiles) return;
+  for (const SavedFile& saved : manifest->files) {
     std::string content(filler);
-    content.resize(std::min<size_t>(shard.file_bytes(), kMostFileBytes), '\xFF');
-    write_to(folder / shard.file_name(), content);
+    content.resize(std::min<size_t>(saved.file_bytes(), kMostFileBytes), '\xFF');
+    write_to(folder / saved.file_name(), content);
   }
 }
 
@@ -64,7 +64,7 @@ void read_in_every_way(const fs::path& folder) {
   static const Program live = parse_text(kLiveProgram);
   Scope scope(live);
   accepts([&] { check_checkpoint(folder, read_checkpoint_info(folder).source, {}); });
-  accepts([&] { load_shard(std::array{&scope}, {1, 3}, folder); });
+  accepts([&] { load_pserver(std::array{&scope}, {1, 3}, folder); });
   const Checkpoint checkpoint(folder);
   for (const std::string& name : checkpoint.names()) {
     accepts([&] { std::ignore = checkpoint.read(name); });
@@ -86,7 +86,7 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       const auto program = cleave::parse_text(input.substr(divider + cleave::kDivider.size()));
       cleave::write_sealed(nlohmann::json::parse(input.substr(0, divider), nullptr, false),
                            cleave::to_binary(program), folder.path);
-      cleave::write_shards(folder.path, input);
+      cleave::save_pservers(folder.path, input);
     }
     cleave::read_in_every_way(folder.path);
   });

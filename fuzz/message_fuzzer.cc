@@ -1,11 +1,12 @@
 // The first byte picks the plan, and whether two trainers have joined already. The rest is what
-// a connection carries. Its packets go to a switchboard, and their messages to a pserver, on the
+// a connection carries. Its packets go to a link manager, and their messages to a pserver, on the
 // link that the sequence number picks.
 #include <unistd.h>
 
 #include "fuzz/fuzzer.h"
-#include "rpc/protocol/codec.h"
-#include "tests/rpc/host_bench.h"
+#include "rpc/link/link_manager.h"
+#include "rpc/wire/codec.h"
+#include "tests/rpc/pserver_bench.h"
 
 namespace {
 
@@ -15,14 +16,14 @@ struct DeafWire final : cleave::Wire {
   void hang_up(cleave::Connection /*connection*/) override {}
 };
 
-void pass_through_switchboard(const std::vector<cleave::Packet>& packets, bool dials) {
+void pass_through_link_manager(const std::vector<cleave::Packet>& packets, bool dials) {
   DeafWire wire;
-  cleave::Switchboard switchboard(wire, 30, 0, [](const cleave::LinkEvent& /*event*/) {});
-  dials ? void(switchboard.connect("there")) : switchboard.on_accepted(1);
+  cleave::LinkManager link_manager(wire, 30, 0, [](const cleave::LinkEvent& /*event*/) {});
+  dials ? void(link_manager.connect("there")) : link_manager.on_accepted(1);
   for (cleave::Seconds now = 0; const cleave::Packet& packet : packets) {
-    switchboard.send(1, {});
-    switchboard.on_packet(1, packet);
-    switchboard.tick(now += 0.5);
+    link_manager.send(1, {});
+    link_manager.on_packet(1, packet);
+    link_manager.tick(now += 0.5);
   }
 }
 
@@ -35,10 +36,10 @@ extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using cleave::HostBench;
-  static const std::array programs{HostBench::make_program(cleave::Mode::kSync),
-                                   HostBench::make_program(cleave::Mode::kAsync),
-                                   HostBench::make_program(cleave::Mode::kSync, 10)};
+  using cleave::PserverBench;
+  static const std::array programs{PserverBench::make_program(cleave::Mode::kSync),
+                                   PserverBench::make_program(cleave::Mode::kAsync),
+                                   PserverBench::make_program(cleave::Mode::kSync, 10)};
   static const std::filesystem::path storage =
       std::filesystem::temp_directory_path() / fmt::format("cleave-message-fuzzer-{}", getpid());
   if (size == 0) return 0;
@@ -48,14 +49,14 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       [&] { cleave::Decoder().decode(std::as_bytes(std::span(data, size).subspan(1)), packets); });
   if (packets.empty()) return 0;
 
-  for (const bool dials : {false, true}) pass_through_switchboard(packets, dials);
+  for (const bool dials : {false, true}) pass_through_link_manager(packets, dials);
 
-  HostBench bench(programs.at(data[0] % programs.size()), storage);
-  if (data[0] < 192) bench.seat_trainers();
+  PserverBench bench(programs.at(data[0] % programs.size()), storage);
+  if (data[0] < 192) bench.admit_trainers();
   for (const cleave::Packet& packet : packets) {
     const cleave::Link link = 1 + (packet.control.sequence() % 3);
     if (packet.message) bench.tell(link, *packet.message);
-    if (packet.control.close()) bench.host().handle({.link = link, .reason = "is dead"});
+    if (packet.control.close()) bench.pserver().handle({.link = link, .reason = "is dead"});
     bench.wait(link, 1);
   }
   std::filesystem::remove_all(storage);

@@ -1,7 +1,7 @@
 // Runs a fuzz target once on each file of a folder.
 #include <filesystem>
 
-#include "framework/storage/file.h"
+#include "framework/base/file.h"
 #include "fuzz/fuzzer.h"
 
 int main(int argc, char** argv) {

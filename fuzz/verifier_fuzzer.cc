@@ -1,7 +1,7 @@
 // The input is a program's text. One that the verifier passes must also be safe to run.
 #include <algorithm>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "framework/ir/text.h"
 #include "framework/ir/verifier.h"
 #include "framework/runtime/compiled_program.h"

@@ -7,6 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(_core NB_STATIC NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN cleave ${sources})
 target_link_libraries(_core PRIVATE cleave)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(_core PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")
 
 # Where it looks for the GPU backend.

@@ -1,5 +1,6 @@
-cleave_layer(cleave_rpc
-  PUBLIC cleave_framework Threads::Threads protobuf::libprotobuf-lite
-  PRIVATE cleave_grpc)
-target_include_directories(cleave_rpc SYSTEM INTERFACE
-                           $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/generated>)
+cleave_part(cleave_wire rpc/wire USES cleave_runtime)
+cleave_part(cleave_link rpc/link USES cleave_wire SCALAR)
+cleave_part(cleave_transport rpc/transport USES cleave_link PRIVATE cleave_grpc SCALAR)
+cleave_part(cleave_cluster rpc/cluster USES cleave_link cleave_checkpoints SCALAR)
+cleave_part(cleave_client rpc/client USES cleave_cluster SCALAR)
+cleave_part(cleave_server rpc/server USES cleave_cluster)

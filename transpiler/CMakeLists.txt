@@ -1,1 +1,1 @@
-cleave_layer(cleave_transpiler PUBLIC cleave_framework)
+cleave_part(cleave_transpiler transpiler USES cleave_ir SCALAR)

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "framework/ir/attrs.h"
+#include "framework/ir/program.h"
 
 namespace cleave {
 
@@ -34,6 +35,14 @@ struct PlanOptions {
   // Whether it is cheap to make and verify every role's program.
   [[nodiscard]] bool is_small() const { return trainers * pservers <= 64; }
 };
+
+struct OptimizeOptions {
+  Names fetch;  // the temporaries that will be read after a run
+  bool on_gpu = false;
+};
+
+// Sees the program after each pass, which is named like "trainer 0: prefetch_rows".
+using PassObserver = std::function<void(const std::string& pass, const Program& program)>;
 
 // Throws if an option is out of range.
 void check_options(const PlanOptions& options);

@@ -11,19 +11,26 @@ void Target::append(Program& program, std::string_view block, Op op) const {
   append_op(program, block, std::move(op), *analysis->registry);
 }
 
+void run_pass(Program& program, const std::string& name,
+              const std::function<Program(Program)>& rewrite, const OpRegistry* registry,
+              const PassObserver& observer) {
+  try {
+    program = rewrite(std::move(program));
+    if (registry != nullptr) verify(program, *registry);
+  } catch (const Error& error) {
+    fail("cannot transpile for {}: {}", name, error.what());
+  }
+  if (observer) observer(name, program);
+}
+
 Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
                    const Target& target, const PassObserver& observer) {
   for (const NamedPass& pass : passes) {
-    const std::string name = fmt::format("{} {}: {}", role, target.number, pass.name);
-    try {
-      program = pass.rewrite(std::move(program), target);
-      if (target->options.is_small() || observer || &pass == &passes.back()) {
-        verify(program, *target->registry);
-      }
-    } catch (const Error& error) {
-      fail("cannot transpile for {}: {}", name, error.what());
-    }
-    if (observer) observer(name, program);
+    const bool verifies = target->options.is_small() || observer || &pass == &passes.back();
+    run_pass(
+        program, fmt::format("{} {}: {}", role, target.number, pass.name),
+        [&](Program before) { return pass.rewrite(std::move(before), target); },
+        verifies ? target->registry : nullptr, observer);
   }
   return program;
 }
@@ -44,10 +51,6 @@ void order_blocks(Program& program, std::initializer_list<std::string_view> name
   std::ranges::stable_sort(program.blocks, {}, [&](const Block& block) {
     return std::ranges::find(names, block.name) - names.begin();
   });
-}
-
-std::string block_entry(const Program& program, const std::string& name, std::string_view block) {
-  return fmt::format("{}:{}", name, program.find_block(block) - program.blocks.data());
 }
 
 }  // namespace cleave

@@ -26,9 +26,10 @@ struct NamedPass {
   Program (*rewrite)(Program, const Target&);
 };
 
-// Sees the program after each pass, which is named like "trainer 0: prefetch_rows".
-using PassObserver = std::function<void(const std::string& pass, const Program& program)>;
-
+// Runs one pass, verifies its result unless there is no registry, and shows it to any observer.
+void run_pass(Program& program, const std::string& name,
+              const std::function<Program(Program)>& rewrite, const OpRegistry* registry,
+              const PassObserver& observer);
 // Verifies the program after each pass; in a large plan that nobody observes, after the last.
 Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
                    const Target& target, const PassObserver& observer);
@@ -39,8 +40,5 @@ Program change_variables(const Program& program,
 
 // Puts the blocks of these names first, in this order, and makes those that are missing.
 void order_blocks(Program& program, std::initializer_list<std::string_view> names);
-
-// How listen_and_serve ties a gradient or a table to its block: "emb@GRAD:3".
-std::string block_entry(const Program& program, const std::string& name, std::string_view block);
 
 }  // namespace cleave

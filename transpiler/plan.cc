@@ -5,9 +5,11 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/prune.h"
+#include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/ir/verifier.h"
 #include "transpiler/inspect/plan_verifier.h"
+#include "transpiler/optimize/passes.h"
 #include "transpiler/pserver/passes.h"
 #include "transpiler/trainer/passes.h"
 
@@ -27,13 +29,19 @@ constexpr std::array<NamedPass, 8> kTrainerPasses{{
 
 constexpr std::array kInferencePasses{kTrainerPasses[0], kTrainerPasses[2], kTrainerPasses[3]};
 
-constexpr std::array<NamedPass, 6> kPserverPasses{{
-    {"hold_variables", pserver_passes::hold_variables},
-    {"add_up_batch_sums", pserver_passes::add_up_batch_sums},
-    {"merge_gradients", pserver_passes::merge_gradients},
-    {"apply_updates", pserver_passes::apply_updates},
-    {"serve_rows", pserver_passes::serve_rows},
-    {"listen_and_serve", pserver_passes::listen_and_serve},
+struct OptimizePass {
+  std::string_view name;
+  Program (*rewrite)(Program, const Names& fetch, const OpRegistry&);
+  bool on_gpu = true;
+};
+
+// A GPU has multiplications to spare, and finds the distinct ids by sorting.
+constexpr std::array<OptimizePass, 5> kOptimizePasses{{
+    {"factor", optimize_passes::factor, false},
+    {"fuse", optimize_passes::fuse},
+    {"route_once", optimize_passes::route_once, false},
+    {"prune_reports", optimize_passes::prune_reports},
+    {"schedule", optimize_passes::schedule},
 }};
 
 }  // namespace
@@ -47,7 +55,7 @@ Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registr
            const PassObserver& observer)
     : analysis_(std::make_shared<Analysis>(std::move(source), options, registry)) {
   if (observer) {
-    std::ignore = trainer_program(0, observer);
+    std::ignore = optimized_program(0, {}, observer);
     std::ignore = pserver_program(0, observer);
   }
   if (options.is_small()) {
@@ -60,6 +68,9 @@ Plan::Plan(Program source, const PlanOptions& options, const OpRegistry& registr
   small.pservers = std::min(options.pservers, 2);
   std::ignore = Plan(this->source(), small, registry);
 }
+
+const Program& Plan::source() const { return analysis_->source; }
+const PlanOptions& Plan::options() const { return analysis_->options; }
 
 Plan::Programs Plan::make_verified_programs() const {
   std::vector<Program> trainers(options().trainers);
@@ -85,10 +96,15 @@ Program Plan::trainer_program(int trainer, const PassObserver& observer) const {
   return run_passes(source(), kTrainerPasses, "trainer", role, observer);
 }
 
+Program Plan::optimized_program(int trainer, const OptimizeOptions& options,
+                                const PassObserver& observer) const {
+  return optimize(trainer_program(trainer, observer), options, *analysis_->registry, observer);
+}
+
 Program Plan::pserver_program(int pserver, const PassObserver& observer) const {
   const Target role = target("pserver", pserver, options().pservers);
   if (programs_ && !observer) return programs_->pservers[pserver];
-  return run_passes(source(), kPserverPasses, "pserver", role, observer);
+  return run_passes(source(), pserver_passes::kAll, "pserver", role, observer);
 }
 
 Program Plan::inference_program(const Names& fetch) const {
@@ -122,6 +138,30 @@ Names Plan::trainer_side_table_grad_list(const std::string& table, int trainer) 
 Names Plan::pserver_side_table_grad_list(const std::string& table, int pserver) const {
   const Target role = target("pserver", pserver, options().pservers);
   return trains_table(table) ? pserver_passes::table_grad_list(role, table) : Names();
+}
+
+Program optimize(Program program, const OptimizeOptions& options, const OpRegistry& registry,
+                 const PassObserver& observer) {
+  verify(program, registry);
+  for (const std::string& name : options.fetch) {
+    if (!program.has_var(name)) fail("cannot fetch '{}': no trainer computes it", name);
+  }
+  const std::string device = options.on_gpu ? "cuda" : "cpu";
+  if (program.attrs.has(kOptimizedFor)) {
+    const auto& made_for = program.attrs.get<std::string>(kOptimizedFor);
+    if (made_for != device) fail("the program is optimized for {}, not {}", made_for, device);
+    return program;
+  }
+  const std::string role = fmt::format("trainer {}", program.attrs.get_or<int64_t>("trainer", 0));
+  for (const OptimizePass& pass : kOptimizePasses) {
+    if (options.on_gpu && !pass.on_gpu) continue;
+    run_pass(
+        program, fmt::format("{}: {}", role, pass.name),
+        [&](Program before) { return pass.rewrite(std::move(before), options.fetch, registry); },
+        &registry, observer);
+  }
+  program.attrs.set(kOptimizedFor, device);
+  return program;
 }
 
 Program local_program(Program source, const OpRegistry& registry) {

@@ -3,11 +3,13 @@
 #include <memory>
 #include <string>
 
-#include "framework/ir/op_def.h"
-#include "framework/ir/program.h"
-#include "transpiler/pass.h"
+#include "transpiler/options.h"
 
 namespace cleave {
+
+class OpRegistry;
+struct Analysis;
+struct Target;
 
 // A program for each role of a job. It holds no addresses, and is the same in every process.
 // A large plan makes each program when it is asked for. Copies are cheap, and threads can share
@@ -20,11 +22,14 @@ class Plan {
        const PassObserver& observer = {});
 
   [[nodiscard]] const Analysis& analysis() const { return *analysis_; }
-  [[nodiscard]] const Program& source() const { return analysis_->source; }
-  [[nodiscard]] const PlanOptions& options() const { return analysis_->options; }
+  [[nodiscard]] const Program& source() const;
+  [[nodiscard]] const PlanOptions& options() const;
 
   [[nodiscard]] Program trainer_program(int trainer, const PassObserver& observer = {}) const;
   [[nodiscard]] Program pserver_program(int pserver, const PassObserver& observer = {}) const;
+  // What that trainer runs: see `optimize`.
+  [[nodiscard]] Program optimized_program(int trainer, const OptimizeOptions& options = {},
+                                          const PassObserver& observer = {}) const;
   // The blocks prepare, pull and compute of a trainer that wants only these forward values.
   [[nodiscard]] Program inference_program(const Names& fetch) const;
 
@@ -47,6 +52,11 @@ class Plan {
   std::shared_ptr<const Analysis> analysis_;
   std::shared_ptr<const Programs> programs_;  // of a small plan
 };
+
+// A trainer's program as it runs, or a forward pass alone: with faster ops, without the values that
+// nobody needs, and with the order of its blocks. One that is optimized already stays as it is.
+Program optimize(Program program, const OptimizeOptions& options, const OpRegistry& registry,
+                 const PassObserver& observer = {});
 
 // The source as one executor runs it, block after block: like a distributed step, it checks its
 // gradients first and changes nothing if the normaliser is 0.

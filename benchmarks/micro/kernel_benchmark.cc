@@ -4,11 +4,11 @@
 
 #include <random>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/nn.h"
 #include "engine/build/optim.h"
 #include "framework/runtime/compiled_program.h"
-#include "operators/fusion.h"
+#include "transpiler/optimize/passes.h"
 
 namespace cleave {
 namespace {
@@ -27,7 +27,7 @@ Program make_program() {
   const Variable label = model.input("label", {kBatch, 1});
   optim::adagrad(0.01).minimize(nn::mean(nn::sigmoid_cross_entropy(nn::linear(x, 1), label)));
 
-  Program program = fuse(model.program(), {}, all_ops());
+  Program program = optimize_passes::fuse(model.program(), {}, all_ops());
   for (const Block& block : std::exchange(program.blocks, {})) {
     for (const Op& op : block.ops) {
       program.blocks.push_back({fmt::format("kernel/{}/{}", op.type, op.outputs.at(0)), {op}});

@@ -7,8 +7,8 @@
 #include <random>
 
 #include "framework/ir/text.h"
-#include "framework/storage/id_index.h"
-#include "framework/storage/table.h"
+#include "framework/tables/id_index.h"
+#include "framework/tables/table.h"
 
 namespace cleave {
 namespace {

@@ -2,10 +2,10 @@
 #include <benchmark/benchmark.h>
 
 #include "framework/base/error.h"
-#include "framework/storage/file.h"
-#include "rpc/protocol/codec.h"
+#include "framework/base/file.h"
 #include "rpc/transport/grpc_network.h"
 #include "rpc/transport/in_process.h"
+#include "rpc/wire/codec.h"
 
 namespace cleave {
 namespace {

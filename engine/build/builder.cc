@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 

@@ -1,7 +1,7 @@
 // The part of nn.h on losses and metrics.
 #include <algorithm>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/nn_support.h"
 #include "engine/build/probability.h"
 #include "engine/build/tally.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/tally.h"
 #include "framework/base/error.h"
 #include "framework/ir/autodiff.h"

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/grow/axes.h"
 #include "engine/grow/predictions.h"
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
-#include "framework/storage/initializer.h"
+#include "framework/runtime/scope.h"
 
 namespace cleave::grow {
 namespace {

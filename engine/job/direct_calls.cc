@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "rpc/protocol/bfloat16.h"
+#include "rpc/wire/bfloat16.h"
 
 namespace cleave {
 namespace {
@@ -21,15 +21,15 @@ bool is_small_exchange(const Message& message) {
 
 class DirectCalls final : public RealNetwork {
  public:
-  DirectCalls(std::unique_ptr<RealNetwork> network, HostThread& host)
-      : network_(std::move(network)), host_(&host) {}
+  DirectCalls(std::unique_ptr<RealNetwork> network, PserverThread& pserver)
+      : network_(std::move(network)), pserver_(&pserver) {}
 
   Link connect(const std::string& address) override { return network_->connect(address); }
   void send(Link link, Message message) override {
     const std::scoped_lock lock(mutex_);
     if (!closed_ && is_small_exchange(message)) {
       round_as_on_wire(message);
-      if (host_->handle_here(link, message, queued_)) return;
+      if (pserver_->handle_here(link, message, queued_)) return;
     }
     ++queued_;
     network_->send(link, std::move(message));
@@ -45,7 +45,7 @@ class DirectCalls final : public RealNetwork {
 
  private:
   std::unique_ptr<RealNetwork> network_;
-  HostThread* host_;
+  PserverThread* pserver_;
   std::mutex mutex_;
   int64_t queued_ = 0;  // messages that were left to the pserver's thread
   bool closed_ = false;
@@ -54,8 +54,8 @@ class DirectCalls final : public RealNetwork {
 }  // namespace
 
 std::unique_ptr<RealNetwork> add_direct_calls(std::unique_ptr<RealNetwork> network,
-                                              HostThread& host) {
-  return std::make_unique<DirectCalls>(std::move(network), host);
+                                              PserverThread& pserver) {
+  return std::make_unique<DirectCalls>(std::move(network), pserver);
 }
 
 }  // namespace cleave

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "engine/job/host_thread.h"
+#include "engine/job/pserver_thread.h"
 #include "rpc/transport/real_network.h"
 
 namespace cleave {
@@ -11,6 +11,6 @@ namespace cleave {
 // exchange is served on the thread that sends it, since waking the pserver's thread and being woken
 // by it would cost more than the two gain by working side by side. Messages keep their order.
 std::unique_ptr<RealNetwork> add_direct_calls(std::unique_ptr<RealNetwork> network,
-                                              HostThread& host);
+                                              PserverThread& pserver);
 
 }  // namespace cleave

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 
 namespace cleave::environment {
 
@@ -14,6 +15,12 @@ std::string variable(const char* name) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): Cleave never sets one.
   const char* value = std::getenv(name);
   return value == nullptr ? "" : trimmed(value);
+}
+
+void tell_launcher(std::string_view what, std::string_view role, int number) {
+  const std::string roll = variable("CLEAVE_ROLL");
+  if (roll.empty()) return;
+  std::ofstream(roll, std::ios::app) << fmt::format("{} {} {}\n", what, role, number);
 }
 
 }  // namespace cleave::environment

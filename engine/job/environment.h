@@ -13,6 +13,10 @@ std::string trimmed(std::string_view text);
 // Trimmed, and empty if it is not set.
 std::string variable(const char* name);
 
+// Adds a line to the file from which `cleave launch` judges a process that has ended, if there is
+// one: see Roll in python/cleave/_launcher/roles.py.
+void tell_launcher(std::string_view what, std::string_view role, int number);
+
 // Leaves the number alone if the variable is not set.
 template <typename Number>
 void read_number(const char* name, Number& number) {

@@ -12,7 +12,7 @@ namespace cleave {
 namespace {
 
 // On Kubernetes a host's name exists only once its process has been placed.
-Address await_rendezvous(const HostOptions& options) {
+Address await_rendezvous(const PserverOptions& options) {
   constexpr std::chrono::duration<Seconds> kPause(5 * kTick);
   const Address address = Address::parse(options.rendezvous);
   const auto began = std::chrono::steady_clock::now();
@@ -28,7 +28,8 @@ Address await_rendezvous(const HostOptions& options) {
       }
       if (waited.count() >= report_at) {
         report_at = waited.count() + options.limits.stall;
-        log_line(fmt::format("pserver {} has waited {:.0f} s for the rendezvous: {}", options.index,
+        log_line(LogLevel::kWarning,
+                 fmt::format("pserver {} has waited {:.0f} s for the rendezvous: {}", options.index,
                              waited.count(), error.what()));
       }
     }
@@ -36,50 +37,51 @@ Address await_rendezvous(const HostOptions& options) {
   }
 }
 
-std::string own_host(const HostOptions& options) {
+std::string own_host(const PserverOptions& options) {
   const Address rendezvous = await_rendezvous(options);
   return rendezvous.is_own_name_on_loopback() ? rendezvous.host : rendezvous.own_host_towards();
 }
 
-Address choose_address(const std::string& listen, const HostOptions& options) {
+Address choose_address(const std::string& listen, const PserverOptions& options) {
   if (!listen.empty()) return Address::parse(listen);
   if (options.rendezvous.empty()) return {"127.0.0.1", 0};
-  return options.index == 0 ? await_rendezvous(options) : Address{own_host(options), 0};
+  return options.is_coordinator() ? await_rendezvous(options) : Address{own_host(options), 0};
 }
 
 void announce(const std::string& pserver, const GrpcOptions& grpc) {
   constexpr size_t kShortestSafeToken = 16;
-  log_line(fmt::format(
-      "{} listens beyond loopback {}", pserver,
-      grpc.encrypt.value_or(true) ? "with TLS" : "without TLS, as CLEAVE_ENCRYPT=0 asks"));
+  log_line(LogLevel::kInfo,
+           fmt::format(
+               "{} listens beyond loopback {}", pserver,
+               grpc.encrypt.value_or(true) ? "with TLS" : "without TLS, as CLEAVE_ENCRYPT=0 asks"));
   for (const std::string& token : {grpc.token, grpc.second_token}) {
     if (token.empty() || token.size() >= kShortestSafeToken) continue;
-    log_line(
-        fmt::format("warning: {} has a token of under {} characters, which others could "
-                    "guess; unset CLEAVE_TOKEN, or draw one with `openssl rand -hex 16`",
-                    pserver, kShortestSafeToken));
+    log_line(LogLevel::kWarning,
+             fmt::format("warning: {} has a token of under {} characters, which others could "
+                         "guess; unset CLEAVE_TOKEN, or draw one with `openssl rand -hex 16`",
+                         pserver, kShortestSafeToken));
   }
 }
 
 }  // namespace
 
 std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const Cluster& cluster,
-                                               HostOptions& options) {
+                                               PserverOptions& options) {
   options.limits = limits_of(cluster);
   // A name stays a name, since a certificate may be made out to it.
   Address known_as = choose_address(listen, options);
   GrpcOptions grpc =
-      grpc_options_of_pserver(cluster, options.index == 0 && !options.rendezvous.empty());
+      grpc_options_of_pserver(cluster, options.is_coordinator() && !options.rendezvous.empty());
   grpc.listen = known_as.for_listening().text();
   std::unique_ptr<RealNetwork> network = make_grpc_network(grpc);
   const Address bound = Address::parse(network->address());
   known_as.port = bound.port;
   if (known_as.is_wildcard() && !options.rendezvous.empty()) {
     known_as.host =
-        options.index == 0 ? Address::parse(options.rendezvous).host : own_host(options);
+        options.is_coordinator() ? Address::parse(options.rendezvous).host : own_host(options);
   }
   options.address = known_as.text();
-  if (options.index == 0) options.rendezvous.clear();
+  if (options.is_coordinator()) options.rendezvous.clear();
   if (!bound.is_loopback()) announce(options.name(options.knows_place()), grpc);
   return network;
 }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "engine/cluster.h"
-#include "rpc/protocol/host_options.h"
+#include "rpc/server/options.h"
 
 namespace cleave {
 
@@ -15,6 +15,6 @@ class RealNetwork;
 // With no `listen`, pserver 0 takes the options' rendezvous, another pserver a free port on its
 // route to that, and one with no rendezvous a free port on loopback.
 std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const Cluster& cluster,
-                                               HostOptions& options);
+                                               PserverOptions& options);
 
 }  // namespace cleave

@@ -29,7 +29,7 @@ void add(Page& page, const std::string& name, const char* help, double value, La
   family->metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
 }
 
-Page page_of(const HostFigures& host, Traffic traffic) {
+Page page_of(const PserverFigures& host, Traffic traffic) {
   Page page;
   add(page, "cleave_pserver_info", "Which pserver this is.", 1,
       {{"index", host.index ? std::to_string(*host.index) : ""}, {"address", host.address}});
@@ -100,7 +100,7 @@ MetricsPage::MetricsPage(const std::string& address) : latest_(std::make_shared<
 
 MetricsPage::~MetricsPage() = default;
 
-void MetricsPage::publish(const HostFigures& figures, Traffic traffic) {
+void MetricsPage::publish(const PserverFigures& figures, Traffic traffic) {
   latest_->set(page_of(figures, traffic), figures.idle);
 }
 

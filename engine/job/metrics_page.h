@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "rpc/protocol/host_figures.h"
+#include "rpc/server/figures.h"
 #include "rpc/transport/real_network.h"
 
 namespace prometheus {
@@ -23,7 +23,7 @@ class MetricsPage {
   ~MetricsPage();
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  void publish(const HostFigures& figures, Traffic traffic);
+  void publish(const PserverFigures& figures, Traffic traffic);
 
  private:
   class Latest;

@@ -7,8 +7,8 @@
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
-#include "rpc/protocol/lent_bytes.h"
-#include "rpc/protocol/scattered_bytes.h"
+#include "rpc/wire/lent_bytes.h"
+#include "rpc/wire/scattered_bytes.h"
 
 namespace cleave {
 namespace {
@@ -25,9 +25,7 @@ constexpr size_t kWorthStreaming = size_t{16} << 20U;
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
-wire::Combine& combine_of(Message& request) {
-  return *request.header.mutable_request()->mutable_combine();
-}
+wire::Combine& combine_of(Message& request) { return *request.as_request().mutable_combine(); }
 
 wire::TensorPiece header_of(const Collective& call, const Type& type, int workers) {
   check_name(call.name);
@@ -159,7 +157,7 @@ void Collectives::send_next(Transfer& transfer, const Tensor& elements, bool len
 void Collectives::post(int pserver) {
   Lane& lane = lanes_[pserver];
   combine_of(lane.unsent);
-  lane.unsent.header.mutable_request()->set_plan(plan_);
+  lane.unsent.as_request().set_plan(plan_);
   lane.unsent_bytes = 0;
   lane.requests.push_back(job_->session().post(pserver, std::exchange(lane.unsent, {})));
 }
@@ -191,8 +189,8 @@ void Collectives::withdraw(const Transfer& transfer) {
 
 void Collectives::take(Message reply) {
   const wire::Reply& header = reply.header.reply();
-  if (!header.error().empty()) job_->session().abort_and_throw(header.error());
-  for (size_t i = 0; const wire::TensorPiece& arrival : header.pieces()) {
+  if (header.status() == wire::REFUSED) job_->session().abort_and_throw(header.error());
+  for (size_t i = 0; const wire::TensorPiece& arrival : header.combined().pieces()) {
     Tensor& value = reply.values.at(i++).data;
     const auto at = under_way_.find({arrival.name(), arrival.round()});
     if (at == under_way_.end()) continue;

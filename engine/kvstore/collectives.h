@@ -12,7 +12,7 @@
 #include "engine/job.h"
 #include "engine/kvstore/collective.h"
 #include "engine/kvstore/handle.h"
-#include "rpc/protocol/session.h"
+#include "rpc/client/session.h"
 
 namespace cleave {
 

@@ -9,13 +9,13 @@
 
 #include "engine/kvstore/collectives.h"
 #include "engine/kvstore/handle.h"
-#include "rpc/protocol/plan_client.h"
+#include "rpc/client/plan_client.h"
 #include "transpiler/key_plan.h"
 
 namespace cleave {
 
-// One worker's side of one key. Its calls are sent at once, and wait in line on the pservers.
-// Thread-safe, but for `client` and `write`.
+// One worker's side of one key. Its calls are sent at once, and wait in a queue on the pservers.
+// Thread-safe, but for `client`.
 class Key {
  public:
   // Joins the plan. Each wait first flushes `collectives`, for which another worker may be waiting.
@@ -34,23 +34,22 @@ class Key {
   void await_others();
   // Waits for the calls that are under way.
   void settle();
-  // For the leader of a joint call.
-  void write(const Tensor& value);
   void leave();
 
  private:
   class Call;
 
-  [[nodiscard]] std::vector<Message> push_requests(VarKind kind) const;
-  // One request for each slice.
-  void send(const std::shared_ptr<Call>& call, std::vector<Message> requests);
-  Handle send_push(std::vector<Message> requests, float largest);
-  [[nodiscard]] std::shared_ptr<Call> new_call(const char* verb) const;
+  // Makes room in the queue. The caller sends its call, and adds it, before it lets go of the lock.
+  std::unique_lock<std::timed_mutex> await_turn(bool pushes);
+  void exchange(const std::shared_ptr<Call>& call, Outbox& outbox, const ExchangeOptions& options);
+  // One gradient for each slice, or none to sit the step out.
+  Handle send_push(std::vector<Value> gradients, float largest);
 
   KeyPlan plan_;
   std::shared_ptr<Job> job_;
   std::shared_ptr<Collectives> collectives_;
   PlanClient client_;
+  std::vector<Var> slices_;  // as the pservers declare them
   std::timed_mutex mutex_;
   std::deque<std::shared_ptr<Call>> under_way_;  // the oldest first
   std::string halt_;

@@ -1,25 +1,42 @@
 #include "engine/kvstore/key_source.h"
 
-#include "engine/all_ops.h"
 #include "engine/build/nn.h"
 #include "framework/base/error.h"
-#include "framework/ir/roles.h"
-#include "framework/ir/structural_ops.h"
+#include "transpiler/pass.h"
 
 namespace cleave {
 namespace {
 
 // The loss is never computed. It only gives the variable a gradient of the right type.
-Program with_optimizer(const Variable& used, const std::optional<optim::Optimizer>& optimizer) {
+Program key_source(const std::string& key, const Variable& used,
+                   const std::optional<optim::Optimizer>& optimizer) {
   optimizer.value_or(optim::Optimizer("replace", 1, {}, {}, {})).minimize(nn::sum(used));
-  return used.builder().program();
+  const Program& built = used.builder().program();
+  const auto own_name = [&](const std::string& name) {
+    if (name == kStepVar) return key + kStepVar;
+    return built.var(name).attrs.flag("rate") ? rate_name(key) : name;
+  };
+  Program program = change_variables(built, [&](Var var) {
+    var.name = own_name(var.name);
+    return var;
+  });
+  program.attrs.set("counter", key + kStepVar);
+  for (Op& op : program.block(kUpdateBlock).ops) {
+    for (std::string& name : op.inputs) name = own_name(name);
+    for (std::string& name : op.outputs) name = own_name(name);
+    // A push of some rows changes no others.
+    if (op.outputs[0] == key && !built.var(key).is_table()) op.attrs.set("lazy", true);
+  }
+  return program;
 }
 
 }  // namespace
 
+std::string rate_name(const std::string& key) { return key + "@RATE"; }
+
 Program array_source(const std::string& key, const Shape& shape,
                      const std::optional<optim::Optimizer>& optimizer) {
-  return with_optimizer(Builder().parameter(key, shape, {.init = 0.0}), optimizer);
+  return key_source(key, Builder().parameter(key, shape, {.init = 0.0}), optimizer);
 }
 
 Program table_source(const std::string& key, int64_t dim, const TableOptions& options, int64_t seed,
@@ -28,16 +45,7 @@ Program table_source(const std::string& key, int64_t dim, const TableOptions& op
   Builder builder({.seed = seed});
   const Variable table = builder.table(key, dim, options);
   const Variable ids = builder.input(builder.new_name("", "ids"), {kBatch}, DType::kInt64);
-  return with_optimizer(nn::lookup(table, ids), optimizer);
-}
-
-Program store_program(Attrs plan_attrs, int pserver) {
-  Program program;
-  program.attrs = std::move(plan_attrs);
-  program.attrs.set("pserver", int64_t{pserver});
-  const Attrs attrs{{"phases", Names()}, {"grad_to_block", Names()}, {"prefetch", Names()}};
-  append_op(program, kServeBlock, {ops::kListenAndServe, {}, {}, attrs}, all_ops());
-  return program;
+  return key_source(key, nn::lookup(table, ids), optimizer);
 }
 
 }  // namespace cleave

@@ -9,12 +9,12 @@
 // an update replaces the value.
 namespace cleave {
 
+// Each key has its own step count and its own rate.
+std::string rate_name(const std::string& key);
+
 Program array_source(const std::string& key, const Shape& shape,
                      const std::optional<optim::Optimizer>& optimizer);
 Program table_source(const std::string& key, int64_t dim, const TableOptions& options, int64_t seed,
                      const std::optional<optim::Optimizer>& optimizer);
-
-// What stands in the place of a plan for the store itself, which holds no variable.
-Program store_program(Attrs plan_attrs, int pserver);
 
 }  // namespace cleave

@@ -7,7 +7,7 @@
 
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
-#include "rpc/protocol/remote_state.h"
+#include "rpc/client/remote_state.h"
 
 namespace cleave {
 namespace {
@@ -26,9 +26,10 @@ class DatasetCursor final : public DataCursor {
       : client_(&state.client), batches_(&batches), restart_(restart) {
     cut_.set_batch_size(batches.batching().batch_size);
     cut_.set_even_end(batches.batching().even_end);
-    auto [pass, follows_interrupted] = remote::open_pass(*client_, identity);
+    wire::Pass pass = remote::open_pass(*client_, identity);
+    const bool follows_interrupted = pass.follows_interrupted();
     if (!pass.known() && state.has_loaded) {
-      pass = remote::open_pass(*client_, identity, batches.former_identity(), cut_).pass;
+      pass = remote::open_pass(*client_, identity, batches.former_identity(), cut_);
     }
     if (!pass.known() && follows_interrupted) state.session().report(kStartsOther);
     position_.set_source(identity);
@@ -99,7 +100,7 @@ class IterableCursor final : public DataCursor {
       : state_(&state),
         batches_(&batches),
         options_(&options),
-        pass_(remote::open_pass(state.client, "").pass) {
+        pass_(remote::open_pass(state.client, "")) {
     const int rank = state.session().rank();
     if (!pass_.deals().empty() && pass_.deals(0).shares_size() == state.session().trainers()) {
       position_ = pass_.deals(0).shares(rank);

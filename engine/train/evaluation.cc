@@ -34,7 +34,7 @@ std::vector<Pass> share_of(const Session& session, const BatchSource& batches,
 
 // Gives every trainer's totals, of those that came to the end.
 Gathered score(TrainerState& state, BatchSource& batches, const Gathered& started, Totals& totals) {
-  Crew& crew = *state.evaluation_crew;
+  ReplicaGroup& group = *state.evaluation_group;
   std::exception_ptr error;
   std::string cause;
   try {
@@ -42,9 +42,9 @@ Gathered score(TrainerState& state, BatchSource& batches, const Gathered& starte
     for (const Pass& share : share_of(state.session(), batches, started)) {
       batches.start(share);
       while (std::optional<Feed> feed = batches.next()) {
-        crew.run(std::move(*feed));
-        for (int replica = 0; replica < crew.replicas(); ++replica) {
-          totals.add(crew.batch().scopes[replica], crew.batch().samples_of[replica]);
+        group.run(std::move(*feed));
+        for (int replica = 0; replica < group.replicas(); ++replica) {
+          totals.add(group.batch().scopes[replica], group.batch().samples_of[replica]);
         }
         poll();
         state.throw_if_preempted();
@@ -59,7 +59,7 @@ Gathered score(TrainerState& state, BatchSource& batches, const Gathered& starte
   std::vector<Value> own = totals.pack();
   own.emplace_back(Tensor::of_bytes(cause));
   totals.clear();
-  Gathered gathered = state.client.meet("evaluate", Urgency::kConclusion, std::move(own));
+  Gathered gathered = state.client.barrier("evaluate", Urgency::kConclusion, std::move(own));
   if (error) std::rethrow_exception(error);
   for (auto& [rank, values] : gathered) {
     const std::string_view failure = values.at(values.size() - 1).data.as_bytes_view();
@@ -98,8 +98,8 @@ void check_nobody_is_missed(const TrainerState& state, const Gathered& started) 
 
 Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
   Totals totals(state.plan.analysis(), state.measured);
-  if (!state.evaluation_crew) {
-    state.evaluation_crew = state.make_crew(totals.needs(), false, state.options.replicas);
+  if (!state.evaluation_group) {
+    state.evaluation_group = state.make_group(totals.needs(), false, state.options.replicas);
   }
   ++state.changes;
   // With another batch size, a trainer would take other samples for its share.
@@ -108,8 +108,8 @@ Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
     identity += fmt::format(" {} {}", size, even_end);
   }
   while (true) {
-    const Gathered started = state.client.meet("evaluate", state.urgency(Urgency::kEvaluation),
-                                               {Tensor::of_bytes(identity)});
+    const Gathered started = state.client.barrier("evaluate", state.urgency(Urgency::kEvaluation),
+                                                  {Tensor::of_bytes(identity)});
     if (!started.contains(state.session().rank())) fail("the reply to evaluate lacks this trainer");
     const Gathered gathered = score(state, batches, started, totals);
     const auto iterables = std::ranges::count(started, "", identity_in);

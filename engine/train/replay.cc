@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "framework/base/hash.h"
-#include "rpc/protocol/remote_state.h"
+#include "rpc/client/remote_state.h"
 
 namespace cleave {
 

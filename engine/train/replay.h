@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "rpc/protocol/plan_client.h"
+#include "rpc/client/plan_client.h"
 
 namespace cleave {
 

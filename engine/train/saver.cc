@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "engine/train/trainer_state.h"
-#include "rpc/protocol/remote_state.h"
+#include "rpc/client/remote_state.h"
 
 namespace cleave {
 namespace {
@@ -62,11 +62,11 @@ void Saver::save(const std::filesystem::path& folder) {
 void Saver::save_jointly(bool periodic) {
   if (!state_->options.checkpoint_dir) return;
   ++state_->changes;
-  const auto lead = [&](const PlanClient::Gathered&) {
+  const auto task = [&](const PlanClient::Gathered&) {
     save(*state_->options.checkpoint_dir);
     return std::string();
   };
-  state_->client.jointly("a periodic save", Urgency::kPeriodicSave, {}, lead, periodic);
+  state_->client.jointly("a periodic save", Urgency::kPeriodicSave, {}, task, periodic);
 }
 
 void Saver::save_periodically() {

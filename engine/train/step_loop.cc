@@ -35,10 +35,11 @@ class StepLoop {
         totals_(state.plan.analysis(), state.measured),
         first_(client_->progress()),
         cursor_(DataCursor::open(state, batches, options)) {
-    if (!state.training_crew) {
-      state.training_crew = state.make_crew(totals_.needs(), true, state.options.replicas);
-    }
-    crew_ = state.training_crew.get();
+    // Only a callback hears of the loss and the metrics.
+    auto& group = options.on_event ? state.reporting_group : state.training_group;
+    const Names kept = options.on_event ? totals_.needs() : Names();
+    if (!group) group = state.make_group(kept, true, state.options.replicas);
+    group_ = group.get();
   }
 
   TrainResult run() {
@@ -66,7 +67,7 @@ class StepLoop {
 
  private:
   struct Slot {
-    Crew::Batch batch;
+    ReplicaGroup::Batch batch;
     wire::Position after;
     std::exception_ptr error;             // thrown when its turn comes
     std::optional<int64_t> pulled_after;  // that many changes
@@ -145,7 +146,7 @@ class StepLoop {
         if (!feed) return;
         slot.batch.step = step;
         slot.batch.origins = cursor_->origins();
-        crew_->prepare(slot.batch, std::move(*feed));
+        group_->prepare(slot.batch, std::move(*feed));
       } catch (...) {
         slot.error = std::current_exception();
       }
@@ -163,24 +164,26 @@ class StepLoop {
         .stop = *stop_requested_,
         .report = options_->on_event && seconds_since(reported_) >= options_->report_seconds};
     if (queued_) client_->set_position(position_);
-    slot != nullptr ? crew_->begin_pull(slot->batch, options) : crew_->flush(flusher(), options);
+    slot != nullptr ? group_->begin_pull(slot->batch, options) : group_->flush(flusher(), options);
     if (slot != nullptr) slot->pulled_after = state_->changes;
     pulling_ = slot;
     sent_ = std::exchange(queued_, std::nullopt);
   }
 
   // Any batch that has scopes will do, since the flush block reads none of their values.
-  Crew::Batch& flusher() { return (slots_[0].batch.scopes.empty() ? slots_[1] : slots_[0]).batch; }
+  ReplicaGroup::Batch& flusher() {
+    return (slots_[0].batch.scopes.empty() ? slots_[1] : slots_[0]).batch;
+  }
 
   void receive() {
-    crew_->await_replies();
+    group_->await_replies();
     if (Slot* slot = std::exchange(pulling_, nullptr)) slot->pulled_at = steps();
     if (const std::optional<Push> push = std::exchange(sent_, std::nullopt)) {
       state_->note_push(push->pulled_at);
       told_to_stop_ |= client_->last_step().stop();
       report_due_ |= client_->last_step().report();
       if (!client_->last_step().overflow().empty()) {
-        skip_or_throw(crew_->overflow_of(push->feed, push->origins), push->number);
+        skip_or_throw(group_->overflow_of(push->feed, push->origins), push->number);
       }
     }
   }
@@ -192,7 +195,7 @@ class StepLoop {
       return;
     }
     // With overlap, the next batch's push would carry a position beyond this batch.
-    if (std::exchange(queued_, std::nullopt)) crew_->drop_queued();
+    if (std::exchange(queued_, std::nullopt)) group_->drop_queued();
     throw BadBatch(fmt::format("batch {} of the pass, {}", number, bad.what()), bad.step(),
                    bad.batch());
   }
@@ -249,10 +252,10 @@ class StepLoop {
   void compute(Slot& slot) {
     const bool measures = static_cast<bool>(options_->on_event);
     try {
-      crew_->compute(slot.batch, measures);
+      group_->compute(slot.batch);
       queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(), std::move(slot.batch.feed),
                  std::move(slot.batch.origins)};
-      for (int replica = 0; measures && replica < crew_->replicas(); ++replica) {
+      for (int replica = 0; measures && replica < group_->replicas(); ++replica) {
         totals_.add(slot.batch.scopes[replica], slot.batch.samples_of[replica]);
       }
     } catch (const BadBatch& bad) {
@@ -276,7 +279,7 @@ class StepLoop {
     state_->inside_pass = false;
   }
 
-  PlanClient::Gathered meet_at_end(bool finished) {
+  PlanClient::Gathered barrier_at_end(bool finished) {
     position_.set_finished(finished);
     while (true) {
       std::vector<Value> own{Tensor::of<int64_t>({2}, {finished ? 1 : 0, *stop_requested_ ? 1 : 0}),
@@ -287,14 +290,14 @@ class StepLoop {
       const auto pass_stop_on = [this, told = false]() mutable {
         if (*stop_requested_ && !std::exchange(told, true)) client_->stop_others();
       };
-      auto gathered = client_->meet("train", Urgency::kEndOfPass, std::move(own), pass_stop_on);
+      auto gathered = client_->barrier("train", Urgency::kEndOfPass, std::move(own), pass_stop_on);
       if (!gathered.empty()) return gathered;
       if (options_->on_event) tell(Event::kProgress, totals_);
     }
   }
 
   Ending end_round() {
-    const PlanClient::Gathered gathered = meet_at_end(exhausted_ && ahead_.empty());
+    const PlanClient::Gathered gathered = barrier_at_end(exhausted_ && ahead_.empty());
     const wire::Progress& progress = client_->progress();
     Ending ending{.again = progress.dealt_again()};
     for (const auto& [rank, values] : gathered) {
@@ -336,7 +339,7 @@ class StepLoop {
   int64_t epochs_ = options_->epochs;
   int64_t passes_ = 0;
   int64_t rounds_ = 0;
-  Crew* crew_;
+  ReplicaGroup* group_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point reported_ = started_;
   InterruptPoll poll_;

@@ -8,7 +8,7 @@
 
 #include "engine/train/score_sketch.h"
 #include "framework/runtime/compiled_program.h"
-#include "framework/storage/id_index.h"
+#include "framework/tables/id_index.h"
 #include "transpiler/analysis/analysis.h"
 #include "transpiler/analysis/means.h"
 

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "framework/ir/text.h"
-#include "rpc/protocol/save_schedule.h"
+#include "rpc/cluster/save_schedule.h"
 
 namespace cleave {
 namespace {
@@ -45,7 +45,7 @@ Fetcher make_fetcher(TrainerState& state, const Names& fetch, bool training) {
   if (!summed.empty()) {
     std::ranges::copy(fetcher.totals.emplace(analysis, summed).needs(), std::back_inserter(kept));
   }
-  fetcher.crew = state.make_crew(kept, training, replicas);
+  fetcher.group = state.make_group(kept, training, replicas);
   return fetcher;
 }
 
@@ -78,15 +78,16 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
   });
 }
 
-std::unique_ptr<Crew> TrainerState::make_crew(const Names& kept, bool for_training, int replicas) {
+std::unique_ptr<ReplicaGroup> TrainerState::make_group(const Names& kept, bool for_training,
+                                                       int replicas) {
   std::vector<Program> programs;
   programs.reserve(replicas);
   for (int replica = 0; replica < replicas; ++replica) {
     programs.push_back(for_training ? plan.trainer_program((session().rank() * replicas) + replica)
                                     : plan.inference_program(kept));
   }
-  return std::make_unique<Crew>(std::move(programs), kept, for_training, workers, client,
-                                for_training ? &times : nullptr);
+  return std::make_unique<ReplicaGroup>(std::move(programs), kept, for_training, workers, client,
+                                        for_training ? &times : nullptr);
 }
 
 Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
@@ -100,8 +101,8 @@ Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
     fetchers.splice(fetchers.begin(), fetchers, known);
   }
   Fetcher& fetcher = fetchers.front();
-  fetcher.crew->run(std::move(feed));
-  const Crew::Batch& batch = fetcher.crew->batch();
+  fetcher.group->run(std::move(feed));
+  const ReplicaGroup::Batch& batch = fetcher.group->batch();
   if (as_step) note_push(batch.step);
 
   Feed results;
@@ -132,9 +133,9 @@ void TrainerState::note_push(int64_t pulled_at) {
 
 std::string TrainerState::jointly(
     const std::string& call, const std::vector<Value>& values,
-    const std::function<std::string(const PlanClient::Gathered&)>& lead) {
+    const std::function<std::string(const PlanClient::Gathered&)>& task) {
   ++changes;
-  return client.jointly(call, urgency(), values, lead);
+  return client.jointly(call, urgency(), values, task);
 }
 
 std::string TrainerState::halt() {

@@ -5,19 +5,20 @@
 #include <memory>
 #include <optional>
 
-#include "engine/train/crew.h"
 #include "engine/train/replay.h"
+#include "engine/train/replica_group.h"
 #include "engine/train/saver.h"
 #include "engine/train/totals.h"
 #include "engine/trainer.h"
+#include "transpiler/analysis/analysis.h"
 
 namespace cleave {
 
-// A crew, and what it takes to give some values of its whole batch.
+// A group, and what it takes to give some values of its whole batch.
 struct Fetcher {
   Names fetch;
   bool training = false;
-  std::unique_ptr<Crew> crew;
+  std::unique_ptr<ReplicaGroup> group;
   std::optional<Totals> totals;  // of those without a batch axis, if there are several replicas
 };
 
@@ -33,7 +34,7 @@ struct TrainerState {
     return inside_pass ? Urgency::kInsidePass : usual;
   }
 
-  std::unique_ptr<Crew> make_crew(const Names& kept, bool training, int replicas);
+  std::unique_ptr<ReplicaGroup> make_group(const Names& kept, bool training, int replicas);
   // Runs one batch, as a step or not, and gives those temporaries and inputs.
   Feed run(Feed feed, const Names& fetch, bool as_step);
   // Counts the staleness of the push that was just answered.
@@ -41,7 +42,7 @@ struct TrainerState {
 
   // PlanClient::jointly, for a call that the user makes.
   std::string jointly(const std::string& call, const std::vector<Value>& values,
-                      const std::function<std::string(const PlanClient::Gathered&)>& lead);
+                      const std::function<std::string(const PlanClient::Gathered&)>& task);
 
   // Why no more steps are to be taken, or nothing. Tells the others of this trainer's preemption.
   std::string halt();
@@ -54,8 +55,9 @@ struct TrainerState {
   PlanClient client;
   // The losses and the metrics.
   Names measured;
-  std::unique_ptr<Crew> training_crew;
-  std::unique_ptr<Crew> evaluation_crew;
+  std::unique_ptr<ReplicaGroup> training_group;
+  std::unique_ptr<ReplicaGroup> reporting_group;  // for training with a callback
+  std::unique_ptr<ReplicaGroup> evaluation_group;
   std::list<Fetcher> fetchers;  // the most recently used first
   // Rises whenever values that a pass has pulled ahead may be out of date.
   int64_t changes = 0;

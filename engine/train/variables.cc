@@ -9,8 +9,7 @@
 
 #include "engine/grow/growth.h"
 #include "framework/base/hash.h"
-#include "framework/storage/id_index.h"
-#include "rpc/protocol/remote_state.h"
+#include "rpc/client/remote_state.h"
 
 namespace cleave::variables {
 namespace {
@@ -19,30 +18,18 @@ constexpr const char* kSkipped = "skipped";
 
 void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
   const Layout& layout = state.plan.analysis().layout;
-  std::vector<remote::SliceValue> slices;
   const auto sliced = layout.find(var.attrs.get_or("slot_of", var.name));
-  if (sliced == layout.end()) {
-    for (int pserver = 0; pserver < state.session().pservers(); ++pserver) {
-      slices.push_back({pserver, 0, value});
-    }
-  } else {
-    for (const Slice& slice : sliced->second) {
-      const bool whole = slice.suffix.empty() || value.shape().rank() == 0;
-      slices.push_back({slice.pserver, whole ? 0 : slice.first_row,
-                        whole ? value : value.slice_rows(slice.first_row, slice.rows)});
-    }
-  }
-  remote::write(state.client, var.name, slices);
+  remote::write(state.client, var.name, value,
+                sliced == layout.end() ? std::span<const Slice>() : sliced->second);
 }
 
-void set_rows(TrainerState& state, const Var& var, std::span<const int64_t> ids,
-              const Tensor& rows) {
+void set_rows(TrainerState& state, const Var& var, const Tensor& ids, const Tensor& rows) {
   if (var.is_table()) {
     remote::write_rows(state.client, var.name, ids, rows);
     return;
   }
   Tensor whole = remote::read(state.client, var.name);
-  for (int64_t place = 0; const int64_t id : ids) set_row(whole, id, row_of(rows, place++));
+  put_rows(whole, ids.read<int64_t>(), rows);
   write_slices(state, var, whole);
 }
 
@@ -103,7 +90,7 @@ grow::Growth grow_from(TrainerState& state, const remote::FoundSave& save, const
 std::string load_what_fits(TrainerState& state, const std::filesystem::path& folder,
                            const Names& skip, bool grow) {
   const Program& source = state.source();
-  const remote::FoundSave save = remote::latest_save(state.client, absolute_folder(folder));
+  const remote::FoundSave save = remote::latest_save(state.client, remote::absolute_folder(folder));
   check_patterns(skip, source, save.source);
   const grow::Growth growth = grow ? grow_from(state, save, skip) : grow::Growth();
   const auto is_grown = [&](const Var& var) {
@@ -137,38 +124,6 @@ std::string load_what_fits(TrainerState& state, const std::filesystem::path& fol
 
 }  // namespace
 
-std::pair<Ints, Tensor> unite(const Var& var, const PlanClient::Gathered& gathered) {
-  IdIndex index;
-  index.reset(0);
-  std::vector<std::span<const std::byte>> rows;
-  for (const auto& [rank, values] : gathered) {
-    const auto ids = values.at(0).data.read<int64_t>();
-    check_value(values.at(1), dense(var.type.shape.with_rows(std::ssize(ids)), var.type.dtype));
-    for (int64_t i = 0; i < std::ssize(ids); ++i) {
-      const std::span<const std::byte> row = row_of(values[1].data, i);
-      if (ids[i] == var.padding_id()) continue;
-      const int64_t place = index.insert(ids[i]);
-      if (place == std::ssize(rows)) rows.push_back(row);
-      if (!std::ranges::equal(rows[place], row)) {
-        fail(
-            "cannot write '{}': trainer {} gives id {} a second row, which conflicts with the "
-            "first",
-            var.name, rank, ids[i]);
-      }
-    }
-  }
-  Tensor united(var.type.dtype, var.type.shape.with_rows(index.size()));
-  for (int64_t place = 0; place < index.size(); ++place) set_row(united, place, rows[place]);
-  return {Ints(index.ids().begin(), index.ids().end()), united};
-}
-
-Tensor read_rows(TrainerState& state, const std::string& name, std::span<const int64_t> ids) {
-  const Var& var = persistent(state.source(), name, true);
-  if (var.is_table()) return remote::read_rows(state.client, name, ids);
-  check_ids(var, ids);
-  return pick_rows(remote::read(state.client, name), ids);
-}
-
 void write(TrainerState& state, const std::string& name, const Tensor& value) {
   const Var& var = persistent(state.source(), name, false);
   check_written(name, value, var.type);
@@ -187,22 +142,21 @@ void write_rows(TrainerState& state, const std::string& name, const Tensor& rows
   const Var var = with_padding(state.source(), persistent(state.source(), name, true));
   check_rows(var, rows, ids);
   const std::string call = fmt::format("write('{}', ids)", name);
-  const auto lead = [&](const PlanClient::Gathered& gathered) {
+  const auto task = [&](const PlanClient::Gathered& gathered) {
     if (const auto& lost = state.client.progress().lost(); !lost.empty()) {
       fail("cannot write '{}': trainer {} is dead, and its rows would be missing", name, lost[0]);
     }
     const auto [all_ids, all_rows] = unite(var, gathered);
-    check_ids(var, all_ids);
-    const uint64_t detail = hash_of(Tensor::of<int64_t>({std::ssize(all_ids)}, all_ids),
-                                    detail_of(state, var, all_rows));
+    check_ids(all_ids.read<int64_t>(), var);
+    const uint64_t detail = hash_of(all_ids, detail_of(state, var, all_rows));
     state.replay.once(call, detail, [&] { set_rows(state, var, all_ids, all_rows); });
     return std::string();
   };
-  state.jointly(call, {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}, lead);
+  state.jointly(call, {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}, task);
 }
 
-std::string lead_warm_start(TrainerState& state, const std::filesystem::path& folder,
-                            const Names& skip, bool grow) {
+std::string warm_start_on_leader(TrainerState& state, const std::filesystem::path& folder,
+                                 const Names& skip, bool grow) {
   const std::string call = fmt::format("warm_start('{}')", folder.native());
   std::string told;
   const uint64_t detail = hash_bytes(fmt::format("{}", fmt::join(skip, " ")), grow ? 1 : 0);

@@ -42,7 +42,7 @@ void encode(const Var& var, proto::Var* out) {
   out->set_kind(static_cast<uint32_t>(var.type.kind));
   out->set_dtype(static_cast<uint32_t>(var.type.dtype));
   out->mutable_shape()->Add(var.type.shape.begin(), var.type.shape.end());
-  out->set_device(var.device);
+  out->set_device("cpu");
   encode(var.attrs, out->mutable_attrs());
 }
 
@@ -102,8 +102,7 @@ Var decode(const proto::Var& var) {
   return {.name = text(var.name()),
           .role = decode_enum(var.role(), Role::kState, "role"),
           .type = type,
-          .attrs = decode(var.attrs()),
-          .device = text(var.device())};
+          .attrs = decode(var.attrs())};
 }
 
 [[noreturn]] void fail_damaged() { fail("the program is damaged or cut short"); }

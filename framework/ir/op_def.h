@@ -30,7 +30,7 @@ enum Trait : uint16_t {
   // Linear in the first input while the others stand still: divide.
   kLinearInFirst = 1U << 4U,
   // In the update block: a row of the result depends only on that row of the inputs, and on
-  // scalars, so the op can run on any slice or shard of its variable.
+  // scalars, so the op can run on any rows of its variable.
   kRowWise = 1U << 5U,
   // In the update block: the one output is an exact int64 sum over the rows of any number of
   // inputs, so the results for slices add up to the result for the whole.
@@ -70,7 +70,7 @@ inline constexpr int kAnyNumber = std::numeric_limits<int>::max();
 struct OpDef {
   std::string_view name;
   int min_inputs = 1;
-  int max_inputs = 1;
+  int max_inputs = min_inputs;
   unsigned traits = 0;
   void (*infer)(ShapeContext&) = nullptr;
   void (*gradient)(GradBuilder&) = nullptr;  // null: no gradient flows back through this op

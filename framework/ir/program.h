@@ -38,7 +38,6 @@ struct Var {
   Role role = Role::kTemporary;
   Type type;
   Attrs attrs;
-  std::string device = "cpu";
 
   [[nodiscard]] bool persistent() const { return role == Role::kParameter || role == Role::kState; }
   [[nodiscard]] bool is_table() const { return type.kind == VarKind::kTable; }
@@ -51,6 +50,9 @@ struct Var {
 
   bool operator==(const Var&) const = default;
 };
+
+// The most that `admit_after` and `expire_after` can be.
+inline constexpr int64_t kMostSteps = int64_t{1} << 60;
 
 // An op updates a persistent variable in place by naming it as both an input and an output.
 struct Op {

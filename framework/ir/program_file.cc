@@ -1,12 +1,12 @@
 #include "framework/ir/program_file.h"
 
+#include "framework/base/drafts.h"
 #include "framework/base/error.h"
+#include "framework/base/file.h"
 #include "framework/ir/binary.h"
 #include "framework/ir/format.h"
 #include "framework/ir/text.h"
 #include "framework/ir/verifier.h"
-#include "framework/storage/drafts.h"
-#include "framework/storage/file.h"
 
 namespace cleave {
 

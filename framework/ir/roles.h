@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <string_view>
 
 // What the transpiler writes into the programs of a plan, and what runs them relies on.
 namespace cleave {
 
-// The blocks of a trainer program, in the order in which one batch passes through them.
+// The blocks of a trainer program.
 inline constexpr std::string_view kPrepareBlock = "prepare";  // from the feed to distinct ids
 inline constexpr std::string_view kPullBlock = "pull";        // parameters and rows
 inline constexpr std::string_view kComputeBlock = "compute";  // forward and backward
@@ -13,12 +15,31 @@ inline constexpr std::string_view kReportBlock = "report";    // what only a fet
 inline constexpr std::string_view kPushBlock = "push";        // queues the gradients
 inline constexpr std::string_view kFlushBlock = "flush";      // sends them, if no pull follows
 
+// Attributes of an optimized trainer program, which list its blocks in the order in which they run:
+// while the step before is still under way; in the step; and after a step that no pull follows.
+inline constexpr const char* kRunsAhead = "runs_ahead";
+inline constexpr const char* kRunsInStep = "runs_in_step";
+inline constexpr const char* kRunsLast = "runs_last";
+inline constexpr const char* kOptimizedFor = "optimized_for";  // "cpu" or "cuda"
+
 // The first block of a pserver program, and its phases. Each phase is a block that runs once every
 // trainer in the step has sent its inputs. All programs that take steps have the last.
 inline constexpr std::string_view kServeBlock = "serve";
 inline constexpr std::string_view kReducePhase = "reduce";
 inline constexpr std::string_view kMeasurePhase = "measure";
 inline constexpr std::string_view kStepPhase = "step";
+
+// Consecutive rows of a dense parameter, which one pserver owns together with their slots.
+struct Slice {
+  std::string parameter;
+  std::string suffix;  // ".block1", or empty if the parameter stays whole
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  int64_t bytes = 0;  // with the slots
+  int pserver = 0;
+
+  [[nodiscard]] std::string name() const { return parameter + suffix; }
+};
 
 // Both kinds of program have these attributes, and `trainer` or `pserver`, their own number:
 //   plan         the fingerprint, which differs if the source or any option does

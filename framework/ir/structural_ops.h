@@ -30,9 +30,6 @@ inline constexpr const char* kCheckFinite = "check_finite";
 inline constexpr const char* kCheckWeights = "check_weights";
 // (n) -> nothing. Ends the step here if the float32 scalar is 0.
 inline constexpr const char* kSkipIfZero = "skip_if_zero";
-// (x, ...) -> nothing. These end the block here if no input has a value, and if any has.
-inline constexpr const char* kSkipIfAbsent = "skip_if_absent";
-inline constexpr const char* kSkipIfPresent = "skip_if_present";
 // (counter) -> the int64 scalar plus one, in place.
 inline constexpr const char* kIncrement = "increment";
 
@@ -41,15 +38,17 @@ inline constexpr const char* kIncrement = "increment";
 inline constexpr const char* kLookup = "lookup";
 // (ids, ...) {table, num_rows?, padding_id?} -> int64[?] of the distinct ids in order of first
 // appearance, then for each input, in its type, the positions in that list; -1 for padding.
-// Checks the ids as lookup does; `table` is the name for the message.
+// Checks the ids as lookup does; `table` is the name for the message. With {parts}, a last
+// output has the pserver that owns each distinct id.
 inline constexpr const char* kDeduplicate = "deduplicate";
 // (float32[?, width], positions) -> what lookup gives. The gradient of the rows is dense.
 inline constexpr const char* kGather = "gather";
 // (int64[?] of distinct ids, float32[?, width]) {shape} -> sparse rows of a whole of that shape.
 inline constexpr const char* kAsSparse = "as_sparse";
-// (int64[?] of ids, or sparse rows) {parts} -> one part per pserver, by owner_of, keeping order.
+// (int64[?] of ids or sparse rows, their owners?) {parts} -> one part per pserver, keeping order.
 inline constexpr const char* kSplitIds = "split_ids";
 // (int64[?] of ids, float32[?, width] for each part of split_ids) -> the rows in the ids' order.
+// With {by_owner = true} the first input has the ids' owners instead.
 inline constexpr const char* kMergeIds = "merge_ids";
 // (static dense, or sparse rows) {rows} -> consecutive blocks of those many rows each.
 // The ids of a sparse block count from its first row.
@@ -80,7 +79,7 @@ inline constexpr const char* kExchange = "exchange";
 // (x, ...) {pserver, names, phase} -> each summed over the trainers in this step: a send, a recv
 // and an exchange in one op, so that the gradient can pass through.
 inline constexpr const char* kReduce = "reduce";
-// () {phases, grad_to_block, prefetch} -> nothing. Attaches the program's blocks to the host.
+// () {phases, grad_to_block, prefetch} -> nothing. Attaches the program's blocks to the pserver.
 inline constexpr const char* kListenAndServe = "listen_and_serve";
 
 }  // namespace cleave::ops

@@ -190,7 +190,7 @@ class Parser {
       fail("'{}' is already declared", name);
     }
     Var var{.name = name, .role = role, .type = type()};
-    if (in_->take_word("on")) var.device = in_->name();
+    if (in_->take_word("on")) in_->name();  // format 1 allows a device, which means nothing
     var.attrs = attrs();
     program_.add_var(std::move(var));
     var_starts_.push_back(start);

@@ -61,9 +61,7 @@ std::string attrs_suffix(const Attrs& attrs) {
 }
 
 std::string declaration(const Var& var) {
-  return fmt::format("{}: {}{}{}", name_text(var.name), to_string(var.type),
-                     var.device == "cpu" ? "" : " on " + name_text(var.device),
-                     attrs_suffix(var.attrs));
+  return fmt::format("{}: {}{}", name_text(var.name), to_string(var.type), attrs_suffix(var.attrs));
 }
 
 // Declares the temporaries among the outputs that `declared` lacks, and adds them to it.

@@ -9,7 +9,6 @@
 #include "framework/ir/format.h"
 #include "framework/ir/malformed.h"
 #include "framework/ir/text_syntax.h"
-#include "framework/storage/table.h"
 
 namespace cleave {
 namespace {
@@ -157,7 +156,7 @@ void check_table_limit(const Var& var, std::string_view name, int64_t least) {
   if (!var.attrs.has(name)) return;
   if (!var.is_table() || var.role != Role::kParameter) fail("only a table can have {}", name);
   const int64_t steps = var.attrs.get<int64_t>(name);
-  if (steps < least || steps > Table::kMostSteps) {
+  if (steps < least || steps > kMostSteps) {
     fail("{} must be from {} to 2^60 steps, not {}", name, least, steps);
   }
 }
@@ -182,7 +181,6 @@ void check_type_if_present(const Attrs& attrs, std::string_view name) {
 
 void check_var(const Program& program, const Var& var) {
   check_name(var.name);
-  if (var.device != "cpu" && var.device != "cuda") fail("there is no device '{}'", var.device);
   check_shape(var.type);
   check_kind(var.type);
   check_attrs(var.attrs);

@@ -2,10 +2,41 @@
 
 #include <algorithm>
 
-#include "framework/storage/initializer.h"
-#include "framework/storage/table.h"
+#include "framework/tables/initializer.h"
+#include "framework/tables/table.h"
 
 namespace cleave {
+namespace {
+
+template <typename T>
+void fill_listed(const Var& var, std::span<T> out) {
+  const auto& args = var.attrs.get<Reals>("init_args");
+  if (var.attrs.get<std::string>("init") == "constant") {
+    std::ranges::fill(out, static_cast<T>(args.at(0)));
+    return;
+  }
+  // A slice may list the whole's elements, or only its own.
+  const size_t first = args.size() == out.size() ? 0 : var.first_row() * var.type.shape.row_size();
+  for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<T>(args.at(first + i));
+}
+
+}  // namespace
+
+Tensor initial_value(const Var& var, uint64_t seed) {
+  Tensor tensor(var.type.dtype, var.type.shape);
+  const auto& init = var.attrs.get<std::string>("init");
+  if (init != "constant" && init != "values") {
+    InitialValues(var, seed).fill_elements(var.first_row() * tensor.row_size(),
+                                           tensor.write<float>());
+  } else if (tensor.dtype() == DType::kInt64) {
+    fill_listed(var, tensor.write<int64_t>());
+  } else if (tensor.dtype() == DType::kFloat64) {
+    fill_listed(var, tensor.write<double>());
+  } else {
+    fill_listed(var, tensor.write<float>());
+  }
+  return tensor;
+}
 
 Scope::Scope(const Program& program) : program_(&program), values_(program.vars().size()) {
   for (const Var& var : program.vars()) {

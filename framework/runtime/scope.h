@@ -40,4 +40,7 @@ class Scope {
   std::vector<std::shared_ptr<void>> scratch_;  // one per op
 };
 
+// For a dense variable, or a slice of one.
+Tensor initial_value(const Var& var, uint64_t seed);
+
 }  // namespace cleave

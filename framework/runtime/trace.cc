@@ -13,6 +13,8 @@
 #include <optional>
 #include <system_error>
 
+#include "framework/base/log.h"
+
 namespace cleave {
 namespace {
 
@@ -92,7 +94,8 @@ class TraceFile {
   static constexpr size_t kHeldBytes = size_t{256} << 10U;
 
   static void warn(std::string_view cause) {
-    fmt::print(stderr, "cleave: the trace {} (CLEAVE_TRACE) ends: {}\n", trace_path(), cause);
+    log_line(LogLevel::kWarning,
+             fmt::format("the trace {} (CLEAVE_TRACE) ends: {}", trace_path(), cause));
   }
 
   void write_held() {

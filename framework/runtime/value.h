@@ -25,6 +25,8 @@ struct Value {
   Tensor index;
   Table* table = nullptr;  // owned by the scope
   int column = 0;          // 0 for the table's own values, then one for each optimizer slot
+  // Its ids came out of a search for distinct ones in this process, and so need no check.
+  bool distinct = false;
 
   Value() = default;
   // NOLINTNEXTLINE(google-explicit-constructor): a tensor is a dense value.

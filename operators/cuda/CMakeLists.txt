@@ -3,6 +3,7 @@ function(cleave_cuda_backend target)
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.cu)
   add_library(${target} MODULE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(${target} PRIVATE cleave_operators)
   target_compile_definitions(${target} PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")
   target_link_options(${target} PRIVATE LINKER:--version-script=${folder}/exports.map

@@ -38,7 +38,6 @@ const Kernels& all_kernels() {
           // A few numbers, which the host has or needs.
           "constant", "auc", ops::kNanIfZero, "check_logits", "clip_factor", "warmup",
           "exponential_decay", "piecewise_decay", "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
-          ops::kSkipIfAbsent, ops::kSkipIfPresent,
           // The parts of messages, which are in host memory.
           ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds,
           // What only a pserver runs.

@@ -1,12 +1,13 @@
 // Ops that read rows by id or position, or add them up. A table stays in host memory, and only a
 // batch's distinct ids and their rows cross the bus.
+#include "framework/base/rows.h"
 #include "framework/ir/structural_ops.h"
+#include "framework/runtime/variables.h"
 #include "operators/cuda/checks.h"
 #include "operators/cuda/segments.h"
 #include "operators/math/embedding.h"
 #include "operators/math/joined_parts.h"
 #include "operators/math/metric.h"
-#include "operators/rows.h"
 
 namespace cleave::cuda {
 namespace {

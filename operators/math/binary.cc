@@ -226,12 +226,12 @@ constexpr OpDef kCross = binary({
     .kernel = apply<int64_t, int64_t, Cross>,
 });
 
-constexpr std::array kOps{&kAdd,       &kSubtract, &kMultiply, &kDivide,
-                          &kNormalize, &kMaximum,  &kMinimum,  &kEqual,
-                          &kNotEqual,  &kGreater,  &kCross,    &kSigmoidCrossEntropy};
+constexpr std::array kBinaryOps{&kAdd,       &kSubtract, &kMultiply, &kDivide,
+                                &kNormalize, &kMaximum,  &kMinimum,  &kEqual,
+                                &kNotEqual,  &kGreater,  &kCross,    &kSigmoidCrossEntropy};
 
 }  // namespace
 
-Family binary_ops() { return kOps; }
+Family binary_ops() { return kBinaryOps; }
 
 }  // namespace cleave::math

@@ -4,12 +4,13 @@
 #include <array>
 #include <vector>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
-#include "framework/storage/id_index.h"
-#include "framework/storage/table.h"
+#include "framework/runtime/variables.h"
+#include "framework/tables/id_index.h"
+#include "framework/tables/table.h"
 #include "operators/math/families.h"
-#include "operators/rows.h"
 
 namespace cleave::math {
 namespace {
@@ -35,7 +36,7 @@ Type lookup_type(const ShapeContext& op) {
 void lookup(KernelContext& op) {
   const Var& var = op.input_var(0);
   const auto ids = op.input(1).data.read<int64_t>();
-  check_ids(ids, var.name, var.type.shape[0], var.padding_id());
+  check_ids(ids, var);
   float* out = make_output(op, op.input(1), appended(shape_of(op, 1), var.type.shape[1]));
   var.is_table() ? read_table(op, ids, out)
                  : gather_rows(out, op.input(0).data, ids, std::ssize(ids), 0);
@@ -44,7 +45,6 @@ void lookup(KernelContext& op) {
 constexpr OpDef kLookup{
     .name = ops::kLookup,
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer = [](ShapeContext& op) { op.add_output(lookup_type(op)); },
     .gradient =
@@ -63,21 +63,20 @@ void lookup_grad(KernelContext& op) {
   const Var& var = op.input_var(0);
   const int64_t width = var.type.shape[1];
   const auto ids = ids_with_gradient(op, width);
-  const auto padding = var.padding_id();
-  check_ids(ids, var.name, var.type.shape[0], padding);
-  index.reset(std::ssize(ids));
+  check_ids(ids, var);
+  index.restart(var.padding_id());
   positions.resize(ids.size());
-  std::ranges::transform(ids, positions.begin(),
-                         [&](int64_t id) { return id == padding ? -1 : index.insert(id); });
-  scatter_rows(make_zeros(op, {}, {index.size(), width}), width, positions, read(op, 2), width);
-  std::ranges::copy(index.ids(), op.output().index.reset<int64_t>({index.size()}).begin());
+  index.find_positions(ids, positions);
+  const int64_t count = std::ssize(index.distinct());
+  scatter_rows(make_zeros(op, {}, {count, width}), width, positions, read(op, 2), width);
+  std::ranges::copy(index.distinct(), op.output().index.reset<int64_t>({count}).begin());
+  op.output().distinct = true;
 }
 
 // (table or matrix, ids, the lookup's gradient) -> sparse rows, in order of first appearance.
 constexpr OpDef kLookupGrad{
     .name = "lookup_grad",
     .min_inputs = 3,
-    .max_inputs = 3,
     .traits = kSumsBatch,
     .infer =
         [](ShapeContext& op) {
@@ -90,7 +89,6 @@ constexpr OpDef kLookupGrad{
 constexpr OpDef kGather{
     .name = ops::kGather,
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer = [](ShapeContext& op) { op.add_output(gathered_type(op, 0, 1)); },
     .gradient =
@@ -111,7 +109,6 @@ constexpr OpDef kGather{
 constexpr OpDef kGatherGrad{
     .name = "gather_grad",
     .min_inputs = 3,
-    .max_inputs = 3,
     .traits = kSumsBatch,
     .infer =
         [](ShapeContext& op) {
@@ -127,7 +124,7 @@ constexpr OpDef kGatherGrad{
         },
 };
 
-constexpr std::array kOps{&kLookup, &kLookupGrad, &kGather, &kGatherGrad};
+constexpr std::array kEmbeddingOps{&kLookup, &kLookupGrad, &kGather, &kGatherGrad};
 
 }  // namespace
 
@@ -205,6 +202,6 @@ void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions
   });
 }
 
-Family embedding_ops() { return kOps; }
+Family embedding_ops() { return kEmbeddingOps; }
 
 }  // namespace cleave::math

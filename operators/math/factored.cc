@@ -7,6 +7,7 @@
 #include <array>
 #include <vector>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "operators/math/embedding.h"
 #include "operators/math/families.h"
@@ -14,7 +15,6 @@
 #include "operators/math/gemm.h"
 #include "operators/math/gemm_panels.h"
 #include "operators/math/joined_parts.h"
-#include "operators/rows.h"
 
 namespace cleave::math {
 namespace {
@@ -309,10 +309,10 @@ constexpr OpDef kGatherMatmulGrad{
     .kernel = gradient,
 };
 
-constexpr std::array kOps{&kGatherMatmul, &kGatherLinear, &kGatherMatmulGrad};
+constexpr std::array kFactoredOps{&kGatherMatmul, &kGatherLinear, &kGatherMatmulGrad};
 
 }  // namespace
 
-Family factored_ops() { return kOps; }
+Family factored_ops() { return kFactoredOps; }
 
 }  // namespace cleave::math

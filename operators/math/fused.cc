@@ -13,7 +13,6 @@ namespace {
 constexpr OpDef kLinearLayer{
     .name = "linear",
     .min_inputs = 3,
-    .max_inputs = 3,
     .infer =
         [](ShapeContext& op) {
           const Type type = matmul_type(op);
@@ -31,7 +30,6 @@ constexpr OpDef kLinearLayer{
 constexpr OpDef kGatedMatmul{
     .name = "gated_matmul",
     .min_inputs = 3,
-    .max_inputs = 3,
     .infer =
         [](ShapeContext& op) {
           expect_type(op, 2, matmul_type(op));
@@ -76,10 +74,10 @@ constexpr OpDef kGatherConcat{
     .kernel = gather_concat,
 };
 
-constexpr std::array kOps{&kLinearLayer, &kGatedMatmul, &kGatherConcat};
+constexpr std::array kFusedOps{&kLinearLayer, &kGatedMatmul, &kGatherConcat};
 
 }  // namespace
 
-Family fused_ops() { return kOps; }
+Family fused_ops() { return kFusedOps; }
 
 }  // namespace cleave::math

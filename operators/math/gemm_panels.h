@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "framework/base/rows.h"
 #include "operators/math/gemm.h"
-#include "operators/rows.h"
 
 // What the two ways to multiply share. Both read `b` in panels that are a few vectors wide.
 namespace cleave::math {

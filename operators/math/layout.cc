@@ -304,11 +304,11 @@ constexpr OpDef kTakeGrad{
         },
 };
 
-constexpr std::array kOps{&kReshape,   &kTranspose, &kConcat,  &kSlice,
-                          &kSliceGrad, &kTake,      &kTakeGrad};
+constexpr std::array kLayoutOps{&kReshape,   &kTranspose, &kConcat,  &kSlice,
+                                &kSliceGrad, &kTake,      &kTakeGrad};
 
 }  // namespace
 
-Family layout_ops() { return kOps; }
+Family layout_ops() { return kLayoutOps; }
 
 }  // namespace cleave::math

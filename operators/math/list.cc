@@ -3,11 +3,11 @@
 #include <array>
 #include <cstring>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/math/shapes.h"
-#include "operators/rows.h"
 
 namespace cleave::math {
 namespace {
@@ -70,7 +70,6 @@ void pool_grad(KernelContext& op) {
 constexpr OpDef kPoolGrad{
     .name = "pool_grad",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer =
         [](ShapeContext& op) {
@@ -131,7 +130,6 @@ constexpr OpDef kPad{
 constexpr OpDef kPadGrad{
     .name = "pad_grad",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer =
         [](ShapeContext& op) {
@@ -150,7 +148,7 @@ constexpr OpDef kPadGrad{
         },
 };
 
-constexpr std::array kOps{&kPool, &kPoolGrad, &kPad, &kPadGrad};
+constexpr std::array kListOps{&kPool, &kPoolGrad, &kPad, &kPadGrad};
 
 }  // namespace
 
@@ -160,6 +158,6 @@ Shape padded_shape(const Value& x, const Attrs& attrs) {
   return shape;
 }
 
-Family list_ops() { return kOps; }
+Family list_ops() { return kListOps; }
 
 }  // namespace cleave::math

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "framework/ir/structural_ops.h"
-#include "framework/storage/id_index.h"
+#include "framework/tables/id_index.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 
@@ -131,7 +131,6 @@ void check_logits(KernelContext& op) {
 constexpr OpDef kCheckLogits{
     .name = "check_logits",
     .min_inputs = 3,
-    .max_inputs = 3,
     .infer =
         [](ShapeContext& op) {
           for (const int count : {1, 2}) expect_type(op, count, dense({}));
@@ -141,10 +140,10 @@ constexpr OpDef kCheckLogits{
     .kernel = check_logits,
 };
 
-constexpr std::array kOps{&kAucHistogram, &kAuc, &kNanIfZero, &kCheckLogits};
+constexpr std::array kMetricOps{&kAucHistogram, &kAuc, &kNanIfZero, &kCheckLogits};
 
 }  // namespace
 
-Family metric_ops() { return kOps; }
+Family metric_ops() { return kMetricOps; }
 
 }  // namespace cleave::math

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <limits>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
-#include "operators/rows.h"
 
 namespace cleave::math {
 

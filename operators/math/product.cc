@@ -38,7 +38,6 @@ Attrs transposing(bool a, bool b) {
 constexpr OpDef kMatmul{
     .name = "matmul",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kMultilinear,
     .infer = [](ShapeContext& op) { op.add_output(matmul_type(op)); },
     .gradient =
@@ -55,7 +54,6 @@ constexpr OpDef kMatmul{
 constexpr OpDef kOuterSum{
     .name = "outer_sum",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kSumsBatch | kMultilinear,
     .infer =
         [](ShapeContext& op) {
@@ -130,7 +128,6 @@ void batch_matmul(KernelContext& op) {
 constexpr OpDef kBatchMatmul{
     .name = "batch_matmul",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kMultilinear,
     .infer = infer_batch_matmul,
     .gradient = batch_matmul_gradient,
@@ -147,7 +144,6 @@ const Type& samples_input(const ShapeContext& op, int input) {
 constexpr OpDef kPairwiseDot{
     .name = "pairwise_dot",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kMixesSamples | kMultilinear,
     .infer =
         [](ShapeContext& op) {
@@ -173,7 +169,6 @@ constexpr OpDef kPairwiseDot{
 constexpr OpDef kPairwiseDotGrad{
     .name = "pairwise_dot_grad",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kMixesSamples | kMultilinear,
     .infer =
         [](ShapeContext& op) {
@@ -190,7 +185,8 @@ constexpr OpDef kPairwiseDotGrad{
         },
 };
 
-constexpr std::array kOps{&kMatmul, &kOuterSum, &kBatchMatmul, &kPairwiseDot, &kPairwiseDotGrad};
+constexpr std::array kProductOps{&kMatmul, &kOuterSum, &kBatchMatmul, &kPairwiseDot,
+                                 &kPairwiseDotGrad};
 
 }  // namespace
 
@@ -211,6 +207,6 @@ void matmul(KernelContext& op, const Epilogue& epilogue) {
   multiply(as_matrix(op, 0), b, out, op.scratch<Tensor>(), epilogue);
 }
 
-Family product_ops() { return kOps; }
+Family product_ops() { return kProductOps; }
 
 }  // namespace cleave::math

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/math/shapes.h"
-#include "operators/rows.h"
 
 namespace cleave::math {
 namespace {
@@ -112,7 +112,6 @@ void spread(KernelContext& op) {
 constexpr OpDef kReduceSumGrad{
     .name = "reduce_sum_grad",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer =
         [](ShapeContext& op) {
@@ -122,7 +121,7 @@ constexpr OpDef kReduceSumGrad{
     .kernel = spread,
 };
 
-constexpr std::array kOps{&kReduceSum, &kReduceSumGrad};
+constexpr std::array kReductionOps{&kReduceSum, &kReduceSumGrad};
 
 }  // namespace
 
@@ -130,6 +129,6 @@ Shape summed_shape(const Value& x, const Attrs& attrs, bool keepdims) {
   return reduced(x.data.shape(), attrs.get<Ints>("axes"), keepdims, -data_axis(x, 0));
 }
 
-Family reduction_ops() { return kOps; }
+Family reduction_ops() { return kReductionOps; }
 
 }  // namespace cleave::math

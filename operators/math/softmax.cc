@@ -104,7 +104,6 @@ Type picked_type(const ShapeContext& op) {
 constexpr OpDef kPick{
     .name = "pick",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer = [](ShapeContext& op) { op.add_output(picked_type(op)); },
     .gradient =
@@ -122,7 +121,6 @@ constexpr OpDef kPick{
 constexpr OpDef kPickGrad{
     .name = "pick_grad",
     .min_inputs = 3,
-    .max_inputs = 3,
     .infer =
         [](ShapeContext& op) {
           expect_type(op, 2, picked_type(op));
@@ -187,10 +185,11 @@ constexpr OpDef kInBatchOffsets{
     .kernel = in_batch_offsets,
 };
 
-constexpr std::array kOps{&kSoftmax, &kLogSoftmax, &kPick, &kPickGrad, &kArgmax, &kInBatchOffsets};
+constexpr std::array kSoftmaxOps{&kSoftmax,  &kLogSoftmax, &kPick,
+                                 &kPickGrad, &kArgmax,     &kInBatchOffsets};
 
 }  // namespace
 
-Family softmax_ops() { return kOps; }
+Family softmax_ops() { return kSoftmaxOps; }
 
 }  // namespace cleave::math

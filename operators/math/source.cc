@@ -29,7 +29,6 @@ void infer_constant(ShapeContext& op) {
 constexpr OpDef kConstant{
     .name = "constant",
     .min_inputs = 0,
-    .max_inputs = 0,
     .infer = infer_constant,
     .kernel =
         [](KernelContext& op) {
@@ -96,10 +95,10 @@ constexpr OpDef kDropoutMask{
     .kernel = dropout_mask,
 };
 
-constexpr std::array kOps{&kConstant, &kOnesLike, &kSampleIndex, &kDropoutMask};
+constexpr std::array kSourceOps{&kConstant, &kOnesLike, &kSampleIndex, &kDropoutMask};
 
 }  // namespace
 
-Family source_ops() { return kOps; }
+Family source_ops() { return kSourceOps; }
 
 }  // namespace cleave::math

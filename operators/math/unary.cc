@@ -48,7 +48,6 @@ template <typename F>
 constexpr OpDef kGradient{
     .name = F::kNames[1],
     .min_inputs = 2,
-    .max_inputs = 2,
     .infer =
         [](ShapeContext& op) {
           expect_type(op, 1, op.input(0));
@@ -96,7 +95,6 @@ constexpr OpDef kStopGradient{
 constexpr OpDef kScaleGradient{
     .name = ops::kScaleGradient,
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kLinearInFirst,
     .infer =
         [](ShapeContext& op) {
@@ -187,10 +185,10 @@ constexpr auto ops_with(std::tuple<F...> /*functions*/) {
                     &kToFloat,        &kToInt,          &kHash,  &kBucketize};
 }
 
-constexpr std::array kOps = ops_with(Functions());
+constexpr std::array kUnaryOps = ops_with(Functions());
 
 }  // namespace
 
-Family unary_ops() { return kOps; }
+Family unary_ops() { return kUnaryOps; }
 
 }  // namespace cleave::math

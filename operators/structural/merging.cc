@@ -3,12 +3,12 @@
 #include <vector>
 
 #include "framework/base/error.h"
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "framework/ir/grad_builder.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
-#include "framework/storage/id_index.h"
-#include "operators/rows.h"
+#include "framework/tables/id_index.h"
 #include "operators/structural/structural.h"
 
 namespace cleave {
@@ -130,6 +130,7 @@ class Adder {
       if (&term == terms_.data()) first_is_distinct = index_.size() == std::ssize(ids);
     }
     std::ranges::copy(index_.ids(), out.index.reset<int64_t>({index_.size()}).begin());
+    out.distinct = true;
     const std::span<float> rows = out.data.reset<float>(whole.with_rows(index_.size()));
 
     // The first term's rows are the result's first rows, so they need no zeros to be added to.

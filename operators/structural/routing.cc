@@ -3,12 +3,12 @@
 #include <vector>
 
 #include "framework/base/error.h"
-#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
-#include "framework/storage/id_index.h"
-#include "framework/storage/sharding.h"
-#include "operators/rows.h"
+#include "framework/runtime/routes.h"
+#include "framework/runtime/variables.h"
+#include "framework/tables/id_index.h"
+#include "framework/tables/sharding.h"
 #include "operators/structural/structural.h"
 
 namespace cleave {
@@ -24,6 +24,12 @@ std::optional<int64_t> optional_int(const Attrs& attrs, std::string_view name) {
   return attrs.has(name) ? std::optional(attrs.get<int64_t>(name)) : std::nullopt;
 }
 
+void check_part_count(int64_t parts) {
+  if (parts < 1 || parts > kLogicalShards) {
+    fail("there must be 1 to {} parts, got {}", kLogicalShards, parts);
+  }
+}
+
 void infer_deduplicate(ShapeContext& op) {
   std::ignore = op.attrs().get<std::string>("table");
   std::ignore = optional_int(op.attrs(), "padding_id");
@@ -37,14 +43,16 @@ void infer_deduplicate(ShapeContext& op) {
     }
     op.add_output(type);
   }
+  if (const auto parts = optional_int(op.attrs(), "parts")) {
+    check_part_count(*parts);
+    op.add_output(id_list());
+  }
 }
 
 void run_deduplicate(KernelContext& op) {
   const std::optional<int64_t> padding_id = optional_int(op.attrs(), "padding_id");
   auto& index = op.scratch<IdIndex>();
-  index.reset(index.size());
-  // Padding takes number 0, so that counting from the next gives it -1 without a branch.
-  if (padding_id) index.insert(*padding_id);
+  index.restart(padding_id);
   for (int i = 0; i < op.inputs(); ++i) {
     const Value& input = op.input(i);
     const auto ids = input.data.read<int64_t>();
@@ -52,13 +60,18 @@ void run_deduplicate(KernelContext& op) {
               optional_int(op.attrs(), "num_rows").value_or(kDynamic), padding_id);
     Value& out = op.output(i + 1);
     out.index = input.index;
-    const std::span<int64_t> positions = out.data.reset<int64_t>(input.data.shape());
-    index.insert(ids, positions);
-    if (!padding_id) continue;
-    for (int64_t& position : positions) --position;
+    index.find_positions(ids, out.data.reset<int64_t>(input.data.shape()));
   }
-  const auto distinct = index.ids().subspan(padding_id ? 1 : 0);
+  const auto distinct = index.distinct();
   std::ranges::copy(distinct, op.output().data.reset<int64_t>({std::ssize(distinct)}).begin());
+  op.output().distinct = true;
+  if (const auto parts = optional_int(op.attrs(), "parts")) {
+    Tensor& owners = op.output(op.inputs() + 1).data;
+    std::ranges::transform(index.shards(), owners.reset<int64_t>({std::ssize(distinct)}).begin(),
+                           [parts = static_cast<int>(*parts)](uint16_t shard) {
+                             return owner_of_shard(shard, parts);
+                           });
+  }
 }
 
 constexpr OpDef kDeduplicate{
@@ -72,7 +85,6 @@ constexpr OpDef kDeduplicate{
 constexpr OpDef kAsSparse{
     .name = ops::kAsSparse,
     .min_inputs = 2,
-    .max_inputs = 2,
     .infer =
         [](ShapeContext& op) {
           expect_id_list(op, 0);
@@ -85,85 +97,35 @@ constexpr OpDef kAsSparse{
     .kernel =
         [](KernelContext& op) {
           op.output() = Value::sparse(op.input(0).data, op.input(1).data);
+          op.output().distinct = op.input(0).distinct;
           check_value(op.output(), op.output_var().type);
         },
 };
 
-// Which part each id of a list goes to, and how many each part gets.
-struct Routes {
-  std::vector<int32_t> parts;
-  std::vector<int64_t> counts;
-  std::vector<int64_t*> next_ids;
-  std::vector<float*> next_rows;
-  std::vector<const float*> next_sources;
-
-  template <typename PartOf>
-  void find(std::span<const int64_t> ids, int part_count, PartOf part_of) {
-    parts.resize(ids.size());
-    vectorized([ids, part_of, to = parts.data()] {
-      for (size_t i = 0; i < ids.size(); ++i) to[i] = part_of(ids[i]);
-    });
-    counts.assign(part_count, 0);
-    for (const int32_t part : parts) ++counts[part];
-  }
-
-  void find_owners(std::span<const int64_t> ids, int pservers) {
-    find(ids, pservers, [pservers](int64_t id) { return owner_of(id, pservers); });
-  }
-};
-
-// Deals the op's input, which is ids or sparse rows, to its outputs.
-void deal(KernelContext& op, Routes& routes) {
-  const Value& input = op.input(0);
-  const bool sparse = input.kind == VarKind::kSparseRows;
-  routes.next_ids.clear();
-  routes.next_rows.clear();
-  for (int part = 0; part < op.outputs(); ++part) {
-    Value& out = op.output(part);
-    const int64_t count = routes.counts[part];
-    routes.next_ids.push_back((sparse ? out.index : out.data).reset<int64_t>({count}).data());
-    if (!sparse) continue;
-    routes.next_rows.push_back(out.data.reset<float>(input.data.shape().with_rows(count)).data());
-  }
-  const std::span<const int32_t> parts = routes.parts;
-  const int64_t* id = (sparse ? input.index : input.data).read<int64_t>().data();
-  for (const int32_t part : parts) *routes.next_ids[part]++ = *id++;
-  if (!sparse) return;
-  vectorized([parts, next = routes.next_rows.data(), rows = input.data.read<float>().data(),
-              width = input.data.row_size()] {
-    for (int64_t i = 0; i < std::ssize(parts); ++i) {
-      copy_row(std::exchange(next[parts[i]], next[parts[i]] + width), rows + (i * width), width);
-    }
-  });
-}
-
-void check_part_count(int64_t parts) {
-  if (parts < 1 || parts > kLogicalShards) {
-    fail("there must be 1 to {} parts, got {}", kLogicalShards, parts);
-  }
+// Deals the op's first input, which is ids or sparse rows, to its outputs.
+void deal(KernelContext& op, const Routes& routes) {
+  for (int output = 0; Value& part : routes.split(op.input(0)))
+    op.output(output++) = std::move(part);
 }
 
 constexpr OpDef kSplitIds{
     .name = ops::kSplitIds,
+    .max_inputs = 2,
     .infer =
         [](ShapeContext& op) {
           if (op.input(0).kind != VarKind::kSparseRows) expect_id_list(op, 0);
+          if (op.inputs() == 2) expect_id_list(op, 1);
           const int64_t parts = op.attrs().get<int64_t>("parts");
           check_part_count(parts);
           for (int64_t part = 0; part < parts; ++part) op.add_output(op.input(0));
         },
     .kernel =
         [](KernelContext& op) {
-          const Value& input = op.input(0);
-          check_value(input, op.input_var(0).type);
-          if (op.outputs() == 1) {
-            op.output() = input;
-            return;
-          }
-          const Tensor& ids = input.kind == VarKind::kSparseRows ? input.index : input.data;
-          auto& routes = op.scratch<Routes>();
-          routes.find_owners(ids.read<int64_t>(), op.outputs());
-          deal(op, routes);
+          check_value(op.input(0), op.input_var(0).type);
+          const Value& keys = op.input(op.inputs() - 1);
+          const Tensor& list = keys.kind == VarKind::kSparseRows ? keys.index : keys.data;
+          const auto route = op.inputs() == 2 ? Routes::to_owners : Routes::by_hash;
+          deal(op, route(list.read<int64_t>(), op.outputs()));
         },
 };
 
@@ -181,33 +143,11 @@ void infer_merge_ids(ShapeContext& op) {
 }
 
 void run_merge_ids(KernelContext& op) {
-  const auto ids = op.input(0).data.read<int64_t>();
-  const int parts = op.inputs() - 1;
-  const int64_t width = op.output_var().type.shape[1];
-  const auto expect_rows = [&](int part, int64_t count) {
-    const Shape& shape = op.input(part + 1).data.shape();
-    if (shape != Shape{count, width}) {
-      fail("part {} has {} ids, but its rows are {}", part, count, to_string(shape));
-    }
-  };
-  if (parts == 1) {
-    expect_rows(0, std::ssize(ids));
-    op.output() = op.input(1);
-    return;
-  }
-  auto& routes = op.scratch<Routes>();
-  routes.find_owners(ids, parts);
-  routes.next_sources.clear();
-  for (int part = 0; part < parts; ++part) {
-    expect_rows(part, routes.counts[part]);
-    routes.next_sources.push_back(op.input(part + 1).data.read<float>().data());
-  }
-  vectorized([width, owners = std::span(routes.parts), next = routes.next_sources.data(),
-              rows = op.output().data.reset<float>({std::ssize(ids), width}).data()] {
-    for (int64_t i = 0; i < std::ssize(owners); ++i) {
-      copy_row(rows + (i * width), std::exchange(next[owners[i]], next[owners[i]] + width), width);
-    }
-  });
+  std::vector<Tensor> parts(op.inputs() - 1);
+  for (int part = 0; part < std::ssize(parts); ++part) parts[part] = op.input(part + 1).data;
+  const auto route = op.attrs().flag("by_owner") ? Routes::to_owners : Routes::by_hash;
+  op.output() = route(op.input(0).data.read<int64_t>(), op.inputs() - 1)
+                    .merge(parts, op.output_var().type.shape[1]);
 }
 
 constexpr OpDef kMergeIds{
@@ -242,21 +182,12 @@ void run_split(KernelContext& op) {
   const Ints& rows = op.attrs().get<Ints>("rows");
   check_value(input, op.input_var(0).type);
   if (input.kind == VarKind::kSparseRows) {
-    auto& routes = op.scratch<Routes>();
-    routes.find(input.index.read<int64_t>(), op.outputs(), [sizes = rows.data()](int64_t id) {
-      int block = 0;
-      while (id >= sizes[block]) id -= sizes[block++];
-      return block;
-    });
-    deal(op, routes);
+    deal(op, Routes::by_rows(input.index.read<int64_t>(), rows));
+    return;
   }
   int64_t first = 0;
   for (int block = 0; block < op.outputs(); first += rows[block++]) {
-    if (input.kind == VarKind::kDense) {
-      op.output(block).data = input.data.slice_rows(first, rows[block]);
-    } else {
-      for (int64_t& id : op.output(block).index.write<int64_t>()) id -= first;
-    }
+    op.output(block).data = input.data.slice_rows(first, rows[block]);
   }
 }
 

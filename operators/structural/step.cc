@@ -21,7 +21,6 @@ void expect_no_table(const ShapeContext& op) {
 constexpr OpDef kFill{
     .name = ops::kFill,
     .min_inputs = 0,
-    .max_inputs = 0,
     .infer =
         [](ShapeContext& op) {
           const Shape shape(op.attrs().get<Ints>("shape"));
@@ -117,25 +116,6 @@ constexpr OpDef kSkipIfZero{
         },
 };
 
-template <bool kIfPresent>
-constexpr OpDef skip_by_presence(std::string_view name) {
-  return {
-      .name = name,
-      .max_inputs = kAnyNumber,
-      .traits = kHasEffect | kTakesAbsent,
-      .infer = [](ShapeContext& op) { expect_no_table(op); },
-      .kernel =
-          [](KernelContext& op) {
-            bool any = false;
-            for (int i = 0; i < op.inputs(); ++i) any |= op.input(i).present();
-            if (any == kIfPresent) op.stop();
-          },
-  };
-}
-
-constexpr OpDef kSkipIfAbsent = skip_by_presence<false>(ops::kSkipIfAbsent);
-constexpr OpDef kSkipIfPresent = skip_by_presence<true>(ops::kSkipIfPresent);
-
 constexpr OpDef kIncrement{
     .name = ops::kIncrement,
     .infer =
@@ -161,7 +141,7 @@ void expect_scalar(const ShapeContext& op, int input, DType dtype) {
 
 void add_step_ops(OpRegistry& registry) {
   registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kCheckWeights, &kSkipIfZero,
-                          &kSkipIfAbsent, &kSkipIfPresent, &kIncrement});
+                          &kIncrement});
 }
 
 }  // namespace cleave

@@ -5,7 +5,7 @@
 // framework/ir/structural_ops.h says what each of these ops does.
 namespace cleave {
 
-// fill, identity, count, check_finite, check_weights, the three skip_if ops, increment
+// fill, identity, count, check_finite, check_weights, skip_if_zero, increment
 void add_step_ops(OpRegistry& registry);
 // sum, shares, merge
 void add_merging_ops(OpRegistry& registry);

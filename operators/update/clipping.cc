@@ -87,7 +87,6 @@ void map_gradient(KernelContext& op, Change change) {
 constexpr OpDef kShrinkGradient{
     .name = "shrink_gradient",
     .min_inputs = 2,
-    .max_inputs = 2,
     .traits = kRowWise,
     .infer =
         [](ShapeContext& op) {

@@ -91,7 +91,6 @@ template <typename R>
 constexpr OpDef kOptimizer{
     .name = R::kName,
     .min_inputs = kInputs<R>,
-    .max_inputs = kInputs<R>,
     .traits = kRowWise,
     .infer =
         [](ShapeContext& op) {

@@ -42,7 +42,6 @@ constexpr OpDef schedule(std::string_view name) {
   return {
       .name = name,
       .min_inputs = 2,
-      .max_inputs = 2,
       .infer =
           [](ShapeContext& op) {
             expect_scalar(op, 0, DType::kFloat32);

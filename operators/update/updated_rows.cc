@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "framework/base/error.h"
-#include "framework/storage/table.h"
+#include "framework/tables/table.h"
 #include "operators/structural/structural.h"
 #include "operators/update/update.h"
 
@@ -55,7 +55,8 @@ void UpdatedRows::check(const KernelContext& op) {
   check_value(op.input(kGradient), op.input_var(kGradient).type);
   if (op.input(kGradient).kind != VarKind::kSparseRows) return;
   const auto ids = op.input(kGradient).index.read<int64_t>();
-  if (const auto repeat = repeats_.find(ids)) fail("the gradient has the id {} twice", *repeat);
+  const auto repeat = op.input(kGradient).distinct ? std::nullopt : repeats_.find(ids);
+  if (repeat) fail("the gradient has the id {} twice", *repeat);
   const auto padding_id = op.input_var(0).padding_id();
   if (padding_id && std::ranges::count(ids, *padding_id) > 0) {
     fail("the gradient has a row for the padding id, {}", *padding_id);

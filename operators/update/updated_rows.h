@@ -6,10 +6,10 @@
 #include <type_traits>
 #include <vector>
 
+#include "framework/base/rows.h"
 #include "framework/ir/op_def.h"
 #include "framework/runtime/kernel_context.h"
-#include "framework/storage/id_index.h"
-#include "operators/rows.h"
+#include "framework/tables/id_index.h"
 
 // What all optimizers share: the form (w, gradient, rate, slots..., step) and the search for rows.
 namespace cleave {

@@ -1,4 +1,4 @@
-#include "framework/storage/drafts.h"
+#include "framework/base/drafts.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>

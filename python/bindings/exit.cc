@@ -11,6 +11,7 @@
 #include "engine/executor.h"
 #include "engine/kvstore.h"
 #include "engine/trainer.h"
+#include "framework/base/log.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -29,7 +30,7 @@ void end_all(int status, void* argument) {
     try {
       end(status);
     } catch (const std::exception& error) {
-      fmt::print(stderr, "cleave: {}\n", error.what());
+      log_line(LogLevel::kWarning, error.what());
       exit.has_failed = true;
     }
   }

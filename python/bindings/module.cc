@@ -1,6 +1,11 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdio>
 
 #include "framework/base/error.h"
+#include "framework/base/log.h"
 
 namespace nb = nanobind;
 
@@ -46,6 +51,21 @@ void bind_errors(nb::module_& module) {
   not_finite.attr("__doc__") = "A gradient, or a value on the way to it, is NaN or infinite.";
 }
 
+// A thread that waited for the GIL with a lock of Cleave's could deadlock, so lines reach Python
+// through a pipe: see cleave/_log.py.
+void bind_log(nb::module_& module) {
+  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
+  module.def(
+      "warn", [](const std::string& line) { log_line(LogLevel::kWarning, line); }, without_gil);
+  const auto log_to = [](std::optional<int> pipe) {
+    const auto sink = [pipe](LogLevel level, const std::string& line) {
+      dprintf(*pipe, "%c%s%c", level == LogLevel::kInfo ? 'I' : 'W', line.c_str(), '\0');
+    };
+    set_log_sink(pipe ? LogSink(sink) : nullptr);
+  };
+  module.def("log_to", log_to, nb::arg("pipe").none(), without_gil);
+}
+
 // nanobind calls a constructor without looking up __init__, which cleave/_arguments.py wraps.
 void construct_through_init(const nb::module_& module) {
   for (const auto [name, member] : nb::borrow<nb::dict>(PyModule_GetDict(module.ptr()))) {
@@ -64,6 +84,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("VERSION") = CLEAVE_VERSION;
   python::bind_errors(module);
+  python::bind_log(module);
   python::bind_program(module);
   python::bind_checkpoint(module);
   python::bind_nn(module);

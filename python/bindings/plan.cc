@@ -11,6 +11,7 @@
 #include "engine/transpile.h"
 #include "framework/ir/text.h"
 #include "python/bindings/convert.h"
+#include "transpiler/analysis/analysis.h"
 #include "transpiler/inspect/dot.h"
 #include "transpiler/inspect/explain.h"
 #include "transpiler/inspect/plan_verifier.h"
@@ -22,9 +23,9 @@ using nb::literals::operator""_a;
 using Dump = std::function<void(const std::string& pass, const std::string& text)>;
 using DistinctIds = std::optional<std::variant<int64_t, std::map<std::string, int64_t>>>;
 
-void construct(Plan* self, const Builder& program, int trainers, int pservers,
-               std::string_view mode, std::string_view placement, int64_t min_block_size,
-               std::optional<int64_t> max_lead, const std::optional<Dump>& dump) {
+void construct_plan(Plan* self, const Builder& program, int trainers, int pservers,
+                    std::string_view mode, std::string_view placement, int64_t min_block_size,
+                    std::optional<int64_t> max_lead, const std::optional<Dump>& dump) {
   PassObserver observer;
   if (dump) {
     observer = [&](const std::string& pass, const Program& after) {
@@ -65,7 +66,16 @@ void bind_roles(nb::class_<Plan>& plan) {
       .def(
           "trainer_program",
           [](const Plan& self, int trainer) { return Builder(self.trainer_program(trainer)); },
-          "trainer"_a, "What that trainer runs in a step.")
+          "trainer"_a, "That trainer's part of a step, op by op as the source has them.")
+      .def(
+          "optimized_program",
+          [](const Plan& self, int trainer, nb::handle fetch, std::string_view device) {
+            if (device != "cpu" && device != "cuda")
+              fail("the device must be cpu or cuda, not '{}'", device);
+            return Builder(self.optimized_program(trainer, {to_names(fetch), device == "cuda"}));
+          },
+          "trainer"_a, "fetch"_a = nb::tuple(), "device"_a = "cpu",
+          "What that trainer runs, if it is to give the values `fetch`.")
       .def(
           "pserver_program",
           [](const Plan& self, int pserver) { return Builder(self.pserver_program(pserver)); },
@@ -112,8 +122,8 @@ void bind_inspection(nb::class_<Plan>& plan) {
 // cleave/plan.py documents the constructor.
 void bind_plan(nb::module_& module) {
   nb::class_<Plan> plan(module, "Plan");
-  plan.def("__init__", construct, "program"_a, "trainers"_a, "pservers"_a, "mode"_a, "placement"_a,
-           "min_block_size"_a, "max_lead"_a.none(), "dump"_a.none());
+  plan.def("__init__", construct_plan, "program"_a, "trainers"_a, "pservers"_a, "mode"_a,
+           "placement"_a, "min_block_size"_a, "max_lead"_a.none(), "dump"_a.none());
   bind_roles(plan);
   bind_inspection(plan);
   module.def(

@@ -6,7 +6,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/builder.h"
 #include "framework/base/error.h"
 #include "framework/ir/binary.h"
@@ -39,7 +39,8 @@ Shape to_shape(const Dims& dims, std::string_view name) {
   return shape;
 }
 
-nb::typed<nb::tuple, std::optional<int64_t>, nb::ellipsis> shape_of(const Variable& variable) {
+nb::typed<nb::tuple, std::optional<int64_t>, nb::ellipsis> shape_in_python(
+    const Variable& variable) {
   nb::list dims;
   for (const int64_t dim : variable.shape()) dims.append(dim < 0 ? nb::none() : nb::cast(dim));
   return nb::tuple(dims);
@@ -69,7 +70,8 @@ void bind_initializer(nb::module_& module) {
 void bind_variable(nb::module_& module) {
   nb::class_<Variable> variable(module, "Variable", "A variable of a program. It holds no value.");
   variable.def_prop_ro("name", &Variable::name)
-      .def_prop_ro("shape", shape_of, "None stands for a length that is known only when running.")
+      .def_prop_ro("shape", shape_in_python,
+                   "None stands for a length that is known only when running.")
       .def_prop_ro("dtype", [](const Variable& self) { return to_string(self.type().dtype); })
       .def_prop_ro(
           "kind", [](const Variable& self) { return to_string(self.type().kind); },
@@ -114,7 +116,7 @@ void bind_blocks(nb::module_& module) {
       });
 }
 
-void construct(Builder* self, int64_t seed, std::string_view batch_scope) {
+void construct_program(Builder* self, int64_t seed, std::string_view batch_scope) {
   if (batch_scope != "job" && batch_scope != "trainer") {
     fail("batch_scope must be 'job' or 'trainer', got '{}'", batch_scope);
   }
@@ -123,7 +125,7 @@ void construct(Builder* self, int64_t seed, std::string_view batch_scope) {
 }
 
 void bind_building(nb::class_<Builder>& program) {
-  program.def("__init__", construct, "seed"_a = 0, nb::kw_only(), "batch_scope"_a = "job")
+  program.def("__init__", construct_program, "seed"_a = 0, nb::kw_only(), "batch_scope"_a = "job")
       .def(
           "__enter__",
           [](Builder& self) -> Builder& {

@@ -254,14 +254,15 @@ void bind_executor(nb::module_& module) {
       .def("abort", &Executor::abort, "cause"_a, WithoutGil());
 }
 
-void construct(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
-               std::string_view mode, int replicas, bool overlap, std::optional<int64_t> max_lead,
-               std::string_view placement, int64_t min_block_size,
-               const std::optional<std::filesystem::path>& checkpoint_dir,
-               std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
-               bool bfloat16_wire, const std::string& device, const std::string& precision,
-               std::optional<double> checkpoint_seconds,
-               const std::optional<std::filesystem::path>& init_from, bool grow) {
+void construct_trainer(Trainer* self, const Builder& builder, std::shared_ptr<Job> job,
+                       std::string_view mode, int replicas, bool overlap,
+                       std::optional<int64_t> max_lead, std::string_view placement,
+                       int64_t min_block_size,
+                       const std::optional<std::filesystem::path>& checkpoint_dir,
+                       std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
+                       bool bfloat16_wire, const std::string& device, const std::string& precision,
+                       std::optional<double> checkpoint_seconds,
+                       const std::optional<std::filesystem::path>& init_from, bool grow) {
   Program program = builder.program();
   const TrainerOptions options{parse_mode(mode),
                                replicas,
@@ -347,10 +348,11 @@ void bind_trainer(nb::module_& module) {
 
   nb::class_<Trainer> trainer(module, "Trainer");
   trainer
-      .def("__init__", &construct, "program"_a, "job"_a, "mode"_a, "replicas"_a, "overlap"_a,
-           "max_lead"_a.none(), "placement"_a, "min_block_size"_a, "checkpoint_dir"_a.none(),
-           "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a, "bfloat16_wire"_a,
-           "device"_a, "precision"_a, "checkpoint_seconds"_a.none(), "init_from"_a.none(), "grow"_a)
+      .def("__init__", &construct_trainer, "program"_a, "job"_a, "mode"_a, "replicas"_a,
+           "overlap"_a, "max_lead"_a.none(), "placement"_a, "min_block_size"_a,
+           "checkpoint_dir"_a.none(), "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a,
+           "bfloat16_wire"_a, "device"_a, "precision"_a, "checkpoint_seconds"_a.none(),
+           "init_from"_a.none(), "grow"_a)
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())

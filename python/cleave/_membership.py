@@ -72,7 +72,7 @@ class Member:
             try:
                 self.close()
             except _core.Error as error:
-                print(f"cleave: {error}", file=sys.stderr)
+                _core.warn(str(error))
                 _core.fail_at_exit()
 
     def _end_at_exit(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from cleave._core import Error
+from cleave._core import Error, warn
 from cleave._launcher import roles
 from cleave._membership import describe_failure, leave_jobs
 from cleave.cluster import Cluster, check_memory_limit, serve
@@ -156,19 +156,29 @@ class _Actor:
         host = ray.util.get_node_ip_address()
         return self._reservation.enter_context(roles.reserved_address(host))
 
+    @contextlib.contextmanager
+    def _taking_part(self, variables: dict[str, str]) -> Iterator[None]:
+        with self._reservation, roles.Roll() as roll:
+            os.environ.update(variables | roll.variables)
+            try:
+                yield
+            except Exception as error:
+                vars(error)["cleave_followers"] = roll.who("follows")  # it travels with the error
+                raise
+            finally:
+                del os.environ["CLEAVE_ROLL"]
+
     def serve(self, variables: dict[str, str], index: int, count: int, limit: int | None) -> None:
-        os.environ.update(variables)
         _survive_sigterm()
         rendezvous = variables["CLEAVE_RENDEZVOUS"]
-        with self._reservation:
+        with self._taking_part(variables):
             serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
 
     def train(self, variables: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
-        os.environ.update(variables)
         # Ray's own handler would end the call at once, and a Trainer leaves a handler alone.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
-            with self._reservation:
+            with self._taking_part(variables):
                 return function(*args)
         except SystemExit as exit:  # which Ray would take for the actor's death
             if exit.code:
@@ -198,7 +208,7 @@ def _await(reference: Any, what: str, settings: Cluster) -> Any:
         state = f"{waited:.0f} s for {what}; Ray has {ray.available_resources()} free"
         if waited >= settings.timeout_seconds:
             raise Error(f"the driver gave up after {state}")
-        print(f"cleave: the driver has waited {state}", file=sys.stderr)
+        warn(f"the driver has waited {state}")
     try:
         return ray.get(reference)
     except ray.exceptions.RayError as error:
@@ -216,6 +226,7 @@ class _Failure:
 def _watch(names: dict[Any, str], training: list[Any]) -> None:
     """Until the trainers have succeeded, or one actor has failed, and a little longer."""
     running, failures = list(names), []
+    followers: set[str] = set()
     deadline: float | None = None
     while running:
         timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
@@ -225,6 +236,7 @@ def _watch(names: dict[Any, str], training: list[Any]) -> None:
         try:
             ray.get(ended[0])
         except ray.exceptions.RayTaskError as error:
+            followers |= getattr(error.cause, "cleave_followers", set())
             words = describe_failure(error.cause) or ""
             failures.append(_Failure(names[ended[0]], False, words, error))
         except ray.exceptions.RayError as error:
@@ -232,5 +244,5 @@ def _watch(names: dict[Any, str], training: list[Any]) -> None:
         if deadline is None and (failures or set(running).isdisjoint(training)):
             deadline = time.monotonic() + roles.SETTLE_SECONDS
     if failures:
-        first = roles.first_cause(failures)
+        first = roles.first_cause(failures, followers)
         raise Error(f"{first.name} failed: {first.last_words}") from first.error

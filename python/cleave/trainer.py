@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -321,7 +320,7 @@ class Trainer(Member):
 
     def _announce(self, folder: Path, result: WarmStart) -> WarmStart:
         if self.rank == 0 and result.loaded:
-            print(f"cleave: trainer 0: warm start from {folder}: {result}", file=sys.stderr)
+            _core.warn(f"trainer 0: warm start from {folder}: {result}")
         return result
 
     def _source(self, batches: Batches) -> object:

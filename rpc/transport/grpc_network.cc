@@ -1,25 +1,24 @@
 #include "rpc/transport/grpc_network.h"
 
 #include <absl/synchronization/mutex.h>
-#include <grpcpp/generic/async_generic_service.h>
-#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
+#include <openssl/ssl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <map>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "framework/base/error.h"
-#include "rpc/protocol/codec.h"
-#include "rpc/protocol/switchboard.h"
 #include "rpc/transport/acceptor.h"
 #include "rpc/transport/grpc_security.h"
+#include "rpc/transport/grpc_stream.h"
 #include "rpc/transport/health.h"
 #include "rpc/transport/resolver.h"
-#include "rpc/transport/token_proof.h"
 
 namespace cleave {
 namespace {
@@ -36,26 +35,6 @@ constexpr std::array<std::pair<const char*, int>, 5> kBothEnds{{
     {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
 }};
-
-grpc::ByteBuffer to_buffer(Piece piece) {
-  constexpr size_t kWorthSharing = 2048;
-  std::vector<grpc::Slice> slices;
-  std::string& copied = piece.head;
-  for (Piece::Chunk& chunk : piece.chunks) {
-    if (chunk.bytes.size() < kWorthSharing) {
-      copied.append(reinterpret_cast<const char*>(chunk.bytes.data()), chunk.bytes.size());
-      continue;
-    }
-    if (!copied.empty()) slices.emplace_back(std::exchange(copied, {}));
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): gRPC only reads it.
-    slices.emplace_back(
-        const_cast<std::byte*>(chunk.bytes.data()), chunk.bytes.size(),
-        [](void* owner) { std::default_delete<Buffer>()(static_cast<Buffer*>(owner)); },
-        std::make_unique<Buffer>(chunk.tensor.buffer()).release());
-  }
-  if (!copied.empty()) slices.emplace_back(copied);
-  return {slices.data(), slices.size()};
-}
 
 // A target of gRPC's has addresses of one family, and is a URI.
 std::string target_of(const std::vector<Address>& addresses) {
@@ -81,105 +60,53 @@ void let_malloc_keep_buffers() {
   operator delete(block);
 }
 
-// One call, from either end. It lives until gRPC has handed back every tag.
-struct Stream {
-  enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
-  struct Tag {
-    Stream* stream;
-    Operation operation;
-  };
-
-  Stream(Connection number, std::span<const std::string> keys) : proof(keys), connection(number) {}
-
-  Tag* begin(Operation operation) {
-    ++unfinished;
-    return &tags.at(operation);
-  }
-
-  void queue_text(const std::string& text) {
-    const grpc::Slice slice(text);
-    unwritten.emplace_back(&slice, 1);
-  }
-
-  TokenProof proof;
-  Connection connection;
-  std::string dialled;  // the address, if this end dials
-  bool dialled_with_tls = false;
-  std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
-  int unfinished = 0;
-  bool is_health_check = false;
-  bool started = false;
-  bool writing = false;
-  bool ending = false;
-  bool finishing = false;
-
-  std::shared_ptr<grpc::Channel> channel;
-  std::unique_ptr<grpc::ClientContext> client_context;
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client;
-  std::unique_ptr<grpc::GenericServerContext> server_context;
-  std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server;
-  grpc::Status status;
-
-  Encoder encoder;
-  Decoder decoder;
-  std::deque<grpc::ByteBuffer> withheld;  // until the peer has proved the token
-  std::deque<grpc::ByteBuffer> unwritten;
-  grpc::ByteBuffer incoming;
-};
-
 // Callers write from their own thread. Reading and heartbeats are left to a thread of its own.
 class GrpcNetwork final : public RealNetwork, private Wire {
  public:
   explicit GrpcNetwork(GrpcOptions options)
-      : options_(std::move(options)),
+      : running_(&running()),
+        options_(std::move(options)),
         security_(options_),
-        switchboard_(*this, options_.dead, draw_seed(),
-                     [this](LinkEvent event) { arrived_.push_back(std::move(event)); }) {
+        link_manager_(*this, options_.dead, draw_seed(),
+                      [this](LinkEvent event) { arrived_.push_back(std::move(event)); }) {
     if (options_.listen.empty()) {
       queue_ = std::make_unique<grpc::CompletionQueue>();
     } else {
       listen();
     }
     thread_ = std::thread([this] { poll(); });
+    const std::scoped_lock lock(running_->mutex);
+    running_->networks.insert(this);
   }
   GrpcNetwork(const GrpcNetwork&) = delete;
   GrpcNetwork& operator=(const GrpcNetwork&) = delete;
 
   ~GrpcNetwork() override {
     GrpcNetwork::drain(kLinger);
-    acceptor_.reset();
-    std::unique_lock lock(mutex_);
-    stopping_ = true;
-    for (const auto& [connection, stream] : streams_) cancel(*stream);
-    lock.unlock();
-    if (server_) server_->Shutdown(std::chrono::system_clock::now());
-    lock.lock();
-    polled_.wait(lock, [&] { return streams_.empty(); });
-    lock.unlock();
-    queue_->Shutdown();
-    thread_.join();
+    const std::scoped_lock lock(running_->mutex);
+    if (running_->networks.erase(this) > 0) shut_down();
   }
 
   Link connect(const std::string& address) override {
     const std::scoped_lock lock(mutex_);
-    return switchboard_.connect(address);
+    return link_manager_.connect(address);
   }
   void send(Link link, Message message) override {
     const std::scoped_lock lock(mutex_);
-    switchboard_.send(link, std::move(message));
+    link_manager_.send(link, std::move(message));
   }
   void close(Link link) override {
     const std::scoped_lock lock(mutex_);
-    switchboard_.close(link);
+    link_manager_.close(link);
   }
   LinkHealth health(Link link) override {
     const std::scoped_lock lock(mutex_);
-    return switchboard_.health(link);
+    return link_manager_.health(link);
   }
   bool drain(Seconds patience) override {
     std::unique_lock lock(mutex_);
     return polled_.wait_for(lock, std::chrono::duration<Seconds>(patience),
-                            [&] { return !switchboard_.lingers(); });
+                            [&] { return stopping_ || !link_manager_.lingers(); });
   }
   Traffic traffic() override {
     const std::scoped_lock lock(mutex_);
@@ -188,6 +115,53 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   [[nodiscard]] std::string address() const override { return address_; }
 
  private:
+  struct Running {
+    std::mutex mutex;
+    std::set<GrpcNetwork*> networks;
+    pid_t process = getpid();
+  };
+
+  // Unless this is the first to use OpenSSL, that frees its state when the process exits, and
+  // crashes any thread that then uses it or ends. A handler that is registered later runs earlier.
+  // It spares a network with an open link, whose job a static object's destructor may yet leave.
+  static Running& running() {
+    static Running* const all = [] {
+      OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
+      std::ignore = std::atexit([] {
+        if (getpid() != running().process) return;
+        const std::scoped_lock lock(running().mutex);
+        if (!running().networks.empty())
+          grpc_init();  // so that its own threads idle, and do not end
+        std::erase_if(running().networks, std::mem_fn(&GrpcNetwork::shut_down_if_unused));
+      });
+      return new Running;
+    }();
+    return *all;
+  }
+
+  bool shut_down_if_unused() {
+    if (const std::scoped_lock lock(mutex_); link_manager_.has_open_links()) return false;
+    shut_down();
+    return true;
+  }
+
+  // From here on, nothing is sent or received.
+  void shut_down() {
+    acceptor_.reset();
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    for (const auto& [connection, stream] : streams_) stream->cancel();
+    lock.unlock();
+    if (server_) server_->Shutdown(std::chrono::system_clock::now());
+    lock.lock();
+    polled_.wait(lock, [&] { return streams_.empty(); });
+    lock.unlock();
+    queue_->Shutdown();
+    thread_.join();
+    server_.reset();
+    queue_.reset();
+  }
+
   static uint64_t draw_seed() {
     std::random_device device;
     return std::uniform_int_distribution<uint64_t>()(device);
@@ -233,29 +207,30 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     await_call();
   }
 
-  Stream& add_stream() {
+  GrpcStream& add_stream() {
     const Connection number = ++last_connection_;
-    return *(streams_[number] = std::make_unique<Stream>(number, security_.keys()));
+    return *(streams_[number] = std::make_unique<GrpcStream>(number, security_.keys()));
   }
 
   void await_call() {
-    Stream& stream = add_stream();
+    GrpcStream& stream = add_stream();
     stream.server_context = std::make_unique<grpc::GenericServerContext>();
     stream.server =
         std::make_unique<grpc::GenericServerAsyncReaderWriter>(stream.server_context.get());
     service_.RequestCall(stream.server_context.get(), stream.server.get(), server_queue_,
-                         server_queue_, stream.begin(Stream::kStart));
+                         server_queue_, stream.begin(GrpcStream::kStart));
   }
 
   Connection dial(const std::string& address) override {
-    Stream& stream = add_stream();
+    if (stopping_) return ++last_connection_;
+    GrpcStream& stream = add_stream();
     stream.dialled = address;
     if (!call_if_resolved(stream)) unresolved_.push_back(stream.connection);
     return stream.connection;
   }
 
   // A name that has no address leaves the stream ending, with no call.
-  bool call_if_resolved(Stream& stream) {
+  bool call_if_resolved(GrpcStream& stream) {
     try {
       const std::vector<Address> addresses = resolver_.poll(stream.dialled);
       if (!addresses.empty()) call(stream, addresses);
@@ -269,7 +244,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 
   void call_those_resolved() {
     for (const Connection connection : std::exchange(unresolved_, {})) {
-      Stream& stream = *streams_.at(connection);
+      GrpcStream& stream = *streams_.at(connection);
       if (stream.ending) {
         finish(stream);
       } else if (!call_if_resolved(stream)) {
@@ -279,7 +254,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   }
 
   // Each try has a channel of its own, so gRPC's backoff never delays it.
-  void call(Stream& stream, const std::vector<Address>& addresses) {
+  void call(GrpcStream& stream, const std::vector<Address>& addresses) {
     grpc::ChannelArguments arguments;
     for (const auto& [name, value] : kBothEnds) arguments.SetInt(name, value);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -297,48 +272,22 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     stream.channel = grpc::CreateCustomChannel(target_of(addresses), credentials, arguments);
     stream.client = grpc::GenericStub(stream.channel)
                         .PrepareCall(stream.client_context.get(), kMethod, queue_.get());
-    stream.client->StartCall(stream.begin(Stream::kStart));
+    stream.client->StartCall(stream.begin(GrpcStream::kStart));
   }
 
   void transmit(Connection connection, const Packet& packet) override {
     const auto at = streams_.find(connection);
     if (at == streams_.end() || at->second->ending) return;
-    Stream& stream = *at->second;
-    auto& line = stream.proof.is_done() ? stream.unwritten : stream.withheld;
-    for (Piece& piece : stream.encoder.encode(packet)) {
-      line.push_back(to_buffer(std::move(piece)));
-      traffic_.sent += static_cast<int64_t>(line.back().Length());
-    }
-    write_next(stream);
+    GrpcStream& stream = *at->second;
+    traffic_.sent += stream.queue(packet);
+    stream.write_next();
   }
 
   void hang_up(Connection connection) override {
-    if (const auto at = streams_.find(connection); at != streams_.end()) cancel(*at->second);
+    if (const auto at = streams_.find(connection); at != streams_.end()) at->second->cancel();
   }
 
-  static void cancel(Stream& stream) {
-    stream.ending = true;
-    if (stream.client) stream.client_context->TryCancel();
-    if (stream.server && stream.started) stream.server_context->TryCancel();
-  }
-
-  static void write_next(Stream& stream) {
-    if (!stream.started || stream.writing || stream.ending || stream.unwritten.empty()) return;
-    stream.writing = true;
-    void* tag = stream.begin(Stream::kWrite);
-    stream.client ? stream.client->Write(stream.unwritten.front(), tag)
-                  : stream.server->Write(stream.unwritten.front(), tag);
-    stream.unwritten.pop_front();
-  }
-
-  static void read_next(Stream& stream) {
-    if (stream.ending) return;
-    void* tag = stream.begin(Stream::kRead);
-    stream.client ? stream.client->Read(&stream.incoming, tag)
-                  : stream.server->Read(&stream.incoming, tag);
-  }
-
-  void on_started(Stream& stream) {
+  void on_started(GrpcStream& stream) {
     stream.started = true;
     if (stream.server && !stopping_) {
       await_call();
@@ -351,28 +300,28 @@ class GrpcNetwork final : public RealNetwork, private Wire {
       } else {
         stream.status = security_.admit(*stream.server_context, on_loopback_);
         stream.ending = !stream.status.ok();
-        switchboard_.on_accepted(stream.connection);
+        link_manager_.on_accepted(stream.connection);
       }
     }
-    read_next(stream);
-    write_next(stream);
+    stream.read_next();
+    stream.write_next();
   }
 
-  static void answer_health_check(Stream& stream) {
+  static void answer_health_check(GrpcStream& stream) {
     grpc::ByteBuffer response;
     stream.status = health::check(stream.incoming, response);
     if (stream.status.ok()) stream.unwritten.push_back(response);
-    write_next(stream);
+    stream.write_next();
     stream.ending = true;
   }
 
-  void refuse(Stream& stream, grpc::Status told, const std::string& reason) {
+  void refuse(GrpcStream& stream, grpc::Status told, const std::string& reason) {
     stream.status = std::move(told);
-    switchboard_.on_broken(stream.connection, reason, true);
-    stream.client ? cancel(stream) : void(stream.ending = true);
+    link_manager_.on_broken(stream.connection, Breakage::kFinal, reason);
+    stream.client ? stream.cancel() : void(stream.ending = true);
   }
 
-  void take_proof(Stream& stream) {
+  void take_proof(GrpcStream& stream) {
     try {
       grpc::Slice message;
       std::ignore = stream.incoming.DumpToSingleSlice(&message);  // or it is empty, and wrong
@@ -390,11 +339,11 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     if (stream.proof.is_done()) {
       std::ranges::move(std::exchange(stream.withheld, {}), std::back_inserter(stream.unwritten));
     }
-    read_next(stream);
-    write_next(stream);
+    stream.read_next();
+    stream.write_next();
   }
 
-  void on_read(Stream& stream) {
+  void on_read(GrpcStream& stream) {
     if (stream.ending) return;
     if (!stream.proof.is_done()) {
       take_proof(stream);
@@ -416,30 +365,30 @@ class GrpcNetwork final : public RealNetwork, private Wire {
              fmt::format("sent a message that cannot be taken: {}", error.what()));
       return;
     }
-    switchboard_.on_heard(stream.connection);
-    for (const Packet& packet : packets) switchboard_.on_packet(stream.connection, packet);
-    read_next(stream);
+    link_manager_.on_heard(stream.connection);
+    for (const Packet& packet : packets) link_manager_.on_packet(stream.connection, packet);
+    stream.read_next();
   }
 
-  void on_completed(const Stream::Tag& tag, bool ok) {
-    Stream& stream = *tag.stream;
+  void on_completed(const GrpcStream::Tag& tag, bool ok) {
+    GrpcStream& stream = *tag.stream;
     --stream.unfinished;
-    if (tag.operation == Stream::kWrite) stream.writing = false;
+    if (tag.operation == GrpcStream::kWrite) stream.writing = false;
     if (!ok) {
       stream.ending = true;
-    } else if (tag.operation == Stream::kStart) {
+    } else if (tag.operation == GrpcStream::kStart) {
       on_started(stream);
-    } else if (tag.operation == Stream::kRead) {
+    } else if (tag.operation == GrpcStream::kRead) {
       stream.is_health_check ? answer_health_check(stream) : on_read(stream);
-    } else if (tag.operation == Stream::kWrite) {
-      write_next(stream);
+    } else if (tag.operation == GrpcStream::kWrite) {
+      stream.write_next();
     }
     if (stream.ending && stream.unfinished == 0) finish(stream);
   }
 
-  void finish(Stream& stream) {
+  void finish(GrpcStream& stream) {
     if (!std::exchange(stream.finishing, true) && (stream.client || stream.started)) {
-      void* tag = stream.begin(Stream::kFinish);
+      void* tag = stream.begin(GrpcStream::kFinish);
       stream.client ? stream.client->Finish(&stream.status, tag)
                     : stream.server->Finish(stream.status, tag);
       return;
@@ -454,7 +403,12 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     if (reason.empty()) reason = "the connection broke";
     const Connection connection = stream.connection;
     streams_.erase(connection);
-    switchboard_.on_broken(connection, refusal.empty() ? reason : refusal, !refusal.empty());
+    // gRPC has one code for all failures to connect, and the system's error only as text.
+    const bool no_listener = reason.find(std::strerror(ECONNREFUSED)) != std::string::npos;
+    refusal.empty()
+        ? link_manager_.on_broken(connection,
+                                  no_listener ? Breakage::kNoListener : Breakage::kPassing, reason)
+        : link_manager_.on_broken(connection, Breakage::kFinal, refusal);
   }
 
   void poll() {
@@ -470,11 +424,11 @@ class GrpcNetwork final : public RealNetwork, private Wire {
       if (status == grpc::CompletionQueue::SHUTDOWN) return;
       std::unique_lock lock(mutex_);
       if (status == grpc::CompletionQueue::GOT_EVENT)
-        on_completed(*static_cast<Stream::Tag*>(tag), ok);
+        on_completed(*static_cast<GrpcStream::Tag*>(tag), ok);
       call_those_resolved();
       if (const Seconds stride = now() - looked_at; stride >= kTick / 4 && !stopping_) {
         looked_at += stride;
-        switchboard_.tick(clock += std::min(stride, kLongestStride));
+        link_manager_.tick(clock += std::min(stride, kLongestStride));
       }
       std::vector<LinkEvent> events = std::exchange(arrived_, {});
       lock.unlock();
@@ -484,6 +438,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     }
   }
 
+  Running* running_;  // first, since the others use OpenSSL
   GrpcOptions options_;
   GrpcSecurity security_;
   std::string address_;
@@ -496,9 +451,9 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 
   std::mutex mutex_;
   std::condition_variable polled_;
-  Switchboard switchboard_;
+  LinkManager link_manager_;
   std::vector<LinkEvent> arrived_;
-  std::map<Connection, std::unique_ptr<Stream>> streams_;
+  std::map<Connection, std::unique_ptr<GrpcStream>> streams_;
   Resolver resolver_;
   std::vector<Connection> unresolved_;
   Connection last_connection_ = 0;

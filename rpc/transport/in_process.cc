@@ -2,56 +2,71 @@
 
 #include <map>
 
-#include "rpc/protocol/bfloat16.h"
+#include "rpc/wire/bfloat16.h"
 
 namespace cleave {
 
 struct InProcessHub::Links {
+  static constexpr Link kOuter = Link{1} << 63U;  // other networks' links are below this
+
   std::mutex mutex;
-  std::map<std::string, RealNetwork*> ports;
+  std::map<std::string, RealNetwork*> inboxes;
   std::map<Link, std::pair<RealNetwork*, RealNetwork*>> ends;
-  Link last = 0;
+  Link last = kOuter;
 };
 
 class InProcessHub::Port final : public RealNetwork {
  public:
-  Port(std::shared_ptr<Links> links, std::string name)
-      : links_(std::move(links)), name_(std::move(name)) {
+  Port(std::shared_ptr<Links> links, std::string name, std::unique_ptr<RealNetwork> outer)
+      : links_(std::move(links)), name_(std::move(name)), outer_(std::move(outer)) {
     const std::scoped_lock lock(links_->mutex);
-    links_->ports[name_] = this;
+    links_->inboxes[name_] = inbox_;
   }
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   ~Port() override {
     const std::scoped_lock lock(links_->mutex);
-    links_->ports.erase(name_);
+    links_->inboxes.erase(name_);
     for (auto at = links_->ends.begin(); at != links_->ends.end();) cut((at++)->first);
   }
 
   Link connect(const std::string& address) override {
     const std::scoped_lock lock(links_->mutex);
-    links_->ends[++links_->last] = {this, links_->ports.at(address)};
+    if (outer_ && !links_->inboxes.contains(address)) return outer_->connect(address);
+    links_->ends[++links_->last] = {inbox_, links_->inboxes.at(address)};
     return links_->last;
   }
   void send(Link link, Message message) override {
+    if (is_outer(link)) return outer_->send(link, std::move(message));
     round_as_on_wire(message);
     const std::scoped_lock lock(links_->mutex);
     if (RealNetwork* peer = peer_on(link)) peer->deliver({link, std::move(message)});
   }
   void close(Link link) override {
+    if (is_outer(link)) return outer_->close(link);
     const std::scoped_lock lock(links_->mutex);
     cut(link);
   }
-  LinkHealth health(Link /*link*/) override { return {.connected = true, .ever_connected = true}; }
-  [[nodiscard]] std::string address() const override { return name_; }
+  LinkHealth health(Link link) override {
+    return is_outer(link) ? outer_->health(link)
+                          : LinkHealth{.connected = true, .ever_connected = true};
+  }
+  std::optional<LinkEvent> next(Seconds patience) override {
+    return outer_ ? outer_->next(patience) : RealNetwork::next(patience);
+  }
+  [[nodiscard]] std::string address() const override { return outer_ ? outer_->address() : name_; }
+  Traffic traffic() override { return outer_ ? outer_->traffic() : Traffic(); }
+  bool drain(Seconds patience) override { return !outer_ || outer_->drain(patience); }
 
  private:
+  [[nodiscard]] bool is_outer(Link link) const { return outer_ && link < Links::kOuter; }
+
   [[nodiscard]] RealNetwork* peer_on(Link link) const {
     const auto at = links_->ends.find(link);
     if (at == links_->ends.end()) return nullptr;
     const auto [caller, listener] = at->second;
-    if (caller == this) return listener;
-    return listener == this ? caller : nullptr;
+    if (caller == inbox_) return listener;
+    return listener == inbox_ ? caller : nullptr;
   }
 
   void cut(Link link) {
@@ -63,12 +78,15 @@ class InProcessHub::Port final : public RealNetwork {
 
   std::shared_ptr<Links> links_;
   std::string name_;
+  std::unique_ptr<RealNetwork> outer_;
+  RealNetwork* inbox_ = outer_ ? outer_.get() : this;  // has the one queue of events
 };
 
 InProcessHub::InProcessHub() : links_(std::make_shared<Links>()) {}
 
-std::unique_ptr<RealNetwork> InProcessHub::attach(const std::string& name) {
-  return std::make_unique<Port>(links_, name);
+std::unique_ptr<RealNetwork> InProcessHub::attach(const std::string& name,
+                                                  std::unique_ptr<RealNetwork> outer) {
+  return std::make_unique<Port>(links_, name, std::move(outer));
 }
 
 }  // namespace cleave

@@ -12,8 +12,10 @@ class InProcessHub {
  public:
   InProcessHub();
 
-  // Others can connect to the name from now on. The network may outlive the hub.
-  std::unique_ptr<RealNetwork> attach(const std::string& name);
+  // Others can connect to the name from now on. The result may outlive the hub. With a network,
+  // which then has all links to other processes, it stands for that.
+  std::unique_ptr<RealNetwork> attach(const std::string& name,
+                                      std::unique_ptr<RealNetwork> outer = nullptr);
 
  private:
   struct Links;

@@ -1,7 +1,6 @@
 #include "rpc/transport/real_network.h"
 
 #include <chrono>
-#include <cstdio>
 
 namespace cleave {
 
@@ -27,10 +26,6 @@ void RealNetwork::deliver(LinkEvent event) {
 Seconds RealNetwork::now() {
   return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch())
       .count();
-}
-
-void log_line(const std::string& line) {
-  std::ignore = std::fputs(("cleave: " + line + "\n").c_str(), stderr);
 }
 
 }  // namespace cleave

@@ -4,7 +4,8 @@
 #include <deque>
 #include <mutex>
 
-#include "rpc/protocol/network.h"
+#include "framework/base/log.h"
+#include "rpc/link/network.h"
 
 namespace cleave {
 
@@ -14,15 +15,12 @@ struct Traffic {
   int64_t received = 0;
 };
 
-// Writes one line to stderr. It should name the process that speaks.
-void log_line(const std::string& line);
-
-// What the transports have in common: the steady clock, stderr, and a queue of events.
+// What the transports have in common: the steady clock, the log, and a queue of events.
 class RealNetwork : public Network {
  public:
   std::optional<LinkEvent> next(Seconds patience) override;
   [[nodiscard]] Seconds now() final;
-  void report(const std::string& line) final { log_line(line); }
+  void report(const std::string& line) final { log_line(LogLevel::kWarning, line); }
 
   // Where it listens, with the port that it got; or empty.
   [[nodiscard]] virtual std::string address() const = 0;

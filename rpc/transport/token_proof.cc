@@ -6,7 +6,7 @@
 #include <openssl/rand.h>
 
 #include "framework/base/error.h"
-#include "rpc/protocol/limits.h"
+#include "rpc/wire/limits.h"
 
 namespace cleave {
 namespace {

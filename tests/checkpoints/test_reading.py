@@ -58,7 +58,10 @@ def test_a_checkpoint_stays_at_its_save_when_that_is_replaced(tmp_path):
     [
         (lambda checkpoint: checkpoint.read("absent"), "has no variable 'absent'"),
         (lambda checkpoint: checkpoint.read("emb"), "'emb' is a table: give the ids"),
-        (lambda checkpoint: checkpoint.read("fc1.bias", [8]), "has 8 rows, so it has no id 8"),
+        (
+            lambda checkpoint: checkpoint.read("fc1.bias", [8]),
+            "id 8 is outside .* has 8 rows",
+        ),
         (lambda checkpoint: checkpoint.read("emb", [0.5]), "ids"),
         (lambda checkpoint: checkpoint.ids("fc1.weight"), "is not a table"),
     ],

@@ -40,8 +40,8 @@ class DirectCalls : public testing::Test {
 
  private:
   InProcessHub hub_;
-  HostThread host_{hub_.attach("pserver"), HostOptions{.embedded = true}};
-  std::unique_ptr<RealNetwork> network_ = add_direct_calls(hub_.attach("trainer"), host_);
+  PserverThread pserver_{hub_.attach("pserver"), PserverOptions{.embedded = true}};
+  std::unique_ptr<RealNetwork> network_ = add_direct_calls(hub_.attach("trainer"), pserver_);
   Link link_ = network_->connect("pserver");
 };
 

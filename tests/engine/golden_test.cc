@@ -63,7 +63,12 @@ TEST(Golden, EveryPlanHasTheTextThatPythonGave) {
 
     const Program program = load_program(path.parent_path() / "program.txt");
 
-    EXPECT_EQ(roles_text(transpile(program, parse_options(options))), kept.str()) << path;
+    const Plan plan = transpile(program, parse_options(options));
+    const bool is_optimized = path.stem() == "optimized";
+    EXPECT_EQ(
+        is_optimized ? to_text(plan.optimized_program(0, {.fetch = {"loss"}})) : roles_text(plan),
+        kept.str())
+        << path;
     ++plans;
   }
   EXPECT_GT(plans, 0);

@@ -1,13 +1,13 @@
-#include "framework/storage/checkpoint.h"
+#include "framework/checkpoints/checkpoint.h"
 
 #include <deque>
 #include <map>
 #include <numeric>
 
-#include "framework/storage/admission.h"
-#include "framework/storage/checkpoint_reader.h"
-#include "framework/storage/sharding.h"
-#include "framework/storage/table.h"
+#include "framework/checkpoints/checkpoint_reader.h"
+#include "framework/tables/admission.h"
+#include "framework/tables/sharding.h"
+#include "framework/tables/table.h"
 #include "tests/framework/support.h"
 
 namespace cleave {
@@ -51,7 +51,7 @@ class Job {
 
   // Changes every dense element, and these ids' rows, in a way that tells them all apart.
   void train(const Ints& ids) {
-    for (const ShardPlace at : places()) {
+    for (const PserverPlace at : places()) {
       Scope& scope = scopes_[at.pserver];
       auto next = static_cast<float>(scope.program().var("w.block").first_row() * 3);
       for (float& element : scope.at("w.block").data.write<float>()) element += ++next;
@@ -68,7 +68,7 @@ class Job {
   // The same for any number of pservers.
   State state() {
     State state;
-    for (const ShardPlace at : places()) {
+    for (const PserverPlace at : places()) {
       const Scope& scope = scopes_[at.pserver];
       for (const float element : scope.at("w.block").data.read<float>())
         state["w"].push_back(element);
@@ -86,8 +86,8 @@ class Job {
 
   std::vector<std::string> write(const fs::path& folder, const std::string& name) {
     std::vector<std::string> records;
-    for (const ShardPlace at : places()) {
-      records.push_back(write_shard(std::array{&scopes_[at.pserver]}, at, folder, name));
+    for (const PserverPlace at : places()) {
+      records.push_back(save_pserver(std::array{&scopes_[at.pserver]}, at, folder, name));
     }
     return records;
   }
@@ -99,9 +99,9 @@ class Job {
   }
 
   void load(const fs::path& folder, const std::optional<Names>& only = {}) {
-    for (const ShardPlace at : places()) check_checkpoint(folder, source_, at, only);
-    for (const ShardPlace at : places())
-      load_shard(std::array{&scopes_[at.pserver]}, at, folder, only);
+    for (const PserverPlace at : places()) check_checkpoint(folder, source_, at, only);
+    for (const PserverPlace at : places())
+      load_pserver(std::array{&scopes_[at.pserver]}, at, folder, only);
   }
 
   std::string load_error(const fs::path& folder) {
@@ -114,8 +114,8 @@ class Job {
   }
 
  private:
-  std::vector<ShardPlace> places() const {
-    std::vector<ShardPlace> all(scopes_.size());
+  std::vector<PserverPlace> places() const {
+    std::vector<PserverPlace> all(scopes_.size());
     for (int p = 0; p < std::ssize(all); ++p) all[p] = {p, static_cast<int>(all.size())};
     return all;
   }

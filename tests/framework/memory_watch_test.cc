@@ -1,4 +1,4 @@
-#include "framework/storage/memory_watch.h"
+#include "framework/tables/memory_watch.h"
 
 #include "tests/framework/support.h"
 

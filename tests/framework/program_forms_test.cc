@@ -13,7 +13,7 @@ constexpr std::string_view kText = R"(cleave 1
 program {seed = 7}
 
 input ids: ragged int64[batch, ?]
-parameter emb: table float32[?, 4] on cuda {init = "normal", init_args = [0.0, 0.01]}
+parameter emb: table float32[?, 4] {init = "normal", init_args = [0.0, 0.01]}
 state "naïve \"rate\"": float32[] {init = "constant", init_args = [1e-05]}
 
 block forward:
@@ -41,8 +41,7 @@ TEST(ProgramText, MeansWhatItSays) {
             (Var{.name = "emb",
                  .role = Role::kParameter,
                  .type = {VarKind::kTable, DType::kFloat32, {kDynamic, 4}},
-                 .attrs = {{"init", std::string("normal")}, {"init_args", Reals{0, 0.01}}},
-                 .device = "cuda"}));
+                 .attrs = {{"init", std::string("normal")}, {"init_args", Reals{0, 0.01}}}}));
   EXPECT_EQ(program.var("naïve \"rate\"").role, Role::kState);
   EXPECT_EQ(
       program.ops("forward").at(0),
@@ -52,7 +51,8 @@ TEST(ProgramText, MeansWhatItSays) {
 
 TEST(ProgramText, MayBeTypedLoosely) {
   const Program loose = parse_text(
-      "\xEF\xBB\xBF# a model\r\n\r\ncleave  1\r\n\tinput x :float32 [ batch,2, ] # features\r\n"
+      "\xEF\xBB\xBF# a model\r\n\r\ncleave  1\r\n\tinput x :float32 [ batch,2, ] on cuda # "
+      "features\r\n"
       "block forward :\r\ny:float32[]=f( x, ){a=[1,2.5,],}");
 
   EXPECT_EQ(loose, program_of("input x: float32[batch, 2]\nblock forward:\n"
@@ -115,7 +115,7 @@ Program awkward_program(uint64_t seed) {
   for (const std::string& name : words) {
     Type type{static_cast<VarKind>(random() % 4), static_cast<DType>(random() % 4)};
     for (auto axes = random() % 9; axes > 0; --axes) type.shape.push_back(random() % 5 - 2);
-    program.add_var({name, static_cast<Role>(random() % 4), type, attrs(), word()});
+    program.add_var({name, static_cast<Role>(random() % 4), type, attrs()});
   }
   for (int op = 0; op < 8; ++op) {
     program.block(word()).ops.push_back(

@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "framework/base/error.h"
+#include "framework/base/file.h"
 #include "framework/ir/text.h"
-#include "framework/storage/file.h"
 
 namespace cleave {
 

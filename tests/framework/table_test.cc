@@ -1,4 +1,4 @@
-#include "framework/storage/table.h"
+#include "framework/tables/table.h"
 
 #include <cmath>
 #include <map>
@@ -6,11 +6,11 @@
 #include <random>
 #include <set>
 
-#include "framework/storage/admission.h"
-#include "framework/storage/id_index.h"
-#include "framework/storage/initializer.h"
-#include "framework/storage/row_index.h"
-#include "framework/storage/sharding.h"
+#include "framework/tables/admission.h"
+#include "framework/tables/id_index.h"
+#include "framework/tables/initializer.h"
+#include "framework/tables/row_index.h"
+#include "framework/tables/sharding.h"
 #include "tests/framework/support.h"
 
 namespace cleave {

@@ -67,7 +67,6 @@ TEST(Verifier, ChecksNamesAndAttributes) {
       {"block \"\":", "a name cannot be empty"},
       {"block a:\nblock a:", "two blocks are named 'a'"},
       {"program {seed = 1.5}", "the attribute 'seed' must be an integer, not a real number"},
-      {"input x: float32[] on tpu", "there is no device 'tpu'"},
       {"input x: float32[] {trainable = 1}", "must be true or false, not an integer"},
       {"input x: float32[] {padding_id = \"0\"}", "must be an integer, not a string"},
       {"input x: float32[] {rate_multiplier = inf}", "rate_multiplier must be finite"},

@@ -196,6 +196,25 @@ def metrics():
     optim.SGD(0.1).minimize(mean(nn.sigmoid_cross_entropy(logit, label)))
 
 
+# Optimizing.
+
+
+def two_layers_on_rows(width):
+    rows = nn.flatten(nn.lookup(table(dim=width), ids("ids", 3)))
+    hidden = nn.relu(nn.linear(nn.concat([rows, floats("x", 2)], axis=1), 16, name="fc1"))
+    optim.SGD(0.1).minimize(mean(nn.linear(hidden, 1, name="fc2")))
+
+
+@case(["sync"])
+def factored_layer():
+    two_layers_on_rows(8)
+
+
+@case(["async"])
+def narrow_rows():
+    two_layers_on_rows(4)
+
+
 # Updates.
 
 

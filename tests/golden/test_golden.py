@@ -2,6 +2,7 @@
 
 A case's folder has program.txt and a plan for each mode: the options, then each role's program.
 Of a later trainer, only the lines that differ from trainer 0's are kept.
+For some cases, optimized.txt has what trainer 0 of the first plan runs if the loss is fetched.
 tests/engine/golden_test.cc holds the C++ interface to the same files.
 """
 
@@ -15,11 +16,16 @@ from golden_cases import CASES
 import cleave
 
 FOLDER = Path(__file__).parent
+OPTIMIZED = {"factored_layer", "narrow_rows", "three_tables", "ids_from_a_parameter", "metrics"}
+
+
+def options_line(options):
+    return " ".join(f"{name}={value}" for name, value in options.items()) + "\n"
 
 
 def plan_text(program, options):
     plan = cleave.transpile(program, **options)
-    parts = [" ".join(f"{name}={value}" for name, value in options.items()) + "\n"]
+    parts = [options_line(options)]
     first = str(plan.trainer_program(0))
     parts.append(f"==== trainer 0\n{first}")
     for t in range(1, options["trainers"]):
@@ -33,9 +39,11 @@ def plan_text(program, options):
 def files_of(name):
     build, plans = CASES[name]
     program = build()
-    return {"program.txt": str(program)} | {
-        f"{options['mode']}.txt": plan_text(program, options) for options in plans
-    }
+    files = {f"{options['mode']}.txt": plan_text(program, options) for options in plans}
+    if name in OPTIMIZED:
+        optimized = cleave.transpile(program, **plans[0]).optimized_program(0, "loss")
+        files["optimized.txt"] = options_line(plans[0]) + str(optimized)
+    return {"program.txt": str(program)} | files
 
 
 def kept_folders():

@@ -220,7 +220,7 @@ MISTAKES = {
     "'w' holds NaN": lambda kv: kv.push(["w", "w"], [GOOD, GOOD * np.inf]),
     "id 4 is outside .w., which has 4 rows": lambda kv: kv.push("w", GOOD, row_ids=[0, 1, 2, 4]),
     "id -1 is outside": lambda kv: kv.row_sparse_pull("w", row_ids=[-1]),
-    "4 rows.*id 9": lambda kv: kv.push(["w", "w"], [GOOD, GOOD[:1]], row_ids=[None, [9]]),
+    "id 9 .* has 4 rows": lambda kv: kv.push(["w", "w"], [GOOD, GOOD[:1]], row_ids=[None, [9]]),
     r"a row for each id makes \[1, 2\]": lambda kv: kv.push("w", GOOD, row_ids=[0]),
     "must be integers": lambda kv: kv.pull_rows("w", [0.5]),
     r"must be float32\[4, 2\], not float64": lambda kv: kv.pull("w", out=np.ones((4, 2))),

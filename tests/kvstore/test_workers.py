@@ -211,7 +211,7 @@ def test_a_missing_push_is_reported_and_a_dead_worker_is_named(tmp_path):
     with ProcessJob(tmp_path, CLEAVE_STALL_SECONDS=0.5, CLEAVE_DEAD_SECONDS=2) as job:
         job.all_pservers()
         waiter, sleeper = (job.trainer(rank, push_unless_last) for rank in range(2))
-        wait_until(lambda: "weights@PUSH.trainer_1 from trainer 1" in waiter.stderr)
+        wait_until(lambda: "weights@GRAD.trainer_1 from trainer 1" in waiter.stderr)
         assert "in pull('weights')" in waiter.stderr
         sleeper.signal(signal.SIGKILL)
         assert "trainer 1" in waiter.fails().splitlines()[-1]

@@ -1,11 +1,9 @@
-#include "operators/factoring.h"
-
 #include <gmock/gmock.h>
 
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
-#include "operators/fusion.h"
 #include "tests/operators/random_model.h"
+#include "transpiler/optimize/passes.h"
 
 namespace cleave {
 namespace {
@@ -59,7 +57,8 @@ struct Network {
 
   [[nodiscard]] Program optimized(const Names& fetch) const {
     const OpRegistry& ops = RandomModel::registry();
-    Program program = fuse(factor(model.program, fetch, ops), fetch, ops);
+    Program program =
+        optimize_passes::fuse(optimize_passes::factor(model.program, fetch, ops), fetch, ops);
     verify(program, ops);
     return program;
   }
@@ -149,8 +148,9 @@ TEST(Factoring, WhatIsFetchedChangesNoBit) {
 TEST(Factoring, LeavesAProgramWithoutGradientsAlone) {
   const Network network(4, 16, {3});
 
-  EXPECT_EQ(factor(network.model.program, {network.output}, RandomModel::registry()),
-            network.model.program);
+  EXPECT_EQ(
+      optimize_passes::factor(network.model.program, {network.output}, RandomModel::registry()),
+      network.model.program);
 }
 
 TEST(Factoring, RefusesAPositionPastTheRows) {

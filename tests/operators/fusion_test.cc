@@ -1,8 +1,7 @@
-#include "operators/fusion.h"
-
 #include <gmock/gmock.h>
 
 #include "tests/operators/random_model.h"
+#include "transpiler/optimize/passes.h"
 
 namespace cleave {
 namespace {
@@ -13,8 +12,8 @@ using testing::IsSupersetOf;
 using testing::Not;
 
 // Gathered rows beside numbers, two hidden layers, and the gradients of all but the numbers.
-struct Network {
-  Network(int64_t samples, int64_t width) : model(samples) {
+struct Layers {
+  Layers(int64_t samples, int64_t width) : model(samples) {
     Names targets{model.input("float32[?, 16]"), model.input("float32[?, 5]")};
     const std::string many = model.op("gather", {targets[0], model.input("int64[batch, 3]")});
     const std::string one = model.op("gather", {targets[1], model.input("int64[batch]")});
@@ -43,7 +42,8 @@ struct Network {
 };
 
 void expect_same_results(const RandomModel& model, const Names& fetch) {
-  const Feed fused = model.run(fuse(model.program, fetch, RandomModel::registry()), fetch);
+  const Feed fused =
+      model.run(optimize_passes::fuse(model.program, fetch, RandomModel::registry()), fetch);
   for (const auto& [name, value] : model.run(model.program, fetch)) {
     EXPECT_EQ(fused.at(name).data.shape(), value.data.shape()) << name;
     EXPECT_EQ(elements(fused.at(name)), elements(value)) << name;
@@ -54,16 +54,17 @@ TEST(Fusion, GivesTheSameValuesExactly) {
   for (const int64_t samples : {0, 7, 300}) {
     for (const int64_t width : {3, 64, 270, 529}) {
       SCOPED_TRACE(testing::Message() << samples << " samples, width " << width);
-      const Network network(samples, width);
+      const Layers network(samples, width);
       expect_same_results(network.model, network.fetch);
     }
   }
 }
 
 TEST(Fusion, LeavesOneOpForEachLayer) {
-  const Network network(4, 8);
+  const Layers network(4, 8);
 
-  const Program fused = fuse(network.model.program, network.fetch, RandomModel::registry());
+  const Program fused =
+      optimize_passes::fuse(network.model.program, network.fetch, RandomModel::registry());
 
   EXPECT_THAT(types_of(fused, kForwardBlock),
               ElementsAre("gather", "gather_concat", "linear", "linear", "linear", "multiply",
@@ -71,14 +72,15 @@ TEST(Fusion, LeavesOneOpForEachLayer) {
   EXPECT_THAT(types_of(fused, kBackwardBlock), Contains("gated_matmul").Times(2));
   EXPECT_THAT(types_of(fused, kBackwardBlock), Not(Contains("relu_grad")));
   EXPECT_EQ(fused.var("in_5@PART").type, dense({48, 8}));
-  EXPECT_EQ(fuse(fused, network.fetch, RandomModel::registry()), fused);
+  EXPECT_EQ(optimize_passes::fuse(fused, network.fetch, RandomModel::registry()), fused);
 }
 
 TEST(Fusion, KeepsWhatIsFetched) {
-  Network network(5, 8);
+  Layers network(5, 8);
   network.fetch.insert(network.fetch.end(), {"gather", "matmul", "add_1"});
 
-  const Program fused = fuse(network.model.program, network.fetch, RandomModel::registry());
+  const Program fused =
+      optimize_passes::fuse(network.model.program, network.fetch, RandomModel::registry());
 
   EXPECT_THAT(types_of(fused, kForwardBlock), IsSupersetOf({"concat", "matmul", "add", "relu"}));
   expect_same_results(network.model, network.fetch);
@@ -101,7 +103,7 @@ block second:
   z: float32[batch, 2] = add(after, b)
 )");
 
-  EXPECT_EQ(fuse(program, {}, RandomModel::registry()), program);
+  EXPECT_EQ(optimize_passes::fuse(program, {}, RandomModel::registry()), program);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace cleave {
 namespace {
 
 constexpr const char* kScalar = "float32[]";
-constexpr const char* kRows = "float32[batch, 3]";
+constexpr const char* kRowsInput = "float32[batch, 3]";
 constexpr const char* kStacks = "float32[batch, 2, 3]";
 constexpr const char* kLists = "ragged float32[batch, ?, 3]";
 
@@ -23,7 +23,7 @@ struct Case {
 
 std::vector<Case> element_cases() {
   std::vector<Case> cases;
-  for (const char* type : {kRows, kLists}) {
+  for (const char* type : {kRowsInput, kLists}) {
     for (const char* op :
          {"identity", "relu", "square", "sigmoid", "tanh", "softplus", "gelu", "exp", "abs"}) {
       cases.push_back({op, {type}});
@@ -32,10 +32,10 @@ std::vector<Case> element_cases() {
     cases.push_back({"scale", {type}, {{"factor", -1.5}}});
     cases.push_back({"sum", {type, type, type}});
   }
-  const std::vector<Names> pairs{{kRows, kRows},
-                                 {kScalar, kRows},
-                                 {kRows, "float32[3]"},
-                                 {"float32[batch, 1]", kRows},
+  const std::vector<Names> pairs{{kRowsInput, kRowsInput},
+                                 {kScalar, kRowsInput},
+                                 {kRowsInput, "float32[3]"},
+                                 {"float32[batch, 1]", kRowsInput},
                                  {"float32[batch, 2, 1]", "float32[1, 3]"},
                                  {kLists, "ragged float32[batch, ?, 1]"},
                                  {"float32[3]", kLists}};
@@ -70,15 +70,15 @@ std::vector<Case> all_cases() {
       {"slice", {kLists}, slice(2)},
       {"take", {kStacks}, {{"axis", int64_t{2}}, {"indices", Ints{2, 0, 2}}}},
       {"take", {kLists}, {{"axis", int64_t{2}}, {"indices", Ints{1}}}},
-      {"matmul", {kRows, "float32[3, 1]"}},
+      {"matmul", {kRowsInput, "float32[3, 1]"}},
       {"matmul", {kStacks, "float32[3, 4]"}},
       {"matmul", {kLists, "float32[2, 3]"}, flip_b},
-      {"outer_sum", {kRows, "float32[batch, 2]"}},
+      {"outer_sum", {kRowsInput, "float32[batch, 2]"}},
       {"batch_matmul", {kStacks, "float32[batch, 3, 4]"}},
       {"batch_matmul", {kStacks, "float32[batch, 2, 1]"}, flip_a},
       {"batch_matmul", {"float32[4, 3]", kStacks}, flip_b},
       {"batch_matmul", {kStacks, "float32[1, 4, 2]"}, flip_both},
-      {"pairwise_dot", {kRows, kRows}},
+      {"pairwise_dot", {kRowsInput, kRowsInput}},
       {"lookup", {"float32[4, 2]", "int64[batch, 2]"}},
       {"lookup", {"float32[4, 16]", "ragged int64[batch, ?]"}},
       {"gather", {"float32[?, 1]", "int64[batch, 2]"}},
@@ -87,11 +87,11 @@ std::vector<Case> all_cases() {
       {"pad", {kLists}, {{"length", int64_t{2}}}},
       {"pad", {kLists}, {{"length", int64_t{2}}, {"keep_last", true}, {"value", int64_t{1}}}},
       {"softmax", {kStacks}},
-      {"softmax", {kRows, kRows}, {}, false, 1},
+      {"softmax", {kRowsInput, kRowsInput}, {}, false, 1},
       {"log_softmax", {"float32[batch, ?]"}},
       {"log_softmax", {kLists}},
       {"nan_if_zero", {kScalar, kScalar}, {}, true, 1},
-      {"pick", {kRows, "int64[batch]"}},
+      {"pick", {kRowsInput, "int64[batch]"}},
   };
   for (Case& element_case : element_cases()) cases.push_back(std::move(element_case));
   return cases;
@@ -168,7 +168,7 @@ TEST(Gradients, OfNoSamplesAreZero) {
 }
 
 TEST(Gradients, ScaleGradientScalesOnlyTheGradient) {
-  Problem problem({"scale_gradient", {kRows, kScalar}, {}, false, 1}, 4);
+  Problem problem({"scale_gradient", {kRowsInput, kScalar}, {}, false, 1}, 4);
   const std::string& x = problem.targets[0];
   problem.model.feed["in_1"] = Tensor::scalar(0.25F);
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "framework/storage/sharding.h"
+#include "framework/tables/sharding.h"
 #include "tests/operators/text_run.h"
 
 namespace cleave {

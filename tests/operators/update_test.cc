@@ -2,7 +2,7 @@
 #include <limits>
 #include <random>
 
-#include "framework/storage/table.h"
+#include "framework/tables/table.h"
 #include "tests/operators/text_run.h"
 
 // The formulas are tested in test_optimizers.py. These tests need values that no program makes.

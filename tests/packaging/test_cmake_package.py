@@ -45,6 +45,39 @@ def test_the_package_keeps_to_its_own_names(prefix):
     assert included == {"cleave", "fmt", "sys"}
 
 
+def test_the_loose_headers_of_the_engine_are_installed_and_no_inner_part(prefix):
+    headers = prefix / "include/cleave"
+    loose = {path.name for path in (ROOT / "engine").iterdir() if path.is_file()}
+    assert loose - {path.name for path in (headers / "engine").iterdir()} == {"CMakeLists.txt"}
+    inner = ["rpc", "operators", "engine/job", "engine/train", "transpiler/analysis"]
+    inner += ["framework/tables", "framework/checkpoints", "transpiler/pass.h"]
+    assert [name for name in inner if (headers / name).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("uses", "include", "complaint"),
+    [
+        ("", "low/low.h", None),
+        ("", "high/high.h", "is of a part that low does not use"),
+        ("USES high", "high/high.h", "low cannot use high, which is not declared before it"),
+    ],
+)
+def test_the_build_forbids_a_cycle_between_parts(tmp_path, uses, include, complaint):
+    for part, included in (("low", include), ("high", "low/low.h")):
+        (tmp_path / part).mkdir()
+        (tmp_path / part / f"{part}.h").touch()
+        (tmp_path / part / f"{part}.cc").write_text(f'#include "{included}"\n')
+    (tmp_path / "CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.25)\nproject(Parts CXX)\n"
+        f'include("{ROOT}/cmake/part.cmake")\n'
+        f"cleave_part(low low {uses})\ncleave_part(high high USES low)\n"
+    )
+    command = "cmake -B build -G Ninja && cmake --build build"
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode == 0) == (complaint is None)
+    assert (complaint or "") in " ".join((done.stdout + done.stderr).split())
+
+
 @pytest.mark.timeout(300)
 def test_the_example_project_trains_and_serves_as_python_does(prefix, tmp_path):
     example, build, data = ROOT / "examples/embed", tmp_path / "build", tmp_path / "data"

@@ -1,10 +1,10 @@
-#include "rpc/protocol/combiner.h"
+#include "rpc/server/combiner.h"
 
 #include <gmock/gmock.h>
 
 #include <vector>
 
-#include "rpc/protocol/lent_bytes.h"
+#include "rpc/wire/lent_bytes.h"
 
 namespace cleave {
 namespace {

@@ -1,17 +1,17 @@
-// The codec, the switchboard, and single faults on simulated links.
+// The codec, the link manager, and single faults on simulated links.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <limits>
 #include <numeric>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/nn.h"
 #include "engine/build/optim.h"
 #include "engine/trainer.h"
-#include "rpc/protocol/host.h"
-#include "rpc/protocol/session.h"
-#include "rpc/protocol/sum.h"
+#include "rpc/client/session.h"
+#include "rpc/server/pserver.h"
+#include "rpc/server/sum.h"
 #include "tests/rpc/simulator/fabric.h"
 
 namespace cleave {
@@ -196,7 +196,7 @@ TEST(Codec, RefusesMalformedFramesAndThoseOverItsLimits) {
   EXPECT_THAT(refusal_of(frame_of({2}, round_ids)), HasSubstr("int64"));
 }
 
-// A switchboard on connection 1, whose packets the test carries by hand.
+// A link manager on connection 1, whose packets the test carries by hand.
 struct Side final : Wire {
   Connection dial(const std::string& /*address*/) override { return 1; }
   void transmit(Connection /*connection*/, const Packet& packet) override {
@@ -204,23 +204,23 @@ struct Side final : Wire {
   }
   void hang_up(Connection /*connection*/) override {}
   void pass_to(Side& other) {
-    for (const Packet& packet : std::exchange(sent, {})) other.switchboard.on_packet(1, packet);
+    for (const Packet& packet : std::exchange(sent, {})) other.link_manager.on_packet(1, packet);
   }
 
   std::vector<Packet> sent;
   std::vector<LinkEvent> events;
-  Switchboard switchboard{*this, 30, 1, [this](LinkEvent e) { events.push_back(std::move(e)); }};
+  LinkManager link_manager{*this, 30, 1, [this](LinkEvent e) { events.push_back(std::move(e)); }};
 };
 
 struct TwoSides : testing::Test {
   TwoSides() {
-    caller.switchboard.send(link, failure_message("first"));
-    listener.switchboard.on_accepted(1);
+    caller.link_manager.send(link, failure_message("first"));
+    listener.link_manager.on_accepted(1);
   }
 
   Side caller;
   Side listener;
-  Link link = caller.switchboard.connect("there");
+  Link link = caller.link_manager.connect("there");
 };
 
 // match-1
@@ -246,7 +246,7 @@ TEST_F(TwoSides, DropAMessageThatIsSentAgainAndRefuseAGap) {
   EXPECT_EQ(listener.events.size(), 1);
 
   first.control.set_sequence(3);
-  listener.switchboard.on_packet(1, first);
+  listener.link_manager.on_packet(1, first);
   ASSERT_EQ(listener.events.size(), 2);
   EXPECT_EQ(listener.events[1].reason, "skipped a message");
 }
@@ -254,14 +254,14 @@ TEST_F(TwoSides, DropAMessageThatIsSentAgainAndRefuseAGap) {
 TEST_F(TwoSides, RedialForTheLastWordsUntilNobodyListens) {
   caller.pass_to(listener);
   listener.pass_to(caller);
-  caller.switchboard.close(link);
+  caller.link_manager.close(link);
   for (const Seconds now : {0.2, 0.4, 0.6}) {
-    caller.switchboard.on_broken(1, "Connection reset by peer", false);
-    caller.switchboard.tick(now);
-    EXPECT_TRUE(caller.switchboard.lingers());
+    caller.link_manager.on_broken(1, Breakage::kPassing, "reset");
+    caller.link_manager.tick(now);
+    EXPECT_TRUE(caller.link_manager.lingers());
   }
-  caller.switchboard.on_broken(1, "Connection refused", false);
-  EXPECT_FALSE(caller.switchboard.lingers());
+  caller.link_manager.on_broken(1, Breakage::kNoListener, "refused");
+  EXPECT_FALSE(caller.link_manager.lingers());
 }
 
 // wrong-11
@@ -271,8 +271,10 @@ TEST(Link, AppliesAPushOnceThoughItsReplyIsLost) {
     sim::Fabric fabric(timeline, 1, 0.001);
     sim::Node trainer_node(fabric, "trainer", 3);
     sim::Node pserver_node(fabric, "pserver", 3);
-    Host host(pserver_node, {.address = "pserver"}, all_ops());
-    pserver_node.on_event = [&] { timeline.after(0, [&] { host.handle(*pserver_node.next(0)); }); };
+    Pserver pserver(pserver_node, {.address = "pserver"}, all_ops());
+    pserver_node.on_event = [&] {
+      timeline.after(0, [&] { pserver.handle(*pserver_node.next(0)); });
+    };
     int64_t lost = 0;
     fabric.on_message = [&](const sim::Node& /*sender*/, const Message& message) {
       if (message.header.reply().progress().step() <= lost) return;
@@ -302,8 +304,8 @@ TEST(JointCall, IsLedAgainIfItsLeaderIsLost) {
   sim::Timeline timeline;
   sim::Fabric fabric(timeline, 1, 0.001);
   std::array<sim::Node, 3> nodes{{{fabric, "t0", 1}, {fabric, "t1", 1}, {fabric, "pserver", 1}}};
-  Host host(nodes[2], {.address = "pserver"}, all_ops());
-  nodes[2].on_event = [&] { timeline.after(0, [&] { host.handle(*nodes[2].next(0)); }); };
+  Pserver pserver(nodes[2], {.address = "pserver"}, all_ops());
+  nodes[2].on_event = [&] { timeline.after(0, [&] { pserver.handle(*nodes[2].next(0)); }); };
   fabric.on_message = [&](const sim::Node& sender, const Message& message) {
     if (&sender != nodes.data() || !message.header.request().has_command()) return;
     timeline.after(0, [&] { nodes[0].kill(); });

@@ -1,4 +1,4 @@
-#include "rpc/protocol/save_schedule.h"
+#include "rpc/cluster/save_schedule.h"
 
 #include <gmock/gmock.h>
 

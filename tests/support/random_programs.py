@@ -144,6 +144,11 @@ class RandomModel:
         attention = nn.softmax(rows @ self.parameter(source.shape[1]), mask=mask)
         return nn.flatten(nn.matmul(nn.expand_dims(attention, 1), rows))
 
+    def wide_rows(self):
+        table = self.declare(cleave.table, self.pick(8, 11), padding_id=self.pick(None, 0))
+        self.sources.append(table)
+        return self.nn.flatten(self.rows(table, self.ids_for(table, self.pick(1, 3))))
+
     def chosen_by_the_model(self, source):
         """Rows whose ids depend on parameters."""
         basis = self.pick(*self.hidden) if self.hidden else self.floats(2)
@@ -205,6 +210,20 @@ class RandomModel:
         nn = self.nn
         fields = nn.reshape(nn.tanh(x @ self.parameter(x.shape[1], 6)), [None, 2, 3])
         return nn.flatten(fields @ nn.transpose(fields))
+
+    def wide_layers(self, x):
+        """On rows, as `factor` wants them. One value may feed several, and a weight be shared."""
+        nn, units = self.nn, self.pick(16, 19, 33)
+
+        def one():
+            y = self.do_one_of(
+                lambda: nn.linear(x, units, trainable=self.chance(0.9)),
+                lambda: x @ self.parameter(x.shape[1], units),
+            )
+            return self.pick(nn.relu, nn.relu, nn.tanh)(y)
+
+        y = one() * 0.5 - one() * 0.5 if self.chance(0.3) else one()
+        return self.activation(nn.linear(y, 3))
 
     def layer(self, x):
         nn, width, units = self.nn, x.shape[1], self.random.randint(1, 9)
@@ -331,7 +350,12 @@ class RandomModel:
             self.hidden.append(self.embedded())
         if not self.hidden or self.chance(0.5):
             self.hidden.append(self.floats(self.random.randint(1, 5)))
+        is_wide = self.has_dense and self.chance(0.35)
+        self.hidden += [self.wide_rows() for _ in range(self.pick(1, 2, 3) * is_wide)]
+        self.random.shuffle(self.hidden)
         x = nn.concat(self.hidden, axis=1)
+        if is_wide:
+            x = self.wide_layers(x)
         for _ in range(self.random.randint(0, 4) if self.has_dense else 0):
             x = self.layer(x)
             self.hidden.append(x)

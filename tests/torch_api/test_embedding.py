@@ -191,7 +191,7 @@ def test_mistakes_are_errors_and_change_nothing():
     remote, local, optimizer = pair()
     for message, mistake in {
         "id 50 is outside": lambda: remote(torch.tensor([50])),
-        "no id 51": lambda: (remote(EVERY_ID), remote.prefetch(torch.tensor([51]))),
+        "id 51 is outside": lambda: (remote(EVERY_ID), remote.prefetch(torch.tensor([51]))),
         "integers, not torch.float32": lambda: remote(torch.ones(1)),
         "cannot be copied": lambda: copy.deepcopy(remote),
         "initialized before": lambda: ct.Embedding(1, 1, optimizer=None, name=remote.name),

@@ -224,7 +224,7 @@ def test_a_wrong_feed_raises_at_its_own_step(change, message):
         (lambda t: t.read("emb"), "needs ids"),
         (lambda t: t.read("loss"), "not a parameter"),
         (lambda t: t.read("fc2.weight"), "no variable 'fc2.weight'"),
-        (lambda t: t.read("fc1.weight", ids=[14]), "14 rows, so it has no id 14"),
+        (lambda t: t.read("fc1.weight", ids=[14]), "id 14 is outside .*, which has 14 rows"),
         (lambda t: t.write("fc1.bias", np.zeros(7)), r"expected float32\[8\]"),
         (lambda t: t.write("fc1.bias", np.full(8, np.inf)), "infinity"),
         (lambda t: t.write("emb", np.eye(4)[:2], ids=[5, 5]), "id 5 .* conflicts"),

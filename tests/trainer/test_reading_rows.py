@@ -43,7 +43,7 @@ def test_padding_bounds_and_dense_rows(read):
     assert read("emb.sum", [4, -1]).tolist() == [[0.5, 0.5]] * 2
     assert read("w", [1]).tolist() == [[2]]
     for name in ("emb", "emb.sum", "w"):
-        with pytest.raises(cleave.Error, match=f"'{name}' has . rows, so it has no id 5"):
+        with pytest.raises(cleave.Error, match=f"id 5 is outside '{name}', which has . rows"):
             read(name, [5])
 
 

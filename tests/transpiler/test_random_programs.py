@@ -3,6 +3,8 @@
 `pytest -m large tests/transpiler/test_random_programs.py` checks the first 10,000 seeds.
 """
 
+from collections import Counter
+
 import pytest
 
 import cleave
@@ -76,3 +78,19 @@ def test_the_usual_seeds_use_every_deterministic_function():
     used = set().union(*(RandomModel(seed).nn.used for seed in range(USUAL)))
     functions = {name for name in vars(cleave.nn) if not name.startswith("_")}
     assert functions - used == {"dropout"}
+
+
+def test_the_usual_seeds_reach_every_op_that_optimizing_makes():
+    programs = Counter()
+    for seed in range(USUAL):
+        program = cleave.transpile(RandomModel(seed).program).optimized_program(0)
+        ops = [op for block in program.blocks for op in block.ops]
+        programs.update({op.type for op in ops})
+        backward = [op.attrs for op in ops if op.type == "gather_matmul_grad"]
+        programs["several gathers"] += any(len(attrs["gathers"]) > 1 for attrs in backward)
+        programs["trained rows"] += any(attrs["trained"] for attrs in backward)
+        programs["other rows"] += any(attrs["trained"] != attrs["gathers"] for attrs in backward)
+    factored = ["gather_matmul", "gather_linear", "gather_matmul_grad"]
+    fused = ["linear", "gated_matmul", "gather_concat"]
+    forms = ["several gathers", "trained rows", "other rows"]
+    assert {name: programs[name] for name in factored + fused + forms if programs[name] < 3} == {}

@@ -54,7 +54,8 @@ struct Analysis {
   Merging merging;
   Updates updates;
   Layout layout;
-  Attrs plan_attrs;  // the options and the fingerprint
+  Attrs plan_attrs;         // the options and the fingerprint
+  bool takes_rows = false;  // trainers can also push and pull single rows of dense parameters
 };
 
 // A value of the joined batches.

@@ -6,21 +6,10 @@
 #include <vector>
 
 #include "framework/ir/program.h"
+#include "framework/ir/roles.h"
 #include "transpiler/options.h"
 
 namespace cleave {
-
-// Consecutive rows of a dense parameter, which one pserver owns together with their slots.
-struct Slice {
-  std::string parameter;
-  std::string suffix;  // ".block1", or empty if the parameter stays whole
-  int64_t first_row = 0;
-  int64_t rows = 0;
-  int64_t bytes = 0;  // with the slots
-  int pserver = 0;
-
-  [[nodiscard]] std::string name() const { return parameter + suffix; }
-};
 
 // The slices of each dense parameter, in order. Tables, and state that is no parameter's slot, are
 // on every pserver.

@@ -9,6 +9,8 @@
 
 #include "framework/ir/format.h"
 #include "framework/ir/roles.h"
+#include "framework/ir/service.h"
+#include "transpiler/analysis/analysis.h"
 #include "transpiler/inspect/explain.h"
 #include "transpiler/inspect/transfers.h"
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "transpiler/analysis/analysis.h"
+
 namespace cleave {
 namespace {
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/base/error.h"
+#include "framework/ir/service.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/inspect/transfers.h"
 
@@ -33,9 +34,9 @@ void as_role(const char* role, size_t number, const auto& check) {
 }
 
 // A pserver program, as the trainers meet it.
-class Pserver {
+class PserverView {
  public:
-  explicit Pserver(const Program& program)
+  explicit PserverView(const Program& program)
       : program_(&program),
         service_(program),
         readers_(blocks_that_name(program, &Op::inputs)),
@@ -152,7 +153,7 @@ class Pserver {
   std::set<std::pair<std::string, size_t>> prefetches_;
 };
 
-void check_transfers(const Program& program, size_t trainer, std::span<Pserver> pservers) {
+void check_transfers(const Program& program, size_t trainer, std::span<PserverView> pservers) {
   static constexpr std::array kVerbs{"sends '{}' to", "receives '{}' from", "prefetches '{}' from"};
   std::set<std::string> tables;
   for (const Transfer& transfer : transfers_of(program)) {
@@ -222,7 +223,7 @@ void check_everywhere(const Var& whole, const Pieces& pieces, size_t pservers) {
   }
 }
 
-void check_owners(const Program& source, std::span<const Pserver> pservers) {
+void check_owners(const Program& source, std::span<const PserverView> pservers) {
   std::map<std::string, Pieces> pieces;
   for (size_t pserver = 0; pserver < pservers.size(); ++pserver) {
     for (const Var& var : pservers[pserver].program().vars()) {
@@ -277,7 +278,7 @@ void verify_plan(const Program& source, std::span<const Program> trainers,
   if (trainers.empty() || pservers.empty()) fail("a plan needs a trainer and a pserver");
   check_places("trainer", trainers, trainers[0]);
   check_places("pserver", pservers, trainers[0]);
-  std::vector<Pserver> served;
+  std::vector<PserverView> served;
   for (size_t i = 0; i < pservers.size(); ++i) {
     as_role("pserver", i, [&] { served.emplace_back(pservers[i]); });
   }

@@ -6,12 +6,13 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/structural_ops.h"
+#include "transpiler/analysis/analysis.h"
 #include "transpiler/inspect/transfers.h"
 
 namespace cleave {
 namespace {
 
-// The usual sizes of what rpc/protocol/wire.proto puts around the values.
+// The usual sizes of what rpc/wire/wire.proto puts around the values.
 constexpr Bytes kMessageHeaders{.sent = 30, .received = 25};
 constexpr int64_t kValueHeaderBytes = 8;
 constexpr int64_t kNameHeaderBytes = 2;

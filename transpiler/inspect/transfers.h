@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -27,14 +26,5 @@ struct Transfer {
 
 // Read from the ops of a trainer program, in their order.
 std::vector<Transfer> transfers_of(const Program& trainer);
-
-// What a pserver program's listen_and_serve says.
-struct Service {
-  explicit Service(const Program& pserver);
-
-  Names phases;
-  std::map<std::string, const Block*> optimize_by_gradient;
-  std::map<std::string, const Block*> prefetch_by_table;
-};
 
 }  // namespace cleave

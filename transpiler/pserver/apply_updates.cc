@@ -10,7 +10,8 @@ std::string name_in(const Optimized& optimized, const Target& pserver, const std
   if (name == grad_name(optimized.whole)) return optimized.gradient;
   if (optimized.slice == nullptr || !pserver->updates.owners.contains(name)) return name;
   const Var& var = pserver->source.var(name);
-  return var.persistent() ? slice_name(var, *optimized.slice) : name + optimized.slice->suffix;
+  return var.persistent() ? slice_name(var, *optimized.slice)
+                          : name + optimized.slice->suffix + optimized.form;
 }
 
 }  // namespace

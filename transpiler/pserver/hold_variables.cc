@@ -17,6 +17,9 @@ std::vector<Optimized> optimized_by(const Target& pserver) {
     for (const Slice& slice : pserver->slices(name)) {
       if (slice.pserver != pserver.number) continue;
       dense.push_back({name, &slice, grad_name(name) + slice.suffix, "optimize." + slice.name()});
+      if (!pserver->takes_rows || pserver->source.var(name).type.shape.rank() == 0) continue;
+      const Optimized whole = dense.back();
+      dense.push_back({name, &slice, whole.gradient + kByRows, whole.block + kByRows, kByRows});
     }
   }
   dense.insert(dense.end(), tables.begin(), tables.end());

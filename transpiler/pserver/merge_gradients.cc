@@ -19,7 +19,7 @@ Names from_each_trainer(const Target& pserver, const std::string& name) {
 
 Names add_inputs(Program& program, Names names, const Type& type) {
   for (const std::string& name : names) {
-    program.add_var({.name = name, .role = Role::kInput, .type = type});
+    program.clone_variable({.name = name, .role = Role::kInput, .type = type});
   }
   return names;
 }
@@ -34,11 +34,19 @@ void receive_gradient(Program& program, const Target& pserver, const Optimized& 
     if (!optimized.slice->suffix.empty()) type.shape = type.shape.with_rows(optimized.slice->rows);
     if (pserver->options.merges()) parts = from_each_trainer(pserver, optimized.gradient);
   }
+  const Type rows{VarKind::kSparseRows, type.dtype, type.shape};
+  if (optimized.form == kByRows) type = rows;
   if (parts.empty()) {
     add_inputs(program, {optimized.gradient}, type);
     return;
   }
   Op merge{ops::kMerge, add_inputs(program, std::move(parts), type), {optimized.gradient}};
+  // Some trainers may push the whole gradient in a step, and others rows.
+  if (pserver->takes_rows && type != rows && type.shape.rank() > 0) {
+    const Names more =
+        add_inputs(program, from_each_trainer(pserver, optimized.gradient + kByRows), rows);
+    merge.inputs.insert(merge.inputs.end(), more.begin(), more.end());
+  }
   if (pserver->options.merges() && pserver->merging.rule == MergeRule::kWeighted &&
       !pserver->source.var(optimized.whole).attrs.flag("tally")) {
     merge.inputs.insert(merge.inputs.begin(), kSharesVar);

@@ -15,6 +15,7 @@
 #include "engine/transpile.h"
 #include "formats/arrow.h"
 #include "framework/base/error.h"
+#include "framework/base/log.h"
 #include "framework/ir/program_file.h"
 #include "framework/ir/text.h"
 #include "framework/runtime/interrupt.h"

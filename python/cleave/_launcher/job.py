@@ -7,7 +7,6 @@ import os
 import queue
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -94,7 +93,7 @@ class _Attempt:
         with (
             _queued_signals(self._events),
             roles.reserved_address() as address,
-            tempfile.TemporaryFile() as self._roll,
+            roles.Roll() as self._roll,
             ProcessGroup() as self._pserver_group,
             ProcessGroup() as self._trainer_group,
         ):
@@ -102,20 +101,20 @@ class _Attempt:
             self._start(command, trainers, pservers, stdin, address)
             self._supervise()
             self._absence = self._absence or self._find_lost_work()
+            followers = self._roll.who("follows")
         for process in self._trainers + self._pservers:
             process.drain()
         if self._signals:
             raise Error(f"stopped by {self._signals[0].name}")
-        return roles.first_cause(self._failed).describe_end() if self._failed else self._absence
+        if self._failed:
+            return roles.first_cause(self._failed, followers).describe_end()
+        return self._absence
 
     def _start(
         self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes, address: str
     ) -> None:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ}
-        environment |= roles.trainer_variables(address, trainers, pservers)
-        # Trainers add a line as they join, and if they push batches of their own.
-        # With no name, the file cannot be left behind.
-        environment["CLEAVE_ROLL"] = f"/proc/{os.getpid()}/fd/{self._roll.fileno()}"
+        environment |= roles.trainer_variables(address, trainers, pservers) | self._roll.variables
         for index in range(pservers):
             name = f"pserver {index}"
             arguments = roles.pserver_arguments(address, index, pservers, self._memory_limit)
@@ -177,26 +176,20 @@ class _Attempt:
 
     def _find_absence(self) -> str | None:
         """A trainer that has exited without joining, while another has joined."""
-        gone = [rank for rank, trainer in enumerate(self._trainers) if trainer in self._ended]
-        if not gone:
-            return None
-        joined = self._ranks_that("joined")
-        for rank in gone:
-            if joined and rank not in joined:
-                return f"{self._trainers[rank].describe_end()}, before it had joined the job"
+        gone = [trainer for trainer in self._trainers if trainer in self._ended]
+        joined = self._roll.who("joined") if gone else set()
+        for trainer in gone:
+            if joined and trainer.name not in joined:
+                return f"{trainer.describe_end()}, before it had joined the job"
         return None
 
     def _find_lost_work(self) -> str | None:
-        if lost := self._ranks_that("pushes").intersection(self.lost_ranks):
-            return (
-                f"the others have finished, but none could take over trainer {min(lost)}'s batches"
-            )
+        for rank in sorted(self.lost_ranks):
+            if f"trainer {rank}" in self._roll.who("pushes"):
+                return (
+                    f"the others have finished, but none could take over trainer {rank}'s batches"
+                )
         return None
-
-    def _ranks_that(self, verb: str) -> set[int]:
-        self._roll.seek(0)
-        lines = [line.split() for line in self._roll.read().decode().splitlines()]
-        return {int(words[1]) for words in lines if words[0] == verb}
 
     def _take_signal(self, number: signal.Signals) -> None:
         """Only a second Ctrl-C counts after the first signal: schedulers repeat theirs."""

@@ -146,7 +146,7 @@ class KubernetesJob:
             "completionMode": "Indexed",
             "completions": count,
             "parallelism": count,
-            # By default a pod's successor starts while that pod still saves, and holds its seat.
+            # By default a pod's successor starts while that pod still saves, and holds its rank.
             "podReplacementPolicy": "Failed",
             "backoffLimitPerIndex": self.restarts,
             "maxFailedIndexes": count - 1 if self.keep_going and role == "trainer" else 0,

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import re
 import socket
+import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar
 
 # After a failure, the other processes have this long to end by themselves and say why.
 SETTLE_SECONDS = 3
@@ -50,24 +50,35 @@ def reserved_address(host: str = "127.0.0.1") -> Iterator[str]:
         yield f"{named}:{reservation.getsockname()[1]}"
 
 
+class Roll:
+    """A file in which processes say a word each: `joined`, `pushes` (batches of its own) or
+    `follows` (another's failure). With no name, it cannot be left behind."""
+
+    def __enter__(self) -> Self:
+        self._file = tempfile.TemporaryFile()
+        self.variables = {"CLEAVE_ROLL": f"/proc/{os.getpid()}/fd/{self._file.fileno()}"}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def who(self, verb: str) -> set[str]:
+        self._file.seek(0)
+        lines = [line.partition(" ") for line in self._file.read().decode().splitlines()]
+        return {name for said, _, name in lines if said == verb}
+
+
 class _Failed(Protocol):
     @property
     def name(self) -> str: ...
     @property
     def killed(self) -> bool: ...
-    @property
-    def last_words(self) -> str: ...
 
 
 _Process = TypeVar("_Process", bound=_Failed)
 
 
-def first_cause(failed: Sequence[_Process]) -> _Process:
-    """The process that failed first is often not the first to exit: it tells the others, who quote
-    its name, before it prints its own traceback."""
-
-    def is_consequence(process: _Process) -> bool:
-        named = set(re.findall(r"\b(?:trainer|pserver) \d+", process.last_words))
-        return any(other.name in named for other in failed if other is not process)
-
-    return min(failed, key=lambda process: (not process.killed, is_consequence(process)))
+def first_cause(failed: Sequence[_Process], followers: set[str]) -> _Process:
+    """The process that failed first is often not the first to exit: it tells the others before it
+    prints its own traceback."""
+    return min(failed, key=lambda process: (not process.killed, process.name in followers))

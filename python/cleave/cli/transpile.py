@@ -33,6 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dump-passes", action="store_true", help="first print the program after each pass"
     )
     parser.add_argument(
+        "--optimized",
+        nargs="?",
+        const="cpu",
+        choices=["cpu", "cuda"],
+        help="print the trainers' programs as they run on that device (default: cpu)",
+    )
+    parser.add_argument(
+        "--fetch", action="append", metavar="NAME", help="for --optimized: a value that steps give"
+    )
+    parser.add_argument(
         "--batch-size",
         type=whole_number(1),
         default=1024,
@@ -45,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.mode == "sync" and args.max_lead is not None:
         raise WrongCall("--max-lead needs --mode async")
+    if args.fetch and not args.optimized:
+        raise WrongCall("--fetch needs --optimized")
     sections: list[tuple[str, str]] = []
     options = given(
         args, ["trainers", "pservers", "mode", "max_lead", "placement", "min_block_size"]
@@ -58,7 +70,12 @@ def run(args: argparse.Namespace) -> None:
         text = plan.dot() if args.dot else plan.explain(batch_size=args.batch_size)
         print(json.dumps({key: text}) if args.json else text.rstrip("\n"))
         return
-    sections += [(f"trainer {i}", str(plan.trainer_program(i))) for i in range(args.trainers)]
+    for i in range(args.trainers):
+        if args.optimized:
+            program = plan.optimized_program(i, args.fetch or [], args.optimized)
+        else:
+            program = plan.trainer_program(i)
+        sections.append((f"trainer {i}", str(program)))
     sections += [(f"pserver {i}", str(plan.pserver_program(i))) for i in range(args.pservers)]
     if args.json:
         print(json.dumps({"programs": [{"name": name, "text": text} for name, text in sections]}))

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/all_ops.h"
-#include "rpc/protocol/host.h"
-#include "rpc/protocol/session.h"
+#include "engine/build/all_ops.h"
+#include "rpc/client/session.h"
+#include "rpc/server/pserver.h"
 #include "tests/rpc/simulator/fabric.h"
 
 namespace cleave::sim {
@@ -21,9 +21,9 @@ constexpr std::array kFaultNames{
     "a power cut", "a long cut",          "a hang",      "an error", "absence"};
 
 std::string describe(const Message& message) {
-  constexpr std::array kRequests{"hello",    "locate", "status",        "probe", "join",
-                                 "exchange", "meet",   "command",       "leave", "stop",
-                                 "combine",  "halt",   "leave_if_saved"};
+  constexpr std::array kRequests{"hello",    "locate",  "status",         "probe", "join",
+                                 "exchange", "barrier", "command",        "leave", "stop",
+                                 "combine",  "halt",    "leave_if_saved", "query"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
@@ -34,10 +34,13 @@ std::string describe(const Message& message) {
                        header.reply().progress().step(), header.reply().error());
   }
   const wire::Request& request = header.request();
-  return fmt::format("request {}: {} {}{}{}", request.id(),
-                     kRequests.at(request.kind_case() - wire::Request::kHello),
-                     request.exchange().phase(), request.meet().call(),
-                     request.has_command() ? Command_Verb_Name(request.command().verb()) : "");
+  return fmt::format(
+      "request {}: {} {}{}{}", request.id(),
+      kRequests.at(request.kind_case() - wire::Request::kHello), request.exchange().phase(),
+      request.barrier().call(),
+      request.has_command() || request.has_query()
+          ? std::to_string(int{request.command().verb_case()} + int{request.query().verb_case()})
+          : "");
 }
 
 struct Process {
@@ -49,7 +52,7 @@ struct Process {
   bool has_ended = false;
   Seconds busy_until = 0;
   Process* mate = nullptr;  // the other half of a colocated process
-  std::optional<Host> host;
+  std::optional<Pserver> pserver;
   // Of a trainer.
   enum Stage : uint8_t { kStarting, kTraining, kTrained } stage = kStarting;
   bool reader_breaks = false;
@@ -134,7 +137,7 @@ class Attempt {
     note(process.node.machine(), error.empty() ? "ends" : "fails: " + error);
     process.ending.error = error;
     process.ending.outlived_a_pserver = std::ranges::any_of(processes_, [&](const Process& other) {
-      return &other != &process && other.host && other.has_ended;
+      return &other != &process && other.pserver && other.has_ended;
     });
     process.node.exit();
   }
@@ -143,18 +146,18 @@ class Attempt {
     process.ending.killed |= !std::exchange(process.has_ended, true);
     process.node.kill();
     // Its locks go with it.
-    if (process.host) process.host.emplace(process.node, HostOptions(), all_ops());
+    if (process.pserver) process.pserver.emplace(process.node, PserverOptions(), all_ops());
   }
 
   void start_pserver(Process& process) {
-    HostOptions options{
+    PserverOptions options{
         .address = process.node.machine(), .limits = kLimits, .embedded = setup_->colocated};
     if (setup_->has_rendezvous) {
       options.index = process.ending.role.number;
       options.pservers = setup_->pservers;
       if (options.index > 0) options.rendezvous = machine_of({false, 0});
     }
-    process.host.emplace(process.node, options, all_ops());
+    process.pserver.emplace(process.node, options, all_ops());
     process.node.on_event = [this, &process] {
       timeline_.after(dice_.between(0, setup_->usual_delay), [this, &process] { serve(process); });
     };
@@ -166,20 +169,21 @@ class Attempt {
     if (!process.has_ended) timeline_.after(kTick, [this, &process] { serve_each_tick(process); });
   }
 
-  // As HostThread does.
+  // As PserverThread does.
   void serve(Process& process) {
     if (process.has_ended || timeline_.now() < process.busy_until) return;
-    Host& host = *process.host;
+    Pserver& pserver = *process.pserver;
     // A colocated pserver has no error of its own to show once its trainer has failed.
     const std::string mates_error = process.mate != nullptr ? process.mate->ending.error : "";
-    if (!mates_error.empty() && !process.mate->node.is_up()) host.stop("has ended: " + mates_error);
-    while (!host.ended()) {
+    if (!mates_error.empty() && !process.mate->node.is_up())
+      pserver.stop("has ended: " + mates_error);
+    while (!pserver.ended()) {
       std::optional<LinkEvent> event = process.node.next(0);
-      if (event) host.handle(std::move(*event));
-      host.tick();
+      if (event) pserver.handle(std::move(*event));
+      pserver.tick();
       if (!event) break;
     }
-    if (host.ended()) end(process, mates_error.empty() ? host.failure() : mates_error);
+    if (pserver.ended()) end(process, mates_error.empty() ? pserver.failure() : mates_error);
   }
 
   void start_trainer(Process& process) {
@@ -281,10 +285,10 @@ class Attempt {
         break;
       case Fault::kError:
         victim->reader_breaks = true;
-        if (victim->host) victim->host->stop("was told to stop");
+        if (victim->pserver) victim->pserver->stop("was told to stop");
         break;
       case Fault::kPowerCut:
-        fabric_.cut(machine, "", fault.restart && victim->host ? *fault.restart : kEndOfTime);
+        fabric_.cut(machine, "", fault.restart && victim->pserver ? *fault.restart : kEndOfTime);
         [[fallthrough]];
       default:
         kill(*victim);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "rpc/protocol/limits.h"
+#include "rpc/wire/limits.h"
 #include "tests/rpc/simulator/workload.h"
 
 // One start of a job's processes, run until all have ended.

@@ -4,6 +4,8 @@
 
 namespace cleave::sim {
 
+constexpr const char* kRefused = "Connection refused";
+
 std::string join_pieces(const std::vector<Piece>& pieces) {
   std::string bytes;
   for (const Piece& piece : pieces) {
@@ -75,18 +77,21 @@ void Fabric::arrive(Connection to) {
   if (item.kind == Item::kCall) {
     const auto listener = listeners_.find(own.machine);
     if (listener == listeners_.end()) {
-      post(opposite(to), {Item::kEnd, "Connection refused"});
+      post(opposite(to), {Item::kEnd, kRefused});
       return;
     }
     own.node = listener->second;
-    own.node->switchboard_.on_accepted(to);
+    own.node->link_manager_.on_accepted(to);
   } else if (own.node != nullptr && item.kind == Item::kEnd) {
-    std::exchange(own.node, nullptr)->switchboard_.on_broken(to, item.content, false);
+    std::exchange(own.node, nullptr)
+        ->link_manager_.on_broken(
+            to, item.content == kRefused ? Breakage::kNoListener : Breakage::kPassing,
+            item.content);
   } else if (Node* node = own.node) {
     std::vector<Packet> packets;
     own.decoder.decode(std::as_bytes(std::span(item.content)), packets);
-    node->switchboard_.on_heard(to);
-    for (const Packet& packet : packets) node->switchboard_.on_packet(to, packet);
+    node->link_manager_.on_heard(to);
+    for (const Packet& packet : packets) node->link_manager_.on_packet(to, packet);
   }
 }
 
@@ -135,22 +140,22 @@ Node::Node(Fabric& fabric, std::string machine, Seconds dead)
     : fabric_(&fabric),
       machine_(std::move(machine)),
       born_at_(fabric.timeline().now()),
-      switchboard_(*this, dead, fabric.dice_.bits(),
-                   [this](LinkEvent event) { deliver(std::move(event)); }) {
+      link_manager_(*this, dead, fabric.dice_.bits(),
+                    [this](LinkEvent event) { deliver(std::move(event)); }) {
   fabric.listeners_[machine_] = this;
   tick();
 }
 
 Link Node::connect(const std::string& address) {
-  return last_dialled_ = up_ ? switchboard_.connect(address) : last_dialled_ + 1;
+  return last_dialled_ = up_ ? link_manager_.connect(address) : last_dialled_ + 1;
 }
 
 void Node::send(Link link, Message message) {
-  if (up_) switchboard_.send(link, std::move(message));
+  if (up_) link_manager_.send(link, std::move(message));
 }
 
 void Node::close(Link link) {
-  if (up_) switchboard_.close(link);
+  if (up_) link_manager_.close(link);
 }
 
 std::optional<LinkEvent> Node::next(Seconds patience) {
@@ -177,9 +182,9 @@ void Node::kill() {
 }
 
 void Node::tick() {
-  if (up_ && exiting_ && !switchboard_.lingers()) kill();
+  if (up_ && exiting_ && !link_manager_.lingers()) kill();
   if (!up_) return;
-  switchboard_.tick(now() - born_at_);
+  link_manager_.tick(now() - born_at_);
   fabric_->timeline().after(kTick / 2, [this] { tick(); });
 }
 

@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "rpc/protocol/codec.h"
+#include "rpc/link/link_manager.h"
+#include "rpc/wire/codec.h"
 #include "tests/rpc/simulator/dice.h"
 #include "tests/rpc/simulator/timeline.h"
 
@@ -81,7 +82,7 @@ class Fabric {
   std::vector<Cut> cuts_;
 };
 
-// One process's Network: the real switchboard over the fabric, driven as the gRPC transport does.
+// One process's Network: the real link manager over the fabric, driven as the gRPC transport does.
 class Node final : public Network, private Wire {
  public:
   // The machine's name is also the address at which it listens.
@@ -92,7 +93,7 @@ class Node final : public Network, private Wire {
   Link connect(const std::string& address) override;
   void send(Link link, Message message) override;
   void close(Link link) override;
-  LinkHealth health(Link link) override { return switchboard_.health(link); }
+  LinkHealth health(Link link) override { return link_manager_.health(link); }
   // Only a strand can have patience.
   std::optional<LinkEvent> next(Seconds patience) override;
   Seconds now() override { return fabric_->timeline().now(); }
@@ -121,7 +122,7 @@ class Node final : public Network, private Wire {
   Fabric* fabric_;
   std::string machine_;
   Seconds born_at_;
-  Switchboard switchboard_;
+  LinkManager link_manager_;
   std::deque<LinkEvent> events_;
   Link last_dialled_ = 0;
   bool up_ = true;

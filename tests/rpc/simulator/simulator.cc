@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "framework/base/error.h"
-#include "framework/storage/checkpoint.h"
+#include "framework/checkpoints/checkpoint.h"
 #include "tests/rpc/simulator/dice.h"
 
 namespace cleave::sim {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "rpc/protocol/limits.h"
+#include "rpc/wire/limits.h"
 
 namespace cleave::sim {
 

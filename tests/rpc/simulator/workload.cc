@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "engine/all_ops.h"
+#include "engine/build/all_ops.h"
 #include "engine/build/nn.h"
 #include "engine/build/optim.h"
 #include "engine/executor.h"

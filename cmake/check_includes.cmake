@@ -1,0 +1,10 @@
+# Fails if one of a PART's FILES includes a header of the project that is not among the VISIBLE.
+list(JOIN VISIBLE "|" allowed)
+foreach(file IN LISTS FILES)
+  file(STRINGS ${file} includes REGEX "^#include \"")
+  list(FILTER includes EXCLUDE REGEX "^#include \"(${allowed})")
+  if(includes)
+    message(FATAL_ERROR "${file}: ${includes} is of a part that ${PART} does not use")
+  endif()
+endforeach()
+file(TOUCH ${PART}.checked)

@@ -1,0 +1,113 @@
+#include "engine/cluster.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "engine/job/environment.h"
+#include "engine/job/task.h"
+#include "framework/base/error.h"
+#include "rpc/transport/address.h"
+#include "rpc/wire/limits.h"
+
+namespace cleave {
+namespace {
+
+using environment::read_number;
+using environment::trimmed;
+using environment::variable;
+
+Address parse_field(const char* field, const std::string& address) {
+  try {
+    return Address::parse(address);
+  } catch (const Error& error) {
+    fail("{}: {}", field, error.what());
+  }
+}
+
+void check_address(const char* field, const std::string& address) {
+  if (parse_field(field, address).port != 0) return;
+  fail("{}: no one can reach port 0 of '{}'", field, address);
+}
+
+void check_seconds(const char* field, double seconds) {
+  constexpr double kLeast = 0.1;
+  if (std::isnan(seconds) || seconds < kLeast) {
+    fail("{} must be {} or more, not {}", field, kLeast, seconds);
+  }
+}
+
+}  // namespace
+
+Cluster Cluster::settings_from_environment() {
+  Cluster cluster;
+  cluster.token = variable("CLEAVE_TOKEN");
+  read_number("CLEAVE_STALL_SECONDS", cluster.stall_seconds);
+  read_number("CLEAVE_DEAD_SECONDS", cluster.dead_seconds);
+  read_number("CLEAVE_TIMEOUT_SECONDS", cluster.timeout_seconds);
+  cluster.tls_cert = variable("CLEAVE_TLS_CERT");
+  cluster.tls_key = variable("CLEAVE_TLS_KEY");
+  cluster.tls_ca = variable("CLEAVE_TLS_CA");
+  cluster.metrics = variable("CLEAVE_METRICS");
+  if (const std::string encrypt = variable("CLEAVE_ENCRYPT"); !encrypt.empty()) {
+    if (encrypt != "0" && encrypt != "1") fail("CLEAVE_ENCRYPT must be 0 or 1, not '{}'", encrypt);
+    cluster.encrypt = encrypt == "1";
+  }
+  return cluster;
+}
+
+Cluster Cluster::from_environment() {
+  Cluster cluster = settings_from_environment();
+  cluster.rendezvous = variable("CLEAVE_RENDEZVOUS");
+  const std::string listed = cluster.rendezvous.empty() ? variable("CLEAVE_PSERVERS") : "";
+  for (const auto part : std::views::split(listed, ',')) {
+    std::string address = trimmed({part.begin(), part.end()});
+    if (!address.empty()) cluster.pservers.push_back(std::move(address));
+  }
+  read_number("CLEAVE_TRAINERS", cluster.trainers);
+  read_number("CLEAVE_RANK", cluster.rank);
+  if (variable("CLEAVE_RANK").empty() && !read_task(cluster) && cluster.trainers > 1) {
+    fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
+  }
+  int colocate = cluster.colocate ? 1 : 0;
+  read_number("CLEAVE_COLOCATE", colocate);
+  cluster.colocate = colocate != 0;
+  take_secret_of_mpirun(cluster);
+  cluster.check();
+  return cluster;
+}
+
+void Cluster::check() const {
+  if (trainers < 1 || std::cmp_greater(trainers, kMaxProcesses)) {
+    fail("trainers (CLEAVE_TRAINERS) must be from 1 to {}, not {}", kMaxProcesses, trainers);
+  }
+  if (rank < 0 || rank >= trainers) {
+    fail("rank (CLEAVE_RANK) must be from 0 to {}, not {}: a job of {} has no trainer {}",
+         trainers - 1, rank, trainers, rank);
+  }
+  if (is_local() && trainers > 1) {
+    fail("{} trainers need a rendezvous (CLEAVE_RENDEZVOUS) or pservers (CLEAVE_PSERVERS)",
+         trainers);
+  }
+  if (!rendezvous.empty() && !pservers.empty()) fail("give a rendezvous or pservers, not both");
+  if (!rendezvous.empty()) check_address("rendezvous (CLEAVE_RENDEZVOUS)", rendezvous);
+  for (const std::string& address : pservers) {
+    check_address("pservers (CLEAVE_PSERVERS)", address);
+    if (std::ranges::count(pservers, address) > 1) fail("the pserver {} is listed twice", address);
+  }
+  if (colocate && !pservers.empty() && std::ssize(pservers) != trainers) {
+    fail("{} colocated trainers need as many pservers, not {}", trainers, pservers.size());
+  }
+  if (!metrics.empty()) parse_field("metrics (CLEAVE_METRICS)", metrics);
+  check_seconds("stall_seconds (CLEAVE_STALL_SECONDS)", stall_seconds);
+  check_seconds("dead_seconds (CLEAVE_DEAD_SECONDS)", dead_seconds);
+  check_seconds("timeout_seconds (CLEAVE_TIMEOUT_SECONDS)", timeout_seconds);
+  if (tls_cert.empty() != tls_key.empty()) {
+    fail("tls_cert (CLEAVE_TLS_CERT) and tls_key (CLEAVE_TLS_KEY) go together");
+  }
+  if (!encrypt.value_or(true) && !(tls_cert.empty() && tls_ca.empty())) {
+    fail("encrypt (CLEAVE_ENCRYPT) is off, so there is no use for certificates (CLEAVE_TLS_...)");
+  }
+}
+
+}  // namespace cleave

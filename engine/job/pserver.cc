@@ -1,0 +1,54 @@
+#include "engine/pserver.h"
+
+#include "engine/build/all_ops.h"
+#include "engine/job/credentials.h"
+#include "engine/job/environment.h"
+#include "engine/job/listener.h"
+#include "engine/job/pserver_thread.h"
+#include "framework/base/error.h"
+#include "framework/ir/verifier.h"
+#include "rpc/client/session.h"
+#include "rpc/transport/address.h"
+#include "rpc/transport/real_network.h"
+
+namespace cleave {
+
+void serve(const ServeOptions& options, const Cluster& cluster) {
+  cluster.check();
+  PserverOptions settings{.index = options.index,
+                          .pservers = options.pservers,
+                          .rendezvous = options.rendezvous,
+                          .program = options.program,
+                          .storage = options.storage,
+                          .memory_limit = options.memory_limit};
+  if (settings.program) {
+    verify(*settings.program, all_ops());
+    settings.index = static_cast<int>(settings.program->attrs.get<int64_t>("pserver"));
+    settings.pservers = static_cast<int>(settings.program->attrs.get<int64_t>("pservers"));
+  }
+  if (settings.index < 0 || settings.index >= settings.pservers ||
+      std::cmp_greater(settings.pservers, kMaxProcesses)) {
+    fail("there is no pserver {} of {}", settings.index, settings.pservers);
+  }
+  settings.on_others_failure = [index = settings.index] {
+    environment::tell_launcher("follows", "pserver", index);
+  };
+  if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
+  if (settings.storage && !std::filesystem::is_directory(*settings.storage)) {
+    fail("the storage {} is not a folder", settings.storage->native());
+  }
+  std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, settings);
+  PserverThread thread(std::move(network), std::move(settings), cluster.metrics);
+  if (options.on_listening) options.on_listening(thread.address());
+  if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
+}
+
+std::string status(const std::string& address, const Cluster& cluster) {
+  constexpr Seconds kPatience = 5;
+  cluster.check();
+  std::ignore = Address::parse(address);
+  return ask_status(*make_grpc_network(grpc_options_of(cluster)), address,
+                    std::min(kPatience, cluster.dead_seconds));
+}
+
+}  // namespace cleave

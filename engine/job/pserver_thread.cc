@@ -1,0 +1,115 @@
+#include "engine/job/pserver_thread.h"
+
+#include <chrono>
+
+#include "engine/build/all_ops.h"
+#include "engine/job/metrics_page.h"
+#include "framework/runtime/interrupt.h"
+#include "framework/runtime/trace.h"
+#include "rpc/server/pserver.h"
+
+namespace cleave {
+namespace {
+
+constexpr Seconds kPublishEvery = 0.25;
+
+std::unique_ptr<MetricsPage> open_metrics(const std::string& address,
+                                          const PserverOptions& options) {
+  if (address.empty()) return nullptr;
+  const std::string name = options.name(options.knows_place());
+  try {
+    auto page = std::make_unique<MetricsPage>(address);
+    log_line(LogLevel::kInfo,
+             fmt::format("{} has its metrics at http://{}/metrics", name, page->address()));
+    return page;
+  } catch (const Error& error) {
+    fail("{} cannot serve metrics (CLEAVE_METRICS): {}", name, error.what());
+  }
+}
+
+}  // namespace
+
+PserverThread::PserverThread(std::unique_ptr<RealNetwork> network, PserverOptions options,
+                             const std::string& metrics)
+    : address_(options.address),
+      metrics_(open_metrics(metrics, options)),
+      thread_([this, network = std::move(network), options = std::move(options)]() mutable {
+        serve(*network, std::move(options));
+      }) {}
+
+PserverThread::~PserverThread() {
+  stop();
+  join();
+}
+
+void PserverThread::serve(RealNetwork& network, PserverOptions options) {
+  Pserver pserver(network, std::move(options), all_ops());
+  std::unique_lock turn(pserver_mutex_);
+  pserver_ = &pserver;
+  for (Seconds publish_at = 0; !pserver.ended();) {
+    if (metrics_ && network.now() >= publish_at) {
+      metrics_->publish(pserver.figures(), network.traffic());
+      publish_at = network.now() + kPublishEvery;
+    }
+    turn.unlock();
+    std::optional<LinkEvent> event = network.next(kTick);
+    turn.lock();
+    if (event) {
+      pserver.handle(std::move(*event));
+      ++events_;
+    }
+    const std::scoped_lock lock(mutex_);
+    if (!stop_reason_.empty()) pserver.stop(stop_reason_);
+    pserver.tick();
+  }
+  pserver_ = nullptr;
+  turn.unlock();
+  // Only a trainer may have told the pserver its number.
+  name_in_trace(pserver.name());
+  flush_trace();
+  if (!pserver.failure().empty()) network.drain(2 * RealNetwork::kLinger);
+  const std::scoped_lock lock(mutex_);
+  failure_ = pserver.failure();
+  changed_.notify_all();
+}
+
+bool PserverThread::handle_here(Link link, Message& message, int64_t after_events) {
+  const std::unique_lock turn(pserver_mutex_, std::try_to_lock);
+  if (!turn || pserver_ == nullptr || events_ != after_events) return false;
+  pserver_->handle({link, std::move(message)});
+  pserver_->tick();
+  return true;
+}
+
+void PserverThread::stop(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  if (stop_reason_.empty()) stop_reason_ = reason;
+}
+
+bool PserverThread::wait_at_most(Seconds patience) {
+  std::unique_lock lock(mutex_);
+  const bool has_ended = changed_.wait_for(lock, std::chrono::duration<Seconds>(patience),
+                                           [&] { return failure_.has_value(); });
+  lock.unlock();
+  if (has_ended) join();
+  return has_ended;
+}
+
+// A thread that has used TLS must not end while the process exits: see GrpcNetwork::running.
+void PserverThread::join() {
+  std::call_once(joining_, [&] { thread_.join(); });
+}
+
+std::string PserverThread::wait() {
+  while (!wait_at_most(kTick)) {
+    try {
+      check_interrupt();
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+  return *failure_;
+}
+
+}  // namespace cleave

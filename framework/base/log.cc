@@ -1,0 +1,42 @@
+#include "framework/base/log.h"
+
+#include <pthread.h>
+
+#include <cstdio>
+#include <mutex>
+#include <tuple>
+
+namespace cleave {
+namespace {
+
+struct Log {
+  std::mutex mutex;
+  LogSink sink;
+};
+
+// Never destroyed, because threads may still write while the process exits.
+Log& the_log() {
+  static Log* const log = [] {
+    const auto unlock = [] { the_log().mutex.unlock(); };
+    pthread_atfork([] { the_log().mutex.lock(); }, unlock, unlock);
+    return new Log;
+  }();
+  return *log;
+}
+
+}  // namespace
+
+void set_log_sink(LogSink sink) {
+  const std::scoped_lock lock(the_log().mutex);
+  the_log().sink = std::move(sink);
+}
+
+void log_line(LogLevel level, const std::string& line) {
+  if (const std::scoped_lock lock(the_log().mutex); the_log().sink) {
+    the_log().sink(level, line);
+    return;
+  }
+  std::ignore = std::fputs(("cleave: " + line + "\n").c_str(), stderr);
+}
+
+}  // namespace cleave

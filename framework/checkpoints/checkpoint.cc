@@ -1,0 +1,370 @@
+#include "framework/checkpoints/checkpoint.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "framework/base/error.h"
+#include "framework/base/file.h"
+#include "framework/base/hash.h"
+#include "framework/checkpoints/checkpoint_reader.h"
+#include "framework/checkpoints/manifest.h"
+#include "framework/checkpoints/pserver_file.h"
+#include "framework/ir/binary.h"
+#include "framework/tables/table.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+// An empty folder in a save that is about to enter or leave the list of saves. It tells what a
+// crash left from a save that a user put there, which is never removed.
+constexpr const char* kInTransit = "in-transit";
+constexpr const char* kCommitLock = "commit.lock";
+
+fs::path save_path(const fs::path& folder, const std::string& save_name) {
+  if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
+  if (!is_save_name(save_name)) fail("'{}' is not the name of a save", save_name);
+  return folder / save_name;
+}
+
+// Throws if saving there would replace a manifest that is not a list of saves.
+Manifest committed_saves(const fs::path& folder) {
+  try {
+    std::optional<Manifest> manifest = read_manifest(folder);
+    if (manifest && manifest->saves.empty()) fail("it is itself one save of a checkpoint");
+    return std::move(manifest).value_or(Manifest());
+  } catch (const Error& error) {
+    fail("cannot save to {}: {}", folder.string(), error.what());
+  }
+}
+
+bool is_draft_of(const fs::path& file, std::string_view name) {
+  const std::string pattern = fmt::format("{}.{}.tmp", name, std::string(16, '?'));
+  return ::fnmatch(pattern.c_str(), file.filename().c_str(), 0) == 0;
+}
+
+bool is_pserver_file(const fs::path& file) {
+  const char* pattern = "shard-+([0-9])-of-+([0-9]).safetensors";
+  return ::fnmatch(pattern, file.filename().c_str(), FNM_EXTMATCH) == 0;
+}
+
+bool is_file_of_save(const fs::path& file) {
+  return is_pserver_file(file) ||
+         std::ranges::any_of(std::array{kManifestFile, kProgramFile, kPassesFile},
+                             [&](std::string_view name) {
+                               return file.filename() == name || is_draft_of(file, name);
+                             });
+}
+
+// Removes only what a save writes, and the subfolder only if that empties it. The manifest goes
+// first, so that what a crash leaves counts as unfinished.
+void remove_save(const fs::path& save) {
+  std::error_code ignored;
+  if (!fs::is_directory(fs::symlink_status(save, ignored))) return;
+  const std::vector<fs::path> files = entries_of(save);
+  try {
+    // A reader locks the files, since on NFS a file that is removed goes stale in its hands.
+    const auto saved = std::ranges::find_if(files, is_pserver_file);
+    std::optional<File> unread;
+    if (saved != files.end() &&
+        !unread.emplace(File::open_to_lock(*saved)).lock(File::Lock::kExclusive)) {
+      return;
+    }
+    fs::remove(save / kManifestFile, ignored);
+  } catch (const Error&) {
+    fs::remove(save / kManifestFile, ignored);
+  }
+  for (const fs::path& file : files) {
+    if (is_file_of_save(file)) fs::remove(file, ignored);
+  }
+  for (const char* mark : {kClosedMark, kInTransit}) {
+    if (fs::is_directory(save / mark, ignored)) fs::remove(save / mark, ignored);
+  }
+  fs::remove(save, ignored);
+}
+
+// For a save that is not in the list.
+bool is_left_over(const fs::path& save) {
+  std::error_code error;
+  return fs::exists(save / kInTransit, error) ||
+         (!fs::exists(save / kManifestFile, error) && !error);
+}
+
+void clear_up(const fs::path& folder, const Names& listed) {
+  std::error_code ignored;
+  for (const fs::path& entry : entries_of(folder)) {
+    const std::string name = entry.filename();
+    if (is_draft_of(entry, kManifestFile)) fs::remove(entry, ignored);
+    if (!is_save_name(name) || fs::is_symlink(entry, ignored)) continue;
+    if (std::ranges::count(listed, name) > 0) {
+      fs::remove(entry / kInTransit, ignored);
+    } else if (is_left_over(entry)) {
+      remove_save(entry);
+    }
+  }
+}
+
+std::vector<SavedFile> find_files(const fs::path& save, const std::vector<std::string>& records) {
+  std::vector<SavedFile> files;
+  for (const std::string& record : records) {
+    const SavedFile& saved = files.emplace_back(parse_record(record));
+    const fs::path path = save / saved.file_name();
+    std::error_code error;
+    if (!fs::exists(path, error) && !error) {
+      fail(
+          "pserver {} wrote {}, but the process that commits the save does not find it: "
+          "all pservers must see the same folder, and no other job may save to it",
+          saved.place.pserver, path.string());
+    }
+  }
+  std::ranges::sort(files, {}, [](const SavedFile& saved) { return saved.place.pserver; });
+  return files;
+}
+
+Extent write_whole(const fs::path& path, std::string_view bytes) {
+  if (!bytes.empty()) replace_file(path, bytes);
+  return {.bytes = std::ssize(bytes), .checksum = hash_bytes(bytes)};
+}
+
+void finish_save(const fs::path& save, const CheckpointInfo& info,
+                 const std::vector<std::string>& records) {
+  Manifest manifest{.step = info.step,
+                    .positions = info.positions,
+                    .samples = info.samples,
+                    .calls = info.calls,
+                    .running = info.interrupted,
+                    .files = find_files(save, records)};
+  make_folder(save / kInTransit);
+  manifest.program = write_whole(save / kProgramFile, to_binary(info.source));
+  manifest.passes = write_whole(
+      save / kPassesFile,
+      {reinterpret_cast<const char*>(info.passes.data()), info.passes.size() * sizeof(int64_t)});
+  write_manifest(save, manifest);
+  const CheckpointReader opens(save);  // a save that would not load must replace no other
+}
+
+File lock_folder(const fs::path& folder, File::Lock kind) {
+  constexpr double kPatience = 1;  // for a job that is just ending
+  make_folder(folder);
+  File file = File::open_folder(folder);
+  if (!file.lock(kind, kPatience)) {
+    fail(
+        "{} is the checkpoint folder of another job that is running, or of a Trainer that is "
+        "still open",
+        folder.string());
+  }
+  return file;
+}
+
+// Commits take turns, also from several hosts. A lock on a folder holds on one host only.
+class CommitLock {
+ public:
+  explicit CommitLock(const fs::path& folder) {
+    constexpr double kPatience = 60;
+    do {
+      if (!file_.emplace(File::open_to_lock(folder / kCommitLock))
+               .lock(File::Lock::kExclusive, kPatience)) {
+        fail("another process has been saving to {} for over a minute", folder.string());
+      }
+    } while (!file_->is_at_path());
+  }
+  CommitLock(const CommitLock&) = delete;
+  CommitLock& operator=(const CommitLock&) = delete;
+  ~CommitLock() {
+    std::error_code ignored;
+    fs::remove(file_->path(), ignored);
+  }
+
+ private:
+  std::optional<File> file_;
+};
+
+// Takes the job's oldest saves off the list, and returns them.
+Names drop_old_saves(Manifest& list, const CommitOptions& options) {
+  int64_t spare = std::ranges::count(list.jobs, options.job) - options.keep;
+  Manifest kept;
+  Names dropped;
+  for (size_t i = 0; i < list.saves.size(); ++i) {
+    if (list.jobs[i] == options.job && spare-- > 0) {
+      dropped.push_back(list.saves[i]);
+    } else {
+      kept.saves.push_back(list.saves[i]);
+      kept.jobs.push_back(list.jobs[i]);
+    }
+  }
+  list = std::move(kept);
+  return dropped;
+}
+
+bool is_wanted(const std::optional<Names>& only, const std::string& name) {
+  return !only || std::ranges::count(*only, name) > 0;
+}
+
+}  // namespace
+
+void load_scope(Scope& scope, PserverPlace place, const CheckpointReader& reader,
+                const std::optional<Names>& only) {
+  std::map<Table*, Names> tables;  // the name of each column that is loaded
+  for (const Var& var : scope.program().vars()) {
+    if (!var.persistent()) continue;
+    const std::string name = var.whole_name();
+    // A pserver may have state of its own, which a save from a single process lacks.
+    const bool wanted = is_wanted(only, name) && (reader.holds(name) || var.role != Role::kState);
+    Value& value = scope.at(var.name);
+    if (wanted && var.is_table() && var.attrs.flag("tally") && !reader.holds(name)) {
+      value.table->clear();  // it only counts, and can start again
+    } else if (var.is_table()) {
+      Names& columns = tables[value.table];
+      columns.resize(std::max<size_t>(columns.size(), value.column + 1));
+      if (wanted) columns[value.column] = name;
+    } else if (wanted) {
+      value.data.reset(var.type.dtype, var.type.shape);
+      reader.read_dense(name, var.first_row(), value.data);
+    }
+  }
+  for (const auto& [table, columns] : tables) {
+    if (columns[0].empty()) continue;
+    table->clear();
+    reader.read_table(columns, place, *table);
+  }
+}
+
+std::string save_pserver(std::span<Scope* const> scopes, PserverPlace place, const fs::path& folder,
+                         const std::string& save_name) {
+  const fs::path save = save_path(folder, save_name);
+  committed_saves(folder);
+  make_folder(save);
+  return to_record(write_pserver_file(scopes, place, save));
+}
+
+void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
+                       const std::vector<std::string>& records, const CommitOptions& options) {
+  const fs::path save = save_path(folder, info.save_name);
+  if (options.keep < 1) fail("keep must be at least 1, not {}", options.keep);
+  std::optional<File> unclaimed;
+  if (options.follows) {
+    make_folder(folder);
+  } else {
+    unclaimed.emplace(lock_folder(folder, File::Lock::kShared));
+  }
+  const CommitLock lock(folder);
+  Manifest list = committed_saves(folder);
+  if (std::ranges::count(list.saves, info.save_name) > 0) {
+    fail("{} is already committed", save.string());
+  }
+  if (options.follows && !list.saves.empty() &&
+      std::ranges::count(*options.follows, list.saves.back()) == 0) {
+    fail("another job has saved {} there, and a checkpoint folder has one writer",
+         list.saves.back());
+  }
+  list.saves.push_back(info.save_name);
+  list.jobs.push_back(options.job);
+  const Names dropped = drop_old_saves(list, options);
+  try {
+    finish_save(save, info, records);
+    for (const std::string& old : dropped) {
+      std::error_code ignored;
+      if (fs::is_symlink(folder / old, ignored)) continue;
+      fs::create_directory(folder / old / kInTransit, ignored);
+    }
+    write_manifest(folder, list);
+  } catch (const Error&) {
+    discard_save(folder, info.save_name);
+    throw;
+  }
+  for (const std::string& old : dropped) remove_save(folder / old);
+  clear_up(folder, list.saves);
+}
+
+File claim_folder(const fs::path& folder) { return lock_folder(folder, File::Lock::kExclusive); }
+
+void mark_closed(const fs::path& save) {
+  std::error_code ignored;
+  fs::create_directory(save / kClosedMark, ignored);
+}
+
+std::optional<std::string> job_of_save(const fs::path& save) {
+  try {
+    const Manifest list = committed_saves(save.parent_path());
+    const auto at = std::ranges::find(list.saves, save.filename().string());
+    if (at != list.saves.end()) return list.jobs[at - list.saves.begin()];
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a save can be copied anywhere.
+  }
+  return std::nullopt;
+}
+
+void discard_save(const fs::path& folder, const std::string& save_name) {
+  try {
+    if (std::ranges::count(committed_saves(folder).saves, save_name) == 0) {
+      remove_save(save_path(folder, save_name));
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
+  }
+}
+
+std::vector<fs::path> links_in_checkpoint(const fs::path& folder) {
+  std::vector<fs::path> used;
+  for (const fs::path& entry : entries_of(folder)) {
+    const bool is_save = is_save_name(entry.filename().string());
+    if (is_save || is_file_of_save(entry)) used.push_back(entry);
+    if (is_save) std::ranges::copy_if(entries_of(entry), std::back_inserter(used), is_file_of_save);
+  }
+  std::error_code ignored;
+  std::erase_if(used, [&](const fs::path& path) { return !fs::is_symlink(path, ignored); });
+  return used;
+}
+
+bool has_checkpoint(const fs::path& folder) {
+  if (read_manifest(folder)) return true;
+  for (const fs::path& entry : entries_of(folder)) {
+    if (is_save_name(entry.filename().string()) && !is_left_over(entry)) {
+      fail("{} is missing, though there is a save in {}: load that, or move it away",
+           (folder / kManifestFile).string(), entry.string());
+    }
+  }
+  return false;
+}
+
+CheckpointInfo read_checkpoint_info(const fs::path& folder) {
+  const auto [save, manifest] = find_save(folder);
+  return read_save_info(save, manifest);
+}
+
+void check_checkpoint(const fs::path& folder, const Program& source, PserverPlace place,
+                      const std::optional<Names>& only) {
+  const CheckpointReader reader(folder);
+  for (const Var& var : source.vars()) {
+    if (!var.persistent() || !is_wanted(only, var.name)) continue;
+    if (var.attrs.flag("tally") && !reader.holds(var.name)) continue;
+    const Var& saved = reader.variable(var.name);
+    if (saved.type != var.type) {
+      fail("'{}' is {} in the checkpoint {}, but {} in the program", var.name,
+           to_string(saved.type), folder.string(), to_string(var.type));
+    }
+    if (var.is_table() && reader.table_of(var.name) != var.attrs.get_or("slot_of", var.name)) {
+      fail("'{}' belongs to another table in the checkpoint {}", var.name, folder.string());
+    }
+  }
+  for (const Var& saved : reader.info().source.vars()) {
+    if (only || !saved.persistent()) continue;
+    if (!source.has_var(saved.name) || !source.var(saved.name).persistent()) {
+      fail(
+          "the checkpoint {} has '{}', which the program lacks; warm_start loads by name into a "
+          "changed model",
+          folder.string(), saved.name);
+    }
+  }
+  reader.check_share(place, only);
+}
+
+void load_pserver(std::span<Scope* const> scopes, PserverPlace place, const fs::path& folder,
+                  const std::optional<Names>& only) {
+  const CheckpointReader reader(folder);
+  for (Scope* scope : scopes) load_scope(*scope, place, reader, only);
+}
+
+}  // namespace cleave

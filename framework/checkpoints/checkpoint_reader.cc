@@ -1,0 +1,404 @@
+#include "framework/checkpoints/checkpoint_reader.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "framework/base/error.h"
+#include "framework/base/hash.h"
+#include "framework/checkpoints/checksum.h"
+#include "framework/ir/binary.h"
+#include "framework/ir/format.h"
+#include "framework/tables/initializer.h"
+#include "framework/tables/sharding.h"
+#include "framework/tables/table.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_checksum(const fs::path& path) {
+  fail("{} is damaged: its checksum does not match", path.string());
+}
+
+void expect_file(const fs::path& path) {
+  std::error_code error;
+  if (fs::exists(path, error) || error) return;
+  fail("{} is missing: it was deleted, or the job's processes do not all see the same folder",
+       path.string());
+}
+
+std::string read_whole(const fs::path& path, const Extent& extent, size_t max_bytes) {
+  expect_file(path);
+  std::string bytes = read_file(path, max_bytes);
+  if (hash_bytes(bytes) != extent.checksum) fail_checksum(path);
+  return bytes;
+}
+
+// Whether some logical shard belongs to both.
+bool overlap(PserverPlace a, PserverPlace b) {
+  const auto first = [](int64_t pserver, int64_t pservers) {
+    return ((pserver * kLogicalShards) + pservers - 1) / pservers;
+  };
+  return first(a.pserver, a.pservers) < first(b.pserver + 1, b.pservers) &&
+         first(b.pserver, b.pservers) < first(a.pserver + 1, a.pservers);
+}
+
+int64_t rows_per_piece(int64_t row_bytes) {
+  return std::max<int64_t>(1, static_cast<int64_t>(kPieceBytes) / row_bytes);
+}
+
+// Gives the places of the ids that this pserver owns.
+void select_owned(std::span<const int64_t> ids, PserverPlace place, std::vector<size_t>& owned) {
+  owned.clear();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (owner_of(ids[i], place.pservers) == place.pserver) owned.push_back(i);
+  }
+}
+
+void keep_only(std::span<const size_t> places, Ints& values) {
+  for (size_t i = 0; i < places.size(); ++i) values[i] = values[places[i]];
+  values.resize(places.size());
+}
+
+}  // namespace
+
+std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
+  std::optional<Manifest> manifest = read_manifest(folder);
+  if (!manifest) {
+    std::error_code ignored;
+    if (fs::is_regular_file(folder, ignored)) {
+      fail("there is no checkpoint at {}: it is a file, not a folder", folder.string());
+    }
+    fail("there is no checkpoint at {}: {}; all of a job's processes must see the same folder",
+         folder.string(),
+         fs::is_directory(folder, ignored) ? "it has no manifest.json" : "there is no such folder");
+  }
+  if (manifest->saves.empty()) return {folder, std::move(*manifest)};
+  const fs::path save = folder / manifest->saves.back();
+  manifest = read_manifest(save);
+  if (!manifest) fail("{} is missing", (save / kManifestFile).string());
+  return {save, std::move(*manifest)};
+}
+
+CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
+  const fs::path path = save / kProgramFile;
+  const std::string bytes = read_whole(path, manifest.program, kMaxProgramBytes);
+  Ints passes;
+  if (manifest.passes.bytes > 0) {
+    const std::string numbers = read_whole(save / kPassesFile, manifest.passes, kMaxManifestBytes);
+    passes.resize(numbers.size() / sizeof(int64_t));
+    numbers.copy(reinterpret_cast<char*>(passes.data()), passes.size() * sizeof(int64_t));
+  }
+  try {
+    return {.save_name = (save / "").parent_path().filename(),
+            .source = parse_binary(bytes),
+            .step = manifest.step,
+            .positions = manifest.positions,
+            .samples = manifest.samples,
+            .passes = std::move(passes),
+            .calls = manifest.calls,
+            .interrupted = manifest.running && !fs::exists(save / kClosedMark)};
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
+CheckpointReader::CheckpointReader(const fs::path& folder) {
+  std::tie(save_, manifest_) = find_save(folder);
+  info_ = read_save_info(save_, manifest_);
+  for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
+    for (const SavedTensor& tensor : manifest_.files[pserver].tensors) {
+      pieces_[tensor.variable].push_back({pserver, &tensor});
+    }
+  }
+  for (auto& [name, pieces] : pieces_) {
+    std::ranges::stable_sort(pieces, {}, [](Piece piece) { return piece.tensor->first_row; });
+  }
+  try {
+    check_layout();
+  } catch (const Error& error) {
+    fail("{} does not describe a whole save: {}", (save_ / kManifestFile).string(), error.what());
+  }
+  open_files();
+}
+
+void CheckpointReader::open_files() {
+  for (const SavedFile& saved : manifest_.files) {
+    const fs::path path = save_ / saved.file_name();
+    expect_file(path);
+    const int64_t size = files_.emplace_back(File::open(path)).size();
+    if (!files_.back().lock(File::Lock::kShared)) fail("{} is being removed", save_.string());
+    if (size != saved.file_bytes()) {
+      fail("{} is {}: it has {} bytes, not {}", path.string(),
+           size < saved.file_bytes() ? "cut short" : "damaged", size, saved.file_bytes());
+    }
+  }
+  expect_file(save_ / kManifestFile);  // which goes first, if the locks came too late
+}
+
+void CheckpointReader::check_layout() const {
+  if (manifest_.files.empty()) fail("it lists no file");
+  for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
+    const PserverPlace place = manifest_.files[pserver].place;
+    if (place.pserver != pserver || place.pservers != std::ssize(manifest_.files)) {
+      fail("it lacks the file of some pserver");
+    }
+  }
+  for (const Var& var : info_.source.vars()) {
+    if (!var.persistent()) continue;
+    if (!holds(var.name)) fail("no file holds '{}'", var.name);
+    if (var.is_table()) {
+      check_table_layout(var);
+    } else {
+      check_dense_layout(var);
+    }
+  }
+}
+
+void CheckpointReader::check_dense_layout(const Var& var) const {
+  const Shape& whole = var.type.shape;
+  int64_t covered = 0;
+  for (const auto& [pserver, tensor] : pieces_of(var.name)) {
+    if (tensor->part != Part::kValues || tensor->dtype != var.type.dtype ||
+        tensor->shape.with_rows(0) != whole.with_rows(0) || tensor->first_row > covered) {
+      fail("'{}' is not the next piece of '{}'", tensor->name, var.name);
+    }
+    covered = std::max(covered, tensor->first_row + tensor->shape.rows());
+  }
+  if (covered != whole.rows())
+    fail("it has {} rows of '{}', not {}", covered, var.name, whole.rows());
+}
+
+void CheckpointReader::check_table_layout(const Var& var) const {
+  const std::string table = table_of(var.name);
+  if (var.type.shape.rank() != 2 || var.type.shape[1] < 1 || table_of(table) != table) {
+    fail("'{}' is a malformed table", var.name);
+  }
+  for (const auto& [pserver, tensor] : pieces_of(var.name)) {
+    const bool waits = tensor->part == Part::kWaitingIds || tensor->part == Part::kWaitingSteps;
+    const SavedTensor* ids = find(table, waits ? Part::kWaitingIds : Part::kIds, pserver);
+    const int64_t rows = ids == nullptr ? kDynamic : ids->shape.rows();
+    const Type expected = tensor->part == Part::kValues ? dense({rows, var.type.shape[1]})
+                                                        : dense({rows}, DType::kInt64);
+    if (dense(tensor->shape, tensor->dtype) != expected || tensor->first_row != 0) {
+      fail("'{}' does not fit the ids of '{}'", tensor->name, table);
+    }
+  }
+  for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
+    if (find(var.name, Part::kValues, pserver) == nullptr) {
+      fail("the file of pserver {} lacks '{}'", pserver, var.name);
+    }
+  }
+}
+
+const Var& CheckpointReader::variable(const std::string& name) const {
+  if (!info_.source.has_var(name) || !info_.source.var(name).persistent()) {
+    fail("the checkpoint {} has no variable '{}'", save_.string(), name);
+  }
+  return info_.source.var(name);
+}
+
+std::string CheckpointReader::table_of(const std::string& name) const {
+  const Var& var = variable(name);
+  if (!var.is_table()) fail("'{}' is not a table", name);
+  return var.attrs.get_or("slot_of", name);
+}
+
+std::span<const CheckpointReader::Piece> CheckpointReader::pieces_of(
+    const std::string& name) const {
+  const auto at = pieces_.find(name);
+  return at == pieces_.end() ? std::span<const Piece>() : at->second;
+}
+
+const SavedTensor* CheckpointReader::find(const std::string& name, Part part, int pserver) const {
+  for (const Piece& piece : pieces_of(name)) {
+    if (piece.pserver == pserver && piece.tensor->part == part) return piece.tensor;
+  }
+  return nullptr;
+}
+
+void CheckpointReader::check_extent(int pserver, const Extent& extent) const {
+  std::vector<std::byte> buffer(std::min<size_t>(kPieceBytes, extent.bytes));
+  Checksum checksum;
+  for (int64_t done = 0; done < extent.bytes; done += std::ssize(buffer)) {
+    const auto piece = std::span(buffer).first(std::min(std::ssize(buffer), extent.bytes - done));
+    files_[pserver].read(extent.offset + done, piece);
+    checksum.add(piece);
+  }
+  if (checksum.value() != extent.checksum) fail_checksum(files_[pserver].path());
+}
+
+void CheckpointReader::check_share(PserverPlace place, const std::optional<Names>& only) const {
+  for (int pserver = place.pserver; pserver < std::ssize(files_); pserver += place.pservers) {
+    check_extent(pserver, manifest_.files[pserver].header);
+    for (const SavedTensor& tensor : manifest_.files[pserver].tensors) {
+      if (!only || std::ranges::count(*only, tensor.variable) > 0)
+        check_extent(pserver, tensor.extent);
+    }
+  }
+}
+
+void CheckpointReader::check_part(const std::string& name, Part part) const {
+  for (const auto& [pserver, tensor] : pieces_of(name)) {
+    if (tensor->part == part) check_extent(pserver, tensor->extent);
+  }
+}
+
+void CheckpointReader::read_dense(const std::string& name, int64_t first_row, Tensor& out) const {
+  const int64_t row_bytes = out.row_size() * static_cast<int64_t>(size_of(out.dtype()));
+  const std::span<std::byte> bytes = out.writable_bytes();
+  const int64_t end = first_row + out.rows();
+  int64_t next = first_row;
+  for (const auto& [pserver, tensor] : pieces_of(name)) {
+    const int64_t count = std::min(end, tensor->first_row + tensor->shape.rows()) - next;
+    if (count <= 0 || tensor->first_row > next || tensor->dtype != out.dtype() ||
+        tensor->shape.with_rows(0) != out.shape().with_rows(0)) {
+      continue;
+    }
+    files_[pserver].read(tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
+                         bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
+    next += count;
+  }
+  if (next != end) fail("the checkpoint {} lacks row {} of '{}'", save_.string(), next, name);
+}
+
+template <typename T>
+void CheckpointReader::read(int pserver, const SavedTensor& tensor, int64_t first, int64_t count,
+                            std::vector<T>& out) const {
+  const int64_t width = tensor.shape.row_size();
+  out.resize(std::min(count, tensor.shape.rows() - first) * width);
+  files_[pserver].read(tensor.extent.offset + (first * width * static_cast<int64_t>(sizeof(T))),
+                       std::as_writable_bytes(std::span(out)));
+}
+
+void CheckpointReader::read_table(const Names& columns, PserverPlace place, Table& table) const {
+  for (int column = 0; column < std::ssize(columns); ++column) {
+    const std::string& name = columns[column];
+    if (name.empty()) continue;
+    if (table_of(name) != columns[0] || variable(name).type.shape[1] != table.width(column)) {
+      fail("'{}' in the checkpoint {} does not fit the table", name, save_.string());
+    }
+  }
+  const int64_t share = row_count(columns[0], place);
+  table.reserve(share + (share / 32));
+  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
+    if (!overlap(manifest_.files[pserver].place, place)) continue;
+    read_table_from(columns, pserver, place, table);
+    read_admission(columns[0], pserver, place, table);
+  }
+}
+
+void CheckpointReader::read_table_from(const Names& columns, int pserver, PserverPlace place,
+                                       Table& table) const {
+  const SavedTensor& saved_ids = *find(columns[0], Part::kIds, pserver);
+  const SavedTensor* saved_ages = find(columns[0], Part::kAges, pserver);
+  int64_t row_bytes = sizeof(int64_t);
+  for (int column = 0; column < std::ssize(columns); ++column) {
+    row_bytes += table.width(column) * static_cast<int64_t>(sizeof(float));
+  }
+  const int64_t count = rows_per_piece(row_bytes);
+  Ints ids;
+  Ints ages;
+  std::vector<size_t> owned;
+  std::vector<float*> rows(count);
+  std::vector<float> values;
+  for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
+    read(pserver, saved_ids, first, count, ids);
+    select_owned(ids, place, owned);
+    keep_only(owned, ids);
+    if (saved_ages != nullptr) {
+      read(pserver, *saved_ages, first, count, ages);
+      keep_only(owned, ages);
+    }
+    table.restore(ids, ages, rows);
+    for (int column = 0; column < std::ssize(columns); ++column) {
+      if (columns[column].empty()) continue;
+      read(pserver, *find(columns[column], Part::kValues, pserver), first, count, values);
+      const int64_t width = table.width(column);
+      const int64_t offset = table.offset(column);
+      for (size_t i = 0; i < owned.size(); ++i) {
+        std::copy_n(&values[owned[i] * width], width, rows[i] + offset);
+      }
+    }
+  }
+}
+
+void CheckpointReader::read_admission(const std::string& name, int pserver, PserverPlace place,
+                                      Table& table) const {
+  const SavedTensor* saved_steps = find(name, Part::kWaitingSteps, pserver);
+  if (saved_steps == nullptr) return;
+  const int64_t count = rows_per_piece(2 * sizeof(int64_t));
+  Ints ids;
+  Ints steps;
+  std::vector<size_t> owned;
+  for (int64_t first = 0; first < saved_steps->shape.rows(); first += count) {
+    read(pserver, *find(name, Part::kWaitingIds, pserver), first, count, ids);
+    read(pserver, *saved_steps, first, count, steps);
+    select_owned(ids, place, owned);
+    keep_only(owned, ids);
+    keep_only(owned, steps);
+    table.restore_admission(ids, steps);
+  }
+}
+
+int64_t CheckpointReader::row_count(const std::string& table) const {
+  int64_t rows = 0;
+  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
+    rows += find(table_of(table), Part::kIds, pserver)->shape.rows();
+  }
+  return rows;
+}
+
+int64_t CheckpointReader::row_count(const std::string& table, PserverPlace place) const {
+  if (place.pservers != std::ssize(files_)) return row_count(table) / place.pservers;
+  return find(table_of(table), Part::kIds, place.pserver)->shape.rows();
+}
+
+Tensor CheckpointReader::read_ids(const std::string& table) const {
+  Tensor ids(DType::kInt64, {row_count(table)});
+  std::span<std::byte> rest = ids.writable_bytes();
+  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
+    const Extent& extent = find(table_of(table), Part::kIds, pserver)->extent;
+    files_[pserver].read(extent.offset, rest.first(extent.bytes));
+    rest = rest.subspan(extent.bytes);
+  }
+  std::ranges::sort(ids.write<int64_t>());
+  return ids;
+}
+
+Tensor CheckpointReader::read_rows(const std::string& name, std::span<const int64_t> ids) const {
+  const std::string table = table_of(name);
+  const Var& var = variable(name);
+  const int64_t width = var.type.shape[1];
+  Tensor result(DType::kFloat32, {std::ssize(ids), width});
+  const std::span<float> out = result.write<float>();
+  const InitialValues initial(var, info_.source.seed());
+  std::vector<std::pair<int64_t, size_t>> wanted;  // each id and its place
+  for (size_t i = 0; i < ids.size(); ++i) {
+    initial.fill_row(ids[i], out.subspan(i * width, width));
+    wanted.emplace_back(ids[i], i);
+  }
+  std::ranges::sort(wanted);
+  const int64_t count = rows_per_piece(width * static_cast<int64_t>(sizeof(float)));
+  Ints saved;
+  std::vector<float> values;
+  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
+    const SavedTensor& saved_ids = *find(table, Part::kIds, pserver);
+    for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
+      read(pserver, saved_ids, first, count, saved);
+      values.clear();
+      for (size_t i = 0; i < saved.size(); ++i) {
+        auto at = std::ranges::lower_bound(wanted, std::pair(saved[i], size_t{0}));
+        for (; at != wanted.end() && at->first == saved[i]; ++at) {
+          if (values.empty())
+            read(pserver, *find(name, Part::kValues, pserver), first, count, values);
+          std::copy_n(&values[i * width], width, &out[at->second * width]);
+        }
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace cleave

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/base/file.h"
+#include "framework/checkpoints/checkpoint.h"
+#include "framework/checkpoints/manifest.h"
+#include "framework/runtime/tensor.h"
+
+namespace cleave {
+
+class Table;
+
+// One save, with its files held open and locked, so that later saves do not remove it meanwhile.
+// Opening checks that the files are there and that their tensors make up the program's variables.
+// Only the two check methods compare checksums of values.
+class CheckpointReader {
+ public:
+  // A folder that was saved to, or one of its saves.
+  explicit CheckpointReader(const std::filesystem::path& folder);
+
+  [[nodiscard]] const CheckpointInfo& info() const { return info_; }
+  [[nodiscard]] const std::filesystem::path& save() const { return save_; }
+  [[nodiscard]] bool holds(const std::string& name) const { return pieces_.contains(name); }
+  // Throws unless the program has a persistent variable of this name.
+  [[nodiscard]] const Var& variable(const std::string& name) const;
+
+  // All pservers' shares together cover every byte, or every byte of `only`.
+  void check_share(PserverPlace place, const std::optional<Names>& only) const;
+  void check_part(const std::string& name, Part part) const;
+
+  // Fills `out` with the rows of a dense variable from `first_row` on.
+  void read_dense(const std::string& name, int64_t first_row, Tensor& out) const;
+  // Adds the rows that this pserver owns. Columns without a name keep their initial values.
+  void read_table(const Names& columns, PserverPlace place, Table& table) const;
+
+  [[nodiscard]] int64_t row_count(const std::string& table) const;
+  // Of one pserver. An estimate, if another number of them saved.
+  [[nodiscard]] int64_t row_count(const std::string& table, PserverPlace place) const;
+  // In increasing order.
+  [[nodiscard]] Tensor read_ids(const std::string& table) const;
+  // Of a table or one of its slots. An id with no row gives its initial value.
+  [[nodiscard]] Tensor read_rows(const std::string& name, std::span<const int64_t> ids) const;
+  // The table that this variable is, or is a slot of.
+  [[nodiscard]] std::string table_of(const std::string& name) const;
+
+ private:
+  struct Piece {
+    int pserver;
+    const SavedTensor* tensor;
+  };
+
+  void open_files();
+  void check_layout() const;
+  void check_dense_layout(const Var& var) const;
+  void check_table_layout(const Var& var) const;
+  [[nodiscard]] std::span<const Piece> pieces_of(const std::string& name) const;
+  // Null if that pserver has no such part.
+  [[nodiscard]] const SavedTensor* find(const std::string& name, Part part, int pserver) const;
+  void check_extent(int pserver, const Extent& extent) const;
+  void read_table_from(const Names& columns, int pserver, PserverPlace place, Table& table) const;
+  void read_admission(const std::string& name, int pserver, PserverPlace place, Table& table) const;
+  // Makes `out` hold `count` rows of a tensor from `first` on.
+  template <typename T>
+  void read(int pserver, const SavedTensor& tensor, int64_t first, int64_t count,
+            std::vector<T>& out) const;
+
+  std::filesystem::path save_;
+  Manifest manifest_;
+  CheckpointInfo info_;
+  std::vector<File> files_;
+  std::map<std::string, std::vector<Piece>>
+      pieces_;  // by variable, in order of first row and pserver
+};
+
+// The subfolder and the manifest of the save that loading `folder` means.
+std::pair<std::filesystem::path, Manifest> find_save(const std::filesystem::path& folder);
+CheckpointInfo read_save_info(const std::filesystem::path& save, const Manifest& manifest);
+
+}  // namespace cleave

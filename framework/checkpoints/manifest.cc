@@ -1,0 +1,304 @@
+#include "framework/checkpoints/manifest.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "framework/base/error.h"
+#include "framework/base/file.h"
+#include "framework/base/hash.h"
+
+namespace cleave {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kFormatKey = "cleave_checkpoint";
+constexpr const char* kChecksumKey = "xxh3";
+constexpr int kMaxDepth = 8;
+constexpr int64_t kMaxCount = int64_t{1} << 60;
+
+// In the order of their enums.
+constexpr std::array<std::string_view, 4> kDTypes{"F32", "I64", "F64", "U8"};
+constexpr std::array<std::string_view, 5> kParts{"values", "ids", "ages", "waiting_ids",
+                                                 "waiting_steps"};
+
+std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
+
+// The identity of a dataset may quote a path, which need not be UTF-8.
+std::string dump(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+Json encode(const Extent& extent) {
+  return {{"offset", extent.offset}, {"bytes", extent.bytes}, {kChecksumKey, hex(extent.checksum)}};
+}
+
+Json type_of(const SavedTensor& tensor) {
+  return {{"dtype", kDTypes.at(static_cast<size_t>(tensor.dtype))},
+          {"shape", Ints(tensor.shape.begin(), tensor.shape.end())}};
+}
+
+Json encode(const SavedFile& saved) {
+  Json tensors = Json::array();
+  for (const SavedTensor& tensor : saved.tensors) {
+    Json& out = tensors.emplace_back(encode(tensor.extent));
+    out.update(type_of(tensor));
+    out["name"] = tensor.name;
+    out["variable"] = tensor.variable;
+    out["part"] = to_string(tensor.part);
+    out["first_row"] = tensor.first_row;
+  }
+  return {{"file", saved.file_name()},
+          {"pserver", saved.place.pserver},
+          {"pservers", saved.place.pservers},
+          {"header", encode(saved.header)},
+          {"tensors", std::move(tensors)}};
+}
+
+Json encode(const DataPosition& position) {
+  Json json{{"source", position.source},
+            {"rank", position.rank},
+            {"world_size", position.world_size},
+            {"epoch", position.epoch},
+            {"batch", position.batch}};
+  if (position.batch_size > 0) {
+    json["deal"] = position.deal;
+    json["batch_size"] = position.batch_size;
+    json["even_end"] = position.even_end;
+  }
+  if (position.first_hash != 0) {
+    json["first_xxh3"] = hex(position.first_hash);
+    json[kChecksumKey] = hex(position.hash);
+    json["length"] = position.length;
+  }
+  return json;
+}
+
+Json encode(const Manifest& manifest) {
+  Json json{{kFormatKey, kCheckpointFormat}};
+  if (!manifest.saves.empty()) {
+    json["saves"] = manifest.saves;
+    json["jobs"] = manifest.jobs;
+    return json;
+  }
+  json["step"] = manifest.step;
+  json["samples"] = manifest.samples;
+  json["program"] = encode(manifest.program);
+  json["positions"] = Json::array();
+  for (const DataPosition& position : manifest.positions) {
+    json["positions"].push_back(encode(position));
+  }
+  if (manifest.passes.bytes > 0) json["passes"] = encode(manifest.passes);
+  if (!manifest.calls.empty()) json["calls"] = manifest.calls;
+  if (manifest.running) json["running"] = true;
+  for (const SavedFile& saved : manifest.files) json["shards"].push_back(encode(saved));
+  return json;
+}
+
+int64_t to_count(const Json& json, std::string_view what, int64_t most = kMaxCount) {
+  if (!json.is_number_unsigned() || std::cmp_greater(json.get<uint64_t>(), most)) {
+    fail("'{}' must be a whole number from 0 to {}", what, most);
+  }
+  return json.get<int64_t>();
+}
+
+int64_t count(const Json& json, const char* key) { return to_count(json.at(key), key); }
+
+int small_count(const Json& json, const char* key) {
+  return static_cast<int>(to_count(json.at(key), key, std::numeric_limits<int>::max()));
+}
+
+const std::string& text(const Json& json, const char* key) {
+  return json.at(key).get_ref<const std::string&>();
+}
+
+const Json::array_t& list(const Json& json, const char* key) {
+  return json.at(key).get_ref<const Json::array_t&>();
+}
+
+template <typename Enum>
+Enum choice(const Json& json, const char* key, std::span<const std::string_view> names) {
+  const auto at = std::ranges::find(names, text(json, key));
+  if (at == names.end()) fail("there is no {} '{}'", key, text(json, key));
+  return static_cast<Enum>(at - names.begin());
+}
+
+uint64_t checksum(const Json& json, const char* key) {
+  const std::string& digits = text(json, key);
+  uint64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
+  if (hex(value) != digits) fail("'{}' is not a checksum", digits);
+  return value;
+}
+
+Extent decode_extent(const Json& json) {
+  return {count(json, "offset"), count(json, "bytes"), checksum(json, kChecksumKey)};
+}
+
+DataPosition decode_position(const Json& json) {
+  DataPosition position{text(json, "source"), small_count(json, "rank"),
+                        small_count(json, "world_size"), count(json, "epoch"),
+                        count(json, "batch")};
+  if (json.contains("batch_size")) {
+    position.deal = small_count(json, "deal");
+    position.batch_size = small_count(json, "batch_size");
+    position.even_end = json.at("even_end").get<bool>();
+  }
+  if (json.contains("first_xxh3")) {
+    position.first_hash = checksum(json, "first_xxh3");
+    position.hash = checksum(json, kChecksumKey);
+    position.length = count(json, "length");
+  }
+  return position;
+}
+
+SavedTensor decode_tensor(const Json& json) {
+  SavedTensor tensor{.name = text(json, "name"),
+                     .variable = text(json, "variable"),
+                     .part = choice<Part>(json, "part", kParts),
+                     .first_row = count(json, "first_row"),
+                     .dtype = choice<DType>(json, "dtype", kDTypes),
+                     .extent = decode_extent(json)};
+  for (const Json& length : list(json, "shape")) tensor.shape.push_back(to_count(length, "shape"));
+  if (std::cmp_not_equal(tensor.shape.elements() * size_of(tensor.dtype), tensor.extent.bytes)) {
+    fail("the size of '{}' does not fit its shape", tensor.name);
+  }
+  return tensor;
+}
+
+SavedFile decode_file(const Json& json) {
+  SavedFile saved{.place = {small_count(json, "pserver"), small_count(json, "pservers")},
+                  .header = decode_extent(json.at("header"))};
+  for (const Json& entry : list(json, "tensors")) {
+    SavedTensor tensor = decode_tensor(entry);
+    if (tensor.extent.offset != saved.file_bytes()) fail("'{}' is out of place", tensor.name);
+    saved.tensors.push_back(std::move(tensor));
+  }
+  return saved;
+}
+
+Manifest decode(const Json& json) {
+  Manifest manifest;
+  if (json.contains("saves")) {
+    for (const Json& name : list(json, "saves")) {
+      manifest.saves.push_back(name.get<std::string>());
+      if (!is_save_name(manifest.saves.back())) fail("'{}' is not a save", manifest.saves.back());
+    }
+    if (manifest.saves.empty()) fail("it lists no save");
+    manifest.jobs = json.value("jobs", Names());
+    manifest.jobs.resize(manifest.saves.size());
+    return manifest;
+  }
+  manifest.step = count(json, "step");
+  manifest.samples = count(json, "samples");
+  manifest.program = decode_extent(json.at("program"));
+  for (const Json& position : list(json, "positions")) {
+    manifest.positions.push_back(decode_position(position));
+  }
+  if (json.contains("passes")) manifest.passes = decode_extent(json.at("passes"));
+  manifest.calls = json.value("calls", Names());
+  manifest.running = json.value("running", false);
+  for (const Json& saved : list(json, "shards")) manifest.files.push_back(decode_file(saved));
+  return manifest;
+}
+
+bool is_deeper_than(const Json& json, int depth) {
+  if (!json.is_structured()) return false;
+  return depth == 0 || std::any_of(json.begin(), json.end(), [&](const Json& inner) {
+           return is_deeper_than(inner, depth - 1);
+         });
+}
+
+// Of the content, not of the file, so that a change of spacing or line ends does no harm.
+std::string checksum_of(const Json& json) { return hex(hash_bytes(dump(json))); }
+
+}  // namespace
+
+std::string_view to_string(Part part) { return kParts.at(static_cast<size_t>(part)); }
+
+std::string SavedFile::file_name() const {
+  return fmt::format("shard-{}-of-{}.safetensors", place.pserver, place.pservers);
+}
+
+int64_t SavedFile::file_bytes() const {
+  const Extent& last = tensors.empty() ? header : tensors.back().extent;
+  return last.offset + last.bytes;
+}
+
+std::optional<Manifest> read_manifest(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / kManifestFile;
+  std::error_code ignored;
+  if (std::filesystem::symlink_status(path, ignored).type() ==
+      std::filesystem::file_type::not_found) {
+    return std::nullopt;
+  }
+  Json json = Json::parse(read_file(path, kMaxManifestBytes), nullptr, false);
+  if (!json.contains(kFormatKey) || !json[kFormatKey].is_number_unsigned()) {
+    fail("{} is damaged, or is not the manifest of a Cleave checkpoint", path.string());
+  }
+  if (const auto format = json[kFormatKey].get<uint64_t>(); format > kCheckpointFormat) {
+    fail("{} has format {}, but this version of Cleave reads up to {}: upgrade Cleave",
+         path.string(), format, kCheckpointFormat);
+  }
+  try {
+    if (is_deeper_than(json, kMaxDepth)) fail("it nests deeper than {}", kMaxDepth);
+    const std::string written = text(json, kChecksumKey);
+    json.erase(kChecksumKey);
+    if (written != checksum_of(json)) fail("its checksum does not match");
+    return decode(json);
+  } catch (const std::exception& error) {
+    fail("{} is damaged: {}", path.string(), error.what());
+  }
+}
+
+void write_manifest(const std::filesystem::path& folder, const Manifest& manifest) {
+  Json json = encode(manifest);
+  json[kChecksumKey] = checksum_of(json);
+  const std::string content = dump(json, 1) + "\n";
+  if (content.size() > kMaxManifestBytes) {
+    fail("the manifest would have {} bytes, over the limit of {}", content.size(),
+         kMaxManifestBytes);
+  }
+  replace_file(folder / kManifestFile, content);
+}
+
+std::string to_record(const SavedFile& saved) { return dump(encode(saved)); }
+
+SavedFile parse_record(std::string_view record) {
+  try {
+    return decode_file(Json::parse(record, nullptr, false));
+  } catch (const std::exception& error) {
+    fail("a pserver's record of its file is malformed: {}", error.what());
+  }
+}
+
+std::string safetensors_header(const std::vector<SavedTensor>& tensors) {
+  Json json = Json::object();
+  int64_t end = 0;
+  for (const SavedTensor& tensor : tensors) {
+    const int64_t start = std::exchange(end, end + tensor.extent.bytes);
+    json[tensor.name] = type_of(tensor);
+    json[tensor.name]["data_offsets"] = {start, end};
+  }
+  std::string header = dump(json);
+  header.append(-header.size() % sizeof(int64_t), ' ');  // aligns the tensors
+  static_assert(std::endian::native == std::endian::little);
+  const auto length = std::bit_cast<std::array<char, sizeof(uint64_t)>>(uint64_t{header.size()});
+  return header.insert(0, length.data(), length.size());
+}
+
+std::string new_save_name(int64_t step) { return fmt::format("step-{}-{}", step, unique_suffix()); }
+
+bool is_save_name(std::string_view name) {
+  constexpr std::string_view kStart = "step-";
+  constexpr size_t kSuffix = 16;
+  const size_t dash = name.find_first_not_of("0123456789", kStart.size());
+  return name.starts_with(kStart) && dash > kStart.size() && dash < name.size() &&
+         name[dash] == '-' && name.size() - dash - 1 == kSuffix &&
+         name.find_first_not_of("0123456789abcdef", dash + 1) == std::string_view::npos;
+}
+
+}  // namespace cleave

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "framework/checkpoints/checkpoint.h"
+
+// The JSON of a checkpoint. See docs/checkpoints.md.
+namespace cleave {
+
+inline constexpr int64_t kCheckpointFormat = 1;
+inline constexpr const char* kManifestFile = "manifest.json";
+inline constexpr const char* kProgramFile = "program.cleave";
+inline constexpr const char* kPassesFile = "passes.bin";
+inline constexpr const char* kClosedMark = "closed";  // an empty folder
+inline constexpr size_t kMaxManifestBytes = size_t{256} << 20U;
+// Files are written and read in pieces of this size, which stay in cache on their way.
+inline constexpr size_t kPieceBytes = size_t{512} << 10U;
+
+// Some consecutive bytes of a file.
+struct Extent {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+  uint64_t checksum = 0;
+};
+
+// What a tensor tells of its variable. All but values belong to tables.
+enum class Part : uint8_t { kValues, kIds, kAges, kWaitingIds, kWaitingSteps };
+
+std::string_view to_string(Part part);
+
+struct SavedTensor {
+  std::string name;      // in its file
+  std::string variable;  // the whole
+  Part part = Part::kValues;
+  int64_t first_row = 0;
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Extent extent;
+};
+
+// One pserver's safetensors file: the header, then the tensors without gaps.
+struct SavedFile {
+  PserverPlace place;
+  Extent header;
+  std::vector<SavedTensor> tensors;
+
+  [[nodiscard]] std::string file_name() const;
+  [[nodiscard]] int64_t file_bytes() const;
+};
+
+// A save's own manifest has its contents. That of the folder around it has only the first two.
+struct Manifest {
+  Names saves;  // the newest last
+  Names jobs;   // of each
+
+  int64_t step = 0;
+  std::vector<DataPosition> positions;
+  int64_t samples = 0;  // applied, over all trainers
+  Names calls;
+  bool running = false;
+  Extent program;
+  Extent passes;  // with no bytes, there is no such file
+  std::vector<SavedFile> files;
+};
+
+// Nothing if the folder has no manifest. Throws if that file is damaged, too new, or not Cleave's.
+std::optional<Manifest> read_manifest(const std::filesystem::path& folder);
+void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
+
+std::string to_record(const SavedFile& saved);
+SavedFile parse_record(std::string_view record);
+
+// What a safetensors file of these tensors starts with.
+std::string safetensors_header(const std::vector<SavedTensor>& tensors);
+
+// Whether new_save_name could have given this.
+bool is_save_name(std::string_view name);
+
+}  // namespace cleave

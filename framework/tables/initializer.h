@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "framework/ir/program.h"
+
+namespace cleave {
+
+// Initial values are a function of the seed, the whole variable's name, and the element's index in
+// the whole or the row's id. They are the same on every machine and under every placement.
+
+class InitialValues {
+ public:
+  // For a variable that is constant, normal or uniform.
+  InitialValues(const Var& var, uint64_t seed);
+
+  struct Row {
+    int64_t id;
+    float* start;
+  };
+
+  // Fills `width` floats of each row, from `offset` on. Many rows at once are much quicker.
+  void fill_rows(std::span<const Row> rows, size_t offset, size_t width) const;
+  void fill_row(int64_t id, std::span<float> row) const;
+  // Consecutive elements of a dense variable.
+  void fill_elements(int64_t first, std::span<float> elements) const;
+
+ private:
+  enum class Kind : uint8_t { kConstant, kNormal, kUniform };
+
+  class Drawer;
+
+  Kind kind_ = Kind::kConstant;
+  uint64_t key_;
+  // A value is offset + scale * a standard normal, or a uniform between -1 and 1.
+  float offset_ = 0;
+  float scale_ = 0;
+};
+
+}  // namespace cleave

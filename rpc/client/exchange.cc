@@ -1,0 +1,124 @@
+#include "rpc/client/exchange.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/ir/roles.h"
+#include "rpc/cluster/coordinator.h"
+
+namespace cleave {
+
+Replies::Replies(const Session& session, std::span<const Session::Ticket> tickets,
+                 std::vector<Message> received)
+    : messages(std::move(received)) {
+  for (size_t i = 0; i < messages.size(); ++i) {
+    const wire::Reply& reply = messages[i].header.reply();
+    const int pserver = tickets[i].pserver;
+    if (error.empty() && reply.status() == wire::REFUSED) {
+      error = fmt::format("{}: {}", session.name_of(pserver), reply.error());
+    }
+    if (pserver == Coordinator::kPserver && reply.has_progress()) progress = reply.progress();
+    if (halt.empty()) halt = reply.progress().halt();
+    if (overflow.empty()) overflow = reply.progress().overflow();
+    huge |= reply.progress().huge();
+  }
+}
+
+Exchange::Exchange(Session& session, Post post, std::span<Outbox* const> outboxes,
+                   const ExchangeOptions& options, Feed& frozen)
+    : session_(&session), post_(std::move(post)), frozen_(&frozen) {
+  for (const Outbox* outbox : outboxes) add_pushes(*outbox);
+  for (const Outbox* outbox : outboxes) add_recvs(*outbox);
+  for (const Outbox* outbox : outboxes) add_prefetches(*outbox);
+  for (Outbox* outbox : outboxes) outbox->clear();
+  if (!parts_.empty() && parts_.rbegin()->first >= session.pservers()) {
+    fail("the job has no pserver {}", parts_.rbegin()->first);
+  }
+  for (auto& [pserver, part] : parts_) {
+    wire::Exchange& exchange = part.exchange();
+    exchange.set_inference(options.inference);
+    exchange.set_samples(options.samples);
+    exchange.set_stop(options.stop);
+    exchange.set_report(options.report);
+    exchange.set_huge(options.huge);
+    part.request.bfloat16 = options.bfloat16 && !options.inference && phase_ != kReducePhase;
+    exchange.set_bfloat16(part.request.bfloat16);
+    tickets_.push_back(post_(pserver, std::move(part.request)));
+  }
+}
+
+void Exchange::add_pushes(const Outbox& outbox) {
+  std::map<int, wire::Push*> pushes;
+  for (const Outbox::Send& send : outbox.sends) {
+    Part& part = parts_[send.pserver];
+    wire::Push*& push = pushes[send.pserver];
+    if (push == nullptr) push = part.exchange().add_pushes();
+    part.exchange().set_phase(phase_ = outbox.phase);
+    push->add_names(*send.name);
+    part.request.values.push_back(send.value);
+  }
+}
+
+// Replicas ask for the same values, which travel once.
+void Exchange::add_recvs(const Outbox& outbox) {
+  for (const auto& [pserver, var, frozen, answer] : outbox.recvs) {
+    if (frozen && frozen_->contains(var->name)) {
+      *answer = frozen_->at(var->name);
+      continue;
+    }
+    Part& part = parts_[pserver];
+    const auto same = std::ranges::find(part.answers, var->name, &Part::Answer::name);
+    if (same != part.answers.end()) {
+      same->places.push_back(answer);
+      continue;
+    }
+    part.exchange().add_recvs(var->name);
+    part.answers.push_back({var->name, var->type, frozen, {answer}});
+  }
+}
+
+void Exchange::add_prefetches(const Outbox& outbox) {
+  for (const Outbox::Prefetch& prefetch : outbox.prefetches) {
+    Part& part = parts_[prefetch.pserver];
+    part.exchange().add_prefetches(*prefetch.table);
+    part.request.values.emplace_back(prefetch.ids);
+    part.answers.push_back({{}, prefetch.type, false, {prefetch.answer}});
+  }
+}
+
+void Exchange::deliver(const Part& part, const Message& reply) {
+  if (reply.values.size() != part.answers.size()) fail("a reply has the wrong number of values");
+  for (size_t i = 0; i < part.answers.size(); ++i) {
+    const Part::Answer& answer = part.answers[i];
+    check_value(reply.values[i], answer.type);
+    for (Value* place : answer.places) *place = reply.values[i];
+    if (answer.frozen) (*frozen_)[answer.name] = reply.values[i];
+  }
+}
+
+Replies Exchange::finish(const std::string& call, const std::function<void()>& meanwhile) {
+  const auto await = [&] {
+    Replies replies(*session_, tickets_, session_->wait(tickets_, call, meanwhile));
+    if (replies.error.empty()) return replies;
+    if (!phase_.empty()) session_->abort_and_throw(replies.error);
+    throw Error(replies.error);
+  };
+  Replies replies = await();
+  if (replies.messages.at(0).header.reply().status() == wire::TRIED) {
+    Message verdict;
+    verdict.as_request().mutable_exchange()->mutable_verdict()->set_overflow(replies.overflow);
+    for (Session::Ticket& ticket : tickets_) ticket = post_(ticket.pserver, verdict);
+    replies = await();
+  }
+  for (size_t i = 0; i < tickets_.size(); ++i) {
+    const Message& reply = replies.messages[i];
+    if (reply.header.reply().progress().overflow().empty() && !replies.overflow.empty()) {
+      session_->abort_and_throw(replies.overflow +
+                                ". Other pservers have applied their parts of this push");
+    }
+    deliver(parts_.at(tickets_[i].pserver), reply);
+  }
+  return replies;
+}
+
+}  // namespace cleave

@@ -1,0 +1,249 @@
+#include "rpc/client/plan_client.h"
+
+#include <algorithm>
+
+#include "framework/base/error.h"
+#include "framework/ir/binary.h"
+#include "framework/ir/roles.h"
+#include "rpc/cluster/coordinator.h"
+#include "rpc/wire/description.h"
+
+namespace cleave {
+
+PlanClient::PlanClient(Session& session, const JoinOptions& options)
+    : session_(&session),
+      plan_(session.number_plan()),
+      sync_(options.plan_attrs.get<std::string>("mode") == "sync"),
+      bfloat16_(options.bfloat16) {
+  try {
+    join(options);
+  } catch (const Error& error) {
+    session.abort_and_throw(error.what());
+  }
+}
+
+void PlanClient::join(const JoinOptions& options) {
+  Message request;
+  wire::Join& join = *request.as_request().mutable_join();
+  join.set_fingerprint(options.plan_attrs.get<std::string>("plan"));
+  join.set_roll_call(options.roll_call);
+  join.set_saves(options.saves);
+  join.set_save_steps(options.save_steps);
+  join.set_save_seconds(options.save_seconds);
+  join.set_queue(options.queue);
+  std::string description;
+  const auto describe = [&]() -> const std::string& {
+    if (!description.empty()) return description;
+    description = describe_plan(options.plan_attrs);
+    return options.source_text ? description += options.source_text() : description;
+  };
+
+  Requests requests = to_all(request);
+  std::optional<int> unaware;
+  // The first round asks who has the program already, and the second brings it to the others.
+  for (int round = 0; round < 2; ++round) {
+    const std::vector<Message> replies = ask(requests, "joining the plan");
+    const auto asked = std::exchange(requests, {});
+    for (size_t i = 0; i < replies.size(); ++i) {
+      const wire::Reply& reply = replies[i].header.reply();
+      const int pserver = asked[i].first;
+      if (reply.status() == wire::PLAN_DIFFERS) {
+        fail("the plan of trainer {} differs from the job's: {}", session_->rank(),
+             first_difference(describe(), replies[i].values.at(0).data.as_bytes_view()));
+      }
+      if (reply.joined().returning()) {
+        returning_ = true;
+        if (pserver == Coordinator::kPserver) calls_made_before_ = reply.joined().calls_made();
+      } else {
+        unaware = pserver;
+      }
+      if (returning_ && unaware) {
+        fail("trainer {} returns to the job, but {} was restarted too and has lost its state",
+             session_->rank(), session_->name_of(*unaware));
+      }
+      if (reply.status() != wire::NEEDS_PROGRAM) continue;
+      if (!options.pserver_program) {
+        fail(
+            "{} has no program: run plan.pserver_program({}) there with an Executor, or train "
+            "with a Trainer, which brings it",
+            session_->name_of(pserver), pserver);
+      }
+      requests.emplace_back(pserver, request).second.values = {
+          Tensor::of_bytes(to_binary(options.pserver_program(pserver))),
+          Tensor::of_bytes(describe())};
+    }
+  }
+}
+
+Session::Ticket PlanClient::post(int pserver, Message request) {
+  wire::Request& header = request.as_request();
+  header.set_plan(plan_);
+  if (pserver == Coordinator::kPserver && position_) {
+    *header.mutable_position() = *std::exchange(position_, std::nullopt);
+  }
+  return session_->post(pserver, std::move(request));
+}
+
+PlanClient::Requests PlanClient::to_all(const Message& request) const {
+  Requests requests(session_->pservers());
+  for (int pserver = 0; auto& entry : requests) entry = {pserver++, request};
+  return requests;
+}
+
+void PlanClient::note(const Replies& replies) {
+  const std::string halt = progress_.halt().empty() ? replies.halt : progress_.halt();
+  if (replies.progress) progress_ = *replies.progress;
+  progress_.set_halt(halt);
+  huge_ |= replies.huge;
+}
+
+std::vector<Message> PlanClient::ask(Requests requests, const std::string& call,
+                                     const std::function<void()>& meanwhile) {
+  finish_exchange();
+  std::vector<Session::Ticket> tickets;
+  tickets.reserve(requests.size());
+  for (auto& [pserver, request] : requests) tickets.push_back(post(pserver, std::move(request)));
+  Replies replies(*session_, tickets, session_->wait(tickets, call, [&] {
+    while_waiting_(0);
+    if (meanwhile) meanwhile();
+  }));
+  note(replies);
+  if (!replies.error.empty()) throw Error(replies.error);
+  return std::move(replies.messages);
+}
+
+Message PlanClient::ask_coordinator(Message request, const std::string& call) {
+  return std::move(ask({{Coordinator::kPserver, std::move(request)}}, call)[0]);
+}
+
+Exchange PlanClient::send(std::span<Outbox* const> outboxes, const ExchangeOptions& options) {
+  return {*session_, std::bind_front(&PlanClient::post, this), outboxes, options, frozen_};
+}
+
+void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, ExchangeOptions options) {
+  finish_exchange();
+  options.huge |= huge_;
+  options.bfloat16 = bfloat16_;
+  Exchange exchange = send(outboxes, options);
+  if (exchange.empty()) return;
+  ++exchanges_;
+  under_way_ = std::move(exchange);
+}
+
+void PlanClient::finish_exchange() {
+  std::optional<Exchange> exchange = std::exchange(under_way_, std::nullopt);
+  if (!exchange) return;
+  Seconds waited = 0;
+  const Replies replies = exchange->finish(
+      exchange->phase().empty() ? "a pull" : fmt::format("step {}", progress_.step() + 1),
+      [&] { while_waiting_(waited += kTick); });
+  note(replies);
+  if (exchange->phase() != kStepPhase) return;
+  last_step_ = progress_;
+  last_step_.set_overflow(replies.overflow);
+}
+
+std::optional<wire::Barrier> PlanClient::describe_call(const std::string& call, Urgency urgency) {
+  wire::Barrier barrier;
+  if (urgency == Urgency::kOrdinary) {
+    barrier.set_number(++calls_);
+    if (calls_ <= calls_made_before_) return std::nullopt;
+  }
+  barrier.set_call(call);
+  barrier.set_urgency(static_cast<int>(urgency));
+  barrier.set_ends_pass(urgency == Urgency::kEndOfPass);
+  barrier.set_in_callback(urgency == Urgency::kInsidePass);
+  barrier.set_saves(urgency == Urgency::kPeriodicSave);
+  return barrier;
+}
+
+PlanClient::Gathered PlanClient::barrier(const std::string& call, Urgency urgency,
+                                         std::vector<Value> values,
+                                         const std::function<void()>& meanwhile) {
+  const std::optional<wire::Barrier> barrier = describe_call(call, urgency);
+  return barrier ? gather(*barrier, std::move(values), meanwhile) : Gathered();
+}
+
+PlanClient::Gathered PlanClient::gather(const wire::Barrier& barrier, std::vector<Value> values,
+                                        const std::function<void()>& meanwhile) {
+  Message request;
+  *request.as_request().mutable_barrier() = barrier;
+  // A sync pserver must know who sits out. An async one takes pushes as they come.
+  Requests requests = sync_ ? to_all(request) : Requests{{Coordinator::kPserver, request}};
+  requests[Coordinator::kPserver].second.values = std::move(values);
+  finish_exchange();
+  // The others may write or load meanwhile.
+  frozen_.clear();
+  const Message reply =
+      std::move(ask(std::move(requests), barrier.call(), meanwhile)[Coordinator::kPserver]);
+
+  Gathered gathered;
+  std::span<const Value> left = reply.values;
+  const wire::Reply::Gathered& header = reply.header.reply().gathered();
+  for (int i = 0; i < std::min(header.ranks_size(), header.values_size()); ++i) {
+    const size_t count = std::min<size_t>(header.values(i), left.size());
+    gathered[static_cast<int>(header.ranks(i))].assign(left.begin(), left.first(count).end());
+    left = left.subspan(count);
+  }
+  return gathered;
+}
+
+std::string PlanClient::jointly(const std::string& call, Urgency urgency,
+                                const std::vector<Value>& values,
+                                const std::function<std::string(const Gathered&)>& task,
+                                bool needs_no_idle) {
+  std::optional<wire::Barrier> opening = describe_call(call, urgency);
+  if (!opening) return {};
+  opening->set_to_first_only(true);
+  opening->set_needs_no_idle(needs_no_idle);
+  const auto run_task = [&](const Gathered& gathered) -> std::vector<Value> {
+    try {
+      return {Tensor::of_bytes(task(gathered)), Tensor::of_bytes("")};
+    } catch (const std::exception& error) {
+      if (!session_->is_open()) throw;
+      return {Tensor::of_bytes(""), Tensor::of_bytes(error.what())};
+    }
+  };
+  std::vector<Value> outcome;
+  while (outcome.size() != 2) {
+    const Gathered gathered = gather(*opening, values);
+    if (gathered.empty()) fail("the reply to {} names no trainer", call);
+    const int leader = gathered.begin()->first;
+    outcome = leader == session_->rank() ? run_task(gathered) : std::vector<Value>();
+    outcome = barrier(call, Urgency::kConclusion, std::move(outcome))[leader];
+  }
+  if (outcome[1].data.size() > 0) throw Error(std::string(outcome[1].data.as_bytes_view()));
+  return std::string(outcome[0].data.as_bytes_view());
+}
+
+void PlanClient::hold_job(const std::string& cause) {
+  Message request;
+  request.as_request().mutable_barrier()->set_call(cause);
+  request.as_request().mutable_barrier()->set_last(true);
+  ask_coordinator(request, "the last save");
+}
+
+void PlanClient::tell_all(const std::function<void(wire::Request&)>& fill) {
+  Message request;
+  request.as_request().set_plan(plan_);
+  fill(request.as_request());
+  session_->tell_all(request);
+}
+
+void PlanClient::halt(const std::string& reason) {
+  tell_all([&](wire::Request& request) { request.set_halt(reason); });
+}
+
+void PlanClient::stop_others() { tell_all(&wire::Request::mutable_stop); }
+
+void PlanClient::leave() { tell_all(&wire::Request::mutable_leave); }
+
+bool PlanClient::leave_if_saved(bool ends_well) {
+  Message request;
+  request.as_request().set_leave_if_saved(ends_well);
+  const bool has_left = ask_coordinator(request, "close").header.reply().yes();
+  if (has_left) leave();
+  return has_left;
+}
+
+}  // namespace cleave

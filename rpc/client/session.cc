@@ -1,0 +1,297 @@
+#include "rpc/client/session.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "framework/base/error.h"
+#include "framework/runtime/interrupt.h"
+#include "rpc/cluster/coordinator.h"
+
+namespace cleave {
+namespace {
+
+bool& is_in_wait() {
+  thread_local bool in_wait = false;
+  return in_wait;
+}
+
+}  // namespace
+
+struct Session::Wait {
+  std::span<const Ticket> tickets;
+  const std::string* call;
+  Seconds progress_at;
+  Seconds probed_at;
+  Seconds reported_at;
+};
+
+Session::Session(Network& network, SessionOptions options)
+    : network_(&network), options_(std::move(options)) {
+  if (options_.pservers.empty()) {
+    add_pserver(options_.rendezvous);
+    Message request;
+    request.as_request().mutable_locate();
+    const Message reply =
+        wait(std::array{post(Coordinator::kPserver, std::move(request))}, "the rendezvous")[0];
+    const auto& addresses = reply.header.reply().located().addresses();
+    for (int i = 1; i < addresses.size(); ++i) add_pserver(addresses[i]);
+  }
+  for (const std::string& address : options_.pservers) add_pserver(address);
+
+  std::vector<Ticket> tickets;
+  for (int pserver = 0; pserver < pservers(); ++pserver) {
+    Message request;
+    wire::Hello& hello = *request.as_request().mutable_hello();
+    hello.set_rank(options_.rank);
+    hello.set_trainers(options_.trainers);
+    hello.set_pserver(pserver);
+    hello.set_pservers(pservers());
+    tickets.push_back(post(pserver, std::move(request)));
+  }
+  // One by one, so that a refusal does not wait for a pserver that is missing.
+  for (const Ticket& ticket : tickets) {
+    const Message reply = wait({&ticket, 1}, "joining the job")[0];
+    if (reply.header.reply().status() == wire::OK) continue;
+    abort_and_throw(fmt::format("{} refused trainer {}: {}", name_of(ticket.pserver), rank(),
+                                reply.header.reply().error()));
+  }
+}
+
+void Session::add_pserver(const std::string& address) {
+  pservers_.push_back({.address = address, .link = network_->connect(address)});
+}
+
+std::string Session::name_of(int pserver) const {
+  if (options_.embedded) return fmt::format("pserver {}", pserver);
+  const std::string name = fmt::format("pserver {} ({})", pserver, pservers_[pserver].address);
+  return options_.colocated ? fmt::format("trainer {} with {}", pserver, name) : name;
+}
+
+bool Session::is_open() const {
+  const std::scoped_lock lock(mutex_);
+  return ended_.empty();
+}
+
+uint64_t Session::number_plan() {
+  const std::scoped_lock lock(mutex_);
+  return plans_++;
+}
+
+void Session::throw_if_ended() const {
+  if (!ended_.empty()) throw Error(ended_);
+}
+
+Session::Ticket Session::post(int pserver, Message request) {
+  const std::scoped_lock lock(mutex_);
+  throw_if_ended();
+  if (pserver >= pservers())
+    fail("the job has {} pservers, and no pserver {}", pservers(), pserver);
+  request.as_request().set_id(++last_id_);
+  network_->send(pservers_[pserver].link, std::move(request));
+  return {pserver, last_id_};
+}
+
+void Session::tell_all(const Message& request) {
+  const std::scoped_lock lock(mutex_);
+  for (const Peer& pserver : pservers_) network_->send(pserver.link, request);
+}
+
+std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::string& call,
+                                   const std::function<void()>& meanwhile) {
+  const Seconds start = network_->now();
+  Wait wait{tickets, &call, start, start, start};
+  Seconds checked_at = start;
+  std::unique_lock lock(mutex_);
+  const auto is_answered = [&](const Ticket& ticket) { return replies_.contains(ticket.id); };
+  while (!std::ranges::all_of(tickets, is_answered)) {
+    throw_if_ended();
+    read_event(lock);
+    if (network_->now() < checked_at + kTick) continue;
+    checked_at = network_->now();
+    if (!std::ranges::all_of(tickets, is_answered)) watch(wait);
+    if (options_.embedded) continue;
+    lock.unlock();
+    try {
+      is_in_wait() = true;
+      check_interrupt();
+      is_in_wait() = false;
+    } catch (...) {
+      is_in_wait() = false;
+      abort(fmt::format("trainer {} was interrupted in {}", rank(), call));
+      throw;
+    }
+    if (meanwhile) meanwhile();
+    lock.lock();
+  }
+  std::vector<Message> replies;
+  replies.reserve(tickets.size());
+  for (const Ticket& ticket : tickets)
+    replies.push_back(std::move(replies_.extract(ticket.id).mapped()));
+  return replies;
+}
+
+void Session::check_not_in_wait() {
+  if (!is_in_wait()) return;
+  fail(
+      "a signal handler cannot use the job while one of its calls waits: call stop, and do the "
+      "rest once train has returned");
+}
+
+// One waiting thread reads for all.
+void Session::read_event(std::unique_lock<std::mutex>& lock) {
+  if (reading_) {
+    has_read_.wait_for(lock, std::chrono::duration<Seconds>(kTick));
+    return;
+  }
+  reading_ = true;
+  lock.unlock();
+  std::optional<LinkEvent> event = network_->next(kTick);
+  lock.lock();
+  reading_ = false;
+  if (event) take(std::move(*event));
+  has_read_.notify_all();
+}
+
+void Session::take(LinkEvent event) {
+  const auto pserver = std::ranges::find(pservers_, event.link, &Peer::link);
+  if (pserver == pservers_.end()) return;
+  if (!event.message || event.message->header.has_failure()) {
+    if (ended_.empty() && options_.on_others_failure) options_.on_others_failure();
+    const int number = static_cast<int>(pserver - pservers_.begin());
+    end(event.message ? event.message->header.failure()
+                      : fmt::format("{} {}", name_of(number), event.reason));
+    return;
+  }
+  const wire::Header& header = event.message->header;
+  if (header.has_warning()) {
+    network_->report(fmt::format("trainer {} is told: {}", rank(), header.warning()));
+  } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
+    if (id != 0) replies_[id] = std::move(*event.message);
+    pserver->notice.clear();
+  } else {
+    pserver->probe = 0;
+    pserver->is_late = false;
+    pserver->notice = header.reply().report().text();
+    pserver->progress_at = network_->now() - header.reply().report().idle_seconds();
+  }
+}
+
+// Limits count from the job's last progress, which only the pservers know.
+void Session::watch(Wait& wait) {
+  const Seconds now = network_->now();
+  const TimeLimits& limits = options_.limits;
+  const bool probes = now - wait.probed_at >= std::min({limits.stall / 4, limits.timeout / 4, 5.0});
+  if (probes) wait.probed_at = now;
+  for (const Ticket& ticket : wait.tickets) {
+    if (replies_.contains(ticket.id)) continue;
+    wait.progress_at = std::max(wait.progress_at, pservers_[ticket.pserver].progress_at);
+  }
+  // All are asked, since one that owes this trainer nothing may hold up the trainer that it awaits.
+  for (Peer& pserver : pservers_) {
+    if (!probes) break;
+    if (pserver.probe != 0) {
+      pserver.is_late = true;
+      continue;
+    }
+    Message probe;
+    probe.as_request().mutable_probe();
+    probe.as_request().set_id(pserver.probe = ++last_id_);
+    network_->send(pserver.link, std::move(probe));
+  }
+  const Seconds idle = now - wait.progress_at;
+  if (idle >= limits.timeout && !options_.embedded) {
+    end(fmt::format("trainer {} gave up in {} after {:g} s without progress{}", rank(), *wait.call,
+                    limits.timeout, describe(wait)));
+  } else if (std::min(idle, now - wait.reported_at) >= limits.stall) {
+    wait.reported_at = now;
+    network_->report(fmt::format("trainer {} has waited {:.0f} s in {}{}", rank(), idle, *wait.call,
+                                 describe(wait)));
+  }
+}
+
+std::string Session::describe(const Wait& wait) const {
+  std::string text;
+  for (int number = 0; number < pservers(); ++number) {
+    const Peer& pserver = pservers_[number];
+    const LinkHealth health = network_->health(pserver.link);
+    const bool owes = std::ranges::any_of(wait.tickets, [&](const Ticket& ticket) {
+      return ticket.pserver == number && !replies_.contains(ticket.id);
+    });
+    if (!owes && health.connected && !pserver.is_late && pserver.notice.empty()) continue;
+    text += "\n  " + name_of(number);
+    if (!health.ever_connected) {
+      text += " never came";
+    } else if (!health.connected) {
+      text += fmt::format(" has been silent for {:.1f} s and may be dead", health.silence);
+    } else {
+      text +=
+          pserver.notice.empty() || pserver.is_late ? " is alive but slow" : ": " + pserver.notice;
+    }
+    if (!health.last_error.empty()) text += fmt::format(" ({})", health.last_error);
+    if (!pserver.notice.empty() && (pserver.is_late || !health.connected)) {
+      text += "; it last said: " + pserver.notice;
+    }
+  }
+  return text;
+}
+
+void Session::end(const std::string& cause) {
+  if (!ended_.empty()) return;
+  ended_ = cause.empty() ? "the job failed" : cause;
+  for (const Peer& pserver : pservers_) {
+    network_->send(pserver.link, failure_message(ended_));
+    network_->close(pserver.link);
+  }
+}
+
+void Session::report(const std::string& text) const {
+  network_->report(fmt::format("trainer {}: {}", rank(), text));
+}
+
+void Session::abort(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  end(cause);
+}
+
+void Session::abort_and_throw(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  end(cause);
+  throw Error(ended_);
+}
+
+void Session::leave() {
+  const std::scoped_lock lock(mutex_);
+  if (!ended_.empty()) return;
+  ended_ = "this process has left the job";
+  Message goodbye;
+  goodbye.header.mutable_goodbye();
+  for (const Peer& pserver : pservers_) {
+    network_->send(pserver.link, goodbye);
+    network_->close(pserver.link);
+  }
+}
+
+std::string ask_status(Network& network, const std::string& address, Seconds patience) {
+  const Link link = network.connect(address);
+  Message request;
+  request.as_request().mutable_status();
+  network.send(link, std::move(request));
+  for (const Seconds deadline = network.now() + patience; network.now() < deadline;) {
+    check_interrupt();
+    const std::optional<LinkEvent> event = network.next(kTick);
+    if (!event) continue;
+    if (!event->message) fail("the pserver at {} {}", address, event->reason);
+    network.close(link);
+    const wire::Header& header = event->message->header;
+    if (header.has_failure()) fail("the job has failed: {}", header.failure());
+    return header.reply().report().text();
+  }
+  const LinkHealth health = network.health(link);
+  if (health.connected) fail("the pserver at {} is alive, but too busy to answer", address);
+  fail("no pserver answers at {}{}{}", address, health.last_error.empty() ? "" : ": ",
+       health.last_error);
+}
+
+}  // namespace cleave

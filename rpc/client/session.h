@@ -1,0 +1,104 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/ir/attrs.h"
+#include "rpc/link/network.h"
+
+namespace cleave {
+
+struct SessionOptions {
+  Names pservers;
+  std::string rendezvous;  // if there are none
+  int rank = 0;
+  int trainers = 1;  // processes
+  TimeLimits limits;
+  // The pservers are threads of this process, and always answer: no wait needs interrupting, so
+  // an interrupt never costs the job.
+  bool embedded = false;
+  bool colocated = false;  // each pserver is in the trainer process of its number
+  // Called if the job ends because another process has failed or is lost.
+  std::function<void()> on_others_failure;
+};
+
+// One trainer process's part in a job: its links to the pservers, and the one wait for their
+// replies. Once the job has failed, every call throws its first error. Thread-safe.
+class Session {
+ public:
+  struct Ticket {
+    int pserver = 0;
+    uint64_t id = 0;
+  };
+
+  // Waits until every pserver has admitted this trainer.
+  Session(Network& network, SessionOptions options);
+
+  [[nodiscard]] int rank() const { return options_.rank; }
+  [[nodiscard]] int trainers() const { return options_.trainers; }
+  [[nodiscard]] bool is_embedded() const { return options_.embedded; }
+  [[nodiscard]] int pservers() const { return static_cast<int>(pservers_.size()); }
+  [[nodiscard]] std::string name_of(int pserver) const;
+  [[nodiscard]] bool is_open() const;
+  [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
+  // The number of the next plan that this process joins.
+  uint64_t number_plan();
+
+  Ticket post(int pserver, Message request);
+  // Sends the request to every pserver, and ignores the replies. Never throws.
+  void tell_all(const Message& request);
+  // The replies, in order. A long wait is reported as one in `call`, with who owes what. A wait
+  // that times out or is interrupted fails the job. `meanwhile` runs after each check for that.
+  std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call,
+                            const std::function<void()>& meanwhile = {});
+  // Throws in a signal handler that a wait is running: the call that waits is only half done.
+  static void check_not_in_wait();
+
+  // Tells the user, in this trainer's name.
+  void report(const std::string& text) const;
+  // Tells every process, unless the job has failed already.
+  void abort(const std::string& cause);
+  [[noreturn]] void abort_and_throw(const std::string& cause);
+  void leave();
+
+ private:
+  struct Peer {
+    std::string address;
+    Link link = 0;
+    uint64_t probe = 0;  // the id of the one that is unanswered
+    std::string notice;
+    bool is_late = false;  // with its answer to that probe
+    Seconds progress_at = 0;
+  };
+  struct Wait;
+
+  void add_pserver(const std::string& address);
+  void throw_if_ended() const;
+  void end(const std::string& cause);
+  void read_event(std::unique_lock<std::mutex>& lock);
+  void take(LinkEvent event);
+  void watch(Wait& wait);
+  [[nodiscard]] std::string describe(const Wait& wait) const;
+
+  Network* network_;
+  SessionOptions options_;
+  mutable std::mutex mutex_;
+  std::condition_variable has_read_;
+  bool reading_ = false;
+  std::vector<Peer> pservers_;
+  uint64_t last_id_ = 0;
+  uint64_t plans_ = 0;
+  std::map<uint64_t, Message> replies_;
+  std::string ended_;  // what calls throw from now on
+};
+
+// What `cleave status` prints. Throws if the pserver does not answer within that time.
+std::string ask_status(Network& network, const std::string& address, Seconds patience);
+
+}  // namespace cleave

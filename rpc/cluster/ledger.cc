@@ -1,0 +1,78 @@
+#include "rpc/cluster/ledger.h"
+
+#include <algorithm>
+
+namespace cleave {
+
+namespace fs = std::filesystem;
+
+bool Ledger::claim(const fs::path& folder) {
+  // Better to hear of it now than at the first save. A finished job's folder may be read-only.
+  if (!has_checkpoint(folder)) check_can_write(folder);
+  own_folder_.reset();  // a call whose leader is lost is made again
+  own_folder_.emplace(claim_folder(folder));
+  if (!has_checkpoint(folder)) return false;
+  const CheckpointInfo info = read_checkpoint_info(folder);
+  own_saves_ = {info.save_name};
+  if (info.step > 0) calls_to_recall_ = info.calls;
+  resumes_run_ = info.interrupted;
+  // Saves that name no job are told apart by their folder alone.
+  const std::string job = job_of_save(folder / info.save_name).value_or("");
+  if (!job.empty()) job_ = job;
+  return true;
+}
+
+void Ledger::commit(const fs::path& folder, CheckpointInfo info,
+                    const std::vector<std::string>& records, int keep) {
+  info.samples = samples;
+  info.calls = calls_;
+  info.calls.insert(info.calls.end(), calls_to_recall_.begin(), calls_to_recall_.end());
+  passes.describe(info);
+  std::error_code ignored;
+  const auto continued = jobs_by_folder_.find(fs::canonical(folder, ignored));
+  CommitOptions options{keep, continued == jobs_by_folder_.end() ? job_ : continued->second};
+  const bool is_own = own_folder_ && fs::equivalent(folder, own_folder_->path(), ignored);
+  if (is_own) {
+    info.interrupted = true;
+    options.follows = own_saves_;
+    own_saves_.push_back(info.save_name);
+  }
+  commit_checkpoint(folder, info, records, options);
+  if (!is_own) return;
+  own_saves_ = {info.save_name};
+  saved_step = info.step;
+  unsaved = false;
+}
+
+void Ledger::note_load(const fs::path& save, const CheckpointInfo& info) {
+  passes = PassLedger(info);
+  if (!resumes_run_ || own_saves_[0] != info.save_name) passes.begin_run();
+  samples = info.samples;
+  saved_step = !own_saves_.empty() && info.save_name == own_saves_[0] ? info.step : -1;
+  unsaved = false;
+  std::error_code ignored;
+  const fs::path listed = fs::canonical(save / "..", ignored) / info.save_name;
+  if (const std::optional<std::string> job = job_of_save(listed)) {
+    jobs_by_folder_[listed.parent_path()] = *job;
+  }
+}
+
+bool Ledger::recall(const std::string& call) {
+  const auto at = std::ranges::find(calls_to_recall_, call);
+  if (at == calls_to_recall_.end()) return false;
+  calls_to_recall_.erase(at);
+  note_call(call);
+  return true;
+}
+
+void Ledger::note_step() {
+  unsaved = true;
+  resumes_run_ = false;
+  calls_to_recall_.clear();
+}
+
+void Ledger::close() {
+  if (own_folder_ && !own_saves_.empty()) mark_closed(own_folder_->path() / own_saves_[0]);
+}
+
+}  // namespace cleave

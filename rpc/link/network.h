@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "rpc/wire/message.h"
+
+namespace cleave {
+
+// Delivers each message once and in order, or is lost. Never 0.
+using Link = uint64_t;
+
+struct LinkEvent {
+  Link link = 0;
+  std::optional<Message> message;  // without one, the link is gone
+  std::string reason;              // and this follows the peer's name to say why
+};
+
+struct LinkHealth {
+  bool connected = false;
+  bool ever_connected = false;
+  Seconds silence = 0;
+  std::string last_error;
+};
+
+// All that the protocol knows of the world. Thread-safe.
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  // Keeps trying until it succeeds or is closed. Messages can be sent at once.
+  virtual Link connect(const std::string& address) = 0;
+  // These do nothing if the link is gone. What was sent before `close` is still delivered.
+  virtual void send(Link link, Message message) = 0;
+  virtual void close(Link link) = 0;
+  [[nodiscard]] virtual LinkHealth health(Link link) = 0;
+
+  // Waits at most that long for an event. A link that a peer made first shows in its messages.
+  virtual std::optional<LinkEvent> next(Seconds patience) = 0;
+  [[nodiscard]] virtual Seconds now() = 0;
+  // Tells the user.
+  virtual void report(const std::string& line) = 0;
+};
+
+}  // namespace cleave

@@ -1,0 +1,149 @@
+// How a ServedPlan answers the trainers that wait in joint calls.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "rpc/server/served_plan.h"
+#include "rpc/wire/description.h"
+
+namespace cleave {
+
+bool ServedPlan::hand_over_to_last_save() {
+  const auto first = std::ranges::find_if(members_, [](const Member& one) {
+    return one.barrier() != nullptr && one.barrier()->last();
+  });
+  if (first == members_.end()) return false;
+  // No sync step can be applied without that trainer. Async ones must come to rest.
+  frozen_ = sync_ || std::ranges::all_of(members_, [](const Member& member) {
+              return !member.counts() || member.barrier() != nullptr;
+            });
+  if (frozen_) respond(*first, reply_to(*first));
+  return true;
+}
+
+bool ServedPlan::do_without_the_idle() {
+  if (sync_ || !schedule_.is_due()) return false;
+  const Seconds long_ago = clock_() - idle_after_;
+  if (std::ranges::any_of(members_, [&](const Member& member) {
+        return member.counts() &&
+               (member.request ? member.barrier() == nullptr : member.answered_at > long_ago);
+      })) {
+    return false;
+  }
+  const std::vector<Member*> present = next_barrier();
+  if (present.empty() || !std::ranges::all_of(present, [](const Member* one) {
+        return one->barrier()->needs_no_idle();
+      })) {
+    return false;
+  }
+  for (Member& member : members_) member.idle = member.counts() && !member.request;
+  return true;
+}
+
+void ServedPlan::check_stayed_idle(const wire::Commit& commit) {
+  if (commit.idle().empty()) return;
+  for (int i = 0; i < commit.pushes_size(); ++i) {
+    const uint32_t rank = commit.idle(i % commit.idle_size());
+    if (commit.pushes(i) == steps_of(rank)) continue;
+    // It may only have slow steps, so the next try waits longer for it.
+    idle_after_ *= 4;
+    schedule_.try_again();
+    fail("trainer {} pushed in the middle of the save", rank);
+  }
+}
+
+std::vector<ServedPlan::Member*> ServedPlan::next_barrier() {
+  const auto place = [](const Member* member) {
+    return std::pair(-int64_t{member->barrier()->urgency()}, member->barrier()->number());
+  };
+  std::vector<Member*> present;
+  for (Member& member : members_) {
+    if (member.barrier() == nullptr) continue;
+    if (!present.empty() && place(&member) < place(present[0])) present.clear();
+    if (present.empty() || place(&member) == place(present[0])) present.push_back(&member);
+  }
+  return present;
+}
+
+bool ServedPlan::wake_for_event() {
+  bool woken = false;
+  for (Member& member : members_) {
+    if (member.barrier() == nullptr || !member.barrier()->ends_pass()) continue;
+    if (std::exchange(member.has_had_event, true)) continue;
+    Message reply = reply_to(member);
+    reply.as_reply().mutable_progress()->set_report(true);
+    respond(member, std::move(reply));
+    woken = true;
+  }
+  return woken;
+}
+
+// Only the coordinator is told positions.
+void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
+  stopping_ = false;
+  std::map<std::string, std::vector<int>> readers;
+  bool finished = true;
+  for (const Member* member : present) {
+    const wire::Position& position = member->request->header.request().position();
+    finished &= position.finished();
+    if (!position.source().empty()) readers[position.source()].push_back(rank_of(*member));
+  }
+  if (readers.size() > 1) {
+    refuse(
+        all,
+        fmt::format(
+            "trainers {} and {} train on different datasets, and so on only a share of each. Give "
+            "all "
+            "the same one, with the same options: it deals itself out. To give each its own, pass "
+            "dataset.batches()",
+            readers.begin()->second[0], readers.rbegin()->second[0]));
+  } else if (finished && !readers.empty()) {
+    const auto& [source, ranks] = *readers.begin();
+    all.mutable_progress()->set_dealt_again(ledger_.passes.end_round(source, ranks));
+  }
+}
+
+void ServedPlan::release_barrier() {
+  for (Member& member : members_) member.async_steps = 0;
+  const std::vector<Member*> present = next_barrier();
+  if (present[0]->barrier()->in_callback() && wake_for_event()) return;
+  const wire::Barrier barrier = *present[0]->barrier();
+  Message gathered;
+  wire::Reply& all = gathered.as_reply();
+  Names calls;
+  bool conflict = false;
+  for (const Member* member : present) {
+    const std::vector<Value>& values = member->request->values;
+    all.mutable_gathered()->add_ranks(rank_of(*member));
+    all.mutable_gathered()->add_values(values.size());
+    gathered.values.insert(gathered.values.end(), values.begin(), values.end());
+    calls.push_back(
+        fmt::format("trainer {} is in {}", rank_of(*member), member->barrier()->call()));
+    conflict |= member->barrier()->call() != barrier.call();
+  }
+  if (conflict) refuse(all, "the trainers' joint calls conflict: " + join_some(calls, "; "));
+  for (const Member& member : members_) {
+    if (member.state == State::kLost) all.mutable_progress()->add_lost(rank_of(member));
+  }
+  if (barrier.ends_pass()) end_round(present, all);
+  calls_made_ = std::max(calls_made_, barrier.number());
+  // If the leader is missing, the others will start the call again.
+  if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) {
+    leader_.reset();
+    schedule_.end_save(clock_());
+    for (Member& member : members_) member.idle = false;
+  }
+  if (barrier.saves()) schedule_.begin_save(clock_());
+  if (barrier.to_first_only() && !conflict) leader_ = rank_of(*present[0]);
+  for (Member* member : present) {
+    Message reply = reply_to(*member);
+    reply.as_reply().MergeFrom(all);
+    if (!conflict && (member == present[0] || !barrier.to_first_only())) {
+      reply.values = gathered.values;
+    }
+    respond(*member, std::move(reply));
+  }
+}
+
+}  // namespace cleave

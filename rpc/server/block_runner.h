@@ -1,0 +1,85 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/checkpoints/checkpoint.h"
+#include "framework/ir/service.h"
+#include "framework/runtime/compiled_program.h"
+#include "framework/runtime/overflow_guard.h"
+#include "rpc/server/figures.h"
+#include "rpc/wire/message.h"
+
+namespace cleave {
+
+// One pserver program with its values: runs the blocks that its listen_and_serve names.
+class BlockRunner {
+ public:
+  // Throws unless it is a well-formed pserver program.
+  BlockRunner(Program program, const OpRegistry& registry);
+
+  [[nodiscard]] const Program& program() const { return compiled_.program(); }
+  [[nodiscard]] PserverPlace place() const { return place_; }
+  [[nodiscard]] Scope& scope() { return scope_; }
+  [[nodiscard]] OverflowGuard& guard() { return guard_; }
+  [[nodiscard]] const OverflowGuard& guard() const { return guard_; }
+  // Tells the guard of values that were loaded.
+  void survey() { guard_.survey(scope_); }
+  [[nodiscard]] int64_t step() const;
+
+  // Throws unless the names, types and sizes are those of the program.
+  void check(const wire::Exchange& exchange, std::span<const Value> values) const;
+  // Takes the push's values from the front of `values`.
+  void take(const wire::Push& push, std::span<Value>& values);
+  // Runs a phase on what was taken. The last one also runs the optimize block of each gradient
+  // that has arrived, and no other.
+  void run(const std::string& phase);
+  // Says what `step`, which takes and runs, would overflow. Changes nothing.
+  std::string try_out(const std::function<void()>& step);
+  // Forgets what was taken.
+  void drop_inputs();
+  // What the exchange asks for.
+  std::vector<Value> answer(const wire::Exchange& exchange, std::span<const Value> values);
+
+  // The inputs that this trainer of a sync plan sends.
+  [[nodiscard]] Names inputs_from(int trainer) const;
+  [[nodiscard]] int64_t table_bytes() const;
+  [[nodiscard]] int64_t bytes() const { return dense_bytes_ + table_bytes(); }
+  [[nodiscard]] std::vector<TableFigures> table_figures() const;
+  // One phrase for each table, the largest first.
+  [[nodiscard]] Names describe_tables() const;
+
+ private:
+  // An entry of grad_to_block. A gradient arrives as an input, or as any of the parts of its own
+  // type that are merged into it. Other parts may come along, as rows do with a dense gradient.
+  struct Optimize {
+    int block;
+    std::vector<int> triggers;
+    std::vector<int> parts;  // each counts for one block only
+  };
+  struct Prefetch {
+    int block;
+    const Var* ids;
+    const Var* rows;
+  };
+
+  [[nodiscard]] Optimize optimize_for(const std::string& gradient, int block) const;
+  [[nodiscard]] const Prefetch& prefetch_of(const std::string& table) const;
+
+  CompiledProgram compiled_;
+  Scope scope_;
+  OverflowGuard guard_{scope_};
+  PserverPlace place_;
+  int64_t dense_bytes_ = 0;
+  std::string counter_;  // of steps
+  std::map<std::string, int, std::less<>> phases_;
+  std::vector<Optimize> optimizes_;
+  std::map<std::string, Prefetch, std::less<>> prefetches_;
+  std::vector<const Var*> tables_;
+  std::vector<int> taken_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "framework/ir/program.h"
+#include "rpc/cluster/coordinator.h"
+
+namespace cleave {
+
+struct PserverOptions {
+  // Where others reach this pserver.
+  std::string address;
+  // These matter only to a rendezvous. Otherwise the first trainer says which pserver this is.
+  int index = 0;
+  int pservers = 1;
+  std::string rendezvous;  // the coordinator's address, for all others
+  // The job's first plan, if the trainers do not bring it.
+  std::optional<Program> program;
+  // The only folder in which checkpoints may be.
+  std::optional<std::filesystem::path> storage;
+  // Steps stop once the tables take this many bytes.
+  std::optional<int64_t> memory_limit;
+  TimeLimits limits;
+  // In a trainer's own process, which does the reporting and the timing out.
+  bool embedded = false;
+  // Called if the job ends because another process has failed or is lost.
+  std::function<void()> on_others_failure;
+
+  [[nodiscard]] bool is_coordinator() const { return index == Coordinator::kPserver; }
+  // Before any trainer has said which pserver this is.
+  [[nodiscard]] bool knows_place() const { return pservers > 1 || program; }
+  [[nodiscard]] std::string name(bool with_index) const {
+    return with_index ? fmt::format("pserver {} ({})", index, address)
+                      : fmt::format("the pserver at {}", address);
+  }
+};
+
+}  // namespace cleave

@@ -1,0 +1,472 @@
+#include "rpc/server/pserver.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "framework/ir/binary.h"
+#include "rpc/server/commands.h"
+#include "rpc/wire/description.h"
+
+namespace cleave {
+namespace {
+
+using MemberState = Membership::State;
+
+constexpr Seconds kGrace = 3;
+
+// The job cannot go on, and the pserver is not to blame.
+class JobMismatch : public Error {
+ public:
+  using Error::Error;
+};
+
+wire::Registration registration_of(const PserverOptions& options) {
+  wire::Registration registration;
+  registration.set_pserver(options.index);
+  // Trainers that run the programs themselves have all the addresses.
+  registration.set_pservers(options.program && options.is_coordinator() ? 1 : options.pservers);
+  registration.set_address(options.address);
+  return registration;
+}
+
+}  // namespace
+
+Pserver::Pserver(Network& network, PserverOptions options, const OpRegistry& registry)
+    : network_(&network),
+      options_(std::move(options)),
+      registry_(&registry),
+      knows_place_(options_.knows_place()),
+      members_(network),
+      coordinator_(network, options_.rendezvous, registration_of(options_)),
+      progress_at_(network.now()),
+      reported_at_(progress_at_) {}
+
+void Pserver::handle(LinkEvent event) {
+  if (!event.message) {
+    std::erase_if(held_, [&](const Held& held) { return held.event.link == event.link; });
+  }
+  held_.push_back({std::move(event), network_->now()});
+  release_held();
+}
+
+bool Pserver::must_wait(const Held& held) const {
+  if (ended_ || !held.event.message) return false;
+  const wire::Request& request = held.event.message->header.request();
+  // Only a few missed heartbeats tell a restart after a power cut from a second claim to a rank.
+  if (request.has_hello() && std::cmp_less(request.hello().rank(), members_.size())) {
+    const auto rank = static_cast<int>(request.hello().rank());
+    const Seconds patience = (0.4 * std::min(options_.limits.dead, 10.0)) + (4 * kTick);
+    return members_.state(rank) == MemberState::kPresent && goes_on_without(rank) &&
+           network_->health(members_.link(rank)).connected &&
+           network_->now() < held.since + patience;
+  }
+  if (!request.has_join() && !request.has_leave_if_saved()) return false;
+  const std::optional<int> rank = members_.rank_on(held.event.link);
+  const auto found = plans_.find(request.plan());
+  if (!rank || found == plans_.end()) return false;
+  ServedPlan& plan = *found->second;
+  // Its pushes would fall into the middle of a save or a load.
+  if (request.has_join()) return plan.has_lost(*rank) && plan.has_leader();
+  // It must not leave the last save to a trainer that may be dead.
+  for (int other = 0; plan.ledger().unsaved && other < members_.size(); ++other) {
+    if (plan.has_member(other) && !network_->health(members_.link(other)).connected) return true;
+  }
+  return false;
+}
+
+void Pserver::release_held() {
+  while (true) {
+    const auto due = std::ranges::find_if(held_, [&](const Held& one) { return !must_wait(one); });
+    if (due == held_.end()) return;
+    LinkEvent event = std::move(due->event);
+    held_.erase(due);
+    take(std::move(event));
+  }
+}
+
+void Pserver::take(LinkEvent event) {
+  if (ended_) {
+    if (!failure_.empty()) network_->send(event.link, failure_message(failure_));
+    network_->close(event.link);
+    if (event.message && event.message->header.request().has_hello()) --latecomers_;
+    return;
+  }
+  try {
+    if (event.message) {
+      dispatch(event.link, std::move(*event.message));
+    } else {
+      on_lost(event.link, event.reason);
+    }
+    advance();
+  } catch (const JobMismatch& error) {
+    network_->send(event.link, failure_message(error.what()));
+    network_->close(event.link);
+    end(error.what());
+    --latecomers_;
+  } catch (const std::exception& error) {
+    end(fmt::format("{}: {}", name(), error.what()));
+  }
+}
+
+void Pserver::dispatch(Link link, Message message) {
+  const wire::Header& header = message.header;
+  const std::optional<int> rank = members_.rank_on(link);
+  if (header.has_request()) {
+    serve(link, std::move(message));
+  } else if (header.has_failure()) {
+    const std::string cause = header.failure().empty() ? "the job failed" : header.failure();
+    if (rank) {
+      on_failure(*rank, cause);
+    } else if (coordinator_.joins_pservers(link)) {
+      follow(cause);
+    }
+  } else if (header.has_goodbye() && rank) {
+    members_.give_up(*rank, MemberState::kLeft);
+    for (const auto& [number, plan] : plans_) plan->leave(*rank);
+    progress_at_ = network_->now();
+  } else if (header.has_registration()) {
+    try {
+      coordinator_.add(link, header.registration());
+      progress_at_ = network_->now();
+    } catch (const Error& error) {
+      network_->send(link, failure_message(fmt::format("{} refused: {}", name(), error.what())));
+      network_->close(link);
+    }
+  }
+}
+
+void Pserver::serve(Link link, Message request) {
+  const wire::Request& header = request.header.request();
+  Message message;
+  wire::Reply& reply = message.as_reply();
+  reply.set_id(header.id());
+  try {
+    if (header.has_locate()) {
+      coordinator_.locate(link, header.id());
+      return;
+    }
+    if (header.has_status()) {
+      reply.mutable_report()->set_text(describe_status());
+    } else if (header.has_probe()) {
+      reply.mutable_report()->set_text(describe_wait());
+      reply.mutable_report()->set_idle_seconds(network_->now() - progress_at_);
+    } else if (header.has_hello()) {
+      admit(link, header.hello());
+    } else if (const std::optional<int> rank = members_.rank_on(link)) {
+      const bool answered = serve_trainer(*rank, request, message);
+      progress_at_ = network_->now();
+      if (!answered) return;
+    } else {
+      fail("only a trainer of the job can ask that");
+    }
+  } catch (const StateLost&) {
+    throw;
+  } catch (const JobMismatch&) {
+    throw;
+  } catch (const std::exception& error) {
+    message.values.clear();
+    refuse(reply, error.what());
+  }
+  network_->send(link, std::move(message));
+}
+
+void Pserver::admit(Link link, const wire::Hello& hello) {
+  if (hello.rank() >= hello.trainers() || hello.trainers() > kMaxProcesses ||
+      (members_.size() > 0 && std::cmp_greater_equal(hello.rank(), members_.size()) &&
+       members_.count(MemberState::kAwaited) == 0)) {
+    fail("a job of {} trainers has no trainer {}",
+         members_.size() > 0 ? members_.size() : hello.trainers(), hello.rank());
+  }
+  if (hello.pserver() >= hello.pservers() || hello.pservers() > kMaxProcesses) {
+    fail("there is no pserver {} of {}", hello.pserver(), hello.pservers());
+  }
+  if (members_.rank_on(link)) fail("this connection already is a trainer's");
+  const auto rank = static_cast<int>(hello.rank());
+  const bool in_range = rank < members_.size();
+  if (in_range && members_.state(rank) == MemberState::kPresent && goes_on_without(rank) &&
+      !network_->health(members_.link(rank)).connected) {
+    lose(rank, "was restarted");
+  }
+  if (in_range && (members_.state(rank) == MemberState::kPresent ||
+                   members_.state(rank) == MemberState::kLeft)) {
+    fail("the job already has a trainer {}", rank);
+  }
+  const auto turn_away = [&](const std::string& cause) {
+    if (in_range && members_.state(rank) == MemberState::kLost) throw Error(cause);
+    throw JobMismatch(cause);  // the job still needs this trainer, and cannot have it
+  };
+  if (members_.size() > 0 && std::cmp_not_equal(hello.trainers(), members_.size())) {
+    turn_away(fmt::format("the trainer count differs: trainer {} has {}, but the job has {}", rank,
+                          hello.trainers(), members_.size()));
+  }
+  if (knows_place_ && (std::cmp_not_equal(hello.pserver(), options_.index) ||
+                       std::cmp_not_equal(hello.pservers(), options_.pservers))) {
+    turn_away(fmt::format(
+        "the pserver order or count differs: trainer {} takes {} of {} for pserver {} of {}", rank,
+        name(), options_.pservers, hello.pserver(), hello.pservers()));
+  }
+  knows_place_ = true;
+  options_.index = static_cast<int>(hello.pserver());
+  options_.pservers = static_cast<int>(hello.pservers());
+  members_.resize(static_cast<int>(hello.trainers()));
+  members_.take(rank, link);
+  if (options_.program) {
+    std::string description = describe_plan(options_.program->attrs);
+    try {
+      add_plan(0, *std::exchange(options_.program, std::nullopt), std::move(description));
+    } catch (const std::exception& error) {
+      throw StateLost(error.what());
+    }
+  }
+  progress_at_ = network_->now();
+}
+
+ServedPlan& Pserver::plan_of(int rank, uint64_t number) {
+  const auto plan = plans_.find(number);
+  if (plan == plans_.end() || !plan->second->has_member(rank)) {
+    fail("trainer {} has not joined plan {}", rank, number);
+  }
+  return *plan->second;
+}
+
+bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  if (header.has_join()) {
+    join(rank, request, reply);
+    return true;
+  }
+  ServedPlan& plan = plan_of(rank, header.plan());
+  if (!header.exchange().pushes().empty()) {
+    members_.note_push(rank);
+  } else if (header.has_position() && header.position().deal() != 0) {
+    plan.ledger().passes.record(header.position());
+  }
+  if (header.barrier().last()) stop_with(header.barrier().call());
+  if (header.has_exchange() || header.has_barrier() || header.has_combine()) {
+    plan.post(rank, std::move(request));
+    return false;
+  }
+  if (header.has_leave()) {
+    plan.leave(rank);
+  } else if (header.has_stop()) {
+    plan.stop(rank);
+  } else if (header.has_leave_if_saved()) {
+    reply.as_reply().set_yes(plan.leave_if_saved(rank, header.leave_if_saved()));
+  } else if (header.has_halt()) {
+    plan.halt(header.halt());
+  } else if (header.has_command() || header.has_query()) {
+    command(rank, request, reply);
+  } else {
+    fail("the request is of no known kind");
+  }
+  plan.fill(*reply.as_reply().mutable_progress());
+  return true;
+}
+
+void Pserver::command(int rank, const Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  const CommandTarget target{
+      .plan = &plan_of(rank, header.plan()),
+      .other_plan = std::bind_front(&Pserver::plan_of, this, rank),
+      .storage = options_.storage,
+      .shortage = [this](int64_t more) { return memory_.check(table_bytes(), more); }};
+  const Seconds began = network_->now();
+  run_command(request, target, reply);
+  // To end after its own part of a last save would fail the job before a slower pserver is done.
+  if (stop_at_ && header.command().has_save()) {
+    const Seconds now = network_->now();
+    stop_at_ = now + kGrace + options_.limits.dead + (now - began);
+  }
+}
+
+void Pserver::join(int rank, const Message& request, Message& reply) {
+  const wire::Request& header = request.header.request();
+  wire::Reply& answer = reply.as_reply();
+  if (!plans_.contains(header.plan())) {
+    if (request.values.size() != 2) {
+      answer.set_status(wire::NEEDS_PROGRAM);
+      return;
+    }
+    add_plan(header.plan(), parse_binary(request.values[0].data.as_bytes_view()),
+             std::string(request.values[1].data.as_bytes_view()));
+  }
+  ServedPlan& plan = *plans_.at(header.plan());
+  if (plan.fingerprint() != header.join().fingerprint()) {
+    answer.set_status(wire::PLAN_DIFFERS);
+    reply.values.emplace_back(Tensor::of_bytes(plan.description()));
+    return;
+  }
+  if (plan.has_lost(rank)) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
+  answer.mutable_joined()->set_returning(plan.has_lost(rank));
+  answer.mutable_joined()->set_calls_made(plan.calls_made());
+  plan.join(rank, header.join());
+  plan.fill(*answer.mutable_progress());
+}
+
+void Pserver::add_plan(uint64_t number, Program program, std::string description) {
+  auto plan = std::make_unique<ServedPlan>(
+      std::move(program), std::move(description), members_.size(), *registry_,
+      [this](int rank, Message reply) { network_->send(members_.link(rank), std::move(reply)); },
+      [this] { return network_->now(); });
+  const PserverPlace place = plan->blocks().place();
+  if (place.pserver != options_.index || place.pservers != options_.pservers) {
+    fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
+         options_.index, options_.pservers);
+  }
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    if (members_.state(rank) == MemberState::kLeft) plan->leave(rank);
+    if (members_.state(rank) == MemberState::kLost) plan->lose(rank);
+  }
+  plan->watch_memory([this] { return check_memory(); });
+  plans_[number] = std::move(plan);
+}
+
+int64_t Pserver::table_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [number, plan] : plans_) bytes += plan->blocks().table_bytes();
+  return bytes;
+}
+
+std::string Pserver::check_memory() {
+  const std::string shortage = memory_.check(table_bytes());
+  if (shortage.empty()) return {};
+  Names tables;
+  for (const auto& [number, plan] : plans_) {
+    std::ranges::move(plan->blocks().describe_tables(), std::back_inserter(tables));
+  }
+  return fmt::format("{} {}: {}. The job can still save", name(), shortage,
+                     fmt::join(tables, ", "));
+}
+
+bool Pserver::goes_on_without(int rank) const {
+  const auto knows = [&](const auto& at) {
+    return at.second->has_member(rank) || at.second->has_lost(rank);
+  };
+  return std::ranges::any_of(plans_, knows) &&
+         std::ranges::none_of(plans_, [](const auto& at) { return at.second->is_sync(); });
+}
+
+bool Pserver::can_lose(int rank) const {
+  return goes_on_without(rank) && members_.count(MemberState::kLost) + 1 < members_.size();
+}
+
+void Pserver::on_failure(int rank, const std::string& cause) {
+  const auto is_in_use = [&](const auto& at) { return at.second->has_member(rank); };
+  const auto may_save = [](const auto& at) {
+    return at.second->saves() && at.second->has_members();
+  };
+  if (members_.is_newcomer(rank) && can_lose(rank)) {
+    lose(rank, "could not return: " + cause);
+  } else if (members_.count(MemberState::kAwaited) == 0 &&
+             std::ranges::none_of(plans_, is_in_use) && std::ranges::any_of(plans_, may_save)) {
+    // It had closed, and left the last save to the others.
+    stop_with(cause);
+    stop_is_failure_ = true;
+    members_.give_up(rank, MemberState::kLeft);
+    for (const auto& [number, plan] : plans_) plan->leave(rank);
+  } else {
+    follow(cause);
+  }
+}
+
+void Pserver::on_lost(Link link, const std::string& reason) {
+  const std::string coordinator = coordinator_.forget(link);
+  if (!coordinator.empty() && members_.size() == 0) follow(coordinator + " " + reason);
+  const std::optional<int> rank = members_.rank_on(link);
+  if (!rank) return;
+  if (can_lose(*rank)) {
+    lose(*rank, reason);
+  } else {
+    follow(fmt::format("trainer {} {}", *rank, reason));
+  }
+}
+
+void Pserver::lose(int rank, const std::string& reason) {
+  members_.give_up(rank, MemberState::kLost);
+  for (const auto& [number, plan] : plans_) plan->lose(rank);
+  progress_at_ = network_->now();
+  if (!options_.is_coordinator()) return;
+  Message warning;
+  warning.header.set_warning(fmt::format(
+      "trainer {} {}. The job goes on without it: part of its last batch may have been applied",
+      rank, reason));
+  members_.send_to_all(warning);
+  if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
+}
+
+void Pserver::advance() {
+  if (ended_) return;
+  for (const auto& [number, plan] : plans_) plan->advance();
+  std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
+  if (members_.size() > 0 &&
+      members_.count(MemberState::kAwaited) + members_.count(MemberState::kPresent) == 0) {
+    if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->owes_a_save(); })) {
+      end("the job's last trainer was lost before it had saved");
+    }
+    end(stop_is_failure_ ? stop_reason_ : "");
+  }
+}
+
+// A trainer that waits reports and times out by itself. What is left is a job that never starts.
+void Pserver::tick() {
+  const Seconds now = network_->now();
+  if (stop_at_ && now >= *stop_at_) end(stop_reason_);
+  release_held();
+  if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->is_save_due(); })) {
+    try {
+      advance();
+    } catch (const std::exception& error) {
+      end(fmt::format("{}: {}", name(), error.what()));
+    }
+  }
+  const bool starting = members_.size() == 0 || members_.count(MemberState::kAwaited) > 0;
+  if (ended_ || !starting || options_.embedded) return;
+  const Seconds idle = now - progress_at_;
+  if (idle >= options_.limits.timeout) {
+    end(fmt::format("{} gave up after {:g} s without progress: {}", name(), options_.limits.timeout,
+                    describe_wait()));
+  } else if (std::min(idle, now - reported_at_) >= options_.limits.stall) {
+    reported_at_ = now;
+    network_->report(fmt::format("{} has waited {:.0f} s: {}", name(), idle, describe_wait()));
+  }
+}
+
+void Pserver::stop(const std::string& reason) { stop_with(fmt::format("{} {}", name(), reason)); }
+
+void Pserver::stop_with(const std::string& failure) {
+  if (stop_at_) return;
+  stop_reason_ = failure;
+  stop_at_ = network_->now();
+  for (const auto& [number, plan] : plans_) {
+    plan->halt(stop_reason_);
+    if (plan->saves()) stop_at_ = network_->now() + std::max(kGrace, options_.limits.dead);
+  }
+}
+
+// Trainers that are still starting would otherwise wait for a pserver that has been and gone.
+bool Pserver::ended() const {
+  return ended_ && (latecomers_ <= 0 || network_->now() >= stop_at_.value_or(0));
+}
+
+void Pserver::follow(const std::string& failure) {
+  if (!ended_ && options_.on_others_failure) options_.on_others_failure();
+  end(failure);
+}
+
+void Pserver::end(const std::string& failure) {
+  if (std::exchange(ended_, true)) return;
+  failure_ = failure;
+  // The next job may start while this process still tells the others.
+  for (const auto& [number, plan] : plans_) plan->ledger().give_up_folder();
+  if (!stop_at_) {
+    stop_at_ = network_->now() + kGrace;
+    // Before the first trainer has come, their number is not known.
+    latecomers_ = members_.size() == 0 ? int{kMaxProcesses} : members_.count(MemberState::kAwaited);
+  }
+  if (!failure.empty()) members_.send_to_all(failure_message(failure));
+  for (int rank = 0; rank < members_.size(); ++rank) network_->close(members_.link(rank));
+  coordinator_.dismiss(failure);
+}
+
+}  // namespace cleave

@@ -1,0 +1,164 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "framework/base/error.h"
+#include "rpc/cluster/coordinator.h"
+#include "rpc/cluster/ledger.h"
+#include "rpc/cluster/save_schedule.h"
+#include "rpc/server/block_runner.h"
+#include "rpc/server/combiner.h"
+
+namespace cleave {
+
+// A step or a command failed half-way, so that the pserver's values are no longer those of any
+// step.
+class StateLost : public Error {
+ public:
+  using Error::Error;
+};
+
+// One plan on one pserver: who takes part, what each waits in, and what can go on.
+//
+// In sync mode every decision waits until each member is in a step or a joint call. Each trainer
+// sends those to all pservers in the same order, so all pservers decide alike whatever the timing.
+class ServedPlan {
+ public:
+  using Respond = std::function<void(int rank, Message reply)>;
+
+  ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
+             Respond respond, std::function<Seconds()> clock);
+
+  [[nodiscard]] BlockRunner& blocks() { return blocks_; }
+  [[nodiscard]] const BlockRunner& blocks() const { return blocks_; }
+  [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+  [[nodiscard]] const std::string& description() const { return description_; }
+  [[nodiscard]] bool is_sync() const { return sync_; }
+  [[nodiscard]] bool is_coordinator() const {
+    return blocks_.place().pserver == Coordinator::kPserver;
+  }
+  [[nodiscard]] int trainers() const { return static_cast<int>(members_.size()); }
+  // How many of its pushes have been applied.
+  [[nodiscard]] int64_t steps_of(size_t rank) const { return members_.at(rank).steps; }
+  [[nodiscard]] bool has_member(int rank) const { return members_[rank].state == State::kActive; }
+  [[nodiscard]] bool has_lost(int rank) const { return members_[rank].state == State::kLost; }
+  // Every trainer has left; a plan with lost ones keeps its values for their return.
+  [[nodiscard]] bool is_over() const;
+  // Whether one trainer acts for all in a joint call, and counts on the others to stand still.
+  [[nodiscard]] bool has_leader() const;
+  [[nodiscard]] bool has_members() const;
+  [[nodiscard]] bool saves() const { return saves_; }
+  // Whether the job's own folder lacks work that it should have.
+  [[nodiscard]] bool owes_a_save() const { return is_coordinator() && saves_ && ledger_.unsaved; }
+
+  // The number of the last joint call that was made.
+  [[nodiscard]] uint64_t calls_made() const { return calls_made_; }
+  [[nodiscard]] std::vector<int> living() const;
+
+  // Whether a save may go ahead, once time has passed, without the trainers that it waits for.
+  [[nodiscard]] bool is_save_due() const { return schedule_.is_due(); }
+  // Throws unless every pserver saved after just those pushes of theirs that this one has now.
+  void check_stayed_idle(const wire::Commit& commit);
+
+  void join(int rank, const wire::Join& join);
+  // False, with nothing done, if it is the last trainer and has work to save.
+  bool leave_if_saved(int rank, bool ends_well);
+  // A trainer whose calls can wait in a queue leaves once they are answered.
+  void leave(int rank);
+  void lose(int rank);
+  // Ends the others' pass, if this trainer still waits for its end.
+  void stop(int rank);
+  // Takes an exchange, a barrier or a combine. Throws, having changed nothing, if it is malformed.
+  void post(int rank, Message request);
+  // Runs and answers all that can go on now. Throws StateLost if a step fails.
+  void advance();
+  // Asks the trainers to take no more steps.
+  void halt(const std::string& reason);
+  // Halts if `over_limit` gives a reason after a step.
+  void watch_memory(std::function<std::string()> over_limit) {
+    over_limit_ = std::move(over_limit);
+  }
+
+  void fill(wire::Progress& progress) const;
+  [[nodiscard]] PlanFigures figures(uint64_t number) const;
+  // Who owes what; empty if nobody waits. `condition` says how a trainer process is doing.
+  [[nodiscard]] std::string describe_wait(const std::function<std::string(int)>& condition) const;
+  [[nodiscard]] std::string describe_member(int rank) const;
+
+ private:
+  enum class State : uint8_t { kExpected, kActive, kLeft, kLost };
+
+  struct Member {
+    State state = State::kExpected;
+    std::optional<Message> request;
+    std::optional<int64_t> applied_at;  // the request's pushes are in, and only its reply is held
+    int64_t steps = 0;
+    int64_t async_steps = 0;    // async steps since the last joint call
+    std::deque<Message> queue;  // behind `request`
+    size_t longest_queue = 0;
+    bool leaves = false;
+    std::optional<Message> tried;  // a push that awaits its verdict
+    std::string overflow;          // why the request's pushes were not applied
+    Seconds answered_at = 0;       // in a step or a joint call
+    bool idle = false;             // the save under way does without it
+    bool has_had_event = false;    // since the last step, while it waited at the end of a pass
+
+    [[nodiscard]] bool counts() const { return state <= State::kActive; }
+    [[nodiscard]] const wire::Exchange* exchange() const;
+    [[nodiscard]] const wire::Barrier* barrier() const;
+  };
+
+  [[nodiscard]] int rank_of(const Member& member) const;
+  [[nodiscard]] int64_t slowest_steps() const;
+  [[nodiscard]] Message reply_to(const Member& member) const;
+  void begin(Member& member, Message request);
+  // False if no queue has moved.
+  bool advance_queues();
+  void decide();
+  void respond(Member& member, Message reply);
+  void run_pushes(std::span<Member* const> members, bool trial);
+  // False if the members have been asked for a verdict instead.
+  bool apply(std::span<Member* const> members);
+  void answer_exchange(Member& member, bool report);
+  void advance_async();
+  void step_together();
+  // False if no trainer is about to fail the job.
+  bool hand_over_to_last_save();
+  // False unless a periodic save awaits only trainers that have been idle for a while.
+  bool do_without_the_idle();
+  // Those of the most urgent call.
+  [[nodiscard]] std::vector<Member*> next_barrier();
+  // False if nobody had to be.
+  bool wake_for_event();
+  void end_round(std::span<Member* const> present, wire::Reply& all);
+  void release_barrier();
+
+  BlockRunner blocks_;
+  std::string fingerprint_;
+  std::string description_;
+  bool sync_;
+  int replicas_;
+  std::optional<int64_t> max_lead_;
+  Respond respond_;
+  std::function<Seconds()> clock_;
+  std::function<std::string()> over_limit_;
+  std::vector<Member> members_;
+  Combiner combiner_;
+  Ledger ledger_;
+  std::optional<int> leader_;
+  SaveSchedule schedule_;
+  Seconds idle_after_ = 1;
+  uint64_t calls_made_ = 0;
+  bool frozen_ = false;  // for a last save
+  bool roll_call_ = false;
+  bool saves_ = false;
+  bool stopping_ = false;
+  std::string halt_;
+};
+
+}  // namespace cleave

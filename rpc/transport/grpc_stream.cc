@@ -1,0 +1,57 @@
+#include "rpc/transport/grpc_stream.h"
+
+namespace cleave {
+namespace {
+
+grpc::ByteBuffer to_buffer(Piece piece) {
+  constexpr size_t kWorthSharing = 2048;
+  std::vector<grpc::Slice> slices;
+  std::string& copied = piece.head;
+  for (Piece::Chunk& chunk : piece.chunks) {
+    if (chunk.bytes.size() < kWorthSharing) {
+      copied.append(reinterpret_cast<const char*>(chunk.bytes.data()), chunk.bytes.size());
+      continue;
+    }
+    if (!copied.empty()) slices.emplace_back(std::exchange(copied, {}));
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): gRPC only reads it.
+    slices.emplace_back(
+        const_cast<std::byte*>(chunk.bytes.data()), chunk.bytes.size(),
+        [](void* owner) { std::default_delete<Buffer>()(static_cast<Buffer*>(owner)); },
+        std::make_unique<Buffer>(chunk.tensor.buffer()).release());
+  }
+  if (!copied.empty()) slices.emplace_back(copied);
+  return {slices.data(), slices.size()};
+}
+
+}  // namespace
+
+int64_t GrpcStream::queue(const Packet& packet) {
+  auto& buffers = proof.is_done() ? unwritten : withheld;
+  size_t bytes = 0;
+  for (Piece& piece : encoder.encode(packet)) {
+    bytes += buffers.emplace_back(to_buffer(std::move(piece))).Length();
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+void GrpcStream::write_next() {
+  if (!started || writing || ending || unwritten.empty()) return;
+  writing = true;
+  void* tag = begin(kWrite);
+  client ? client->Write(unwritten.front(), tag) : server->Write(unwritten.front(), tag);
+  unwritten.pop_front();
+}
+
+void GrpcStream::read_next() {
+  if (ending) return;
+  void* tag = begin(kRead);
+  client ? client->Read(&incoming, tag) : server->Read(&incoming, tag);
+}
+
+void GrpcStream::cancel() {
+  ending = true;
+  if (client) client_context->TryCancel();
+  if (server && started) server_context->TryCancel();
+}
+
+}  // namespace cleave

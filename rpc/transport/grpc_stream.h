@@ -1,0 +1,69 @@
+#pragma once
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <array>
+#include <deque>
+
+#include "rpc/link/link_manager.h"
+#include "rpc/transport/token_proof.h"
+#include "rpc/wire/codec.h"
+
+namespace cleave {
+
+// One call, from either end. It lives until gRPC has handed back every tag.
+struct GrpcStream {
+  enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
+  struct Tag {
+    GrpcStream* stream;
+    Operation operation;
+  };
+
+  GrpcStream(Connection number, std::span<const std::string> keys)
+      : proof(keys), connection(number) {}
+
+  Tag* begin(Operation operation) {
+    ++unfinished;
+    return &tags.at(operation);
+  }
+
+  void queue_text(const std::string& text) {
+    const grpc::Slice slice(text);
+    unwritten.emplace_back(&slice, 1);
+  }
+
+  // Gives the number of its bytes.
+  int64_t queue(const Packet& packet);
+  // Each does nothing unless the stream is ready for it.
+  void write_next();
+  void read_next();
+  void cancel();
+
+  TokenProof proof;
+  Connection connection;
+  std::string dialled;  // the address, if this end dials
+  bool dialled_with_tls = false;
+  std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
+  int unfinished = 0;
+  bool is_health_check = false;
+  bool started = false;
+  bool writing = false;
+  bool ending = false;
+  bool finishing = false;
+
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<grpc::ClientContext> client_context;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client;
+  std::unique_ptr<grpc::GenericServerContext> server_context;
+  std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server;
+  grpc::Status status;
+
+  Encoder encoder;
+  Decoder decoder;
+  std::deque<grpc::ByteBuffer> withheld;  // until the peer has proved the token
+  std::deque<grpc::ByteBuffer> unwritten;
+  grpc::ByteBuffer incoming;
+};
+
+}  // namespace cleave

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "framework/ir/op_def.h"
+#include "framework/ir/program.h"
+
+// The passes that ready a program for running, in their order. Each takes a verified program that
+// has its gradients, since the ops that they make have none. `fetch` names the temporaries that
+// will be read after a run.
+namespace cleave::optimize_passes {
+
+// Multiplies each distinct gathered row by a trained weight once, instead of once for each sample,
+// in both directions. Sums are then made in another order, so results differ by rounding.
+Program factor(Program program, const Names& fetch, const OpRegistry& registry);
+// Makes one op of a chain of ops within a block, which gives the same values in fewer passes over
+// memory. The temporaries inside a chain are gone.
+Program fuse(Program program, const Names& fetch, const OpRegistry& registry);
+// Has `deduplicate` say which pserver owns each id, so that no later op hashes the id again.
+Program route_once(Program program, const Names& fetch, const OpRegistry& registry);
+// Drops from the report block all that no fetch needs. It follows the others, so that what is
+// fetched does not change how the rest is computed.
+Program prune_reports(Program program, const Names& fetch, const OpRegistry& registry);
+// Writes into a trainer's program the order in which a step runs its blocks.
+Program schedule(Program program, const Names& fetch, const OpRegistry& registry);
+
+}  // namespace cleave::optimize_passes
