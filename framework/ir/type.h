@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +18,10 @@ enum class DType : uint8_t { kFloat32, kInt64, kFloat64, kByte };
 
 size_t size_of(DType dtype);
 std::string_view to_string(DType dtype);
+// False for NaN too.
+inline bool fits_float32(double value) {
+  return std::abs(value) <= std::numeric_limits<float>::max();
+}
 
 inline constexpr int64_t kBatch = -1;    // one entry per sample
 inline constexpr int64_t kDynamic = -2;  // any other length that is known only when running

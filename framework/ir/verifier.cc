@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <unordered_set>
 
 #include "framework/base/error.h"
@@ -74,7 +73,7 @@ void check_kind(const Type& type) {
 bool is_value_of(DType dtype, double value) {
   switch (dtype) {
     case DType::kFloat32:
-      return std::abs(value) <= std::numeric_limits<float>::max();
+      return fits_float32(value);
     case DType::kFloat64:
       return std::isfinite(value);
     case DType::kInt64:

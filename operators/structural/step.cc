@@ -26,9 +26,8 @@ constexpr OpDef kFill{
           const Shape shape(op.attrs().get<Ints>("shape"));
           const double value = op.attrs().get<double>("value");
           if (!shape.is_static()) fail("the shape must be known, got {}", to_string(shape));
-          if (std::isfinite(value) && std::abs(value) > std::numeric_limits<float>::max()) {
+          if (std::isfinite(value) && !fits_float32(value))
             fail("{} is too large for float32", value);
-          }
           op.add_output(dense(shape));
         },
     .kernel =

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "framework/base/error.h"
+#include "framework/ir/type.h"
 #include "operators/update/update.h"
 
 namespace cleave {
@@ -14,7 +14,7 @@ constexpr std::array<Name, 3> kBelowOne{"alpha", "beta1", "beta2"};
 constexpr std::array<Name, 3> kAboveZero{"clip_norm", "clip_value", "factor"};
 
 void check_real(Name name, double value) {
-  const bool fits = value >= 0 && value <= std::numeric_limits<float>::max();
+  const bool fits = value >= 0 && fits_float32(value);
   if (std::ranges::count(kBelowOne, name) > 0 && (!fits || value >= 1)) {
     fail("{} must be at least 0 and below 1, got {}", name, value);
   }
