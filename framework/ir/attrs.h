@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -32,9 +33,12 @@ class Attrs {
   template <typename T>
   [[nodiscard]] const T& get(std::string_view name) const;
   template <typename T>
+  [[nodiscard]] std::optional<T> get_if(std::string_view name) const {
+    return has(name) ? std::optional(get<T>(name)) : std::nullopt;
+  }
+  template <typename T>
   [[nodiscard]] T get_or(std::string_view name, T fallback) const {
-    if (!has(name)) return fallback;
-    return get<T>(name);
+    return get_if<T>(name).value_or(std::move(fallback));
   }
   [[nodiscard]] bool flag(std::string_view name) const { return get_or(name, false); }
 

@@ -7,11 +7,6 @@
 
 namespace cleave {
 
-std::optional<int64_t> Var::padding_id() const {
-  if (!attrs.has("padding_id")) return std::nullopt;
-  return attrs.get<int64_t>("padding_id");
-}
-
 int Program::position_of(std::string_view name) const {
   const auto at = positions_.find(name);
   if (at == positions_.end()) fail("the program has no variable '{}'", name);

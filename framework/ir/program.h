@@ -44,7 +44,9 @@ struct Var {
   [[nodiscard]] bool trainable() const {
     return role == Role::kParameter && attrs.get_or("trainable", true);
   }
-  [[nodiscard]] std::optional<int64_t> padding_id() const;
+  [[nodiscard]] std::optional<int64_t> padding_id() const {
+    return attrs.get_if<int64_t>("padding_id");
+  }
   [[nodiscard]] std::string whole_name() const { return attrs.get_or("slice_of", name); }
   [[nodiscard]] int64_t first_row() const { return attrs.get_or<int64_t>("first_row", 0); }
 

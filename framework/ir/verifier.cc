@@ -173,19 +173,14 @@ void check_persistent(const Program& program, const Var& var) {
   check_slot(program, var);
 }
 
-template <typename T>
-void check_type_if_present(const Attrs& attrs, std::string_view name) {
-  if (attrs.has(name)) std::ignore = attrs.get<T>(name);
-}
-
 void check_var(const Program& program, const Var& var) {
   check_name(var.name);
   check_shape(var.type);
   check_kind(var.type);
   check_attrs(var.attrs);
-  check_type_if_present<bool>(var.attrs, "trainable");
-  check_type_if_present<std::string>(var.attrs, "minimizes");
-  check_type_if_present<int64_t>(var.attrs, "padding_id");
+  std::ignore = var.attrs.get_if<bool>("trainable");
+  std::ignore = var.attrs.get_if<std::string>("minimizes");
+  std::ignore = var.attrs.get_if<int64_t>("padding_id");
   check_table_limit(var, "admit_after", 1);
   check_table_limit(var, "expire_after", 0);
   if (!std::isfinite(var.attrs.get_or("rate_multiplier", 1.0))) {
@@ -284,8 +279,8 @@ void check_block(const Block& block, size_t number, Dataflow& dataflow) {
 
 void verify(const Program& program, const OpRegistry& registry) {
   check_attrs(program.attrs);
-  check_type_if_present<int64_t>(program.attrs, "seed");
-  check_type_if_present<std::string>(program.attrs, "batch_scope");
+  std::ignore = program.attrs.get_if<int64_t>("seed");
+  std::ignore = program.attrs.get_if<std::string>("batch_scope");
   for (size_t position = 0; position < program.vars().size(); ++position) {
     const Var& var = program.vars()[position];
     try {

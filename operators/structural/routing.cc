@@ -20,10 +20,6 @@ void expect_id_list(const ShapeContext& op, int input) {
   if (op.input(input) != id_list()) fail("'{}' must be int64[?]", op.input_var(input).name);
 }
 
-std::optional<int64_t> optional_int(const Attrs& attrs, std::string_view name) {
-  return attrs.has(name) ? std::optional(attrs.get<int64_t>(name)) : std::nullopt;
-}
-
 void check_part_count(int64_t parts) {
   if (parts < 1 || parts > kLogicalShards) {
     fail("there must be 1 to {} parts, got {}", kLogicalShards, parts);
@@ -32,8 +28,8 @@ void check_part_count(int64_t parts) {
 
 void infer_deduplicate(ShapeContext& op) {
   std::ignore = op.attrs().get<std::string>("table");
-  std::ignore = optional_int(op.attrs(), "padding_id");
-  if (optional_int(op.attrs(), "num_rows").value_or(1) < 1) fail("num_rows must be at least 1");
+  std::ignore = op.attrs().get_if<int64_t>("padding_id");
+  if (op.attrs().get_or<int64_t>("num_rows", 1) < 1) fail("num_rows must be at least 1");
   op.add_output(id_list());
   for (int i = 0; i < op.inputs(); ++i) {
     const Type& type = op.input(i);
@@ -43,21 +39,21 @@ void infer_deduplicate(ShapeContext& op) {
     }
     op.add_output(type);
   }
-  if (const auto parts = optional_int(op.attrs(), "parts")) {
+  if (const auto parts = op.attrs().get_if<int64_t>("parts")) {
     check_part_count(*parts);
     op.add_output(id_list());
   }
 }
 
 void run_deduplicate(KernelContext& op) {
-  const std::optional<int64_t> padding_id = optional_int(op.attrs(), "padding_id");
+  const std::optional<int64_t> padding_id = op.attrs().get_if<int64_t>("padding_id");
   auto& index = op.scratch<IdIndex>();
   index.restart(padding_id);
   for (int i = 0; i < op.inputs(); ++i) {
     const Value& input = op.input(i);
     const auto ids = input.data.read<int64_t>();
-    check_ids(ids, op.attrs().get<std::string>("table"),
-              optional_int(op.attrs(), "num_rows").value_or(kDynamic), padding_id);
+    check_ids(ids, op.attrs().get<std::string>("table"), op.attrs().get_or("num_rows", kDynamic),
+              padding_id);
     Value& out = op.output(i + 1);
     out.index = input.index;
     index.find_positions(ids, out.data.reset<int64_t>(input.data.shape()));
@@ -65,7 +61,7 @@ void run_deduplicate(KernelContext& op) {
   const auto distinct = index.distinct();
   std::ranges::copy(distinct, op.output().data.reset<int64_t>({std::ssize(distinct)}).begin());
   op.output().distinct = true;
-  if (const auto parts = optional_int(op.attrs(), "parts")) {
+  if (const auto parts = op.attrs().get_if<int64_t>("parts")) {
     Tensor& owners = op.output(op.inputs() + 1).data;
     std::ranges::transform(index.shards(), owners.reset<int64_t>({std::ssize(distinct)}).begin(),
                            [parts = static_cast<int>(*parts)](uint16_t shard) {
