@@ -35,17 +35,6 @@ Program run_passes(Program program, std::span<const NamedPass> passes, std::stri
   return program;
 }
 
-Program change_variables(const Program& program,
-                         const std::function<std::optional<Var>(Var)>& change) {
-  Program result;
-  result.attrs = program.attrs;
-  result.blocks = program.blocks;
-  for (const Var& var : program.vars()) {
-    if (std::optional<Var> changed = change(var)) result.add_var(std::move(*changed));
-  }
-  return result;
-}
-
 void order_blocks(Program& program, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) program.block(name);
   std::ranges::stable_sort(program.blocks, {}, [&](const Block& block) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,10 +32,6 @@ void run_pass(Program& program, const std::string& name,
 // Verifies the program after each pass; in a large plan that nobody observes, after the last.
 Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
                    const Target& target, const PassObserver& observer);
-
-// The program with each variable replaced by what `change` gives, or dropped if it gives nothing.
-Program change_variables(const Program& program,
-                         const std::function<std::optional<Var>(Var)>& change);
 
 // Puts the blocks of these names first, in this order, and makes those that are missing.
 void order_blocks(Program& program, std::initializer_list<std::string_view> names);

@@ -6,7 +6,6 @@
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
 #include "framework/ir/program.pb.h"
-#include "framework/ir/upgrade.h"
 
 namespace cleave {
 namespace {

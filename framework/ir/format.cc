@@ -1,8 +1,10 @@
 #include "framework/ir/format.h"
 
 #include <locale>
+#include <set>
 
 #include "framework/base/error.h"
+#include "framework/ir/structural_ops.h"
 
 namespace cleave {
 
@@ -34,6 +36,22 @@ size_t utf8_prefix(std::string_view bytes) {
   std::mbstate_t state{};
   return std::use_facet<Decoder>(std::locale::classic())
       .length(state, first, first + bytes.size(), bytes.size());
+}
+
+Program upgraded(Program stored) {
+  // An AUC's histogram once had a bounded number of bins.
+  const Shape binned{int64_t{1} << 22, 2};
+  std::set<std::string> histograms;
+  for (const Block& block : stored.blocks) {
+    for (const Op& op : block.ops) {
+      if (op.type == ops::kAucHistogram) histograms.insert(op.outputs.begin(), op.outputs.end());
+    }
+  }
+  if (histograms.empty()) return stored;
+  return change_variables(stored, [&](Var var) {
+    if (var.type.shape == binned && histograms.contains(var.name)) var.type.shape[0] = kDynamic;
+    return var;
+  });
 }
 
 }  // namespace cleave

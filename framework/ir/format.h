@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "framework/ir/program.h"
+
 // What the text and the binary form of a program have in common. See docs/program-format.md.
 namespace cleave {
 
@@ -23,5 +25,8 @@ void check_attribute_count(size_t attributes);
 
 // The length of the longest start of `bytes` that is UTF-8.
 size_t utf8_prefix(std::string_view bytes);
+
+// A stored program, with the types that its ops give today. It need not be well formed.
+Program upgraded(Program stored);
 
 }  // namespace cleave

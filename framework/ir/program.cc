@@ -78,4 +78,15 @@ bool Program::operator==(const Program& other) const {
          });
 }
 
+Program change_variables(const Program& program,
+                         const std::function<std::optional<Var>(Var)>& change) {
+  Program result;
+  result.attrs = program.attrs;
+  result.blocks = program.blocks;
+  for (const Var& var : program.vars()) {
+    if (std::optional<Var> changed = change(var)) result.add_var(std::move(*changed));
+  }
+  return result;
+}
+
 }  // namespace cleave

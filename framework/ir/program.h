@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -121,6 +122,10 @@ class Program {
   std::vector<Var> vars_;
   std::map<std::string, int, std::less<>> positions_;
 };
+
+// The program with each variable replaced by what `change` gives, or dropped if it gives nothing.
+Program change_variables(const Program& program,
+                         const std::function<std::optional<Var>(Var)>& change);
 
 inline std::string grad_name(std::string_view name) { return std::string(name) + "@GRAD"; }
 

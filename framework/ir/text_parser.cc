@@ -4,10 +4,8 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
-#include "framework/ir/malformed.h"
 #include "framework/ir/text.h"
 #include "framework/ir/text_syntax.h"
-#include "framework/ir/upgrade.h"
 #include "framework/ir/verifier.h"
 
 namespace cleave {

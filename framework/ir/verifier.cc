@@ -6,7 +6,6 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/format.h"
-#include "framework/ir/malformed.h"
 #include "framework/ir/text_syntax.h"
 
 namespace cleave {
