@@ -1,7 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <string_view>
+
+struct XXH3_state_s;
 
 namespace cleave {
 
@@ -19,5 +23,17 @@ constexpr uint64_t mix_bits(uint64_t x) {
 
 // XXH3, 64 bits.
 uint64_t hash_bytes(std::string_view bytes, uint64_t seed = 0);
+
+// What hash_bytes gives, for bytes that come in pieces.
+class Checksum {
+ public:
+  Checksum();
+
+  void add(std::span<const std::byte> bytes);
+  [[nodiscard]] uint64_t value() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
 
 }  // namespace cleave

@@ -5,7 +5,6 @@
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
-#include "framework/checkpoints/checksum.h"
 #include "framework/ir/binary.h"
 #include "framework/ir/format.h"
 #include "framework/tables/initializer.h"

@@ -8,8 +8,8 @@
 
 #include "framework/base/error.h"
 #include "framework/base/file.h"
+#include "framework/base/hash.h"
 #include "framework/base/magnitude.h"
-#include "framework/checkpoints/checksum.h"
 #include "framework/tables/admission.h"
 #include "framework/tables/table.h"
 
