@@ -132,12 +132,7 @@ Extent write_whole(const fs::path& path, std::string_view bytes) {
 
 void finish_save(const fs::path& save, const CheckpointInfo& info,
                  const std::vector<std::string>& records) {
-  Manifest manifest{.step = info.step,
-                    .positions = info.positions,
-                    .samples = info.samples,
-                    .calls = info.calls,
-                    .running = info.interrupted,
-                    .files = find_files(save, records)};
+  Manifest manifest{.info = info, .files = find_files(save, records)};
   make_folder(save / kInTransit);
   manifest.program = write_whole(save / kProgramFile, to_binary(info.source));
   manifest.passes = write_whole(

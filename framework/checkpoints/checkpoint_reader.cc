@@ -83,21 +83,17 @@ std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
 CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
   const fs::path path = save / kProgramFile;
   const std::string bytes = read_whole(path, manifest.program, kMaxProgramBytes);
-  Ints passes;
+  CheckpointInfo info = manifest.info;
+  info.save_name = (save / "").parent_path().filename();
+  info.interrupted = info.interrupted && !fs::exists(save / kClosedMark);
   if (manifest.passes.bytes > 0) {
     const std::string numbers = read_whole(save / kPassesFile, manifest.passes, kMaxManifestBytes);
-    passes.resize(numbers.size() / sizeof(int64_t));
-    numbers.copy(reinterpret_cast<char*>(passes.data()), passes.size() * sizeof(int64_t));
+    info.passes.resize(numbers.size() / sizeof(int64_t));
+    numbers.copy(reinterpret_cast<char*>(info.passes.data()), info.passes.size() * sizeof(int64_t));
   }
   try {
-    return {.save_name = (save / "").parent_path().filename(),
-            .source = parse_binary(bytes),
-            .step = manifest.step,
-            .positions = manifest.positions,
-            .samples = manifest.samples,
-            .passes = std::move(passes),
-            .calls = manifest.calls,
-            .interrupted = manifest.running && !fs::exists(save / kClosedMark)};
+    info.source = parse_binary(bytes);
+    return info;
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
   }

@@ -84,16 +84,16 @@ Json encode(const Manifest& manifest) {
     json["jobs"] = manifest.jobs;
     return json;
   }
-  json["step"] = manifest.step;
-  json["samples"] = manifest.samples;
+  json["step"] = manifest.info.step;
+  json["samples"] = manifest.info.samples;
   json["program"] = encode(manifest.program);
   json["positions"] = Json::array();
-  for (const DataPosition& position : manifest.positions) {
+  for (const DataPosition& position : manifest.info.positions) {
     json["positions"].push_back(encode(position));
   }
   if (manifest.passes.bytes > 0) json["passes"] = encode(manifest.passes);
-  if (!manifest.calls.empty()) json["calls"] = manifest.calls;
-  if (manifest.running) json["running"] = true;
+  if (!manifest.info.calls.empty()) json["calls"] = manifest.info.calls;
+  if (manifest.info.interrupted) json["running"] = true;
   for (const SavedFile& saved : manifest.files) json["shards"].push_back(encode(saved));
   return json;
 }
@@ -192,15 +192,15 @@ Manifest decode(const Json& json) {
     manifest.jobs.resize(manifest.saves.size());
     return manifest;
   }
-  manifest.step = count(json, "step");
-  manifest.samples = count(json, "samples");
+  manifest.info.step = count(json, "step");
+  manifest.info.samples = count(json, "samples");
   manifest.program = decode_extent(json.at("program"));
   for (const Json& position : list(json, "positions")) {
-    manifest.positions.push_back(decode_position(position));
+    manifest.info.positions.push_back(decode_position(position));
   }
   if (json.contains("passes")) manifest.passes = decode_extent(json.at("passes"));
-  manifest.calls = json.value("calls", Names());
-  manifest.running = json.value("running", false);
+  manifest.info.calls = json.value("calls", Names());
+  manifest.info.interrupted = json.value("running", false);
   for (const Json& saved : list(json, "shards")) manifest.files.push_back(decode_file(saved));
   return manifest;
 }

@@ -58,11 +58,7 @@ struct Manifest {
   Names saves;  // the newest last
   Names jobs;   // of each
 
-  int64_t step = 0;
-  std::vector<DataPosition> positions;
-  int64_t samples = 0;  // applied, over all trainers
-  Names calls;
-  bool running = false;
+  CheckpointInfo info;  // but for its name, source and passes, which the JSON does not hold
   Extent program;
   Extent passes;  // with no bytes, there is no such file
   std::vector<SavedFile> files;
