@@ -334,15 +334,7 @@ void check_checkpoint(const fs::path& folder, const Program& source, PserverPlac
   const CheckpointReader reader(folder);
   for (const Var& var : source.vars()) {
     if (!var.persistent() || !is_wanted(only, var.name)) continue;
-    if (var.attrs.flag("tally") && !reader.holds(var.name)) continue;
-    const Var& saved = reader.variable(var.name);
-    if (saved.type != var.type) {
-      fail("'{}' is {} in the checkpoint {}, but {} in the program", var.name,
-           to_string(saved.type), folder.string(), to_string(var.type));
-    }
-    if (var.is_table() && reader.table_of(var.name) != var.attrs.get_or("slot_of", var.name)) {
-      fail("'{}' belongs to another table in the checkpoint {}", var.name, folder.string());
-    }
+    if (!var.attrs.flag("tally") || reader.holds(var.name)) reader.check_variable(var);
   }
   for (const Var& saved : reader.info().source.vars()) {
     if (only || !saved.persistent()) continue;

@@ -99,7 +99,7 @@ CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
   }
 }
 
-CheckpointReader::CheckpointReader(const fs::path& folder) {
+CheckpointReader::CheckpointReader(const fs::path& folder) : folder_(folder) {
   std::tie(save_, manifest_) = find_save(folder);
   info_ = read_save_info(save_, manifest_);
   for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
@@ -194,6 +194,17 @@ const Var& CheckpointReader::variable(const std::string& name) const {
   return info_.source.var(name);
 }
 
+void CheckpointReader::check_variable(const Var& var) const {
+  const Var& saved = variable(var.name);
+  if (saved.type != var.type) {
+    fail("'{}' is {} in the checkpoint {}, but {} in the program", var.name, to_string(saved.type),
+         folder_.string(), to_string(var.type));
+  }
+  if (var.is_table() && table_of(var.name) != var.attrs.get_or("slot_of", var.name)) {
+    fail("'{}' belongs to another table in the checkpoint {}", var.name, folder_.string());
+  }
+}
+
 std::string CheckpointReader::table_of(const std::string& name) const {
   const Var& var = variable(name);
   if (!var.is_table()) fail("'{}' is not a table", name);
@@ -234,10 +245,20 @@ void CheckpointReader::check_share(PserverPlace place, const std::optional<Names
   }
 }
 
-void CheckpointReader::check_part(const std::string& name, Part part) const {
+void CheckpointReader::check_once(const std::string& name, Part part) const {
+  const std::scoped_lock lock(mutex_);
+  if (checked_.contains({name, part})) return;
   for (const auto& [pserver, tensor] : pieces_of(name)) {
     if (tensor->part == part) check_extent(pserver, tensor->extent);
   }
+  checked_.emplace(name, part);
+}
+
+Tensor CheckpointReader::read_dense(const std::string& name) const {
+  check_once(name, Part::kValues);
+  Tensor value(variable(name).type.dtype, variable(name).type.shape);
+  read_dense(name, 0, value);
+  return value;
 }
 
 void CheckpointReader::read_dense(const std::string& name, int64_t first_row, Tensor& out) const {
@@ -351,6 +372,7 @@ int64_t CheckpointReader::row_count(const std::string& table, PserverPlace place
 }
 
 Tensor CheckpointReader::read_ids(const std::string& table) const {
+  check_once(table_of(table), Part::kIds);
   Tensor ids(DType::kInt64, {row_count(table)});
   std::span<std::byte> rest = ids.writable_bytes();
   for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
@@ -364,6 +386,8 @@ Tensor CheckpointReader::read_ids(const std::string& table) const {
 
 Tensor CheckpointReader::read_rows(const std::string& name, std::span<const int64_t> ids) const {
   const std::string table = table_of(name);
+  check_once(table, Part::kIds);
+  check_once(name, Part::kValues);
   const Var& var = variable(name);
   const int64_t width = var.type.shape[1];
   Tensor result(DType::kFloat32, {std::ssize(ids), width});

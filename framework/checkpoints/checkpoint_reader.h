@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <map>
+#include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,7 +19,8 @@ class Table;
 
 // One save, with its files held open and locked, so that later saves do not remove it meanwhile.
 // Opening checks that the files are there and that their tensors make up the program's variables.
-// Only the two check methods compare checksums of values.
+// The reads that return a tensor compare the checksums of what they read, the first time; for the
+// others, check_share does. Threads can share one.
 class CheckpointReader {
  public:
   // A folder that was saved to, or one of its saves.
@@ -29,12 +32,15 @@ class CheckpointReader {
   // Throws unless the program has a persistent variable of this name.
   [[nodiscard]] const Var& variable(const std::string& name) const;
 
+  // Throws unless it has this variable of another program, with its type and in its table.
+  void check_variable(const Var& var) const;
+
   // All pservers' shares together cover every byte, or every byte of `only`.
   void check_share(PserverPlace place, const std::optional<Names>& only) const;
-  void check_part(const std::string& name, Part part) const;
 
   // Fills `out` with the rows of a dense variable from `first_row` on.
   void read_dense(const std::string& name, int64_t first_row, Tensor& out) const;
+  [[nodiscard]] Tensor read_dense(const std::string& name) const;
   // Adds the rows that this pserver owns. Columns without a name keep their initial values.
   void read_table(const Names& columns, PserverPlace place, Table& table) const;
 
@@ -62,6 +68,7 @@ class CheckpointReader {
   // Null if that pserver has no such part.
   [[nodiscard]] const SavedTensor* find(const std::string& name, Part part, int pserver) const;
   void check_extent(int pserver, const Extent& extent) const;
+  void check_once(const std::string& name, Part part) const;
   void read_table_from(const Names& columns, int pserver, PserverPlace place, Table& table) const;
   void read_admission(const std::string& name, int pserver, PserverPlace place, Table& table) const;
   // Makes `out` hold `count` rows of a tensor from `first` on.
@@ -69,12 +76,15 @@ class CheckpointReader {
   void read(int pserver, const SavedTensor& tensor, int64_t first, int64_t count,
             std::vector<T>& out) const;
 
+  std::filesystem::path folder_;
   std::filesystem::path save_;
   Manifest manifest_;
   CheckpointInfo info_;
   std::vector<File> files_;
-  std::map<std::string, std::vector<Piece>>
-      pieces_;  // by variable, in order of first row and pserver
+  // By variable, in order of first row and pserver.
+  std::map<std::string, std::vector<Piece>> pieces_;
+  mutable std::mutex mutex_;
+  mutable std::set<std::pair<std::string, Part>> checked_;
 };
 
 // The subfolder and the manifest of the save that loading `folder` means.

@@ -243,10 +243,7 @@ class CommandRunner {
     const CheckpointReader reader(folder(read.folder()));
     const Var& var = reader.variable(read.variable());
     if (var.is_table()) fail("'{}' is a table, and cannot be sent whole", var.name);
-    reader.check_part(var.name, Part::kValues);
-    Tensor value(var.type.dtype, var.type.shape);
-    reader.read_dense(var.name, 0, value);
-    answers_->emplace_back(std::move(value));
+    answers_->emplace_back(reader.read_dense(var.name));
   }
 
   void check_load(const wire::Load& load) {
