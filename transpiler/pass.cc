@@ -35,6 +35,14 @@ Program run_passes(Program program, std::span<const NamedPass> passes, std::stri
   return program;
 }
 
+std::multiset<std::string> names_read(const Program& program, const Names& fetch) {
+  std::multiset<std::string> names(fetch.begin(), fetch.end());
+  for (const Block& block : program.blocks) {
+    for (const Op& op : block.ops) names.insert(op.inputs.begin(), op.inputs.end());
+  }
+  return names;
+}
+
 void order_blocks(Program& program, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) program.block(name);
   std::ranges::stable_sort(program.blocks, {}, [&](const Block& block) {

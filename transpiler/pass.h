@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,6 +34,39 @@ void run_pass(Program& program, const std::string& name,
 // Verifies the program after each pass; in a large plan that nobody observes, after the last.
 Program run_passes(Program program, std::span<const NamedPass> passes, std::string_view role,
                    const Target& target, const PassObserver& observer);
+
+// The readers or the writers of each variable, in order. It points into the program.
+class Mentions {
+ public:
+  struct Places {
+    std::vector<const Op*> ops;
+    std::set<const Block*> blocks;
+  };
+
+  // `operands` is &Op::inputs or &Op::outputs.
+  Mentions(const Program& program, Names Op::* operands) {
+    for (const Block& block : program.blocks) {
+      for (const Op& op : block.ops) {
+        for (const std::string& name : op.*operands) {
+          places_[name].ops.push_back(&op);
+          places_[name].blocks.insert(&block);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] const Places& of(const std::string& name) const {
+    static const Places none;
+    const auto at = places_.find(name);
+    return at == places_.end() ? none : at->second;
+  }
+
+ private:
+  std::map<std::string, Places> places_;
+};
+
+// Each name as often as an op reads it, or `fetch` has it.
+std::multiset<std::string> names_read(const Program& program, const Names& fetch);
 
 // Puts the blocks of these names first, in this order, and makes those that are missing.
 void order_blocks(Program& program, std::initializer_list<std::string_view> names);

@@ -13,6 +13,7 @@
 #include "transpiler/analysis/analysis.h"
 #include "transpiler/inspect/explain.h"
 #include "transpiler/inspect/transfers.h"
+#include "transpiler/pass.h"
 
 namespace cleave {
 namespace {
@@ -82,24 +83,6 @@ struct Drawn {
   }
 };
 
-const Block* first_that_names(const Program& program, Names Op::* operands,
-                              const std::string& name) {
-  const auto found = std::ranges::find_if(program.blocks, [&](const Block& block) {
-    return std::ranges::any_of(
-        block.ops, [&](const Op& op) { return std::ranges::count(op.*operands, name) > 0; });
-  });
-  return found == program.blocks.end() ? nullptr : &*found;
-}
-
-// Where on the pserver a value ends or begins. Null for a variable that no block changes.
-const Block* far_end(const Program& pserver, const Transfer& transfer) {
-  if (transfer.kind == Transfer::kPrefetch) {
-    return Service(pserver).prefetch_by_table.at(transfer.name);
-  }
-  return first_that_names(pserver, transfer.kind == Transfer::kSend ? &Op::inputs : &Op::outputs,
-                          transfer.name);
-}
-
 std::string messages(const Drawn& trainer, const std::vector<Transfer>& transfers,
                      const Drawn& pserver, int number) {
   static constexpr std::array kStyles{R"(color="#c0392b", fontcolor="#c0392b")",
@@ -107,10 +90,20 @@ std::string messages(const Drawn& trainer, const std::vector<Transfer>& transfer
                                       R"(color="#1e8449", fontcolor="#1e8449", dir=both)"};
   std::map<std::tuple<std::string, std::string, Transfer::Kind>, Names> edges;
   const std::string constants = pserver.id + "_constants";
+  const Service service(pserver.program);
+  const Mentions readers(pserver.program, &Op::inputs);
+  const Mentions writers(pserver.program, &Op::outputs);
+  // Where on the pserver a value ends or begins. Null for a variable that no block changes.
+  const auto far_end = [&](const Transfer& transfer) {
+    if (transfer.kind == Transfer::kPrefetch) return service.prefetch_by_table.at(transfer.name);
+    const Mentions& mentions = transfer.kind == Transfer::kSend ? readers : writers;
+    const std::set<const Block*>& blocks = mentions.of(transfer.name).blocks;
+    return blocks.empty() ? nullptr : *blocks.begin();
+  };
   std::string text;
   for (const Transfer& transfer : transfers) {
     if (transfer.pserver != number) continue;
-    const Block* block = far_end(pserver.program, transfer);
+    const Block* block = far_end(transfer);
     if (block == nullptr && text.empty()) {
       text = fmt::format("  subgraph cluster_{} {{ {} [label=\"never updated\"]; }}\n", pserver.id,
                          constants);

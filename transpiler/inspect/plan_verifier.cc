@@ -9,21 +9,10 @@
 #include "framework/ir/service.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/inspect/transfers.h"
+#include "transpiler/pass.h"
 
 namespace cleave {
 namespace {
-
-using BlocksByVariable = std::map<std::string, std::set<const Block*>>;
-
-BlocksByVariable blocks_that_name(const Program& program, Names Op::* operands) {
-  BlocksByVariable blocks;
-  for (const Block& block : program.blocks) {
-    for (const Op& op : block.ops) {
-      for (const std::string& name : op.*operands) blocks[name].insert(&block);
-    }
-  }
-  return blocks;
-}
 
 void as_role(const char* role, size_t number, const auto& check) {
   try {
@@ -39,8 +28,8 @@ class PserverView {
   explicit PserverView(const Program& program)
       : program_(&program),
         service_(program),
-        readers_(blocks_that_name(program, &Op::inputs)),
-        writers_(blocks_that_name(program, &Op::outputs)) {}
+        readers_(program, &Op::inputs),
+        writers_(program, &Op::outputs) {}
 
   [[nodiscard]] const Program& program() const { return *program_; }
 
@@ -77,13 +66,12 @@ class PserverView {
   }
 
   void check_updates(const Var& piece, bool is_trained) const {
-    const auto writers = writers_.find(piece.name);
-    const size_t count = writers == writers_.end() ? 0 : writers->second.size();
-    if (count != (is_trained ? 1 : 0)) {
-      fail("{} blocks update '{}', not {}", count, piece.name, is_trained ? 1 : 0);
+    const std::set<const Block*>& writers = writers_.of(piece.name).blocks;
+    if (writers.size() != (is_trained ? 1 : 0)) {
+      fail("{} blocks update '{}', not {}", writers.size(), piece.name, is_trained ? 1 : 0);
     }
     if (!is_trained || piece.role != Role::kParameter) return;
-    const Block* block = *writers->second.begin();
+    const Block* block = *writers.begin();
     const auto runs_it = [&](const auto& entry) {
       return entry.second == block && reads(*block, entry.first);
     };
@@ -94,8 +82,7 @@ class PserverView {
 
  private:
   [[nodiscard]] bool reads(const Block& block, const std::string& name) const {
-    const auto readers = readers_.find(name);
-    return readers != readers_.end() && readers->second.contains(&block);
+    return readers_.of(name).blocks.contains(&block);
   }
 
   const Type& receiver_of(const Transfer& send, size_t trainer) {
@@ -118,7 +105,8 @@ class PserverView {
     if (!program_->has_var(recv.name) || program_->var(recv.name).role == Role::kInput) {
       fail("that neither holds nor computes it");
     }
-    if (recv.frozen && writers_.contains(recv.name)) fail("it is taken as frozen, but it changes");
+    if (recv.frozen && !writers_.of(recv.name).ops.empty())
+      fail("it is taken as frozen, but it changes");
     return program_->var(recv.name).type;
   }
 
@@ -147,8 +135,8 @@ class PserverView {
 
   const Program* program_;
   Service service_;
-  BlocksByVariable readers_;
-  BlocksByVariable writers_;
+  Mentions readers_;
+  Mentions writers_;
   std::map<std::string, std::set<size_t>> senders_;
   std::set<std::pair<std::string, size_t>> prefetches_;
 };
@@ -234,7 +222,7 @@ void check_owners(const Program& source, std::span<const PserverView> pservers) 
       pieces[var.whole_name()].push_back({pserver, &var});
     }
   }
-  const BlocksByVariable updated = blocks_that_name(source, &Op::outputs);
+  const Mentions updates(source, &Op::outputs);
   for (const Var& whole : source.vars()) {
     if (!whole.persistent()) continue;
     const Var& owner = source.var(whole.attrs.get_or("slot_of", whole.name));
@@ -247,7 +235,7 @@ void check_owners(const Program& source, std::span<const PserverView> pservers) 
     }
     for (const Piece& piece : own) {
       as_role("pserver", piece.pserver, [&] {
-        pservers[piece.pserver].check_updates(*piece.var, updated.contains(whole.name));
+        pservers[piece.pserver].check_updates(*piece.var, !updates.of(whole.name).ops.empty());
       });
     }
   }

@@ -6,6 +6,7 @@
 
 #include "framework/ir/structural_ops.h"
 #include "transpiler/optimize/passes.h"
+#include "transpiler/pass.h"
 
 namespace cleave::optimize_passes {
 namespace {
@@ -39,12 +40,11 @@ struct Joined {
 
 class Factoring {
  public:
-  explicit Factoring(const Program& program) : program_(&program) {
-    for (const Block& block : program.blocks) {
-      for (const Op& op : block.ops) {
-        for (const std::string& name : op.outputs) writers_[name] = &op;
-        for (const std::string& name : op.inputs) readers_.emplace(name, &op);
-      }
+  explicit Factoring(const Program& program)
+      : program_(&program), writers_(program, &Op::outputs), readers_(program, &Op::inputs) {
+    // The rewritten ops read their inputs at other times.
+    for (const Var& var : program.vars()) {
+      if (var.persistent() && !writers_.of(var.name).ops.empty()) return;
     }
     for (const Block& block : program.blocks) {
       for (const Op& op : block.ops) {
@@ -65,15 +65,8 @@ class Factoring {
   }
 
   [[nodiscard]] const Op* writer(const std::string& name, std::string_view type) const {
-    const auto at = writers_.find(name);
-    return at != writers_.end() && at->second->type == type ? at->second : nullptr;
-  }
-
-  [[nodiscard]] auto readers(const std::string& name) const {
-    const auto [first, end] = readers_.equal_range(name);
-    std::vector<const Op*> ops;
-    for (auto at = first; at != end; ++at) ops.push_back(at->second);
-    return ops;
+    const std::vector<const Op*>& ops = writers_.of(name).ops;
+    return !ops.empty() && ops[0]->type == type ? ops[0] : nullptr;
   }
 
   [[nodiscard]] std::string before_reshaping(const std::string& name) const {
@@ -100,7 +93,7 @@ class Factoring {
 
   // The op that turns the gather's columns of dy w', and nothing else, into its rows' gradient.
   [[nodiscard]] const Op* rows_gradient(const Joined::Gather& gather, const Names& dy_and_w) const {
-    for (const Op* op : readers(gather.op->inputs[1])) {
+    for (const Op* op : readers_.of(gather.op->inputs[1]).ops) {
       if (op->type != "gather_grad" || op->inputs[0] != gather.op->inputs[0]) continue;
       const std::string& columns = before_reshaping(op->inputs[2]);
       const Op* slice = writer(columns, "slice");
@@ -116,13 +109,14 @@ class Factoring {
 
   // Several layers may read one value. Each has its own dy, which its dx multiplies by its weight.
   [[nodiscard]] const Op* weight_gradient(const Op& product) const {
-    for (const Op* op : readers(product.inputs[0])) {
+    for (const Op* op : readers_.of(product.inputs[0]).ops) {
       if (op->type != "outer_sum" || op->inputs[0] != product.inputs[0]) continue;
       const auto is_dx = [&](const Op* other) {
         return other->type == "matmul" && other->inputs == Names{op->inputs[1], product.inputs[1]};
       };
       if (program_->var(op->outputs[0]).type == program_->var(product.inputs[1]).type &&
-          !replacements_.contains(op) && std::ranges::any_of(readers(op->inputs[1]), is_dx)) {
+          !replacements_.contains(op) &&
+          std::ranges::any_of(readers_.of(op->inputs[1]).ops, is_dx)) {
         return op;
       }
     }
@@ -156,42 +150,20 @@ class Factoring {
   }
 
   [[nodiscard]] bool comes_later(const Op& op, const Op& other) const {
-    return std::ranges::any_of(program_->blocks, [&](const Block& block) {
-      const auto at = std::ranges::find(block.ops, other);
-      return std::find(at, block.ops.end(), op) != block.ops.end();
-    });
+    return writers_.of(op.outputs[0]).blocks == writers_.of(other.outputs[0]).blocks &&
+           &op > &other;
   }
 
   const Program* program_;
-  std::map<std::string, const Op*> writers_;
-  std::multimap<std::string, const Op*> readers_;
+  Mentions writers_;
+  Mentions readers_;
   std::map<const Op*, std::optional<Op>> replacements_;
 };
-
-std::multiset<std::string> inputs_of(const Program& program) {
-  std::multiset<std::string> names;
-  for (const Block& block : program.blocks) {
-    for (const Op& op : block.ops) names.insert(op.inputs.begin(), op.inputs.end());
-  }
-  return names;
-}
-
-bool changes_variables(const Program& program) {
-  const auto is_persistent = [&](const std::string& name) {
-    return program.var(name).persistent();
-  };
-  return std::ranges::any_of(program.blocks, [&](const Block& block) {
-    return std::ranges::any_of(
-        block.ops, [&](const Op& op) { return std::ranges::any_of(op.outputs, is_persistent); });
-  });
-}
 
 }  // namespace
 
 Program factor(Program program, const Names& fetch, const OpRegistry& registry) {
-  // The rewritten ops read their inputs at other times.
-  if (changes_variables(program)) return program;
-  const std::multiset<std::string> were_read = inputs_of(program);
+  const std::multiset<std::string> were_read = names_read(program, {});
   const Factoring factoring(program);
   std::vector<Block> blocks;
   for (const Block& block : program.blocks) {
@@ -202,8 +174,7 @@ Program factor(Program program, const Names& fetch, const OpRegistry& registry) 
   }
   program.blocks = std::move(blocks);
 
-  std::multiset<std::string> read = inputs_of(program);
-  read.insert(fetch.begin(), fetch.end());
+  std::multiset<std::string> read = names_read(program, fetch);
   const auto has_lost_its_readers = [&](const std::string& name) {
     return were_read.contains(name) && !read.contains(name);
   };

@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <array>
-#include <map>
 
 #include "framework/ir/structural_ops.h"
 #include "transpiler/optimize/passes.h"
+#include "transpiler/pass.h"
 
 namespace cleave::optimize_passes {
 namespace {
 
-using Readers = std::map<std::string, int, std::less<>>;
+using Readers = std::multiset<std::string>;
 
 // The ops of a block that have been passed, from which the next op may absorb its producers.
 class Chain {
@@ -21,7 +21,7 @@ class Chain {
   // The op of this type that writes `name`, if the value has one reader and the op can run later.
   [[nodiscard]] const Op* producer(const std::string& name, std::string_view type) const {
     const auto at = std::ranges::find_if(ops_, [&](const Op& op) { return writes(op, name); });
-    if (at == ops_.end() || at->type != type || readers_->at(name) != 1) return nullptr;
+    if (at == ops_.end() || at->type != type || readers_->count(name) != 1) return nullptr;
     const bool overtaken = std::any_of(at + 1, ops_.end(), [&](const Op& later) {
       return std::ranges::any_of(at->inputs, [&](const auto& in) { return writes(later, in); });
     });
@@ -136,21 +136,10 @@ void fuse_gathers(Chain& chain, Op& op) {
 
 constexpr std::array kRules{fuse_bias, fuse_relu, fuse_gate, narrow_product, fuse_gathers};
 
-Readers count_readers(const Program& program, const Names& fetch) {
-  Readers readers;
-  for (const std::string& name : fetch) ++readers[name];
-  for (const Block& block : program.blocks) {
-    for (const Op& op : block.ops) {
-      for (const std::string& name : op.inputs) ++readers[name];
-    }
-  }
-  return readers;
-}
-
 }  // namespace
 
 Program fuse(Program program, const Names& fetch, const OpRegistry& registry) {
-  const Readers readers = count_readers(program, fetch);
+  const Readers readers = names_read(program, fetch);
   for (Block& block : program.blocks) {
     Chain chain(program, readers, registry);
     for (Op& op : block.ops) {
