@@ -57,6 +57,17 @@ bool BatchFlow::mixes_samples(const Op& op) const {
          reads(op, Flow::kFinished) || reads(op, Flow::kOpaque);
 }
 
+std::string BatchFlow::samples_behind(std::string name) const {
+  const auto flow_of = [&](const std::string& input) { return of(input); };
+  while (of(name) != Flow::kPerSample) {
+    const Names& inputs = writer(name)->inputs;
+    const auto direct = std::ranges::find(inputs, Flow::kPerSample, flow_of);
+    if (direct != inputs.end()) return *direct;
+    name = *std::ranges::find_if(inputs, [](Flow each) { return each != Flow::kShared; }, flow_of);
+  }
+  return name;
+}
+
 Summary BatchFlow::summarize(const Names& results) const {
   Summary summary;
   Names leaves;

@@ -37,6 +37,8 @@ class BatchFlow {
   [[nodiscard]] const Op* writer(std::string_view name) const;
   // Whether a sample's output, or its share of a sum, depends on the other samples.
   [[nodiscard]] bool mixes_samples(const Op& op) const;
+  // A per-sample value from which `name`, which is not shared, was computed.
+  [[nodiscard]] std::string samples_behind(std::string name) const;
   // No result may be per sample.
   [[nodiscard]] Summary summarize(const Names& results) const;
 

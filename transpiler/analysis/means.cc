@@ -7,25 +7,38 @@
 
 namespace cleave {
 
-Means means_behind(const BatchFlow& flow, const std::string& name) {
-  Means means;
+Names terms_behind(const BatchFlow& flow, const Names& results,
+                   const std::function<bool(const Op&)>& is_mean) {
+  Names terms;
   std::set<std::string> seen;
-  const auto visit = [&](const auto& self, const std::string& value) -> void {
-    if (flow.of(value) == Flow::kShared || !seen.insert(value).second) return;
-    if (flow.of(value) != Flow::kFinished) {
-      means.alone = false;
-      return;
-    }
-    const Op& op = *flow.writer(value);
-    if (op.type == ops::kNanIfZero) {
-      self(self, op.inputs[0]);
-    } else if (op.type != ops::kNormalize || flow.of(op.inputs[1]) == Flow::kShared) {
-      for (const std::string& input : op.inputs) self(self, input);
-    } else if (std::ranges::count(means.normalisers, op.inputs[1]) == 0) {
-      means.normalisers.push_back(op.inputs[1]);
+  const auto visit = [&](const auto& self, const std::string& name) -> void {
+    if (flow.of(name) == Flow::kShared || !seen.insert(name).second) return;
+    const Op* op = flow.writer(name);
+    if (flow.of(name) != Flow::kFinished || is_mean(*op)) {
+      terms.push_back(name);
+    } else if (op->type == ops::kNanIfZero) {
+      self(self, op->inputs[0]);
+    } else {
+      for (const std::string& input : op->inputs) self(self, input);
     }
   };
-  visit(visit, name);
+  for (const std::string& name : results) visit(visit, name);
+  return terms;
+}
+
+Means means_behind(const BatchFlow& flow, const std::string& name) {
+  const auto is_mean = [&](const Op& op) {
+    return op.type == ops::kNormalize && flow.of(op.inputs[1]) != Flow::kShared;
+  };
+  Means means;
+  for (const std::string& term : terms_behind(flow, {name}, is_mean)) {
+    if (flow.of(term) != Flow::kFinished) {
+      means.alone = false;
+    } else if (const std::string& normaliser = flow.writer(term)->inputs[1];
+               std::ranges::count(means.normalisers, normaliser) == 0) {
+      means.normalisers.push_back(normaliser);
+    }
+  }
   return means;
 }
 

@@ -30,18 +30,6 @@ Form add(const Form& a, const Form& b) {
   return a.kind == Form::kSame && b.kind == Form::kMean ? b : Form{};
 }
 
-// A per-sample value from which `name`, which is not shared, was computed.
-std::string samples_behind(const BatchFlow& flow, std::string name) {
-  const auto flow_of = [&](const std::string& input) { return flow.of(input); };
-  while (flow.of(name) != Flow::kPerSample) {
-    const Names& inputs = flow.writer(name)->inputs;
-    const auto direct = std::ranges::find(inputs, Flow::kPerSample, flow_of);
-    if (direct != inputs.end()) return *direct;
-    name = *std::ranges::find_if(inputs, [](Flow each) { return each != Flow::kShared; }, flow_of);
-  }
-  return name;
-}
-
 class Forms {
  public:
   Forms(const Program& source, const BatchFlow& flow, const Summary& summary,
@@ -117,23 +105,13 @@ class Forms {
 std::vector<Normaliser> find_normalisers(const Names& losses, const BatchFlow& flow, Forms& forms) {
   std::vector<Normaliser> normalisers;
   std::set<std::string> keys;
-  std::set<std::string> seen;
-  const auto visit = [&](const auto& self, const std::string& name) -> void {
-    if (flow.of(name) == Flow::kShared || !seen.insert(name).second) return;
-    const Op& op = *flow.writer(name);
-    if (flow.of(name) != Flow::kFinished) {
-      if (keys.insert(ops::kCount).second) {
-        normalisers.push_back({.name = samples_behind(flow, name), .counted = true});
-      }
-    } else if (op.type == ops::kNanIfZero) {
-      self(self, op.inputs[0]);
-    } else if (!forms.is_mean(op)) {
-      for (const std::string& input : op.inputs) self(self, input);
-    } else if (keys.insert(forms.key(op.inputs[1])).second) {
-      normalisers.push_back({.name = op.inputs[1]});
-    }
-  };
-  for (const std::string& loss : losses) visit(visit, loss);
+  const auto is_mean = [&](const Op& op) { return forms.is_mean(op); };
+  for (const std::string& term : terms_behind(flow, losses, is_mean)) {
+    const bool counted = flow.of(term) != Flow::kFinished;
+    const std::string name = counted ? flow.samples_behind(term) : flow.writer(term)->inputs[1];
+    if (keys.insert(counted ? ops::kCount : forms.key(name)).second)
+      normalisers.push_back({name, counted});
+  }
   return normalisers;
 }
 
@@ -194,12 +172,6 @@ void append_weight(Program& program, std::string_view block, const Merging& merg
   } else if (parts[0] != kWeightVar) {
     append(alone ? ops::kIdentity : ops::kSum, parts, kWeightVar);
   }
-}
-
-void append_count(Program& program, std::string_view block, const BatchFlow& flow,
-                  const std::string& batch_sum, const std::string& name,
-                  const OpRegistry& registry) {
-  append_op(program, block, {ops::kCount, {samples_behind(flow, batch_sum)}, {name}}, registry);
 }
 
 }  // namespace cleave

@@ -40,9 +40,4 @@ Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegis
 void append_weight(Program& program, std::string_view block, const Merging& merging,
                    const OpRegistry& registry);
 
-// Appends an op that counts the samples which went into a batch sum.
-void append_count(Program& program, std::string_view block, const BatchFlow& flow,
-                  const std::string& batch_sum, const std::string& name,
-                  const OpRegistry& registry);
-
 }  // namespace cleave

@@ -15,9 +15,7 @@ Program reduce_batch_sums(Program program, const Target& trainer) {
     return program.var(name).type.dtype == DType::kFloat32;
   };
   const Summary summary = trainer->flow.summarize(trainer->merging.losses);
-  append_count(program, kComputeBlock, trainer->flow, summary.sums.at(0), kSamplesVar,
-               *trainer->registry);
-
+  append({ops::kCount, {trainer->flow.samples_behind(summary.sums.at(0))}, {kSamplesVar}});
   Op check{ops::kCheckFinite};
   Op reduce{ops::kReduce, summary.sums};
   reduce.inputs.emplace_back(kSamplesVar);
