@@ -127,7 +127,7 @@ bool Plan::trains_table(const std::string& table) const {
   if (!source().has_var(table) || !source().var(table).is_table()) {
     fail("the program has no table '{}'", table);
   }
-  return analysis_->trains(table);
+  return source().trains(table);
 }
 
 Names Plan::trainer_side_table_grad_list(const std::string& table, int trainer) const {
@@ -173,9 +173,7 @@ Program local_program(Program source, const OpRegistry& registry) {
   append_weight(source, kBackwardBlock, merging, registry);
   Op check{ops::kCheckFinite, {kWeightVar}};
   for (const Var& var : source.vars()) {
-    if (var.trainable() && source.has_var(grad_name(var.name))) {
-      check.inputs.push_back(grad_name(var.name));
-    }
+    if (source.trains(var.name)) check.inputs.push_back(grad_name(var.name));
   }
   append_op(source, kBackwardBlock, std::move(check), registry);
   append_op(source, kBackwardBlock, {ops::kSkipIfZero, {kWeightVar}}, registry);

@@ -13,6 +13,10 @@ int Program::position_of(std::string_view name) const {
   return at->second;
 }
 
+bool Program::trains(std::string_view name) const {
+  return var(name).trainable() && has_var(grad_name(name));
+}
+
 const Var& Program::add_var(Var var) {
   if (!positions_.emplace(var.name, static_cast<int>(vars_.size())).second) {
     fail("the name '{}' is already taken", var.name);

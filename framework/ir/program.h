@@ -98,6 +98,9 @@ class Program {
   [[nodiscard]] const Var& var(std::string_view name) const { return vars_[position_of(name)]; }
   Attrs& var_attrs(std::string_view name) { return vars_[position_of(name)].attrs; }
 
+  // Whether the variable is trainable and has a gradient.
+  [[nodiscard]] bool trains(std::string_view name) const;
+
   // Throws if the name is taken.
   const Var& add_var(Var var);
   // Carries a variable of another program into this one, under `name` if that is given.

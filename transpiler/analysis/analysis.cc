@@ -1,14 +1,16 @@
 #include "transpiler/analysis/analysis.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
+#include "framework/base/error.h"
 #include "framework/ir/autodiff.h"
 #include "framework/ir/prune.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/ir/text.h"
 #include "framework/ir/verifier.h"
-#include "transpiler/analysis/refusal.h"
 
 namespace cleave {
 namespace {
@@ -96,6 +98,11 @@ void check_reducible(const Analysis& analysis) {
 
 }  // namespace
 
+void refuse(const Op& op, std::string_view reason) {
+  fail("cannot distribute {} = {}({}): {}", fmt::join(op.outputs, ", "), op.type,
+       fmt::join(op.inputs, ", "), reason);
+}
+
 Analysis::Analysis(Program program, const PlanOptions& options, const OpRegistry& registry)
     : source(checked(std::move(program), options, registry)),
       options(options),
@@ -108,6 +115,12 @@ Analysis::Analysis(Program program, const PlanOptions& options, const OpRegistry
   if (options.merges()) check_samples_apart(*this);
   if (reduces()) check_reducible(*this);
   add_fingerprint(plan_attrs, to_text(source));
+}
+
+Names Analysis::on_each_pserver(const std::string& name) const {
+  Names names(options.pservers);
+  for (int i = 0; i < options.pservers; ++i) names[i] = on_pserver(name, i);
+  return names;
 }
 
 std::set<int> Analysis::pservers_of(const Op& measure) const {

@@ -21,6 +21,8 @@ inline std::string on_pserver(const std::string& name, int pserver) {
   return name + ".pserver_" + std::to_string(pserver);
 }
 
+[[noreturn]] void refuse(const Op& op, std::string_view reason);
+
 // All that the passes of every role must agree on.
 struct Analysis {
   // Throws, with the op and the reason, if the program cannot be distributed exactly.
@@ -33,14 +35,12 @@ struct Analysis {
   [[nodiscard]] bool relays_measures() const {
     return options.merges() && !updates.measures.empty();
   }
-  [[nodiscard]] bool trains(std::string_view name) const {
-    return source.var(name).trainable() && source.has_var(grad_name(name));
-  }
   // What a trainer calls its own part of a value that the pservers merge.
   [[nodiscard]] std::string from_trainer(const std::string& name, int trainer) const {
     return options.merges() ? on_trainer(name, trainer) : name;
   }
 
+  [[nodiscard]] Names on_each_pserver(const std::string& name) const;
   [[nodiscard]] const std::vector<Slice>& slices(const std::string& parameter) const {
     return layout.at(parameter);
   }

@@ -1,16 +1,12 @@
 #include "transpiler/analysis/updates.h"
 
-#include <algorithm>
 #include <set>
 
-#include "transpiler/analysis/refusal.h"
+#include "framework/base/error.h"
+#include "transpiler/analysis/analysis.h"
 
 namespace cleave {
 namespace {
-
-bool contains(const Names& names, const std::string& name) {
-  return std::ranges::find(names, name) != names.end();
-}
 
 // Follows the update block op by op.
 class Sorter {
@@ -60,7 +56,7 @@ class Sorter {
   }
 
   void sort_owned(const Op& op, const std::string& owner) {
-    if (!contains(updates_->trained, owner)) {
+    if (!source_->has_var(owner) || !source_->trains(owner)) {
       refuse(op, fmt::format("'{}' has no gradient, so no step updates it", owner));
     }
     for (const std::string& input : op.inputs) {
@@ -109,7 +105,7 @@ Updates find_updates(const Program& source, const OpRegistry& registry) {
   for (const Var& var : source.vars()) {
     if (var.role == Role::kParameter) {
       updates.owners[var.name] = var.name;
-      if (!var.trainable() || !source.has_var(grad_name(var.name))) continue;
+      if (!source.trains(var.name)) continue;
       updates.trained.push_back(var.name);
       updates.owners[grad_name(var.name)] = var.name;
     } else if (var.role == Role::kState && var.attrs.has("slot_of")) {

@@ -21,7 +21,7 @@ std::set<std::string> find_trained_lookups(const Program& trial, const Target& t
   const std::vector<Op>& forward = trial.ops(kComputeBlock);
   std::vector<Objective> objectives;
   for (const Op& op : forward) {
-    if (!looks_up_table(trial, op) || !trainer->trains(op.inputs[0])) continue;
+    if (!looks_up_table(trial, op) || !trainer->source.trains(op.inputs[0])) continue;
     const Attrs& attrs = trial.var(op.inputs[0]).attrs;
     if (!attrs.has("minimizes")) continue;
     add_target(objectives, attrs.get<std::string>("minimizes"), op.outputs[0]);
@@ -83,7 +83,7 @@ class Rewriter {
       group.deduplicate.outputs.push_back(program_->unique_name(ids + "@AT"));
     }
     append(block, group.deduplicate);
-    group.id_parts = parts_of(distinct);
+    group.id_parts = trainer_->on_each_pserver(distinct);
     append(block, {ops::kSplitIds,
                    {distinct},
                    group.id_parts,
@@ -99,7 +99,7 @@ class Rewriter {
                     {kRowsOf, Names{group.table.name, group.deduplicate.outputs[0]}}};
     }
     group.rows = program_->add_var(std::move(rows)).name;
-    for (int64_t pserver = 0; const std::string& part : parts_of(group.rows)) {
+    for (int64_t pserver = 0; const std::string& part : trainer_->on_each_pserver(group.rows)) {
       program_->add_var({.name = part, .type = type});
       append(block, {ops::kPrefetch,
                      {group.id_parts[pserver]},
@@ -110,7 +110,7 @@ class Rewriter {
   }
 
   void join_rows(const Group& group, std::string_view block) {
-    Names inputs = parts_of(group.rows);
+    Names inputs = trainer_->on_each_pserver(group.rows);
     inputs.insert(inputs.begin(), group.deduplicate.outputs[0]);
     append(block, {ops::kMergeIds, std::move(inputs), {group.rows}});
   }
@@ -124,14 +124,6 @@ class Rewriter {
   void append(std::string_view block, Op op) { trainer_.append(*program_, block, std::move(op)); }
 
  private:
-  [[nodiscard]] Names parts_of(const std::string& name) const {
-    Names parts;
-    for (int pserver = 0; pserver < trainer_->options.pservers; ++pserver) {
-      parts.push_back(on_pserver(name, pserver));
-    }
-    return parts;
-  }
-
   Program* program_;
   Target trainer_;
   std::vector<Group> routed_;

@@ -12,7 +12,7 @@ Program receive_parameters(Program program, const Target& trainer) {
     if (!var.persistent()) return var;
     received.push_back(var.name);
     Var copy{.name = var.name, .type = var.type};
-    if (trainer->trains(var.name) && var.attrs.has("minimizes")) {
+    if (trainer->source.trains(var.name) && var.attrs.has("minimizes")) {
       copy.attrs.set("minimizes", var.attrs.get<std::string>("minimizes"));
     }
     return copy;
@@ -26,7 +26,7 @@ Program receive_parameters(Program program, const Target& trainer) {
       names_by_pserver_and_frozen[{0, false}].push_back(name);
       continue;
     }
-    const bool frozen = !trainer->trains(name);
+    const bool frozen = !trainer->source.trains(name);
     Names blocks;
     for (const Slice& slice : trainer->slices(name)) {
       names_by_pserver_and_frozen[{slice.pserver, frozen}].push_back(slice.name());

@@ -76,11 +76,7 @@ void relay_measures(Program& program, const Target& trainer) {
 Names table_grad_list(const Target& trainer, const std::string& table) {
   std::string stem = grad_name(table);
   if (trainer->options.mode == Mode::kSync) stem = on_trainer(stem, trainer.number);
-  Names names;
-  for (int pserver = 0; pserver < trainer->options.pservers; ++pserver) {
-    names.push_back(on_pserver(stem, pserver));
-  }
-  return names;
+  return trainer->on_each_pserver(stem);
 }
 
 Program send_gradients(Program program, const Target& trainer) {
