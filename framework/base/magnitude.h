@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -22,6 +23,10 @@ inline float largest_magnitude(std::span<const float> values) {
     result = largest;
   });
   return std::bit_cast<float>(result);
+}
+
+inline bool all_finite(std::span<const float> values) {
+  return std::isfinite(largest_magnitude(values));
 }
 
 }  // namespace cleave

@@ -1,7 +1,6 @@
 #include "framework/checkpoints/pserver_file.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <functional>
 #include <set>
@@ -60,8 +59,7 @@ class Output {
     checksum_.add(fresh);
     if (tensor_ == nullptr || tensor_->dtype != DType::kFloat32) return;
     // A finite gradient can still overflow in the update. Such a save must not replace a good one.
-    if (!std::isfinite(largest_magnitude(
-            {reinterpret_cast<const float*>(fresh.data()), fresh.size() / sizeof(float)}))) {
+    if (!all_finite({reinterpret_cast<const float*>(fresh.data()), fresh.size() / sizeof(float)})) {
       fail("'{}' holds NaN or infinity: an update has overflowed, so try a lower learning rate",
            tensor_->variable);
     }

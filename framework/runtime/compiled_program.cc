@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "framework/base/error.h"
+#include "framework/base/magnitude.h"
 #include "framework/ir/verifier.h"
 #include "framework/runtime/device.h"
 #include "framework/runtime/trace.h"
@@ -23,7 +24,7 @@ Names input_names(const Program& program) {
 
 bool is_finite(const Value& value) {
   return !value.data.defined() || value.data.dtype() != DType::kFloat32 ||
-         std::ranges::all_of(value.data.read<float>(), [](float x) { return std::isfinite(x); });
+         all_finite(value.data.read<float>());
 }
 
 // With the first sample in which the value is not finite, if it has a row for each.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "framework/tables/initializer.h"
-#include "framework/tables/table.h"
 
 namespace cleave {
 namespace {
@@ -74,10 +73,5 @@ Scope Scope::share_state() const {
   }
   return shared;
 }
-
-Scope::Scope() = default;
-Scope::Scope(Scope&&) noexcept = default;
-Scope& Scope::operator=(Scope&&) noexcept = default;
-Scope::~Scope() = default;
 
 }  // namespace cleave

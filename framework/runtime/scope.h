@@ -6,6 +6,7 @@
 
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
+#include "framework/tables/table.h"
 
 namespace cleave {
 
@@ -14,9 +15,6 @@ namespace cleave {
 class Scope {
  public:
   explicit Scope(const Program& program);
-  Scope(Scope&&) noexcept;
-  Scope& operator=(Scope&&) noexcept;
-  ~Scope();
 
   // With this one's persistent values, which neither may then change. This one must outlive it.
   [[nodiscard]] Scope share_state() const;
@@ -32,7 +30,7 @@ class Scope {
   friend class CompiledProgram;
   friend class OverflowGuard;
 
-  Scope();
+  Scope() = default;
 
   const Program* program_ = nullptr;
   std::vector<Value> values_;

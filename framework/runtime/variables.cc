@@ -1,9 +1,9 @@
 #include "framework/runtime/variables.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "framework/base/error.h"
+#include "framework/base/magnitude.h"
 #include "framework/tables/id_index.h"
 #include "framework/tables/table.h"
 
@@ -55,8 +55,7 @@ Var with_padding(const Program& program, Var var) {
 void check_written(const std::string& name, const Tensor& value, const Type& type) {
   try {
     check_value(value, type);
-    if (type.dtype == DType::kFloat32 &&
-        !std::ranges::all_of(value.read<float>(), [](float x) { return std::isfinite(x); })) {
+    if (type.dtype == DType::kFloat32 && !all_finite(value.read<float>())) {
       fail("the value holds NaN or infinity");
     }
   } catch (const Error& error) {
