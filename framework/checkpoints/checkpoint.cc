@@ -195,10 +195,6 @@ Names drop_old_saves(Manifest& list, const CommitOptions& options) {
   return dropped;
 }
 
-bool is_wanted(const std::optional<Names>& only, const std::string& name) {
-  return !only || std::ranges::count(*only, name) > 0;
-}
-
 }  // namespace
 
 void load_scope(Scope& scope, PserverPlace place, const CheckpointReader& reader,

@@ -239,8 +239,7 @@ void CheckpointReader::check_share(PserverPlace place, const std::optional<Names
   for (int pserver = place.pserver; pserver < std::ssize(files_); pserver += place.pservers) {
     check_extent(pserver, manifest_.files[pserver].header);
     for (const SavedTensor& tensor : manifest_.files[pserver].tensors) {
-      if (!only || std::ranges::count(*only, tensor.variable) > 0)
-        check_extent(pserver, tensor.extent);
+      if (is_wanted(only, tensor.variable)) check_extent(pserver, tensor.extent);
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
 #include <mutex>
@@ -86,6 +87,10 @@ class CheckpointReader {
   mutable std::mutex mutex_;
   mutable std::set<std::pair<std::string, Part>> checked_;
 };
+
+inline bool is_wanted(const std::optional<Names>& only, const std::string& name) {
+  return !only || std::ranges::count(*only, name) > 0;
+}
 
 // The subfolder and the manifest of the save that loading `folder` means.
 std::pair<std::filesystem::path, Manifest> find_save(const std::filesystem::path& folder);

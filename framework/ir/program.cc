@@ -82,6 +82,16 @@ bool Program::operator==(const Program& other) const {
          });
 }
 
+std::map<std::string, std::vector<const Var*>> slots_by_parameter(const Program& program) {
+  std::map<std::string, std::vector<const Var*>> slots;
+  for (const Var& var : program.vars()) {
+    if (var.role == Role::kState && var.attrs.has("slot_of")) {
+      slots[var.attrs.get<std::string>("slot_of")].push_back(&var);
+    }
+  }
+  return slots;
+}
+
 Program change_variables(const Program& program,
                          const std::function<std::optional<Var>(Var)>& change) {
   Program result;

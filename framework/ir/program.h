@@ -126,6 +126,9 @@ class Program {
   std::map<std::string, int, std::less<>> positions_;
 };
 
+// The optimizer state of each parameter and table that has any.
+std::map<std::string, std::vector<const Var*>> slots_by_parameter(const Program& program);
+
 // The program with each variable replaced by what `change` gives, or dropped if it gives nothing.
 Program change_variables(const Program& program,
                          const std::function<std::optional<Var>(Var)>& change);

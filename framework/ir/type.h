@@ -50,8 +50,9 @@ class Shape {
   [[nodiscard]] int64_t row_size() const { return elements(1); }
   [[nodiscard]] Shape with_rows(int64_t rows) const;
 
-  [[nodiscard]] bool is_static() const {
-    return std::all_of(begin(), end(), [](int64_t dim) { return dim >= 0; });
+  [[nodiscard]] bool is_static(int first_axis = 0) const {
+    return rank_ >= first_axis &&
+           std::all_of(begin() + first_axis, end(), [](int64_t dim) { return dim >= 0; });
   }
   [[nodiscard]] bool has_batch() const { return std::find(begin(), end(), kBatch) != end(); }
 

@@ -43,20 +43,16 @@ void check_shape(const Type& type) {
 
 void check_kind(const Type& type) {
   const Shape& shape = type.shape;
-  const auto is_static_from = [&](int axis) {
-    return shape.rank() >= axis &&
-           std::all_of(shape.begin() + axis, shape.end(), [](int64_t dim) { return dim >= 0; });
-  };
   switch (type.kind) {
     case VarKind::kDense:
       return;
     case VarKind::kRagged:
-      if (!is_static_from(2) || shape[0] != kBatch || shape[1] != kDynamic) {
+      if (!shape.is_static(2) || shape[0] != kBatch || shape[1] != kDynamic) {
         fail("a ragged shape is [batch, ?] followed by known lengths");
       }
       return;
     case VarKind::kSparseRows:
-      if (!is_static_from(1) || shape[0] == kBatch || type.dtype != DType::kFloat32) {
+      if (!shape.is_static(1) || shape[0] == kBatch || type.dtype != DType::kFloat32) {
         fail("sparse rows are float32[? or a bound] followed by known lengths");
       }
       return;

@@ -38,17 +38,14 @@ Tensor initial_value(const Var& var, uint64_t seed) {
 }
 
 Scope::Scope(const Program& program) : program_(&program), values_(program.vars().size()) {
+  auto slots = slots_by_parameter(program);
   for (const Var& var : program.vars()) {
     if (!var.persistent()) continue;
     if (!var.is_table()) {
       at(var.name) = initial_value(var, program.seed());
     } else if (var.role == Role::kParameter) {
       std::vector<const Var*> columns{&var};
-      for (const Var& slot : program.vars()) {
-        if (slot.is_table() && slot.attrs.get_or<std::string>("slot_of", "") == var.name) {
-          columns.push_back(&slot);
-        }
-      }
+      std::ranges::copy_if(slots[var.name], std::back_inserter(columns), &Var::is_table);
       Table* table = tables_.emplace_back(std::make_unique<Table>(columns, program.seed())).get();
       for (int column = 0; column < std::ssize(columns); ++column) {
         Value& value = at(columns[column]->name);

@@ -77,17 +77,6 @@ Var slice_variable(const Program& source, const Var& whole, const Slice& slice) 
   return var;
 }
 
-std::map<std::string, std::vector<const Var*>, std::less<>> slots_by_parameter(
-    const Program& source) {
-  std::map<std::string, std::vector<const Var*>, std::less<>> slots;
-  for (const Var& var : source.vars()) {
-    if (var.role == Role::kState && var.attrs.has("slot_of")) {
-      slots[var.attrs.get<std::string>("slot_of")].push_back(&var);
-    }
-  }
-  return slots;
-}
-
 Layout find_layout(const Program& source, const PlanOptions& options) {
   auto slots = slots_by_parameter(source);
   Layout layout;

@@ -25,10 +25,6 @@ Var slice_variable(const Program& source, const Var& whole, const Slice& slice);
 // Its name: w.sum becomes w.block0.sum.
 std::string slice_name(const Var& whole, const Slice& slice);
 
-// The optimizer state of each parameter and table that has any.
-std::map<std::string, std::vector<const Var*>, std::less<>> slots_by_parameter(
-    const Program& source);
-
 int64_t bytes_of(const Type& static_type);
 
 }  // namespace cleave
