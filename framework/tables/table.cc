@@ -62,7 +62,7 @@ std::vector<Column> lay_out(std::span<const Var* const> vars, uint64_t seed) {
   return columns;
 }
 
-// A call to memcpy would cost more than a narrow row's copy.
+// A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
 void copy_floats(const float* from, size_t count, float* to) {
   constexpr size_t kStep = 4;
   size_t i = 0;
