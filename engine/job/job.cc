@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "engine/job/credentials.h"
-#include "engine/job/direct_calls.h"
 #include "engine/job/environment.h"
 #include "engine/job/listener.h"
 #include "engine/job/pserver_thread.h"
@@ -83,11 +82,12 @@ Job::Job(const Cluster& cluster, int local_pservers)
       parts_->pservers.push_back(std::make_unique<PserverThread>(
           hub.attach(name), PserverOptions{.address = "in this process", .embedded = true}));
     }
-    parts_->network = hub.attach("trainer");
+    InProcessHub::DirectCall direct;
     // Several pservers gain by working side by side, and a trace shows each on its own thread.
     if (local_pservers == 1 && !is_tracing()) {
-      parts_->network = add_direct_calls(std::move(parts_->network), *parts_->pservers[0]);
+      direct = std::bind_front(&PserverThread::handle_here, parts_->pservers[0].get());
     }
+    parts_->network = hub.attach("trainer", nullptr, std::move(direct));
   } else {
     environment::tell_launcher("joined", "trainer", cluster.rank);
     options.on_others_failure = [rank = cluster.rank] {

@@ -13,6 +13,18 @@ namespace {
 
 constexpr Seconds kPublishEvery = 0.25;
 
+// An exchange's work goes by its size, which that of a save or a load does not.
+bool is_small_exchange(const Message& message) {
+  constexpr size_t kMostBytes = size_t{512} << 10U;
+  size_t bytes = 0;
+  for (const Value& value : message.values) {
+    for (const Tensor* part : {&value.data, &value.index}) {
+      if (part->defined()) bytes += part->size() * size_of(part->dtype());
+    }
+  }
+  return message.header.request().has_exchange() && bytes <= kMostBytes;
+}
+
 std::unique_ptr<MetricsPage> open_metrics(const std::string& address,
                                           const PserverOptions& options) {
   if (address.empty()) return nullptr;
@@ -56,7 +68,7 @@ void PserverThread::serve(RealNetwork& network, PserverOptions options) {
     turn.lock();
     if (event) {
       pserver.handle(std::move(*event));
-      ++events_;
+      --queued_;
     }
     const std::scoped_lock lock(mutex_);
     if (!stop_reason_.empty()) pserver.stop(stop_reason_);
@@ -73,9 +85,12 @@ void PserverThread::serve(RealNetwork& network, PserverOptions options) {
   changed_.notify_all();
 }
 
-bool PserverThread::handle_here(Link link, Message& message, int64_t after_events) {
+bool PserverThread::handle_here(Link link, Message& message) {
   const std::unique_lock turn(pserver_mutex_, std::try_to_lock);
-  if (!turn || pserver_ == nullptr || events_ != after_events) return false;
+  if (!turn || pserver_ == nullptr || queued_ != 0 || !is_small_exchange(message)) {
+    ++queued_;
+    return false;
+  }
   pserver_->handle({link, std::move(message)});
   pserver_->tick();
   return true;

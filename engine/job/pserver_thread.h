@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -34,9 +35,10 @@ class PserverThread {
   std::string wait();
   // False if the job has not ended.
   bool wait_at_most(Seconds patience);
-  // Takes the message and serves it on the calling thread, if the pserver is idle and has handled
-  // just that many events from its network. Otherwise returns false.
-  bool handle_here(Link link, Message& message, int64_t after_events);
+  // For the pserver's only caller, which offers it every message, and sends those that it declines.
+  // A small exchange is served on the calling thread, since waking the pserver's and being woken by
+  // it would cost more than the two gain by working side by side. Messages keep their order.
+  bool handle_here(Link link, Message& message);
 
  private:
   void serve(RealNetwork& network, PserverOptions options);
@@ -46,7 +48,7 @@ class PserverThread {
   std::unique_ptr<MetricsPage> metrics_;
   std::mutex pserver_mutex_;    // held by the thread that runs the pserver, and taken before mutex_
   Pserver* pserver_ = nullptr;  // while it serves
-  int64_t events_ = 0;
+  std::atomic<int64_t> queued_ = 0;  // the messages declined, less the events handled
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string stop_reason_;

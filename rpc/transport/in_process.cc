@@ -17,8 +17,12 @@ struct InProcessHub::Links {
 
 class InProcessHub::Port final : public RealNetwork {
  public:
-  Port(std::shared_ptr<Links> links, std::string name, std::unique_ptr<RealNetwork> outer)
-      : links_(std::move(links)), name_(std::move(name)), outer_(std::move(outer)) {
+  Port(std::shared_ptr<Links> links, std::string name, std::unique_ptr<RealNetwork> outer,
+       DirectCall direct)
+      : links_(std::move(links)),
+        name_(std::move(name)),
+        outer_(std::move(outer)),
+        direct_(std::move(direct)) {
     const std::scoped_lock lock(links_->mutex);
     links_->inboxes[name_] = inbox_;
   }
@@ -39,6 +43,8 @@ class InProcessHub::Port final : public RealNetwork {
   void send(Link link, Message message) override {
     if (is_outer(link)) return outer_->send(link, std::move(message));
     round_as_on_wire(message);
+    // With no lock held, since the reply comes back through the hub.
+    if (direct_ && is_open(link) && direct_(link, message)) return;
     const std::scoped_lock lock(links_->mutex);
     if (RealNetwork* peer = peer_on(link)) peer->deliver({link, std::move(message)});
   }
@@ -61,6 +67,11 @@ class InProcessHub::Port final : public RealNetwork {
  private:
   [[nodiscard]] bool is_outer(Link link) const { return outer_ && link < Links::kOuter; }
 
+  [[nodiscard]] bool is_open(Link link) const {
+    const std::scoped_lock lock(links_->mutex);
+    return links_->ends.contains(link);
+  }
+
   [[nodiscard]] RealNetwork* peer_on(Link link) const {
     const auto at = links_->ends.find(link);
     if (at == links_->ends.end()) return nullptr;
@@ -79,14 +90,16 @@ class InProcessHub::Port final : public RealNetwork {
   std::shared_ptr<Links> links_;
   std::string name_;
   std::unique_ptr<RealNetwork> outer_;
+  DirectCall direct_;
   RealNetwork* inbox_ = outer_ ? outer_.get() : this;  // has the one queue of events
 };
 
 InProcessHub::InProcessHub() : links_(std::make_shared<Links>()) {}
 
 std::unique_ptr<RealNetwork> InProcessHub::attach(const std::string& name,
-                                                  std::unique_ptr<RealNetwork> outer) {
-  return std::make_unique<Port>(links_, name, std::move(outer));
+                                                  std::unique_ptr<RealNetwork> outer,
+                                                  DirectCall direct) {
+  return std::make_unique<Port>(links_, name, std::move(outer), std::move(direct));
 }
 
 }  // namespace cleave

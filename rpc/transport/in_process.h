@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -10,12 +11,16 @@ namespace cleave {
 // Joins the networks of threads in one process. Messages are handed over, not serialized.
 class InProcessHub {
  public:
+  // Is offered each message for a peer in this process, and says whether it has taken it.
+  using DirectCall = std::function<bool(Link link, Message& message)>;
+
   InProcessHub();
 
   // Others can connect to the name from now on. The result may outlive the hub. With a network,
   // which then has all links to other processes, it stands for that.
   std::unique_ptr<RealNetwork> attach(const std::string& name,
-                                      std::unique_ptr<RealNetwork> outer = nullptr);
+                                      std::unique_ptr<RealNetwork> outer = nullptr,
+                                      DirectCall direct = {});
 
  private:
   struct Links;

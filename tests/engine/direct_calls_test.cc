@@ -1,7 +1,6 @@
-#include "engine/job/direct_calls.h"
-
 #include <gtest/gtest.h>
 
+#include "engine/job/pserver_thread.h"
 #include "rpc/transport/in_process.h"
 
 namespace cleave {
@@ -41,7 +40,8 @@ class DirectCalls : public testing::Test {
  private:
   InProcessHub hub_;
   PserverThread pserver_{hub_.attach("pserver"), PserverOptions{.embedded = true}};
-  std::unique_ptr<RealNetwork> network_ = add_direct_calls(hub_.attach("trainer"), pserver_);
+  std::unique_ptr<RealNetwork> network_ =
+      hub_.attach("trainer", nullptr, std::bind_front(&PserverThread::handle_here, &pserver_));
   Link link_ = network_->connect("pserver");
 };
 
