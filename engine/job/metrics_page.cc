@@ -29,16 +29,17 @@ void add(Page& page, const std::string& name, const char* help, double value, La
   family->metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
 }
 
-Page page_of(const PserverFigures& host, Traffic traffic) {
+Page page_of(const PserverFigures& figures, Traffic traffic) {
   Page page;
   add(page, "cleave_pserver_info", "Which pserver this is.", 1,
-      {{"index", host.index ? std::to_string(*host.index) : ""}, {"address", host.address}});
+      {{"index", figures.index ? std::to_string(*figures.index) : ""},
+       {"address", figures.address}});
   add(page, "cleave_sent_bytes_total", "Bytes sent over gRPC.", traffic.sent);
   add(page, "cleave_received_bytes_total", "Bytes received over gRPC.", traffic.received);
-  for (const auto& [state, count] : host.trainers) {
+  for (const auto& [state, count] : figures.trainers) {
     add(page, "cleave_trainers", "Trainer processes.", count, {{"state", state}});
   }
-  for (const PlanFigures& plan : host.plans) {
+  for (const PlanFigures& plan : figures.plans) {
     const Labels labels{{"plan", std::to_string(plan.number)}};
     add(page, "cleave_steps_total", "Steps applied.", plan.steps, labels);
     add(page, "cleave_samples_total", "Samples in those steps.", plan.samples, labels);
@@ -54,9 +55,7 @@ Page page_of(const PserverFigures& host, Traffic traffic) {
   return page;
 }
 
-}  // namespace
-
-class MetricsPage::Latest : public prometheus::Collectable {
+class LatestPage : public prometheus::Collectable {
  public:
   void set(Page page, Seconds idle) {
     const std::scoped_lock lock(mutex_);
@@ -82,26 +81,38 @@ class MetricsPage::Latest : public prometheus::Collectable {
   Clock::time_point set_at_ = Clock::now();
 };
 
-MetricsPage::MetricsPage(const std::string& address) : latest_(std::make_shared<Latest>()) {
+// Takes the first free port from this one on, since several pservers may share a host.
+std::pair<std::shared_ptr<prometheus::Exposer>, Address> expose(const std::string& address) {
   constexpr int kMostPorts = 256;
   Address bound = Address::parse(address).for_listening().resolved();
   std::ignore = Address{bound.host, 0}.listen();  // throws if no port would do
-  const int last_port = std::min(bound.port + kMostPorts - 1, int{UINT16_MAX});
-  for (; !exposer_; ++bound.port) {
+  for (const int last = std::min(bound.port + kMostPorts - 1, int{UINT16_MAX});; ++bound.port) {
     try {
-      exposer_ = std::make_unique<prometheus::Exposer>(bound.text());
+      const auto exposer = std::make_shared<prometheus::Exposer>(bound.text());
+      return {exposer, {bound.host, exposer->GetListeningPorts().at(0)}};
     } catch (const std::runtime_error&) {
-      if (bound.port == last_port) fail("no port from {} to {} is free", address, last_port);
+      if (bound.port == last) fail("no port from {} to {} is free", address, last);
     }
   }
-  exposer_->RegisterCollectable(latest_);
-  address_ = Address{bound.host, exposer_->GetListeningPorts().at(0)}.text();
 }
 
-MetricsPage::~MetricsPage() = default;
+}  // namespace
 
-void MetricsPage::publish(const PserverFigures& figures, Traffic traffic) {
-  latest_->set(page_of(figures, traffic), figures.idle);
+PublishMetrics open_metrics(const std::string& address, const PserverOptions& options) {
+  if (address.empty()) return nullptr;
+  const std::string name = options.name(options.knows_place());
+  try {
+    const auto [exposer, bound] = expose(address);
+    const auto latest = std::make_shared<LatestPage>();
+    exposer->RegisterCollectable(latest);
+    log_line(LogLevel::kInfo,
+             fmt::format("{} has its metrics at http://{}/metrics", name, bound.text()));
+    return [serving = exposer, latest](const PserverFigures& figures, Traffic traffic) {
+      latest->set(page_of(figures, traffic), figures.idle);
+    };
+  } catch (const Error& error) {
+    fail("{} cannot serve metrics (CLEAVE_METRICS): {}", name, error.what());
+  }
 }
 
 }  // namespace cleave

@@ -1,36 +1,18 @@
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <string>
 
 #include "rpc/server/figures.h"
+#include "rpc/server/options.h"
 #include "rpc/transport/real_network.h"
-
-namespace prometheus {
-class Exposer;
-}
 
 namespace cleave {
 
-// A pserver's figures at /metrics, for Prometheus. It answers on a thread of its own, so also while
-// the pserver is busy.
-class MetricsPage {
- public:
-  // Takes the first free port from this one on, since several pservers may share a host.
-  explicit MetricsPage(const std::string& address);
-  MetricsPage(const MetricsPage&) = delete;
-  MetricsPage& operator=(const MetricsPage&) = delete;
-  ~MetricsPage();
+using PublishMetrics = std::function<void(const PserverFigures& figures, Traffic traffic)>;
 
-  [[nodiscard]] const std::string& address() const { return address_; }
-  void publish(const PserverFigures& figures, Traffic traffic);
-
- private:
-  class Latest;
-
-  std::string address_;
-  std::shared_ptr<Latest> latest_;
-  std::unique_ptr<prometheus::Exposer> exposer_;
-};
+// Serves a pserver's figures at /metrics, for Prometheus, while the result lives. It answers on a
+// thread of its own, so also while the pserver is busy. With no address, the result is null.
+PublishMetrics open_metrics(const std::string& address, const PserverOptions& options);
 
 }  // namespace cleave

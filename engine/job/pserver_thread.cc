@@ -3,7 +3,6 @@
 #include <chrono>
 
 #include "engine/build/all_ops.h"
-#include "engine/job/metrics_page.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/server/pserver.h"
@@ -25,46 +24,31 @@ bool is_small_exchange(const Message& message) {
   return message.header.request().has_exchange() && bytes <= kMostBytes;
 }
 
-std::unique_ptr<MetricsPage> open_metrics(const std::string& address,
-                                          const PserverOptions& options) {
-  if (address.empty()) return nullptr;
-  const std::string name = options.name(options.knows_place());
-  try {
-    auto page = std::make_unique<MetricsPage>(address);
-    log_line(LogLevel::kInfo,
-             fmt::format("{} has its metrics at http://{}/metrics", name, page->address()));
-    return page;
-  } catch (const Error& error) {
-    fail("{} cannot serve metrics (CLEAVE_METRICS): {}", name, error.what());
-  }
-}
-
 }  // namespace
 
 PserverThread::PserverThread(std::unique_ptr<RealNetwork> network, PserverOptions options,
                              const std::string& metrics)
     : address_(options.address),
-      metrics_(open_metrics(metrics, options)),
-      thread_([this, network = std::move(network), options = std::move(options)]() mutable {
-        serve(*network, std::move(options));
-      }) {}
+      publish_(open_metrics(metrics, options)),
+      failure_(std::async(std::launch::async, &PserverThread::serve, this, std::move(network),
+                          std::move(options))) {}
 
 PserverThread::~PserverThread() {
   stop();
-  join();
+  failure_.wait();
 }
 
-void PserverThread::serve(RealNetwork& network, PserverOptions options) {
-  Pserver pserver(network, std::move(options), all_ops());
+std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOptions options) {
+  Pserver pserver(*network, std::move(options), all_ops());
   std::unique_lock turn(pserver_mutex_);
   pserver_ = &pserver;
   for (Seconds publish_at = 0; !pserver.ended();) {
-    if (metrics_ && network.now() >= publish_at) {
-      metrics_->publish(pserver.figures(), network.traffic());
-      publish_at = network.now() + kPublishEvery;
+    if (publish_ && network->now() >= publish_at) {
+      publish_(pserver.figures(), network->traffic());
+      publish_at = network->now() + kPublishEvery;
     }
     turn.unlock();
-    std::optional<LinkEvent> event = network.next(kTick);
+    std::optional<LinkEvent> event = network->next(kTick);
     turn.lock();
     if (event) {
       pserver.handle(std::move(*event));
@@ -79,10 +63,8 @@ void PserverThread::serve(RealNetwork& network, PserverOptions options) {
   // Only a trainer may have told the pserver its number.
   name_in_trace(pserver.name());
   flush_trace();
-  if (!pserver.failure().empty()) network.drain(2 * RealNetwork::kLinger);
-  const std::scoped_lock lock(mutex_);
-  failure_ = pserver.failure();
-  changed_.notify_all();
+  if (!pserver.failure().empty()) network->drain(2 * RealNetwork::kLinger);
+  return pserver.failure();
 }
 
 bool PserverThread::handle_here(Link link, Message& message) {
@@ -102,17 +84,12 @@ void PserverThread::stop(const std::string& reason) {
 }
 
 bool PserverThread::wait_at_most(Seconds patience) {
-  std::unique_lock lock(mutex_);
-  const bool has_ended = changed_.wait_for(lock, std::chrono::duration<Seconds>(patience),
-                                           [&] { return failure_.has_value(); });
-  lock.unlock();
-  if (has_ended) join();
-  return has_ended;
-}
-
-// A thread that has used TLS must not end while the process exits: see GrpcNetwork::running.
-void PserverThread::join() {
-  std::call_once(joining_, [&] { thread_.join(); });
+  if (failure_.wait_for(std::chrono::duration<Seconds>(patience)) != std::future_status::ready)
+    return false;
+  // This joins the thread. One that has used TLS must not end while the process exits: see
+  // GrpcNetwork::running.
+  failure_.wait();
+  return true;
 }
 
 std::string PserverThread::wait() {
@@ -124,7 +101,7 @@ std::string PserverThread::wait() {
       throw;
     }
   }
-  return *failure_;
+  return failure_.get();
 }
 
 }  // namespace cleave

@@ -1,21 +1,16 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
+#include <future>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
-#include <thread>
 
-#include "rpc/link/network.h"
-#include "rpc/server/options.h"
+#include "engine/job/metrics_page.h"
 
 namespace cleave {
 
 class Pserver;
-class MetricsPage;
-class RealNetwork;
 
 // A pserver at work on a thread of its own.
 class PserverThread {
@@ -41,20 +36,16 @@ class PserverThread {
   bool handle_here(Link link, Message& message);
 
  private:
-  void serve(RealNetwork& network, PserverOptions options);
-  void join();
+  std::string serve(std::unique_ptr<RealNetwork> network, PserverOptions options);
 
   std::string address_;
-  std::unique_ptr<MetricsPage> metrics_;
+  PublishMetrics publish_;
   std::mutex pserver_mutex_;    // held by the thread that runs the pserver, and taken before mutex_
   Pserver* pserver_ = nullptr;  // while it serves
   std::atomic<int64_t> queued_ = 0;  // the messages declined, less the events handled
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::string stop_reason_;
-  std::optional<std::string> failure_;  // set once the job has ended
-  std::once_flag joining_;
-  std::thread thread_;
+  std::shared_future<std::string> failure_;  // last, since its thread uses the others
 };
 
 }  // namespace cleave
