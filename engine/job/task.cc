@@ -1,11 +1,13 @@
 #include "engine/job/task.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <vector>
 
 #include "engine/job/environment.h"
-#include "engine/job/hydra.h"
 #include "framework/base/hash.h"
 #include "rpc/transport/address.h"
 
@@ -107,6 +109,46 @@ constexpr Engine kOpenMpi{
         [](const Task& task) { return required_number("OMPI_COMM_WORLD_LOCAL_SIZE") < task.size; },
     .first_host = host_of_mpirun,
 };
+
+// The process by which Hydra, the mpiexec of MPICH and Intel MPI, started this host's ranks.
+// Hydra puts nothing in their environment that names the job or mpiexec's host.
+struct HydraProxy {
+  pid_t process = 0;
+  std::string control;  // mpiexec's host:port; Intel's proxy does not show it
+};
+
+// None if the file cannot be read.
+std::vector<std::string> proc_entries(pid_t process, const char* name, char separator) {
+  std::ifstream file(fmt::format("/proc/{}/{}", process, name));
+  std::vector<std::string> entries;
+  for (std::string entry; std::getline(file, entry, separator);) entries.push_back(entry);
+  return entries;
+}
+
+pid_t parent_of(pid_t process) {
+  constexpr std::string_view kLabel = "PPid:";
+  for (const std::string& line : proc_entries(process, "status", '\n')) {
+    if (line.starts_with(kLabel)) return std::stoi(line.substr(kLabel.size()));
+  }
+  return 0;
+}
+
+bool is_part_of_rank(pid_t process) {
+  return std::ranges::any_of(proc_entries(process, "environ", '\0'), [](const std::string& entry) {
+    return entry.starts_with("MPI_LOCALRANKID=");
+  });
+}
+
+// Hydra would also tell through PMI_FD, but only one library of a process can speak there, and
+// that may have to be MPI.
+HydraProxy find_hydra_proxy() {
+  HydraProxy proxy{.process = getppid()};
+  while (is_part_of_rank(proxy.process)) proxy.process = parent_of(proxy.process);
+  const std::vector<std::string> words = proc_entries(proxy.process, "cmdline", '\0');
+  const auto option = std::ranges::find(words, "--control-port");
+  if (words.end() - option > 1) proxy.control = option[1];
+  return proxy;
+}
 
 std::string host_of_mpiexec(const Task& task) {
   const std::string control = find_hydra_proxy().control;

@@ -1,7 +1,6 @@
-#include "engine/train/evaluation.h"
-
 #include <algorithm>
 
+#include "engine/train/trainer_state.h"
 #include "framework/runtime/interrupt.h"
 
 namespace cleave {

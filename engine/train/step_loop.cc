@@ -1,5 +1,3 @@
-#include "engine/train/step_loop.h"
-
 #include <algorithm>
 #include <array>
 #include <chrono>

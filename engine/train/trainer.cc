@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "engine/train/evaluation.h"
-#include "engine/train/step_loop.h"
 #include "engine/train/variables.h"
 #include "engine/transpile.h"
 #include "framework/runtime/interrupt.h"

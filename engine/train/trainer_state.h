@@ -76,6 +76,12 @@ struct TrainerState {
   bool has_halted_ = false;
 };
 
+// Trainer::train.
+TrainResult run_training(TrainerState& state, BatchSource& batches, const TrainOptions& options,
+                         const std::atomic<bool>& stop_requested);
+// Trainer::evaluate. A dataset is dealt to the trainers that take part, so all of it is scored.
+Metrics run_evaluation(TrainerState& state, BatchSource& batches);
+
 // NaN for each of `measured` if nothing was added.
 Metrics to_metrics(const Totals& totals, const Names& measured);
 

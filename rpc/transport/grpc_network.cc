@@ -15,15 +15,16 @@
 
 #include "framework/base/error.h"
 #include "rpc/transport/acceptor.h"
+#include "rpc/transport/address.h"
 #include "rpc/transport/grpc_security.h"
 #include "rpc/transport/grpc_stream.h"
-#include "rpc/transport/health.h"
-#include "rpc/transport/resolver.h"
 
 namespace cleave {
 namespace {
 
 constexpr const char* kMethod = "/cleave.Pserver/Link";
+constexpr std::string_view kHealthService = "/grpc.health.v1.Health/";
+constexpr std::string_view kHealthCheck = "/grpc.health.v1.Health/Check";
 constexpr int kMaxPieceBytes = kWirePieceBytes + kMaxHeaderBytes + 1024;
 // Time in which this process itself stood still must not count against its peers.
 constexpr Seconds kLongestStride = 0.25;
@@ -293,10 +294,10 @@ class GrpcNetwork final : public RealNetwork, private Wire {
       await_call();
       // A probe cannot present the token, and learns only that a pserver is here.
       const std::string& method = stream.server_context->method();
-      if (method.starts_with(health::kService)) {
+      if (method.starts_with(kHealthService)) {
         stream.is_health_check = true;
         stream.status = {grpc::StatusCode::UNIMPLEMENTED, "only Check is served"};
-        stream.ending = method != health::kCheck;
+        stream.ending = method != kHealthCheck;
       } else {
         stream.status = security_.admit(*stream.server_context, on_loopback_);
         stream.ending = !stream.status.ok();
@@ -305,14 +306,6 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     }
     stream.read_next();
     stream.write_next();
-  }
-
-  static void answer_health_check(GrpcStream& stream) {
-    grpc::ByteBuffer response;
-    stream.status = health::check(stream.incoming, response);
-    if (stream.status.ok()) stream.unwritten.push_back(response);
-    stream.write_next();
-    stream.ending = true;
   }
 
   void refuse(GrpcStream& stream, grpc::Status told, const std::string& reason) {
@@ -379,7 +372,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     } else if (tag.operation == GrpcStream::kStart) {
       on_started(stream);
     } else if (tag.operation == GrpcStream::kRead) {
-      stream.is_health_check ? answer_health_check(stream) : on_read(stream);
+      stream.is_health_check ? stream.answer_health_check() : on_read(stream);
     } else if (tag.operation == GrpcStream::kWrite) {
       stream.write_next();
     }

@@ -1,5 +1,7 @@
 #include "rpc/transport/grpc_stream.h"
 
+#include "rpc/transport/health.pb.h"
+
 namespace cleave {
 namespace {
 
@@ -21,6 +23,22 @@ grpc::ByteBuffer to_buffer(Piece piece) {
   }
   if (!copied.empty()) slices.emplace_back(copied);
   return {slices.data(), slices.size()};
+}
+
+grpc::Status check_health(GrpcStream& stream) {
+  grpc::Slice bytes;
+  health::Request asked;
+  if (!stream.incoming.DumpToSingleSlice(&bytes).ok() ||
+      !asked.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) {
+    return {grpc::StatusCode::INVALID_ARGUMENT, "this is no HealthCheckRequest"};
+  }
+  if (!asked.service().empty() && asked.service() != "cleave.Pserver") {
+    return {grpc::StatusCode::NOT_FOUND, "the only service is cleave.Pserver"};
+  }
+  health::Response answer;
+  answer.set_status(health::Response::SERVING);
+  stream.queue_text(answer.SerializeAsString());
+  return grpc::Status::OK;
 }
 
 }  // namespace
@@ -52,6 +70,12 @@ void GrpcStream::cancel() {
   ending = true;
   if (client) client_context->TryCancel();
   if (server && started) server_context->TryCancel();
+}
+
+void GrpcStream::answer_health_check() {
+  status = check_health(*this);
+  write_next();
+  ending = true;
 }
 
 }  // namespace cleave

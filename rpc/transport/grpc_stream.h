@@ -39,6 +39,8 @@ struct GrpcStream {
   void write_next();
   void read_next();
   void cancel();
+  // gRPC's own health service would add threads that poll the pserver's connections.
+  void answer_health_check();
 
   TokenProof proof;
   Connection connection;
