@@ -91,20 +91,6 @@ struct Collectives::Transfer {
   std::string error;
 };
 
-class Collectives::Call final : public Handle::Call {
- public:
-  Call(std::shared_ptr<Collectives> owner, std::shared_ptr<Transfer> transfer)
-      : owner_(std::move(owner)), transfer_(std::move(transfer)) {}
-
-  void finish(std::span<std::byte> out) override {
-    for (size_t i = 0; i < transfer_->pieces.size(); ++i) owner_->receive(*transfer_, i, out);
-  }
-
- private:
-  std::shared_ptr<Collectives> owner_;
-  std::shared_ptr<Transfer> transfer_;
-};
-
 Collectives::Collectives(std::shared_ptr<Job> job, uint64_t plan)
     : job_(std::move(job)),
       plan_(plan),
@@ -274,9 +260,7 @@ bool Collectives::fails_for_all(const Transfer& transfer) {
 }
 
 void Collectives::run(const Collective& call, const ArrayView& value, std::span<std::byte> out) {
-  if (out.size() != value.bytes.size()) {
-    fail("a result of {} does not fit {} bytes", to_string(value.type), out.size());
-  }
+  check_result_fits(value.type, out);
   const std::less before;
   if (out.data() != value.bytes.data() && before(out.data(), std::to_address(value.bytes.end())) &&
       before(value.bytes.data(), std::to_address(out.end()))) {
@@ -314,12 +298,15 @@ void Collectives::run(const Collective& call, const ArrayView& value, std::span<
 }
 
 Handle Collectives::begin(const Collective& call, const ArrayView& value) {
-  std::shared_ptr<Transfer> transfer = start(call, value);
+  const std::shared_ptr<Transfer> transfer = start(call, value);
   const Tensor elements = elements_of(call, value, Buffer::borrow(value.bytes.data(), nullptr));
   while (transfer->sent < transfer->pieces.size()) send_next(*transfer, elements, false);
   // Its shares can be too small to fill a request.
   if (value.bytes.size() >= kWorthSending) flush();
-  return {std::make_shared<Call>(shared_from_this(), std::move(transfer)), value.type};
+  const auto finish = [self = shared_from_this(), transfer](std::span<std::byte> out) {
+    for (size_t i = 0; i < transfer->pieces.size(); ++i) self->receive(*transfer, i, out);
+  };
+  return {finish, value.type};
 }
 
 }  // namespace cleave

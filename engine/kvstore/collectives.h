@@ -31,7 +31,6 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
  private:
   struct Transfer;
-  class Call;
   // What is under way with one pserver.
   struct Lane {
     Message unsent;

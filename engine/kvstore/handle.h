@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 
+#include "framework/base/error.h"
 #include "framework/runtime/tensor.h"
 
 namespace cleave {
@@ -26,25 +28,33 @@ struct ArrayView {
   std::shared_ptr<const void> owner;
 };
 
+inline void check_result_fits(const Type& result, std::span<const std::byte> out) {
+  if (out.size() == result.shape.elements() * size_of(result.dtype)) return;
+  fail("a result of {} does not fit {} bytes", to_string(result), out.size());
+}
+
 // A call of a KVStore that is under way. It takes effect whether or not anyone waits for it.
 class Handle {
  public:
-  class Call {
-   public:
-    virtual ~Call() = default;
-    // Waits, and writes the result. It can be called again.
-    virtual void finish(std::span<std::byte> out) = 0;
-  };
+  // Waits, and writes the result. It can be called again.
+  using Finish = std::function<void(std::span<std::byte> out)>;
 
-  Handle(std::shared_ptr<Call> call, const Type& result) : call_(std::move(call)), type_(result) {}
+  Handle(Finish finish, const Type& result) : finish_(std::move(finish)), type_(result) {}
 
   // That of a push has no elements.
   [[nodiscard]] const Type& type() const { return type_; }
-  Tensor wait() const;
-  void wait(std::span<std::byte> out) const;
+  Tensor wait() const {
+    Tensor result(type_.dtype, type_.shape);
+    finish_(result.writable_bytes());
+    return result;
+  }
+  void wait(std::span<std::byte> out) const {
+    check_result_fits(type_, out);
+    finish_(out);
+  }
 
  private:
-  std::shared_ptr<Call> call_;
+  Finish finish_;
   Type type_;
 };
 

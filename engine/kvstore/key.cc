@@ -76,7 +76,7 @@ float check_finite(const std::string& key, const Tensor& value) {
       fmt::format("the value for '{}' holds NaN or infinity. Nothing was changed", key));
 }
 
-class Key::Call final : public Handle::Call {
+class Key::Call {
  public:
   Call(const Key& key, const char* verb)
       : answers(key.plan_.slices().size()),
@@ -106,7 +106,7 @@ class Key::Call final : public Handle::Call {
       throw NotFinite(fmt::format("{}: {}. Nothing was changed", name_, overflow));
   }
 
-  void finish(std::span<std::byte> out) override {
+  void finish(std::span<std::byte> out) {
     settle();
     if (!write_result) return;
     std::vector<Tensor> parts(answers.size());
@@ -180,7 +180,7 @@ Handle Key::send_push(std::vector<Value> gradients, float largest) {
   }
   const auto call = std::make_shared<Call>(*this, "push");
   exchange(call, outbox, {.huge = largest >= UpdateWatch::kHuge});
-  return {call, dense({0})};
+  return {std::bind_front(&Call::finish, call), dense({0})};
 }
 
 Handle Key::push(const Tensor& value) {
@@ -223,7 +223,7 @@ Handle Key::pull() {
     outbox.recvs.push_back({plan_.slices()[i].pserver, &slices_[i], false, &call->answers[i]});
   }
   exchange(call, outbox, {});
-  return {call, plan_.var().type};
+  return {std::bind_front(&Call::finish, call), plan_.var().type};
 }
 
 Handle Key::pull_rows(std::span<const int64_t> ids, bool inference) {
@@ -243,7 +243,8 @@ Handle Key::pull_rows(std::span<const int64_t> ids, bool inference) {
     repeat_rows(routes.merge(parts, width), positions, reinterpret_cast<float*>(out.data()));
   };
   exchange(call, outbox, {.inference = inference});
-  return {call, dense(plan_.var().type.shape.with_rows(std::ssize(ids)))};
+  return {std::bind_front(&Call::finish, call),
+          dense(plan_.var().type.shape.with_rows(std::ssize(ids)))};
 }
 
 void Key::await_others() {
