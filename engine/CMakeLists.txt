@@ -11,10 +11,11 @@ cleave_part(cleave_serve engine/serve HEADERS engine/checkpoint.h engine/predict
   USES cleave_build SCALAR)
 cleave_part(cleave_job engine/job HEADERS engine/cluster.h engine/job.h engine/pserver.h
   USES cleave_build cleave_server cleave_transport
-  PRIVATE ${CLEAVE_PROMETHEUS_CPP_PULL} ${CLEAVE_PROMETHEUS_CPP_CORE} SCALAR)
-cleave_part(cleave_kvstore engine/kvstore HEADERS engine/kvstore.h USES cleave_job)
+  PRIVATE absl::strings ${CLEAVE_PROMETHEUS_CPP_PULL} ${CLEAVE_PROMETHEUS_CPP_CORE} SCALAR)
+cleave_part(cleave_kvstore engine/kvstore HEADERS engine/kvstore.h USES cleave_job
+  PRIVATE absl::cleanup)
 cleave_part(cleave_train engine/train HEADERS engine/bad_batch.h engine/executor.h engine/trainer.h
-  USES cleave_data cleave_grow cleave_job SCALAR)
+  USES cleave_data cleave_grow cleave_job PRIVATE absl::cleanup SCALAR)
 
 add_library(cleave INTERFACE)
 target_link_libraries(cleave INTERFACE cleave_kvstore cleave_serve cleave_train)

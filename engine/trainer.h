@@ -171,7 +171,6 @@ class Trainer {
   struct Shared;
 
   void join(const TrainerOptions& options);
-  void release();
 
   std::unique_ptr<Shared> shared_;
   int replicas_;

@@ -1,8 +1,9 @@
 #include "engine/cluster.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "engine/job/environment.h"
 #include "engine/job/task.h"
@@ -14,7 +15,6 @@ namespace cleave {
 namespace {
 
 using environment::read_number;
-using environment::trimmed;
 using environment::variable;
 
 Address parse_field(const char* field, const std::string& address) {
@@ -60,9 +60,8 @@ Cluster Cluster::from_environment() {
   Cluster cluster = settings_from_environment();
   cluster.rendezvous = variable("CLEAVE_RENDEZVOUS");
   const std::string listed = cluster.rendezvous.empty() ? variable("CLEAVE_PSERVERS") : "";
-  for (const auto part : std::views::split(listed, ',')) {
-    std::string address = trimmed({part.begin(), part.end()});
-    if (!address.empty()) cluster.pservers.push_back(std::move(address));
+  for (const auto address : absl::StrSplit(listed, ',', absl::SkipWhitespace())) {
+    cluster.pservers.emplace_back(absl::StripAsciiWhitespace(address));
   }
   read_number("CLEAVE_TRAINERS", cluster.trainers);
   read_number("CLEAVE_RANK", cluster.rank);

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <absl/strings/ascii.h>
+
 #include <charconv>
+#include <cstdlib>
+#include <fstream>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -9,13 +13,20 @@
 
 namespace cleave::environment {
 
-std::string trimmed(std::string_view text);
 // Trimmed, and empty if it is not set.
-std::string variable(const char* name);
+inline std::string variable(const char* name) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): Cleave never sets one.
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
+}
 
 // Adds a line to the file from which `cleave launch` judges a process that has ended, if there is
 // one: see Roll in python/cleave/_launcher/roles.py.
-void tell_launcher(std::string_view what, std::string_view role, int number);
+inline void tell_launcher(std::string_view what, std::string_view role, int number) {
+  const std::string roll = variable("CLEAVE_ROLL");
+  if (roll.empty()) return;
+  std::ofstream(roll, std::ios::app) << fmt::format("{} {} {}\n", what, role, number);
+}
 
 // Leaves the number alone if the variable is not set.
 template <typename Number>

@@ -1,5 +1,7 @@
 #include "engine/kvstore/collectives.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -206,20 +208,14 @@ void Collectives::read_reply(int pserver, const std::string& call, Lock& lock) {
   const Session::Ticket ticket = lane.requests.front();
   lane.requests.pop_front();
   lane.has_reader = true;
-  const auto end_reading = [&] {
+  lock.unlock();
+  absl::Cleanup end_reading = [&] {
     lock.lock();
     lane.has_reader = false;
     has_read_.notify_all();
   };
-  lock.unlock();
-  Message reply;
-  try {
-    reply = std::move(job_->session().wait({&ticket, 1}, call)[0]);
-  } catch (...) {
-    end_reading();
-    throw;
-  }
-  end_reading();
+  Message reply = std::move(job_->session().wait({&ticket, 1}, call)[0]);
+  std::move(end_reading).Invoke();
   take(std::move(reply));
 }
 

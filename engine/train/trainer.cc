@@ -1,5 +1,6 @@
 #include "engine/trainer.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -181,13 +182,6 @@ Trainer::~Trainer() {
   }
 }
 
-void Trainer::release() {
-  shared_->last_progress = shared_->state->client.progress();
-  shared_->last_stats = stats();
-  shared_->state.reset();
-  shared_->job.reset();
-}
-
 void Trainer::close() {
   if (getpid() != shared_->process) return;
   const Turn turn(*this);
@@ -196,14 +190,13 @@ void Trainer::close() {
     fail("a trainer cannot be closed from inside train or another of its calls: call stop instead");
   }
   TrainerState& state = *turn;
-  std::exception_ptr failure;
-  try {
-    state.saver.leave();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  release();
-  if (failure) std::rethrow_exception(failure);
+  const absl::Cleanup release = [&] {
+    shared_->last_progress = state.client.progress();
+    shared_->last_stats = stats();
+    shared_->state.reset();
+    shared_->job.reset();
+  };
+  state.saver.leave();
 }
 
 void Trainer::abort(const std::string& cause) {
@@ -285,19 +278,13 @@ TrainResult Trainer::train(BatchSource& batches, const TrainOptions& options) {
   if (options.until_epoch.value_or(0) < 0) fail("until_epoch cannot be {}", *options.until_epoch);
   if (options.max_steps.value_or(0) < 0) fail("max_steps cannot be negative");
   if (turn->replay.is_in_train()) fail("train cannot be called from inside train");
-  turn->replay.enter_train();
-  const auto end = [&] {
-    turn->replay.leave_train();
-    turn->inside_pass = shared_->stop_requested = false;
+  TrainerState& state = *turn;
+  state.replay.enter_train();
+  const absl::Cleanup end = [&] {
+    state.replay.leave_train();
+    state.inside_pass = shared_->stop_requested = false;
   };
-  try {
-    const TrainResult result = run_training(*turn, batches, options, shared_->stop_requested);
-    end();
-    return result;
-  } catch (...) {
-    end();
-    throw;
-  }
+  return run_training(state, batches, options, shared_->stop_requested);
 }
 
 Metrics Trainer::evaluate(BatchSource& batches) { return run_evaluation(*Turn(*this), batches); }
