@@ -1,19 +1,33 @@
 #pragma once
 
-#include <sys/types.h>
+#include <unistd.h>
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "engine/cluster.h"
+#include "framework/base/error.h"
 
 namespace cleave {
 
 class Network;
 class Session;
 struct SessionOptions;
+
+// The process that made an object. A fork has none of its threads, and must leave it alone.
+class OwningProcess {
+ public:
+  [[nodiscard]] bool is_another() const { return getpid() != id_; }
+  void check_is_this(const char* object) const {
+    if (is_another()) fail("this process is a fork: only its parent can use the {}", object);
+  }
+
+ private:
+  pid_t id_ = getpid();
+};
 
 // This process's place in a job, which Trainers can share or hold one after another. The pservers
 // end once every trainer process has left. It leaves when it is destroyed, or fails the job if an
@@ -30,7 +44,7 @@ class Job {
 
   // False once the job has failed or this process has left it, and in the child of a fork.
   [[nodiscard]] bool is_open() const;
-  [[nodiscard]] bool is_inherited() const;
+  [[nodiscard]] bool is_inherited() const { return owner_.is_another(); }
   // Throws in the child of a fork.
   [[nodiscard]] Session& session() const;
   // The bytes that this trainer has sent and received over gRPC.
@@ -48,8 +62,8 @@ class Job {
  private:
   struct Parts;
 
-  pid_t process_;
-  int exceptions_;
+  OwningProcess owner_;
+  int exceptions_ = std::uncaught_exceptions();
   std::unique_ptr<Parts> parts_;
 };
 

@@ -1,7 +1,5 @@
 #include "engine/job.h"
 
-#include <unistd.h>
-
 #include <exception>
 #include <mutex>
 #include <vector>
@@ -57,10 +55,7 @@ struct Job::Parts {
   std::unique_ptr<Session> session;
 };
 
-Job::Job(const Cluster& cluster, int local_pservers)
-    : process_(getpid()),
-      exceptions_(std::uncaught_exceptions()),
-      parts_(std::make_unique<Parts>()) {
+Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<Parts>()) {
   cluster.check();
   parts_->stall = cluster.stall_seconds;
   name_in_trace(fmt::format("trainer {}", cluster.rank));
@@ -106,10 +101,7 @@ Job::Job(const Cluster& cluster, int local_pservers)
   }
 }
 
-Job::Job(Network& network, const SessionOptions& options)
-    : process_(getpid()),
-      exceptions_(std::uncaught_exceptions()),
-      parts_(std::make_unique<Parts>()) {
+Job::Job(Network& network, const SessionOptions& options) : parts_(std::make_unique<Parts>()) {
   parts_->session = std::make_unique<Session>(network, options);
 }
 
@@ -126,12 +118,10 @@ Job::~Job() {
   }
 }
 
-bool Job::is_inherited() const { return getpid() != process_; }
-
 bool Job::is_open() const { return !is_inherited() && parts_->session->is_open(); }
 
 Session& Job::session() const {
-  if (is_inherited()) fail("this process is a fork: only its parent can use the job");
+  owner_.check_is_this("job");
   return *parts_->session;
 }
 

@@ -1,7 +1,5 @@
 #include "engine/executor.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <list>
 #include <mutex>
@@ -133,6 +131,12 @@ void serve_program(const Program& program, const Cluster& cluster) {
 }  // namespace
 
 struct Executor::State {
+  std::unique_lock<std::mutex> lock_if_open() {
+    std::unique_lock lock(mutex);
+    if (closed) fail("the executor is closed");
+    return lock;
+  }
+
   LocalRun& local_run(const Program& program) {
     const auto known = std::ranges::find(local_runs, program, &LocalRun::program);
     return known == local_runs.end() ? local_runs.emplace_back(program, device.get()) : *known;
@@ -157,7 +161,7 @@ struct Executor::State {
   }
 
   std::mutex mutex;
-  pid_t process = getpid();
+  OwningProcess owner;
   Cluster cluster;
   DeviceOptions device_options;
   std::shared_ptr<Device> device;
@@ -177,16 +181,13 @@ Executor::Executor(Cluster cluster, DeviceOptions device) : state_(std::make_uni
 Executor::~Executor() = default;
 
 Executor::State& Executor::state() {
-  if (!state_->cluster.is_local() && getpid() != state_->process) {
-    fail("this process is a fork: only its parent can use the executor");
-  }
+  if (!state_->cluster.is_local()) state_->owner.check_is_this("executor");
   Session::check_not_in_wait();
   return *state_;
 }
 
 Feed Executor::run(const Program& program, Feed feed, const Names& fetch) {
-  std::unique_lock lock(state().mutex);
-  if (state_->closed) fail("the executor is closed");
+  auto lock = state().lock_if_open();
   if (program.attrs.has("trainer"))
     return state_->trainer_run(program).step(std::move(feed), fetch);
   if (!program.attrs.has("pserver")) return state_->local_run(program).step(feed, fetch);
@@ -198,22 +199,20 @@ Feed Executor::run(const Program& program, Feed feed, const Names& fetch) {
 }
 
 Tensor Executor::read(const Program& program, const std::string& name) {
-  const std::scoped_lock lock(state().mutex);
-  if (state_->closed) fail("the executor is closed");
+  const auto lock = state().lock_if_open();
   if (program.attrs.has("trainer")) return remote::read(state_->trainer_run(program).client, name);
   return state_->local_run(program).scope.at(variables::persistent(program, name, false).name).data;
 }
 
 Tensor Executor::read(const Program& program, const std::string& name,
                       std::span<const int64_t> ids) {
-  const std::scoped_lock lock(state().mutex);
-  if (state_->closed) fail("the executor is closed");
+  const auto lock = state().lock_if_open();
   if (program.attrs.has("trainer")) return state_->trainer_run(program).read_rows(name, ids);
   return variables::read_rows(state_->local_run(program).scope, name, ids);
 }
 
 void Executor::close() {
-  if (getpid() != state_->process) return;
+  if (state_->owner.is_another()) return;
   const std::scoped_lock lock(state().mutex);
   state_->closed = true;
   state_->local_runs.clear();
@@ -223,7 +222,7 @@ void Executor::close() {
 }
 
 void Executor::abort(const std::string& cause) {
-  if (getpid() != state_->process) return;
+  if (state_->owner.is_another()) return;
   {
     const std::scoped_lock lock(state().mutex);
     if (state_->job) state_->job->abort(cause);

@@ -1,7 +1,6 @@
 #include "engine/trainer.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -91,7 +90,7 @@ struct Trainer::Shared {
 
   std::recursive_timed_mutex mutex;
   int turns = 0;  // of the thread that holds the mutex
-  pid_t process = getpid();
+  OwningProcess owner;
   std::shared_ptr<Job> job;
   std::unique_ptr<TrainerState> state;  // null once closed
   std::atomic<bool> stop_requested = false;
@@ -105,8 +104,7 @@ struct Trainer::Shared {
 class Trainer::Turn {
  public:
   explicit Turn(const Trainer& trainer) : shared_(trainer.shared_.get()) {
-    if (getpid() != shared_->process)
-      fail("this process is a fork: only its parent can use the trainer");
+    shared_->owner.check_is_this("trainer");
     lock_ = lock_interruptibly(shared_->mutex);
     ++shared_->turns;
   }
@@ -120,6 +118,9 @@ class Trainer::Turn {
     return *shared_->state;
   }
   TrainerState* operator->() const { return &**this; }
+  [[nodiscard]] const wire::Progress& progress() const {
+    return shared_->state ? shared_->state->client.progress() : shared_->last_progress;
+  }
 
  private:
   Shared* shared_;
@@ -168,7 +169,7 @@ void Trainer::join(const TrainerOptions& options) {
 }
 
 Trainer::~Trainer() {
-  if (getpid() != shared_->process) {
+  if (shared_->owner.is_another()) {
     std::ignore = shared_.release();  // its threads stayed in the parent
   } else if (shared_->state) {
     try {
@@ -183,7 +184,7 @@ Trainer::~Trainer() {
 }
 
 void Trainer::close() {
-  if (getpid() != shared_->process) return;
+  if (shared_->owner.is_another()) return;
   const Turn turn(*this);
   if (!shared_->state) return;
   if (shared_->turns > 1) {
@@ -200,7 +201,7 @@ void Trainer::close() {
 }
 
 void Trainer::abort(const std::string& cause) {
-  if (getpid() != shared_->process) return;
+  if (shared_->owner.is_another()) return;
   if (const Turn turn(*this); shared_->state) {
     // Inside another call, a step may be half done.
     shared_->turns > 1 ? shared_->job->abort(cause) : turn->saver.fail_job(cause);
@@ -209,7 +210,7 @@ void Trainer::abort(const std::string& cause) {
 }
 
 bool Trainer::is_closed() const {
-  if (getpid() != shared_->process) return true;
+  if (shared_->owner.is_another()) return true;
   const Turn turn(*this);
   return !shared_->state;
 }
@@ -222,15 +223,9 @@ std::optional<WarmStart> Trainer::initial_warm_start() const {
 
 void Trainer::stop() { shared_->stop_requested = true; }
 
-int64_t Trainer::steps() const {
-  const Turn turn(*this);
-  return (shared_->state ? shared_->state->client.progress() : shared_->last_progress).step();
-}
+int64_t Trainer::steps() const { return Turn(*this).progress().step(); }
 
-int64_t Trainer::samples() const {
-  const Turn turn(*this);
-  return (shared_->state ? shared_->state->client.progress() : shared_->last_progress).samples();
-}
+int64_t Trainer::samples() const { return Turn(*this).progress().samples(); }
 
 int64_t Trainer::epoch() {
   const Turn turn(*this);
