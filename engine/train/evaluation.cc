@@ -32,8 +32,8 @@ std::vector<Pass> share_of(const Session& session, const BatchSource& batches,
 }
 
 // Gives every trainer's totals, of those that came to the end.
-Gathered score(TrainerState& state, BatchSource& batches, const Gathered& started, Totals& totals) {
-  ReplicaGroup& group = *state.evaluation_group;
+Gathered score(TrainerState& state, ReplicaGroup& group, BatchSource& batches,
+               const Gathered& started, Totals& totals) {
   std::exception_ptr error;
   std::string cause;
   try {
@@ -42,9 +42,7 @@ Gathered score(TrainerState& state, BatchSource& batches, const Gathered& starte
       batches.start(share);
       while (std::optional<Feed> feed = batches.next()) {
         group.run(std::move(*feed));
-        for (int replica = 0; replica < group.replicas(); ++replica) {
-          totals.add(group.batch().scopes[replica], group.batch().samples_of[replica]);
-        }
+        group.batch().add_to(totals);
         poll();
         state.throw_if_preempted();
       }
@@ -97,9 +95,7 @@ void check_nobody_is_missed(const TrainerState& state, const Gathered& started) 
 
 Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
   Totals totals(state.plan.analysis(), state.measured);
-  if (!state.evaluation_group) {
-    state.evaluation_group = state.make_group(totals.needs(), false, state.options.replicas);
-  }
+  ReplicaGroup& group = state.group_for_pass(totals.needs(), false);
   ++state.changes;
   // With another batch size, a trainer would take other samples for its share.
   std::string identity = state.session().trainers() > 1 ? batches.identity() : "";
@@ -110,7 +106,7 @@ Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
     const Gathered started = state.client.barrier("evaluate", state.urgency(Urgency::kEvaluation),
                                                   {Tensor::of_bytes(identity)});
     if (!started.contains(state.session().rank())) fail("the reply to evaluate lacks this trainer");
-    const Gathered gathered = score(state, batches, started, totals);
+    const Gathered gathered = score(state, group, batches, started, totals);
     const auto iterables = std::ranges::count(started, "", identity_in);
     const auto missing = std::ranges::find_if(
         started, [&](const auto& trainer) { return !gathered.contains(trainer.first); });

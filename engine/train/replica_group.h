@@ -8,6 +8,7 @@
 
 #include "engine/bad_batch.h"
 #include "engine/data/batch_source.h"
+#include "engine/train/totals.h"
 #include "engine/train/workers.h"
 #include "framework/runtime/compiled_program.h"
 #include "rpc/client/plan_client.h"
@@ -44,6 +45,10 @@ class ReplicaGroup {
     std::vector<Scope> scopes;
     std::vector<int64_t> samples_of;
     Cursors cursors;  // in the blocks of its step
+
+    void add_to(Totals& totals) const {
+      for (size_t i = 0; i < scopes.size(); ++i) totals.add(scopes[i], samples_of[i]);
+    }
   };
 
   // Runs the programs as `optimize` gives them. `kept` names the values that will be read from the

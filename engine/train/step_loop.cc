@@ -34,10 +34,7 @@ class StepLoop {
         first_(client_->progress()),
         cursor_(DataCursor::open(state, batches, options)) {
     // Only a callback hears of the loss and the metrics.
-    auto& group = options.on_event ? state.reporting_group : state.training_group;
-    const Names kept = options.on_event ? totals_.needs() : Names();
-    if (!group) group = state.make_group(kept, true, state.options.replicas);
-    group_ = group.get();
+    group_ = &state.group_for_pass(options.on_event ? totals_.needs() : Names(), true);
   }
 
   TrainResult run() {
@@ -248,14 +245,11 @@ class StepLoop {
   }
 
   void compute(Slot& slot) {
-    const bool measures = static_cast<bool>(options_->on_event);
     try {
       group_->compute(slot.batch);
       queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(), std::move(slot.batch.feed),
                  std::move(slot.batch.origins)};
-      for (int replica = 0; measures && replica < group_->replicas(); ++replica) {
-        totals_.add(slot.batch.scopes[replica], slot.batch.samples_of[replica]);
-      }
+      if (options_->on_event) slot.batch.add_to(totals_);
     } catch (const BadBatch& bad) {
       skip_or_throw(bad, slot.after.batch());
     }

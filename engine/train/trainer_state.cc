@@ -90,6 +90,12 @@ std::unique_ptr<ReplicaGroup> TrainerState::make_group(const Names& kept, bool f
                                         for_training ? &times : nullptr);
 }
 
+ReplicaGroup& TrainerState::group_for_pass(const Names& kept, bool training) {
+  std::unique_ptr<ReplicaGroup>& group = pass_groups_[{kept, training}];
+  if (!group) group = make_group(kept, training, options.replicas);
+  return *group;
+}
+
 Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
   const auto known = std::ranges::find_if(fetchers, [&](const Fetcher& fetcher) {
     return fetcher.fetch == fetch && fetcher.training == as_step;
@@ -108,9 +114,7 @@ Feed TrainerState::run(Feed feed, const Names& fetch, bool as_step) {
   Feed results;
   if (fetcher.totals) {
     fetcher.totals->clear();
-    for (size_t replica = 0; replica < batch.scopes.size(); ++replica) {
-      fetcher.totals->add(batch.scopes[replica], batch.samples_of[replica]);
-    }
+    batch.add_to(*fetcher.totals);
     results = fetcher.totals->finish();
   }
   for (const std::string& name : fetch) {

@@ -35,6 +35,8 @@ struct TrainerState {
   }
 
   std::unique_ptr<ReplicaGroup> make_group(const Names& kept, bool training, int replicas);
+  // For train and evaluate. It lasts, and is none of the fetchers', which a callback may run.
+  ReplicaGroup& group_for_pass(const Names& kept, bool training);
   // Runs one batch, as a step or not, and gives those temporaries and inputs.
   Feed run(Feed feed, const Names& fetch, bool as_step);
   // Counts the staleness of the push that was just answered.
@@ -55,9 +57,6 @@ struct TrainerState {
   PlanClient client;
   // The losses and the metrics.
   Names measured;
-  std::unique_ptr<ReplicaGroup> training_group;
-  std::unique_ptr<ReplicaGroup> reporting_group;  // for training with a callback
-  std::unique_ptr<ReplicaGroup> evaluation_group;
   std::list<Fetcher> fetchers;  // the most recently used first
   // Rises whenever values that a pass has pulled ahead may be out of date.
   int64_t changes = 0;
@@ -73,6 +72,7 @@ struct TrainerState {
 
  private:
   const std::atomic<bool>* preempted_;
+  std::map<std::pair<Names, bool>, std::unique_ptr<ReplicaGroup>> pass_groups_;
   bool has_halted_ = false;
 };
 
