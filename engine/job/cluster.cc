@@ -31,9 +31,8 @@ void check_address(const char* field, const std::string& address) {
 }
 
 void check_seconds(const char* field, double seconds) {
-  constexpr double kLeast = 0.1;
-  if (std::isnan(seconds) || seconds < kLeast) {
-    fail("{} must be {} or more, not {}", field, kLeast, seconds);
+  if (std::isnan(seconds) || seconds < kLeastTimeLimit) {
+    fail("{} must be {} or more, not {}", field, kLeastTimeLimit, seconds);
   }
 }
 

@@ -146,7 +146,7 @@ void Job::leave() {
 void Job::abort(const std::string& cause) {
   if (is_inherited()) return;
   session().abort(fmt::format("trainer {} failed: {}", session().rank(), cause));
-  constexpr Seconds kPatience = 2 * RealNetwork::kLinger;  // in which a closed link gives up
+  constexpr Seconds kPatience = 2 * kLinger;  // in which a closed link gives up
   if (parts_->network) parts_->network->drain(kPatience);
   for (const auto& pserver : parts_->pservers) {
     pserver->wait_at_most(kPatience);

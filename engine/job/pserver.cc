@@ -8,6 +8,7 @@
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
 #include "rpc/client/session.h"
+#include "rpc/server/block_runner.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/real_network.h"
 
@@ -26,10 +27,7 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     settings.index = static_cast<int>(settings.program->attrs.get<int64_t>("pserver"));
     settings.pservers = static_cast<int>(settings.program->attrs.get<int64_t>("pservers"));
   }
-  if (settings.index < 0 || settings.index >= settings.pservers ||
-      std::cmp_greater(settings.pservers, kMaxProcesses)) {
-    fail("there is no pserver {} of {}", settings.index, settings.pservers);
-  }
+  checked_place(settings.index, settings.pservers);
   settings.on_others_failure = [index = settings.index] {
     environment::tell_launcher("follows", "pserver", index);
   };

@@ -63,7 +63,7 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
   // Only a trainer may have told the pserver its number.
   name_in_trace(pserver.name());
   flush_trace();
-  if (!pserver.failure().empty()) network->drain(2 * RealNetwork::kLinger);
+  if (!pserver.failure().empty()) network->drain(2 * kLinger);
   return pserver.failure();
 }
 

@@ -1,7 +1,6 @@
 // Python does not tell its exit handlers the status that the process ends with, and the C library's
 // run only after Python has shut down. So what is still open then is ended from there.
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -20,12 +19,12 @@ namespace {
 struct Exit {
   std::vector<std::function<void(int status)>> endings;
   bool has_failed = false;
-  pid_t process = getpid();
+  OwningProcess owner;
 };
 
 void end_all(int status, void* argument) {
   Exit& exit = *static_cast<Exit*>(argument);
-  if (exit.process != getpid()) return;
+  if (exit.owner.is_another()) return;
   for (const auto& end : exit.endings) {
     try {
       end(status);
@@ -49,15 +48,13 @@ Exit& at_exit() {
   return *exit;
 }
 
-template <typename Member>
-void end(Member& member, void (Member::*close)(), int status) {
-  status == 0 ? (member.*close)() : member.abort(fmt::format("it exited with status {}", status));
-}
-
 template <typename Member, auto kClose>
 void end_at_exit(Member& member) {
   nb::find(member).release();  // so that it outlives Python
-  at_exit().endings.emplace_back([&member](int status) { end(member, kClose, status); });
+  at_exit().endings.emplace_back([&member](int status) {
+    status == 0 ? (member.*kClose)()
+                : member.abort(fmt::format("it exited with status {}", status));
+  });
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ class PlanClient {
   // A returning trainer runs its script from the start. Its ordinary joint calls do nothing, and
   // gather nobody, until it has come to one that the job has yet to make.
   [[nodiscard]] bool repeats_a_call() const { return calls_ < calls_made_before_; }
-  // Its next joint call is such a one.
+  // From here on, none of its joint calls is a repeat.
   void catch_up() { calls_ = std::max(calls_, calls_made_before_); }
   // As of the coordinator's last reply, with any pserver's reason to halt.
   [[nodiscard]] const wire::Progress& progress() const { return progress_; }

@@ -237,11 +237,13 @@ std::string Session::describe(const Wait& wait) const {
   return text;
 }
 
-void Session::end(const std::string& cause) {
+void Session::end(const std::string& cause, bool is_failure) {
   if (!ended_.empty()) return;
   ended_ = cause.empty() ? "the job failed" : cause;
+  Message last = failure_message(ended_);
+  if (!is_failure) last.header.mutable_goodbye();
   for (const Peer& pserver : pservers_) {
-    network_->send(pserver.link, failure_message(ended_));
+    network_->send(pserver.link, last);
     network_->close(pserver.link);
   }
 }
@@ -263,14 +265,7 @@ void Session::abort_and_throw(const std::string& cause) {
 
 void Session::leave() {
   const std::scoped_lock lock(mutex_);
-  if (!ended_.empty()) return;
-  ended_ = "this process has left the job";
-  Message goodbye;
-  goodbye.header.mutable_goodbye();
-  for (const Peer& pserver : pservers_) {
-    network_->send(pserver.link, goodbye);
-    network_->close(pserver.link);
-  }
+  end("this process has left the job", /*is_failure=*/false);
 }
 
 std::string ask_status(Network& network, const std::string& address, Seconds patience) {

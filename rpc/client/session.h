@@ -80,7 +80,7 @@ class Session {
 
   void add_pserver(const std::string& address);
   void throw_if_ended() const;
-  void end(const std::string& cause);
+  void end(const std::string& cause, bool is_failure = true);
   void read_event(std::unique_lock<std::mutex>& lock);
   void take(LinkEvent event);
   void watch(Wait& wait);

@@ -49,8 +49,6 @@ bool Coordinator::joins_pservers(Link link) const {
   return std::ranges::count(pservers_, link) > 0;
 }
 
-bool Coordinator::is_complete() const { return std::ranges::count(addresses_, "") == 0; }
-
 Names Coordinator::missing() const {
   if (remote_ != 0 && !network_->health(remote_).ever_connected) return {remote_name()};
   Names names;
@@ -70,7 +68,7 @@ std::string Coordinator::describe_addresses() const {
 }
 
 void Coordinator::answer() {
-  if (!is_complete()) return;
+  if (std::ranges::count(addresses_, "") > 0) return;
   for (const auto& [link, request] : std::exchange(asking_, {})) {
     Message message;
     message.as_reply().set_id(request);

@@ -36,7 +36,6 @@ class Coordinator {
 
  private:
   [[nodiscard]] std::string remote_name() const;
-  [[nodiscard]] bool is_complete() const;
   void answer();
 
   Network* network_;

@@ -10,9 +10,7 @@ namespace cleave {
 namespace {
 
 constexpr Seconds kRedialPause = 0.1;
-constexpr Seconds kLinger = 2;
 constexpr Seconds kLeastHandshakeTime = 5;
-constexpr Seconds kLeastDead = 0.1;
 
 Seconds heartbeat_period(Seconds dead) { return std::min(1.0, dead / 10); }
 
@@ -188,7 +186,7 @@ void LinkManager::answer(Connection connection, const Packet& packet) {
 }
 
 void LinkManager::come_up(Peer& peer, const wire::Control& control) {
-  if (control.open().dead_seconds() >= kLeastDead) {
+  if (control.open().dead_seconds() >= kLeastTimeLimit) {
     peer.dead = std::min(peer.dead, control.open().dead_seconds());
   }
   peer.up = peer.opened = true;

@@ -90,14 +90,11 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
     if (!position.source().empty()) readers[position.source()].push_back(rank_of(*member));
   }
   if (readers.size() > 1) {
-    refuse(
-        all,
-        fmt::format(
-            "trainers {} and {} train on different datasets, and so on only a share of each. Give "
-            "all "
-            "the same one, with the same options: it deals itself out. To give each its own, pass "
-            "dataset.batches()",
-            readers.begin()->second[0], readers.rbegin()->second[0]));
+    refuse(all, fmt::format("trainers {} and {} train on different datasets, and so on only a "
+                            "share of each. Give all the same one, with the same options: it deals "
+                            "itself out. To give each its own, pass "
+                            "dataset.batches()",
+                            readers.begin()->second[0], readers.rbegin()->second[0]));
   } else if (finished && !readers.empty()) {
     const auto& [source, ranks] = *readers.begin();
     all.mutable_progress()->set_dealt_again(ledger_.passes.end_round(source, ranks));

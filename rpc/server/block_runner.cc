@@ -10,15 +10,6 @@
 namespace cleave {
 namespace {
 
-PserverPlace place_of(const Program& program) {
-  const int64_t pserver = program.attrs.get<int64_t>("pserver");
-  const int64_t pservers = program.attrs.get<int64_t>("pservers");
-  if (pserver < 0 || pserver >= pservers || pservers > kMaxProcesses) {
-    fail("there is no pserver {} of {}", pserver, pservers);
-  }
-  return {static_cast<int>(pserver), static_cast<int>(pservers)};
-}
-
 void check_named(const Var& var, const Value& value) {
   try {
     check_value(value, var.type);
@@ -29,10 +20,18 @@ void check_named(const Var& var, const Value& value) {
 
 }  // namespace
 
+PserverPlace checked_place(int64_t pserver, int64_t pservers) {
+  if (pserver < 0 || pserver >= pservers || pservers > kMaxProcesses) {
+    fail("there is no pserver {} of {}", pserver, pservers);
+  }
+  return {static_cast<int>(pserver), static_cast<int>(pservers)};
+}
+
 BlockRunner::BlockRunner(Program program, const OpRegistry& registry)
     : compiled_(std::move(program), registry),
       scope_(compiled_.program()),
-      place_(place_of(compiled_.program())),
+      place_(checked_place(compiled_.program().attrs.get<int64_t>("pserver"),
+                           compiled_.program().attrs.get<int64_t>("pservers"))),
       counter_(compiled_.program().attrs.get_or<std::string>("counter", kStepVar)) {
   const Program& own = compiled_.program();
   const Service service(own);

@@ -15,6 +15,9 @@
 
 namespace cleave {
 
+// Throws unless a job can have that pserver.
+PserverPlace checked_place(int64_t pserver, int64_t pservers);
+
 // One pserver program with its values: runs the blocks that its listen_and_serve names.
 class BlockRunner {
  public:

@@ -178,9 +178,7 @@ void Pserver::admit(Link link, const wire::Hello& hello) {
     fail("a job of {} trainers has no trainer {}",
          members_.size() > 0 ? members_.size() : hello.trainers(), hello.rank());
   }
-  if (hello.pserver() >= hello.pservers() || hello.pservers() > kMaxProcesses) {
-    fail("there is no pserver {} of {}", hello.pserver(), hello.pservers());
-  }
+  const PserverPlace place = checked_place(hello.pserver(), hello.pservers());
   if (members_.rank_on(link)) fail("this connection already is a trainer's");
   const auto rank = static_cast<int>(hello.rank());
   const bool in_range = rank < members_.size();
@@ -200,15 +198,14 @@ void Pserver::admit(Link link, const wire::Hello& hello) {
     turn_away(fmt::format("the trainer count differs: trainer {} has {}, but the job has {}", rank,
                           hello.trainers(), members_.size()));
   }
-  if (knows_place_ && (std::cmp_not_equal(hello.pserver(), options_.index) ||
-                       std::cmp_not_equal(hello.pservers(), options_.pservers))) {
+  if (knows_place_ && (place.pserver != options_.index || place.pservers != options_.pservers)) {
     turn_away(fmt::format(
         "the pserver order or count differs: trainer {} takes {} of {} for pserver {} of {}", rank,
         name(), options_.pservers, hello.pserver(), hello.pservers()));
   }
   knows_place_ = true;
-  options_.index = static_cast<int>(hello.pserver());
-  options_.pservers = static_cast<int>(hello.pservers());
+  options_.index = place.pserver;
+  options_.pservers = place.pservers;
   members_.resize(static_cast<int>(hello.trainers()));
   members_.take(rank, link);
   if (options_.program) {

@@ -26,8 +26,6 @@ class RealNetwork : public Network {
   [[nodiscard]] virtual std::string address() const = 0;
   [[nodiscard]] virtual Traffic traffic() { return {}; }
 
-  // How long a process that fails, or is interrupted, waits for its last messages to leave.
-  static constexpr Seconds kLinger = 2;
   // Whether, within that time, closed links have delivered what they owe, or have given up.
   virtual bool drain(Seconds /*patience*/) { return true; }
 

@@ -17,6 +17,9 @@ inline constexpr uint32_t kProtocolVersion = 3;
 
 // How long any wait goes without looking at the clock and at interrupts.
 inline constexpr Seconds kTick = 0.05;
+// How long a process that fails, or is interrupted, waits for its last messages to leave.
+inline constexpr Seconds kLinger = 2;
+inline constexpr Seconds kLeastTimeLimit = 0.1;
 
 inline constexpr uint32_t kMaxProcesses = 65536;  // of either role
 inline constexpr uint32_t kLongestQueue = 64;     // of one trainer's calls for one plan
