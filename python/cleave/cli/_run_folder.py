@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave._drafts import drafting
 from cleave.cli._data import ROLES
 
 _FORMAT = 1
@@ -149,9 +150,5 @@ def write_json(path: Path, value: object) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """After a crash, the file has its old text or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with drafting(path.parent) as draft:
+        draft(path.name).write_text(text, "utf-8")
