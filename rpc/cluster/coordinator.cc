@@ -38,7 +38,9 @@ void Coordinator::locate(Link link, uint64_t request) {
 
 std::string Coordinator::forget(Link link) {
   std::erase_if(asking_, [&](const auto& question) { return question.first == link; });
-  return link == remote_ ? remote_name() : "";
+  if (link != remote_) return {};
+  remote_ = 0;  // a link that is gone no longer tells whether it ever connected
+  return remote_name();
 }
 
 std::string Coordinator::remote_name() const {

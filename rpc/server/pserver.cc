@@ -401,7 +401,7 @@ void Pserver::advance() {
     if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->owes_a_save(); })) {
       end("the job's last trainer was lost before it had saved");
     }
-    end(stop_is_failure_ ? stop_reason_ : "");
+    stop_is_failure_ ? follow(stop_reason_) : end("");
   }
 }
 
@@ -429,7 +429,11 @@ void Pserver::tick() {
   }
 }
 
-void Pserver::stop(const std::string& reason) { stop_with(fmt::format("{} {}", name(), reason)); }
+void Pserver::stop(const std::string& reason) {
+  // The trainers that then save and fail only pass this on.
+  if (!stop_at_) options_.on_others_failure = nullptr;
+  stop_with(fmt::format("{} {}", name(), reason));
+}
 
 void Pserver::stop_with(const std::string& failure) {
   if (stop_at_) return;
