@@ -54,16 +54,19 @@ void bind_errors(nb::module_& module) {
 // A thread that waited for the GIL with a lock of Cleave's could deadlock, so lines reach Python
 // through a pipe: see cleave/_log.py.
 void bind_log(nb::module_& module) {
-  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
-  module.def(
-      "warn", [](const std::string& line) { log_line(LogLevel::kWarning, line); }, without_gil);
+  module.def("warn", [](const nb::str& line) {
+    // It may quote a path, which need not be UTF-8.
+    const nb::bytes text(line.attr("encode")("utf-8", "backslashreplace"));
+    const nb::gil_scoped_release released;
+    log_line(LogLevel::kWarning, text.c_str());
+  });
   const auto log_to = [](std::optional<int> pipe) {
     const auto sink = [pipe](LogLevel level, const std::string& line) {
       dprintf(*pipe, "%c%s%c", level == LogLevel::kInfo ? 'I' : 'W', line.c_str(), '\0');
     };
     set_log_sink(pipe ? LogSink(sink) : nullptr);
   };
-  module.def("log_to", log_to, nb::arg("pipe").none(), without_gil);
+  module.def("log_to", log_to, nb::arg("pipe").none(), nb::call_guard<nb::gil_scoped_release>());
 }
 
 // nanobind calls a constructor without looking up __init__, which cleave/_arguments.py wraps.

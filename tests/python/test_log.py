@@ -62,3 +62,12 @@ for number in range(5000):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     lines = [line for line in done.stderr.splitlines() if line.startswith("WARNING")]
     assert lines == ["WARNING child"] + [f"WARNING line {number}" for number in range(5000)]
+
+
+def test_a_warm_start_is_told_from_a_folder_whose_name_is_not_utf8(tmp_path, capfd):
+    with cleave.Program() as program:
+        cleave.optim.SGD(0.1).minimize(cleave.nn.sum(cleave.parameter("w", [2])))
+    with cleave.Trainer(program) as trainer:
+        trainer.save(tmp_path / "caf\udce9")
+        assert "w" in trainer.warm_start(tmp_path / "caf\udce9").loaded
+    assert "caf\\udce9: loaded w" in capfd.readouterr().err
