@@ -4,9 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/job/credentials.h"
 #include "engine/job/environment.h"
-#include "engine/job/listener.h"
+#include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
 #include "framework/runtime/interrupt.h"
@@ -88,7 +87,7 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
     options.on_others_failure = [rank = cluster.rank] {
       environment::tell_launcher("follows", "trainer", rank);
     };
-    parts_->network = make_grpc_network(grpc_options_of(cluster));
+    parts_->network = make_dialling_network(cluster);
     if (cluster.colocate) parts_->pservers.push_back(colocate_pserver(cluster, parts_->network));
   }
   try {

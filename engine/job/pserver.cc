@@ -1,9 +1,8 @@
 #include "engine/pserver.h"
 
 #include "engine/build/all_ops.h"
-#include "engine/job/credentials.h"
 #include "engine/job/environment.h"
-#include "engine/job/listener.h"
+#include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
@@ -45,7 +44,7 @@ std::string status(const std::string& address, const Cluster& cluster) {
   constexpr Seconds kPatience = 5;
   cluster.check();
   std::ignore = Address::parse(address);
-  return ask_status(*make_grpc_network(grpc_options_of(cluster)), address,
+  return ask_status(*make_dialling_network(cluster), address,
                     std::min(kPatience, cluster.dead_seconds));
 }
 

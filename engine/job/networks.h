@@ -10,7 +10,13 @@ namespace cleave {
 
 class RealNetwork;
 
-// A pserver's network over gRPC. Completes the options with its address and its time limits.
+inline TimeLimits limits_of(const Cluster& cluster) {
+  return {cluster.stall_seconds, cluster.dead_seconds, cluster.timeout_seconds};
+}
+
+// These two are over gRPC, with the cluster's token and certificates.
+std::unique_ptr<RealNetwork> make_dialling_network(const Cluster& cluster);
+// A pserver's network. Completes the options with its address and its time limits.
 //
 // With no `listen`, pserver 0 takes the options' rendezvous, another pserver a free port on its
 // route to that, and one with no rendezvous a free port on loopback.
