@@ -39,10 +39,10 @@ int required_number(const char* name) {
 
 struct Engine {
   const char* name;
-  std::array<const char*, 2> marks;  // either shows that the engine is there
   const char* size;
   const char* rank;
   const char* local_rank;
+  std::array<const char*, 2> marks{size, rank};  // either shows that the engine is there
   // The same in all tasks, and different in another job on their hosts.
   std::string (*job_id)();
   bool (*spans_hosts)(const Task&);
@@ -89,10 +89,10 @@ std::string first_node_of_step(const Task& task) {
 
 constexpr Engine kTorchrun{
     .name = "torchrun",
-    .marks = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"},
     .size = "WORLD_SIZE",
     .rank = "RANK",
     .local_rank = "LOCAL_RANK",
+    .marks = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"},
     .job_id = [] { return required("TORCHELASTIC_RUN_ID") + ":" + required("MASTER_PORT"); },
     .spans_hosts = [](const Task& task) { return required_number("LOCAL_WORLD_SIZE") < task.size; },
     .first_host = [](const Task&) { return required("MASTER_ADDR"); },
@@ -100,7 +100,6 @@ constexpr Engine kTorchrun{
 
 constexpr Engine kOpenMpi{
     .name = "mpirun",
-    .marks = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
     .size = "OMPI_COMM_WORLD_SIZE",
     .rank = "OMPI_COMM_WORLD_RANK",
     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -165,7 +164,6 @@ std::string host_of_mpiexec(const Task& task) {
 // Of MPICH and Intel MPI. `srun --mpi=pmi2` sets PMI_RANK too, but not MPI_LOCALNRANKS.
 constexpr Engine kHydra{
     .name = "mpiexec",
-    .marks = {"PMI_SIZE", "PMI_RANK"},
     .size = "PMI_SIZE",
     .rank = "PMI_RANK",
     .local_rank = "MPI_LOCALRANKID",
@@ -182,10 +180,10 @@ constexpr Engine kHydra{
 // Some launchers give a rank, but no size. Rank 0 cannot tell whether it is alone.
 constexpr Engine with_rank_only(const char* name, const char* rank, bool (*is_idle)()) {
   return {.name = name,
-          .marks = {rank, rank},
           .size = "CLEAVE_TRAINERS",
           .rank = rank,
           .local_rank = "MPI_LOCALRANKID",
+          .marks = {rank, rank},
           .job_id = [] { return std::string(); },
           .spans_hosts = [](const Task&) { return true; },
           .first_host = [](const Task&) -> std::string {
@@ -210,10 +208,10 @@ bool is_in_shell_of_srun() {
 // The script of an sbatch has SLURM_PROCID and SLURM_NTASKS too, but is no step, and runs alone.
 constexpr Engine kSlurm{
     .name = "srun",
-    .marks = {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"},
     .size = "SLURM_STEP_NUM_TASKS",
     .rank = "SLURM_PROCID",
     .local_rank = "SLURM_LOCALID",
+    .marks = {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"},
     .job_id = [] { return required("SLURM_JOB_ID") + "." + required("SLURM_STEP_ID"); },
     .spans_hosts = [](const Task&) { return required_number("SLURM_STEP_NUM_NODES") > 1; },
     .first_host = first_node_of_step,

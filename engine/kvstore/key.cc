@@ -159,7 +159,7 @@ std::unique_lock<std::timed_mutex> Key::await_turn(bool pushes) {
 void Key::exchange(const std::shared_ptr<Call>& call, Outbox& outbox,
                    const ExchangeOptions& options) {
   const auto lock = await_turn(!outbox.sends.empty());
-  call->await = [sent = client_.send(std::array{&outbox}, options)](const auto& name) mutable {
+  call->await = [sent = client_.send({&outbox, 1}, options)](const auto& name) mutable {
     return sent.finish(name);
   };
   under_way_.push_back(call);

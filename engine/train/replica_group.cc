@@ -51,11 +51,11 @@ ReplicaGroup::ReplicaGroup(std::vector<Program> programs, const Names& kept, boo
       workers_(&workers),
       client_(&client),
       times_(times),
+      outboxes_(programs.size()),
       watches_(programs.size()) {
   for (Program& program : programs) {
     const OptimizeOptions options{kept, workers.device(0) != nullptr};
     programs_.emplace_back(optimize(std::move(program), options, all_ops()), all_ops(), kept);
-    all_outboxes_.push_back(&outboxes_.emplace_back());
   }
 }
 
@@ -71,7 +71,7 @@ double* ReplicaGroup::total(double StepTimes::* part) const {
 void ReplicaGroup::send(ExchangeOptions options) {
   options.huge = std::ranges::any_of(watches_, &UpdateWatch::huge);
   const Span span("send", total(&StepTimes::waiting));
-  client_->begin_exchange(all_outboxes_, options);
+  client_->begin_exchange(outboxes_, options);
 }
 
 void ReplicaGroup::await_replies() {

@@ -99,8 +99,7 @@ class ReplicaGroup {
   Workers* workers_;
   PlanClient* client_;
   StepTimes* times_;
-  std::deque<Outbox> outboxes_;
-  std::vector<Outbox*> all_outboxes_;
+  std::vector<Outbox> outboxes_;
   std::vector<UpdateWatch> watches_;  // of each replica's latest gradients
   bool has_shared_ = false;           // other trainers have used something of the current batch
   Batch batch_;

@@ -137,10 +137,6 @@ void Totals::add_packed(std::span<const Value> packed) {
   ++parts_;
 }
 
-Feed Totals::finish() const { return compute(false); }
-
-Feed Totals::report() const { return compute(true); }
-
 Feed Totals::compute(bool as_report) const {
   Feed results;
   if (empty()) return results;

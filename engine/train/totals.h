@@ -32,9 +32,9 @@ class Totals {
 
   [[nodiscard]] bool empty() const { return parts_ == 0; }
   // What one batch of all the samples would give.
-  [[nodiscard]] Feed finish() const;
+  [[nodiscard]] Feed finish() const { return compute(false); }
   // The same, but NaN for a result that is made of means, none of which has any weight.
-  [[nodiscard]] Feed report() const;
+  [[nodiscard]] Feed report() const { return compute(true); }
 
  private:
   struct Total {

@@ -24,13 +24,13 @@ Replies::Replies(const Session& session, std::span<const Session::Ticket> ticket
   }
 }
 
-Exchange::Exchange(Session& session, Post post, std::span<Outbox* const> outboxes,
+Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
                    const ExchangeOptions& options, Feed& frozen)
     : session_(&session), post_(std::move(post)), frozen_(&frozen) {
-  for (const Outbox* outbox : outboxes) add_pushes(*outbox);
-  for (const Outbox* outbox : outboxes) add_recvs(*outbox);
-  for (const Outbox* outbox : outboxes) add_prefetches(*outbox);
-  for (Outbox* outbox : outboxes) outbox->clear();
+  for (const Outbox& outbox : outboxes) add_pushes(outbox);
+  for (const Outbox& outbox : outboxes) add_recvs(outbox);
+  for (const Outbox& outbox : outboxes) add_prefetches(outbox);
+  for (Outbox& outbox : outboxes) outbox.clear();
   if (!parts_.empty() && parts_.rbegin()->first >= session.pservers()) {
     fail("the job has no pserver {}", parts_.rbegin()->first);
   }

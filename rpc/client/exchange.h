@@ -43,8 +43,8 @@ class Exchange {
 
   // Empties the outboxes, and posts the requests. Values that never change are asked for only once,
   // and then kept in `frozen`.
-  Exchange(Session& session, Post post, std::span<Outbox* const> outboxes,
-           const ExchangeOptions& options, Feed& frozen);
+  Exchange(Session& session, Post post, std::span<Outbox> outboxes, const ExchangeOptions& options,
+           Feed& frozen);
 
   [[nodiscard]] bool empty() const { return parts_.empty(); }
   // That of its pushes, if it has any.

@@ -116,11 +116,11 @@ Message PlanClient::ask_coordinator(Message request, const std::string& call) {
   return std::move(ask({{Coordinator::kPserver, std::move(request)}}, call)[0]);
 }
 
-Exchange PlanClient::send(std::span<Outbox* const> outboxes, const ExchangeOptions& options) {
+Exchange PlanClient::send(std::span<Outbox> outboxes, const ExchangeOptions& options) {
   return {*session_, std::bind_front(&PlanClient::post, this), outboxes, options, frozen_};
 }
 
-void PlanClient::begin_exchange(std::span<Outbox* const> outboxes, ExchangeOptions options) {
+void PlanClient::begin_exchange(std::span<Outbox> outboxes, ExchangeOptions options) {
   finish_exchange();
   options.huge |= huge_;
   options.bfloat16 = bfloat16_;

@@ -66,7 +66,7 @@ class PlanClient {
   void while_waiting(std::function<void(Seconds)> task) { while_waiting_ = std::move(task); }
 
   // Empties the outboxes into one request for each pserver that they name.
-  void begin_exchange(std::span<Outbox* const> outboxes, ExchangeOptions options);
+  void begin_exchange(std::span<Outbox> outboxes, ExchangeOptions options);
   // Fills in the answers. Does nothing if no exchange is under way.
   void finish_exchange();
 
@@ -89,7 +89,7 @@ class PlanClient {
 
   // For those who wait for the reply themselves. Thread-safe if no position is ever set.
   Session::Ticket post(int pserver, Message request);
-  Exchange send(std::span<Outbox* const> outboxes, const ExchangeOptions& options);
+  Exchange send(std::span<Outbox> outboxes, const ExchangeOptions& options);
   // Sends each request to its pserver. Once all have answered, throws the first error, if any.
   std::vector<Message> ask(Requests requests, const std::string& call,
                            const std::function<void()>& meanwhile = {});

@@ -305,7 +305,7 @@ void Pserver::add_plan(uint64_t number, Program program, std::string description
   auto plan = std::make_unique<ServedPlan>(
       std::move(program), std::move(description), members_.size(), *registry_,
       [this](int rank, Message reply) { network_->send(members_.link(rank), std::move(reply)); },
-      [this] { return network_->now(); });
+      [this] { return network_->now(); }, [this] { return check_memory(); });
   const PserverPlace place = plan->blocks().place();
   if (place.pserver != options_.index || place.pservers != options_.pservers) {
     fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
@@ -315,7 +315,6 @@ void Pserver::add_plan(uint64_t number, Program program, std::string description
     if (members_.state(rank) == MemberState::kLeft) plan->leave(rank);
     if (members_.state(rank) == MemberState::kLost) plan->lose(rank);
   }
-  plan->watch_memory([this] { return check_memory(); });
   plans_[number] = std::move(plan);
 }
 

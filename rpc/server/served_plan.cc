@@ -31,7 +31,8 @@ const wire::Barrier* ServedPlan::Member::barrier() const {
 }
 
 ServedPlan::ServedPlan(Program program, std::string description, int processes,
-                       const OpRegistry& registry, Respond respond, std::function<Seconds()> clock)
+                       const OpRegistry& registry, Respond respond, std::function<Seconds()> clock,
+                       std::function<std::string()> over_limit)
     : blocks_(std::move(program), registry),
       fingerprint_(blocks_.program().attrs.get<std::string>("plan")),
       description_(std::move(description)),
@@ -39,6 +40,7 @@ ServedPlan::ServedPlan(Program program, std::string description, int processes,
       replicas_(replicas_of(blocks_.program(), processes)),
       respond_(std::move(respond)),
       clock_(std::move(clock)),
+      over_limit_(std::move(over_limit)),
       members_(processes),
       combiner_(processes, respond_) {
   // One pserver is enough to hold a trainer back.
@@ -261,7 +263,7 @@ bool ServedPlan::apply(std::span<Member* const> members) {
     if (request.has_position()) ledger_.passes.record(request.position());
   }
   if (is_step && saves_) schedule_.note_steps(step, blocks_.step(), blocks_.bytes(), clock_());
-  if (over_limit_) halt(over_limit_());
+  halt(over_limit_());
   return true;
 }
 

@@ -30,8 +30,10 @@ class ServedPlan {
  public:
   using Respond = std::function<void(int rank, Message reply)>;
 
+  // It halts if `over_limit` gives a reason after a step.
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
-             Respond respond, std::function<Seconds()> clock);
+             Respond respond, std::function<Seconds()> clock,
+             std::function<std::string()> over_limit);
 
   [[nodiscard]] BlockRunner& blocks() { return blocks_; }
   [[nodiscard]] const BlockRunner& blocks() const { return blocks_; }
@@ -79,10 +81,6 @@ class ServedPlan {
   void advance();
   // Asks the trainers to take no more steps.
   void halt(const std::string& reason);
-  // Halts if `over_limit` gives a reason after a step.
-  void watch_memory(std::function<std::string()> over_limit) {
-    over_limit_ = std::move(over_limit);
-  }
 
   void fill(wire::Progress& progress) const;
   [[nodiscard]] PlanFigures figures(uint64_t number) const;
