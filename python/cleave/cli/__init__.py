@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import cleave
 from cleave.cli import export, launch, predict, pserver, status, train, transpile
 from cleave.cli._arguments import WrongCall
-from cleave.cli._encoding import restart_if_ascii, write_utf8
 from cleave.cli._failure import report_failure, say_last
-from cleave.cli._process import trim_start_and_exit
+from cleave.cli._process import restart_if_ascii, trim_start_and_exit, write_utf8
 
 _COMMANDS = (train, predict, export, transpile, launch, pserver, status)
 
