@@ -170,7 +170,7 @@ class Trainer {
   class Turn;
   struct Shared;
 
-  void join(const TrainerOptions& options);
+  void join(TrainerOptions own);
 
   std::unique_ptr<Shared> shared_;
   int replicas_;

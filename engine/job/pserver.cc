@@ -35,8 +35,8 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     fail("the storage {} is not a folder", settings.storage->native());
   }
   std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, settings);
-  PserverThread thread(std::move(network), std::move(settings), cluster.metrics);
-  if (options.on_listening) options.on_listening(thread.address());
+  PserverThread thread(std::move(network), settings, cluster.metrics);
+  if (options.on_listening) options.on_listening(settings.address);
   if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
 }
 

@@ -28,8 +28,7 @@ bool is_small_exchange(const Message& message) {
 
 PserverThread::PserverThread(std::unique_ptr<RealNetwork> network, PserverOptions options,
                              const std::string& metrics)
-    : address_(options.address),
-      publish_(open_metrics(metrics, options)),
+    : publish_(open_metrics(metrics, options)),
       failure_(std::async(std::launch::async, &PserverThread::serve, this, std::move(network),
                           std::move(options))) {}
 

@@ -23,7 +23,6 @@ class PserverThread {
   // Fails the job if it has not ended.
   ~PserverThread();
 
-  [[nodiscard]] const std::string& address() const { return address_; }
   // The reason follows the pserver's name in the job's error.
   void stop(const std::string& reason = "was told to stop");
   // Until the job ends; gives its first error, or nothing. An interrupt stops the pserver.
@@ -38,7 +37,6 @@ class PserverThread {
  private:
   std::string serve(std::unique_ptr<RealNetwork> network, PserverOptions options);
 
-  std::string address_;
   PublishMetrics publish_;
   std::mutex pserver_mutex_;    // held by the thread that runs the pserver, and taken before mutex_
   Pserver* pserver_ = nullptr;  // while it serves

@@ -23,7 +23,7 @@ class DatasetCursor final : public DataCursor {
  public:
   DatasetCursor(TrainerState& state, BatchSource& batches, const std::string& identity,
                 bool restart)
-      : client_(&state.client), batches_(&batches), restart_(restart) {
+      : DataCursor(batches), client_(&state.client), restart_(restart) {
     cut_.set_batch_size(batches.batching().batch_size);
     cut_.set_even_end(batches.batching().even_end);
     wire::Pass pass = remote::open_pass(*client_, identity);
@@ -67,13 +67,10 @@ class DatasetCursor final : public DataCursor {
     return feed;
   }
 
-  [[nodiscard]] Origins origins() const override { return batches_->origins(); }
-
   void complete_pass() override { position_.set_epoch(epoch() + 1); }
 
  private:
   PlanClient* client_;
-  BatchSource* batches_;
   bool restart_;
   wire::Deal cut_;
 };
@@ -97,8 +94,8 @@ uint64_t hash_of(const std::optional<Feed>& feed) {
 class IterableCursor final : public DataCursor {
  public:
   IterableCursor(TrainerState& state, BatchSource& batches, const TrainOptions& options)
-      : state_(&state),
-        batches_(&batches),
+      : DataCursor(batches),
+        state_(&state),
         options_(&options),
         pass_(remote::open_pass(state.client, "")) {
     const int rank = state.session().rank();
@@ -166,8 +163,6 @@ class IterableCursor final : public DataCursor {
     position_.set_batch(position_.batch() + 1);
     return feed;
   }
-
-  [[nodiscard]] Origins origins() const override { return batches_->origins(); }
 
   void complete_pass() override {
     const std::array hashes{key(kFirstBatch, position_.first_hash()), key(kLength, length_),
@@ -246,7 +241,6 @@ class IterableCursor final : public DataCursor {
   }
 
   TrainerState* state_;
-  BatchSource* batches_;
   const TrainOptions* options_;
   wire::Pass pass_;
   bool leaves_unfinished_ = false;  // a pass over other batches, if these are trained on

@@ -21,7 +21,7 @@ class DataCursor {
   virtual void recognize() {}
   virtual void begin_round() = 0;
   virtual std::optional<Feed> next() = 0;
-  [[nodiscard]] virtual Origins origins() const = 0;  // of the latest batch
+  [[nodiscard]] Origins origins() const { return batches_->origins(); }  // of the latest batch
   virtual void complete_pass() = 0;
 
   // The passes that are complete.
@@ -37,6 +37,9 @@ class DataCursor {
   [[nodiscard]] bool is_iterable() const { return position_.source().empty(); }
 
  protected:
+  explicit DataCursor(BatchSource& batches) : batches_(&batches) {}
+
+  BatchSource* batches_;
   wire::Position position_;
   std::optional<int64_t> earlier_;  // the passes of earlier runs
 };

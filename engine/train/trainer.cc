@@ -146,8 +146,7 @@ Trainer::Trainer(Plan plan, const TrainerOptions& options, std::shared_ptr<Job> 
   join(options);
 }
 
-void Trainer::join(const TrainerOptions& options) {
-  TrainerOptions own = options;
+void Trainer::join(TrainerOptions own) {
   if (own.checkpoint_dir) own.checkpoint_dir = absolute_folder(*own.checkpoint_dir);
   shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job, shared_->preempted);
   TrainerState& state = *shared_->state;
