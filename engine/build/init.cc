@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "framework/base/error.h"
-#include "operators/math/operands.h"
 
 namespace cleave {
 namespace {
@@ -12,7 +11,7 @@ using Fans = Initializer::Fans;
 
 void check_numbers(const Reals& numbers) {
   for (const double number : numbers) {
-    if (!math::fits_float32(number)) {
+    if (!fits_float32(number)) {
       fail("an initializer needs finite float32 numbers, got {}", number);
     }
   }

@@ -7,6 +7,7 @@
 
 #include "formats/category.h"
 #include "formats/list.h"
+#include "framework/ir/type.h"
 
 namespace cleave::data {
 namespace {
@@ -77,7 +78,7 @@ bool has_weights_in_text(const std::vector<Entries>& lists, Arena& arena) {
 }
 
 void add_number(ListProfile& list, double number) {
-  if (std::abs(number) <= std::numeric_limits<float>::max()) list.numbers.push_back(number);
+  if (fits_float32(number)) list.numbers.push_back(number);
 }
 
 void judge_numbers(ListProfile& list, const std::vector<Entries>& lists) {

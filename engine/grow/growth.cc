@@ -106,7 +106,7 @@ class Planner {
       } else if (zeroed_.contains(var.name)) {
         growth.values[var.name] = fresh(var, {}, true);
         growth.changes[var.name] = "new, at zero";
-        for (const Var* slot : slots_of(var)) growth.values[slot->name] = initial(*slot);
+        for (const Var* slot : slots_[var.name]) growth.values[slot->name] = initial(*slot);
       } else {
         growth.changes[var.name] = "new";
       }
@@ -121,14 +121,6 @@ class Planner {
   [[nodiscard]] Shape old_shape(const Var& var) const { return saved_->var(var.name).type.shape; }
   [[nodiscard]] Tensor initial(const Var& var) const {
     return initial_value(var, program_->seed());
-  }
-
-  [[nodiscard]] std::vector<const Var*> slots_of(const Var& var) const {
-    std::vector<const Var*> slots;
-    for (const Var& slot : program_->vars()) {
-      if (slot.attrs.get_or("slot_of", std::string()) == var.name) slots.push_back(&slot);
-    }
-    return slots;
   }
 
   void check_fits(const Var& var) const {
@@ -291,7 +283,7 @@ class Planner {
     growth.changes[var.name] = old == var.type.shape ? "reordered"
                                                      : fmt::format("from {} to {}", to_string(old),
                                                                    to_string(var.type.shape));
-    for (const Var* slot : slots_of(var)) {
+    for (const Var* slot : slots_[var.name]) {
       if (!is_old(*slot) || skipped_->contains(slot->name)) continue;
       if (const auto followed = follow(*slot, var, placement); followed && !stays(*followed)) {
         growth.values[slot->name] =
@@ -321,6 +313,7 @@ class Planner {
 
   const Program* saved_;
   const Program* program_;
+  mutable std::map<std::string, std::vector<const Var*>> slots_ = slots_by_parameter(*program_);
   const NameSet* skipped_;
   const Sources* sources_;
   Ties old_ties_;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <tuple>
 
@@ -17,8 +18,8 @@ struct Log {
 // Never destroyed, because threads may still write while the process exits.
 Log& the_log() {
   static Log* const log = [] {
-    const auto unlock = [] { the_log().mutex.unlock(); };
-    pthread_atfork([] { the_log().mutex.lock(); }, unlock, unlock);
+    // The thread that held it may not be in the child.
+    pthread_atfork(nullptr, nullptr, [] { std::construct_at(&the_log().mutex); });
     return new Log;
   }();
   return *log;

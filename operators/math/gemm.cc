@@ -12,7 +12,6 @@
 
 #include "framework/base/simd.h"
 #include "operators/math/gemm_panels.h"
-#include "operators/math/gemm_skipping.h"
 
 namespace cleave::math {
 namespace {

@@ -8,6 +8,11 @@
 // What the two ways to multiply share. Both read `b` in panels that are a few vectors wide.
 namespace cleave::math {
 
+// Does what `multiply` does, to the bit, but leaves out the zeros of `a`, as after a ReLU.
+// Returns false, with `out` undefined, where that would be no quicker, or would hide a NaN.
+bool multiply_skipping_zeros(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
+                             const Epilogue& epilogue);
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The size of the fewest, and then most even, pieces of at most `most`.

@@ -3,8 +3,6 @@
 // Rows have their zeros in different places, so a tile is one row of `a` by one wide panel of `b`.
 // Every multiplication then needs a load, which is quick only from the nearest cache: so the panel
 // is taken in slabs that fit there, and each slab serves a block of rows before the next.
-#include "operators/math/gemm_skipping.h"
-
 #include <algorithm>
 #include <bit>
 #include <cmath>

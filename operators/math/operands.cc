@@ -52,8 +52,6 @@ Shape known_shape(const Ints& lengths) {
   return shape;
 }
 
-bool fits_float32(double value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
-
 double finite_attr(const ShapeContext& op, std::string_view name, double fallback) {
   const double value = op.attrs().get_or(name, fallback);
   if (!fits_float32(value)) fail("{} must be a finite float32, got {}", name, value);

@@ -29,8 +29,6 @@ void expect_type(const ShapeContext& op, int input, const Type& type);
 int known_axis(const ShapeContext& op, const Type& type);
 // A list of known lengths of at least 1.
 Shape known_shape(const Ints& lengths);
-// False for NaN too.
-bool fits_float32(double value);
 // The attribute, which must fit a float32.
 double finite_attr(const ShapeContext& op, std::string_view name, double fallback);
 

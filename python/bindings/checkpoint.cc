@@ -15,7 +15,8 @@ namespace {
 using nb::literals::operator""_a;
 
 nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle ids) {
-  return read_variable(variable, ids, [&](auto... what) { return checkpoint.read(what...); });
+  return read_variable(variable, ids,
+                       [&](const auto&... what) { return checkpoint.read(what...); });
 }
 
 void bind_predictor(nb::module_& module) {

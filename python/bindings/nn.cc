@@ -30,7 +30,7 @@ nn::Name view(MaybeName name) {
 }
 
 template <typename Argument>
-const Argument& view(const Argument& other) {
+Argument view(const Argument& other) {
   return other;
 }
 

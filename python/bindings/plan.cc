@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "engine/transpile.h"
+#include "framework/base/error.h"
 #include "framework/ir/text.h"
 #include "python/bindings/convert.h"
 #include "transpiler/analysis/analysis.h"

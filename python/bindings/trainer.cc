@@ -247,7 +247,7 @@ void bind_executor(nb::module_& module) {
           [](Executor& self, const Builder& builder, nb::handle variable, nb::handle ids) {
             const Program program = snapshot(builder);
             return read_variable(variable, ids,
-                                 [&](auto... what) { return self.read(program, what...); });
+                                 [&](const auto&... what) { return self.read(program, what...); });
           },
           "program"_a, "name"_a.none(), "ids"_a.none())
       .def("close", &Executor::close, WithoutGil())
@@ -307,7 +307,8 @@ void bind_values(nb::class_<Trainer>& trainer) {
       .def(
           "read",
           [](Trainer& self, nb::handle variable, nb::handle ids) {
-            return read_variable(variable, ids, [&](auto... what) { return self.read(what...); });
+            return read_variable(variable, ids,
+                                 [&](const auto&... what) { return self.read(what...); });
           },
           "name"_a.none(), "ids"_a.none())
       .def("write", &write, "name"_a.none(), "value"_a.none(), "ids"_a.none())

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "rpc/client/outbox.h"
+#include "rpc/client/rpc_ops.h"
 #include "rpc/client/session.h"
 
 namespace cleave {

@@ -92,6 +92,7 @@ PlanClient::Requests PlanClient::to_all(const Message& request) const {
 
 void PlanClient::note(const Replies& replies) {
   const std::string halt = progress_.halt().empty() ? replies.halt : progress_.halt();
+  if (halt != progress_.halt() && halt != own_halt_) session_->note_others_failure();
   if (replies.progress) progress_ = *replies.progress;
   progress_.set_halt(halt);
   huge_ |= replies.huge;
@@ -231,7 +232,7 @@ void PlanClient::tell_all(const std::function<void(wire::Request&)>& fill) {
 }
 
 void PlanClient::halt(const std::string& reason) {
-  tell_all([&](wire::Request& request) { request.set_halt(reason); });
+  tell_all([&](wire::Request& request) { request.set_halt(own_halt_ = reason); });
 }
 
 void PlanClient::stop_others() { tell_all(&wire::Request::mutable_stop); }

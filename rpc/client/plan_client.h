@@ -122,6 +122,7 @@ class PlanClient {
   uint64_t calls_ = 0;
   uint64_t calls_made_before_ = 0;  // its return
   bool huge_ = false;               // some pserver holds huge numbers
+  std::string own_halt_;
   Feed frozen_;
   std::optional<Exchange> under_way_;
   int64_t exchanges_ = 0;

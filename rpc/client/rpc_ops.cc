@@ -5,7 +5,6 @@
 #include "framework/base/error.h"
 #include "framework/ir/grad_builder.h"
 #include "framework/ir/structural_ops.h"
-#include "rpc/client/outbox.h"
 
 namespace cleave {
 namespace {

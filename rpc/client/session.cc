@@ -158,7 +158,7 @@ void Session::take(LinkEvent event) {
   const auto pserver = std::ranges::find(pservers_, event.link, &Peer::link);
   if (pserver == pservers_.end()) return;
   if (!event.message || event.message->header.has_failure()) {
-    if (ended_.empty() && options_.on_others_failure) options_.on_others_failure();
+    if (ended_.empty()) note_others_failure();
     const int number = static_cast<int>(pserver - pservers_.begin());
     end(event.message ? event.message->header.failure()
                       : fmt::format("{} {}", name_of(number), event.reason));

@@ -25,7 +25,7 @@ struct SessionOptions {
   bool embedded = false;
   bool colocated = false;  // each pserver is in the trainer process of its number
   // Called if the job ends because another process has failed or is lost.
-  std::function<void()> on_others_failure;
+  std::function<void()> on_others_failure = [] {};
 };
 
 // One trainer process's part in a job: its links to the pservers, and the one wait for their
@@ -62,6 +62,7 @@ class Session {
 
   // Tells the user, in this trainer's name.
   void report(const std::string& text) const;
+  void note_others_failure() const { options_.on_others_failure(); }
   // Tells every process, unless the job has failed already.
   void abort(const std::string& cause);
   [[noreturn]] void abort_and_throw(const std::string& cause);

@@ -6,7 +6,7 @@
 
 namespace cleave {
 
-int Membership::count(State state) const {
+int Membership::count(MemberState state) const {
   return static_cast<int>(std::ranges::count(members_, state, &Member::state));
 }
 
@@ -15,21 +15,21 @@ std::optional<int> Membership::rank_on(Link link) const {
   return member == members_.end() ? std::nullopt : std::optional<int>(member - members_.begin());
 }
 
-void Membership::give_up(int rank, State state) {
+void Membership::give_up(int rank, MemberState state) {
   network_->close(members_[rank].link);
   members_[rank] = {.state = state};
 }
 
 void Membership::send_to_all(const Message& message) {
   for (const Member& member : members_) {
-    if (member.state == State::kPresent) network_->send(member.link, message);
+    if (member.state == MemberState::kPresent) network_->send(member.link, message);
   }
 }
 
 std::string Membership::condition(int rank) const {
-  if (state(rank) == State::kAwaited) return "never came";
-  if (state(rank) == State::kLeft) return "has left";
-  if (state(rank) == State::kLost) return "is dead";
+  if (state(rank) == MemberState::kAwaited) return "never came";
+  if (state(rank) == MemberState::kLeft) return "has left";
+  if (state(rank) == MemberState::kLost) return "is dead";
   const LinkHealth health = network_->health(link(rank));
   if (health.connected) return "is alive but slow";
   return fmt::format("has been silent for {:.1f} s and may be dead", health.silence);
@@ -38,7 +38,7 @@ std::string Membership::condition(int rank) const {
 Names Membership::awaited() const {
   Names names;
   for (int rank = 0; rank < size(); ++rank) {
-    if (state(rank) == State::kAwaited) names.push_back(fmt::format("trainer {}", rank));
+    if (state(rank) == MemberState::kAwaited) names.push_back(fmt::format("trainer {}", rank));
   }
   return names;
 }

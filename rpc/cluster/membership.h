@@ -9,19 +9,19 @@
 
 namespace cleave {
 
+enum class MemberState : uint8_t { kAwaited, kPresent, kLeft, kLost };
+
 // A job's trainer processes, as one pserver knows them.
 class Membership {
  public:
-  enum class State : uint8_t { kAwaited, kPresent, kLeft, kLost };
-
   explicit Membership(Network& network) : network_(&network) {}
 
   // 0 until the first trainer says how many there are.
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   void resize(int size) { members_.resize(size); }
 
-  [[nodiscard]] State state(int rank) const { return members_[rank].state; }
-  [[nodiscard]] int count(State state) const;
+  [[nodiscard]] MemberState state(int rank) const { return members_[rank].state; }
+  [[nodiscard]] int count(MemberState state) const;
   [[nodiscard]] Link link(int rank) const { return members_[rank].link; }
   [[nodiscard]] std::optional<int> rank_on(Link link) const;
 
@@ -29,11 +29,11 @@ class Membership {
   [[nodiscard]] bool is_newcomer(int rank) const { return members_[rank].newcomer; }
 
   void take(int rank, Link link) {
-    members_[rank] = {State::kPresent, link, state(rank) == State::kLost};
+    members_[rank] = {MemberState::kPresent, link, state(rank) == MemberState::kLost};
   }
   void note_push(int rank) { members_[rank].newcomer = false; }
   // Closes the link.
-  void give_up(int rank, State state);
+  void give_up(int rank, MemberState state);
   void send_to_all(const Message& message);
 
   // "is alive but slow", "never came" and so on.
@@ -43,7 +43,7 @@ class Membership {
 
  private:
   struct Member {
-    State state = State::kAwaited;
+    MemberState state = MemberState::kAwaited;
     Link link = 0;
     bool newcomer = false;
   };

@@ -11,8 +11,6 @@
 namespace cleave {
 namespace {
 
-using MemberState = Membership::State;
-
 constexpr Seconds kGrace = 3;
 
 // The job cannot go on, and the pserver is not to blame.

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "framework/runtime/scope.h"
 #include "framework/tables/admission.h"
 #include "framework/tables/id_index.h"
 #include "framework/tables/initializer.h"
