@@ -25,6 +25,10 @@ function(cleave_part target folder)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)
   endif()
 
+  if(TARGET cleave_headers)
+    target_precompile_headers(${target} REUSE_FROM cleave_headers)
+  endif()
+
   set(visible ${folder}/ ${ARG_HEADERS})
   foreach(used IN LISTS ARG_USES)
     if(NOT TARGET ${used})

@@ -5,7 +5,8 @@ endif()
 find_program(CLEAVE_CCACHE ccache)
 if(CLEAVE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # With relative paths, checkouts in different folders share one cache.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CLEAVE_CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros ${CLEAVE_CCACHE})
 endif()
 
 find_program(CLEAVE_MOLD mold)

@@ -1,3 +1,10 @@
+# Nearly every part needs these. The library is there only to own them.
+add_library(cleave_headers OBJECT EXCLUDE_FROM_ALL base/hash.cc)
+target_link_libraries(cleave_headers PRIVATE fmt::fmt)
+target_include_directories(cleave_headers PRIVATE ${PROJECT_SOURCE_DIR})
+target_precompile_headers(cleave_headers PRIVATE <algorithm> <chrono> <cmath> <filesystem>
+                          <fmt/format.h> <functional> <map> <mutex> <set> <variant>)
+
 cleave_part(cleave_base framework/base PUBLIC fmt::fmt Threads::Threads PRIVATE ${CLEAVE_XXHASH})
 cleave_part(cleave_ir framework/ir USES cleave_base SCALAR)
 cleave_part(cleave_tables framework/tables USES cleave_ir)

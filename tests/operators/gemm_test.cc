@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "framework/base/simd.h"
-#include "operators/math/gemm_skipping.h"
+#include "operators/math/gemm_panels.h"
 
 namespace cleave::math {
 namespace {
