@@ -18,7 +18,7 @@ endif()
 # update depend on its place in a slice.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 
-# GCC 12 warns falsely about std::string's operator+ (-Wrestrict), and takes the files of a unity
-# build for headers (-Wsubobject-linkage).
+# GCC 12 warns falsely about std::string's operator+ (-Wrestrict, -Wstringop-overflow), and takes the
+# files of a unity build for headers (-Wsubobject-linkage).
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
-                    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-subobject-linkage>")
+                    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-stringop-overflow;-Wno-subobject-linkage>")

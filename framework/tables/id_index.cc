@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "framework/base/error.h"
+#include "framework/base/simd.h"
 #include "framework/tables/sharding.h"
 
 namespace cleave {
@@ -71,12 +72,15 @@ void IdIndex::insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> 
   int64_t* const known = ids_.data();
   uint16_t* const shards = shards_.data();
   auto size = static_cast<uint32_t>(size_);
+  vectorized([ids, hashes = numbers.data()] {
+    for (size_t i = 0; i < ids.size(); ++i) hashes[i] = static_cast<int64_t>(mix_bits(ids[i]));
+  });
   for (size_t i = 0; i < ids.size(); ++i) {
     const int64_t id = ids[i];
     // Whether an id is new cannot be predicted. So it is appended in any case, an empty slot stands
     // for that last entry, and only a collision takes a branch.
     known[size] = id;
-    const uint64_t hash = mix_bits(id);
+    const uint64_t hash = numbers[i];
     shards[size] = shard_of_hash(hash);
     for (size_t at = hash & mask;; at = (at + 1) & mask) {
       const uint32_t number = std::min(slots[at] - 1, size);

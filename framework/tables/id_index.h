@@ -15,7 +15,7 @@ class IdIndex {
   void reset(int64_t expected);
   // The id's number, which is size() - 1 if it is new.
   int64_t insert(int64_t id);
-  // The same for many, and faster.
+  // The same for many, and faster. The two lists must not overlap.
   void insert(std::span<const int64_t> ids, std::span<int64_t> numbers);
 
   [[nodiscard]] int64_t size() const { return size_; }

@@ -124,6 +124,7 @@ void RowIndex::find_piece(std::span<const int64_t> ids, Row* rows) const {
 
 void RowIndex::prefetch(std::span<const int64_t> ids) const {
   for (const int64_t id : ids) __builtin_prefetch(layout().home(id), 1);
+  asm volatile("");  // or GCC takes the function for one with no effect, and drops its calls
 }
 
 void RowIndex::reserve(size_t count) {
