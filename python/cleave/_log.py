@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ def set_logger(logger: "logging.Logger | None") -> None:
     time this returns.
     """
     global _relay
+    if logger is not None and not (hasattr(logger, "info") and hasattr(logger, "warning")):
+        raise TypeError(f"set_logger takes a logging.Logger or None, not {logger!r}")
     _core.log_to(None)
     if _relay is not None:
         (process, thread, pipe), _relay = _relay, None
@@ -40,7 +43,10 @@ def _pass_on(pipe: int, logger: "logging.Logger") -> None:
     """Each line has a letter for its level, and ends in a zero byte. An empty one is the last."""
     with open(pipe, encoding="utf-8", errors="backslashreplace", newline="") as text:
         while line := "".join(iter(lambda: text.read(1).strip("\0"), "")):
-            (logger.info if line[0] == "I" else logger.warning)(line[1:])
+            try:
+                (logger.info if line[0] == "I" else logger.warning)(line[1:])
+            except Exception as error:  # or the pipe would fill, and hold up whoever logs
+                print(f"cleave: {line[1:]} (the logger failed: {error!r})", file=sys.stderr)
 
 
 atexit.register(set_logger, None)

@@ -71,3 +71,20 @@ def test_a_warm_start_is_told_from_a_folder_whose_name_is_not_utf8(tmp_path, cap
         trainer.save(tmp_path / "caf\udce9")
         assert "w" in trainer.warm_start(tmp_path / "caf\udce9").loaded
     assert "caf\\udce9: loaded w" in capfd.readouterr().err
+
+
+def test_a_loggers_name_is_refused():
+    with pytest.raises(TypeError, match="not 'training'"):
+        cleave.set_logger("training")
+
+
+def test_lines_that_a_logger_fails_on_go_to_stderr(capfd):
+    logger = logging.Logger("broken")
+    logger.addFilter(lambda record: 1 / 0)
+    cleave.set_logger(logger)
+    try:
+        wait_for_a_missing_pserver()
+        wait_for_a_missing_pserver()
+    finally:
+        cleave.set_logger(None)
+    assert capfd.readouterr().err.count("trainer 0 has waited") >= 2

@@ -111,3 +111,12 @@ def test_the_command_prints_the_program_before_and_after(tmp_path):
     assert "gather_matmul(" not in passes["after trainer 0: defer_reports"]
     assert "gather_matmul(" in passes["after trainer 0: factor"]
     assert "gather_linear(" in passes["after trainer 0: fuse"]
+
+
+@pytest.mark.parametrize(
+    "options", [("--device", "cuda"), ("--fetch", "loss"), ("--explain", "--optimized")]
+)
+def test_the_command_ignores_no_option(tmp_path, options):
+    model().save(tmp_path / "model.cleave")
+    with Command("transpile", *options, tmp_path / "model.cleave") as command:
+        assert "--optimized" in command.finish(2).stderr.splitlines()[-1]

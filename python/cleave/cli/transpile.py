@@ -33,12 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dump-passes", action="store_true", help="first print the program after each pass"
     )
     parser.add_argument(
-        "--optimized",
-        nargs="?",
-        const="cpu",
-        choices=["cpu", "cuda"],
-        help="print the trainers' programs as they run on that device (default: cpu)",
+        "--optimized", action="store_true", help="print the trainers' programs as they run"
     )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="for --optimized (default: cpu)")
     parser.add_argument(
         "--fetch", action="append", metavar="NAME", help="for --optimized: a value that steps give"
     )
@@ -55,8 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.mode == "sync" and args.max_lead is not None:
         raise WrongCall("--max-lead needs --mode async")
-    if args.fetch and not args.optimized:
-        raise WrongCall("--fetch needs --optimized")
+    if (args.fetch or args.device) and not args.optimized:
+        raise WrongCall("--fetch and --device need --optimized")
+    if args.optimized and (args.explain or args.dot):
+        raise WrongCall("--explain and --dot show the plan, which --optimized does not change")
     sections: list[tuple[str, str]] = []
     options = given(
         args, ["trainers", "pservers", "mode", "max_lead", "placement", "min_block_size"]
@@ -72,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         return
     for i in range(args.trainers):
         if args.optimized:
-            program = plan.optimized_program(i, args.fetch or [], args.optimized)
+            program = plan.optimized_program(i, args.fetch or [], args.device or "cpu")
         else:
             program = plan.trainer_program(i)
         sections.append((f"trainer {i}", str(program)))
