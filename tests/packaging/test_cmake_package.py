@@ -42,7 +42,7 @@ def test_the_package_keeps_to_its_own_names(prefix):
     texts = [path.read_text() for path in (*prefix.rglob("*.h"), *prefix.rglob("*.cmake"))]
     assert not [text for text in texts if str(ROOT) in text]
     included = {name for text in texts for name in re.findall(r'#include [<"](\w+)/', text)}
-    assert included == {"cleave", "fmt", "sys"}
+    assert included == {"cleave", "fmt"}
 
 
 def test_the_loose_headers_of_the_engine_are_installed_and_no_inner_part(prefix):
