@@ -86,6 +86,35 @@ def test_a_large_batch_has_its_ids_in_order_and_each_ones_whole_gradient(gpu, pa
     np.testing.assert_array_equal(gradient.rows, [slopes[ids == key].sum(0) for key in distinct])
 
 
+def test_the_number_of_pservers_changes_no_bit_of_a_common_ids_sum(gpu):
+    random = np.random.default_rng(0)
+    ids = random.zipf(1.2, (20_000, 3)) % 3000
+    slopes = random.normal(size=(20_000, 3, 5)).astype(np.float32)
+    with cleave.Program() as program:
+        table = cleave.table("t", 5, init=0.0, padding_id=2)
+        rows = nn.lookup(table, cleave.input("ids", [None, 3], "int64"))
+        optim.SGD(1).minimize(nn.sum(rows * cleave.input("slopes", [None, 3, 5])))
+    tables = []
+    for pservers in (1, 2, 7):
+        with cleave.Trainer(program, device=gpu, pservers=pservers) as trainer:
+            trainer.step({"ids": ids, "slopes": slopes})
+            tables.append(trainer.read("t", ids=np.arange(3000)))
+
+    expected = np.zeros((3000, 5))
+    np.subtract.at(expected, ids[ids != 2], slopes[ids != 2])
+    np.testing.assert_allclose(tables[0], expected, atol=2e-3)
+    assert tables[0].tobytes() == tables[1].tobytes() == tables[2].tobytes()
+
+
+@pytest.mark.parametrize("bad", [0, 15, 16, 39])
+def test_a_bad_gradient_is_found_among_many_parameters(gpu, bad):
+    with cleave.Program() as program:
+        weights = [cleave.parameter(f"w{i}", [3], init=float(i != bad)) for i in range(40)]
+        optim.SGD(1).minimize(nn.sum(nn.concat([nn.sqrt(w) for w in weights], axis=0)))
+    with cleave.Trainer(program, device=gpu) as trainer, pytest.raises(cleave.NotFinite):
+        trainer.step({})
+
+
 @pytest.mark.parametrize("axis", [None, 0, 1, 2, [0, 2]])
 def test_long_sums(gpu, axis):
     x = np.random.default_rng(0).integers(-9, 9, (1100, 35, 3)).astype(np.float32)
