@@ -2,7 +2,10 @@
 
 #include <cublas_v2.h>
 
+#include <mutex>
 #include <utility>
+
+#include "operators/cuda/release.h"
 
 namespace cleave::cuda {
 namespace {
@@ -43,12 +46,16 @@ cublasContext* Blas::handle() {
     cublasHandle_t made = nullptr;
     check(cublasCreate(&made));
     handle_.reset(made, [gpu = queue_->gpu()](cublasHandle_t handle) {
-      try {
-        const OnGpu on(gpu);  // cuBLAS expects the one that it was made on
-        cublasDestroy(handle);
-      } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): it went with the GPU.
-      }
+      release([&] {
+        try {
+          const OnGpu on(gpu);  // cuBLAS expects the one that it was made on
+          cublasDestroy(handle);
+        } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): it went with the GPU.
+        }
+      });
     });
+    static std::once_flag started;
+    std::call_once(started, end_releases_at_exit);
     check(cublasSetStream(made, queue_->stream()));
   }
   return handle_.get();

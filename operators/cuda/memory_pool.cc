@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "operators/cuda/release.h"
 #include "operators/cuda/status.h"
 
 namespace cleave::cuda {
@@ -85,7 +86,7 @@ void MemoryPool::free_all() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [capacity, pieces] : released_) {
     for (const Released& piece : pieces) {
-      kind_ == Kind::kDevice ? cudaFree(piece.data) : cudaFreeHost(piece.data);
+      release([&] { kind_ == Kind::kDevice ? cudaFree(piece.data) : cudaFreeHost(piece.data); });
     }
   }
   released_.clear();

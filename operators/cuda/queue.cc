@@ -84,6 +84,8 @@ Queue::Queue(int gpu) : gpu_(gpu) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
   uploaded_.reset(event);
+  static std::once_flag started;
+  std::call_once(started, end_releases_at_exit);
 }
 
 Queue::Block* Queue::block_of(const Tensor& tensor) {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "operators/cuda/memory_pool.h"
+#include "operators/cuda/release.h"
 #include "operators/cuda/status.h"
 
 namespace cleave::cuda {
@@ -47,7 +48,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   class Block;
   template <auto kDestroy>
   struct Destroy {
-    void operator()(auto* handle) const { kDestroy(handle); }
+    void operator()(auto* handle) const {
+      release([handle] { kDestroy(handle); });
+    }
   };
   using Stream = std::unique_ptr<CUstream_st, Destroy<cudaStreamDestroy>>;
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,6 +188,18 @@ def test_the_command_trains_on_a_gpu(gpu, tmp_path):
     command += ["--test-fraction", "0.2", "--trainers", "2", "--pservers", "1", "--device"]
     on_cpu, on_gpu = (json.loads(subprocess.check_output([*command, d])) for d in ("cpu", gpu))
     assert on_gpu["test_auc"] == pytest.approx(on_cpu["test_auc"], abs=2e-3)
+
+
+def test_trainers_exit_cleanly_while_their_links_still_hold_gradients(gpu):
+    script = """if True:
+        import cleave
+        from support.clicks import batches, click_model
+        with cleave.Trainer(click_model(), device="cuda") as trainer:
+            trainer.train(batches(trainer.rank, 3, size=4000))"""
+    launch = [sys.executable, "-m", "cleave", "launch", "--trainers", "4", "--pservers", "1", "--"]
+    subprocess.run(
+        [*launch, sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True
+    )
 
 
 def test_without_a_gpu_one_sentence_says_so():

@@ -1,11 +1,14 @@
 // The calls of the CUDA runtime that the backend makes.
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <list>
 #include <mutex>
 #include <random>
+#include <tuple>
 #include <utility>
 
 #include "tests/cuda/emulator/emulator.h"
@@ -74,9 +77,14 @@ struct Machine {
   std::minstd_rand coin;
 };
 
-// Never destroyed, because values may be released while the process exits.
+// CUDA unloads itself at exit, and a call that meets with that can crash.
 Machine& the_machine() {
-  static auto* const machine = new Machine;
+  static std::atomic<bool> is_unloaded = false;
+  static auto* const machine = [] {
+    std::ignore = std::atexit([] { is_unloaded = true; });
+    return new Machine;
+  }();
+  if (is_unloaded) std::abort();
   return *machine;
 }
 
