@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,13 +74,14 @@ def write_arrays(folder, steps, trainers=2):
     """Returns the test loss of predicting the click rate, and that of the true probabilities."""
     # A longer run is for batches that are joined, and these need as many steps to warm up.
     warm_steps = max(WARM_STEPS, WARM_STEPS * steps // TIMED_STEPS)
-    for rank in range(trainers):
+
+    def write(rank):
         first_seed = rank // 2 * 5 + rank % 2  # 4 is the test's
-        for part, count, seed in (
-            ("warm", warm_steps, first_seed),
-            ("timed", steps, first_seed + 2),
-        ):
-            np.savez(folder / f"{part}{rank}", *draw(count, seed)[0])
+        np.savez(folder / f"warm{rank}", *draw(warm_steps, first_seed)[0])
+        np.savez(folder / f"timed{rank}", *draw(steps, first_seed + 2)[0])
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(write, range(trainers)))
     test, probability = draw(TEST_STEPS, seed=4)
     np.savez(folder / "test", *test)
     return log_loss(test.label.mean(), test.label), log_loss(probability, test.label)
