@@ -13,6 +13,7 @@
 
 #include "engine/data/order.h"
 #include "formats/column_names.h"
+#include "framework/base/auc.h"
 
 namespace cleave::data {
 namespace {
@@ -51,21 +52,6 @@ double draw_features(Random& random, fmt::memory_buffer& text) {
   return logit + interaction;
 }
 
-// By probability, from low to high: the samples without a click, and those with one.
-using Histogram = std::vector<std::array<double, 2>>;
-
-double auc_of(const Histogram& histogram) {
-  double negatives = 0;
-  double positives = 0;
-  double ordered_pairs = 0;
-  for (const auto [without, with] : histogram) {
-    ordered_pairs += with * (negatives + (without / 2));
-    negatives += without;
-    positives += with;
-  }
-  return ordered_pairs / (negatives * positives);
-}
-
 }  // namespace
 
 double write_click_logs(const std::string& path, int64_t rows, uint64_t seed) {
@@ -76,7 +62,7 @@ double write_click_logs(const std::string& path, int64_t rows, uint64_t seed) {
   if (!file) failed();
 
   constexpr int kBins = 1 << 16;
-  Histogram histogram(kBins);
+  std::vector<std::array<double, 2>> histogram(kBins);  // of the samples without and with a click
   Random random(seed, UINT64_MAX);
   fmt::memory_buffer line;
   for (int64_t row = 0; row < rows; ++row) {
@@ -89,7 +75,9 @@ double write_click_logs(const std::string& path, int64_t rows, uint64_t seed) {
     if (gzwrite(file.get(), line.data(), line.size()) == 0) failed();
   }
   if (gzclose(file.release()) != Z_OK) failed();
-  return auc_of(histogram);
+  AucSum sum;
+  for (const auto [without, with] : histogram) sum.add(without, with);
+  return sum.ordered_pairs / sum.pairs();
 }
 
 }  // namespace cleave::data

@@ -19,12 +19,12 @@ bool judges(const Op& op) {
 // Follows each input to the ops at which it first meets something that is learnt.
 class Flow {
  public:
-  explicit Flow(const Program& program) : program_(program), ops_(program.ops(kForwardBlock)) {
+  explicit Flow(const Program& program)
+      : program_(program), ops_(program.ops(kForwardBlock)), learnt_(learnt_values(program)) {
     for (const Var& var : program.vars()) {
       if (var.role == Role::kInput) inputs_behind_[var.name] = {var.name};
-      if (var.role == Role::kParameter) learnt_.insert(var.name);
+      if (var.role == Role::kParameter) weights_.insert(var.name);
     }
-    weights_ = learnt_;
     for (const Op& op : ops_) follow(op);
     for (size_t place = ops_.size(); place-- > 0;) find_predicting(ops_[place]);
   }
@@ -47,14 +47,10 @@ class Flow {
   }
 
   void follow(const Op& op) {
-    // These take only the shape of their input.
-    if (op.type == ops::kCount || op.type == "ones_like" || op.type == "sample_index") return;
+    if (takes_only_shape(op)) return;
     for (const std::string& output : op.outputs) {
       if (op.type == ops::kLookup) weights_.insert(output);
-      if (any_among(op.inputs, learnt_)) {
-        learnt_.insert(output);
-        continue;
-      }
+      if (learnt_.contains(output)) continue;
       for (const std::string& name : op.inputs) {
         if (!inputs_behind_.contains(name)) continue;
         const NameSet behind = inputs_behind_.at(name);

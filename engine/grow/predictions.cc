@@ -12,21 +12,6 @@ namespace {
 
 using NameSet = std::set<std::string>;
 
-// The parameters, and the values that are made from them.
-NameSet learnt_values(const Program& program) {
-  NameSet learnt;
-  for (const Var& var : program.vars()) {
-    if (var.role == Role::kParameter) learnt.insert(var.name);
-  }
-  for (const Op& op : program.ops(kForwardBlock)) {
-    if (op.type == "ones_like" || op.type == ops::kCount) continue;
-    if (std::ranges::any_of(op.inputs, [&](const auto& name) { return learnt.contains(name); })) {
-      learnt.insert(op.outputs.begin(), op.outputs.end());
-    }
-  }
-  return learnt;
-}
-
 // The builder numbers the others by their op's type, and those numbers shift as a model grows.
 bool has_given_name(const Op& op, const std::string& name) {
   const std::string stem = op.type + "_";

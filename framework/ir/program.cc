@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "framework/base/error.h"
+#include "framework/ir/structural_ops.h"
 
 namespace cleave {
 
@@ -90,6 +91,24 @@ std::map<std::string, std::vector<const Var*>> slots_by_parameter(const Program&
     }
   }
   return slots;
+}
+
+bool takes_only_shape(const Op& op) {
+  return op.type == ops::kCount || op.type == "ones_like" || op.type == "sample_index";
+}
+
+std::set<std::string> learnt_values(const Program& program) {
+  std::set<std::string> learnt;
+  for (const Var& var : program.vars()) {
+    if (var.role == Role::kParameter) learnt.insert(var.name);
+  }
+  for (const Op& op : program.ops(kForwardBlock)) {
+    if (!takes_only_shape(op) &&
+        std::ranges::any_of(op.inputs, [&](const auto& name) { return learnt.contains(name); })) {
+      learnt.insert(op.outputs.begin(), op.outputs.end());
+    }
+  }
+  return learnt;
 }
 
 Program change_variables(const Program& program,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -128,6 +129,11 @@ class Program {
 
 // The optimizer state of each parameter and table that has any.
 std::map<std::string, std::vector<const Var*>> slots_by_parameter(const Program& program);
+
+// Whether the op reads only the shape of its input.
+bool takes_only_shape(const Op& op);
+// The parameters, and the values of the forward block that are made from them.
+std::set<std::string> learnt_values(const Program& program);
 
 // The program with each variable replaced by what `change` gives, or dropped if it gives nothing.
 Program change_variables(const Program& program,

@@ -7,6 +7,7 @@
 #include <limits>
 #include <vector>
 
+#include "framework/base/auc.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/tables/id_index.h"
 #include "operators/math/families.h"
@@ -66,18 +67,10 @@ void auc(KernelContext& op) {
   order.resize(bins.size());
   for (int64_t row = 0; row < std::ssize(bins); ++row) order[row] = {bins[row], row};
   if (!std::ranges::is_sorted(bins)) std::ranges::sort(order);
-  double negatives = 0;
-  double positives = 0;
-  double ordered_pairs = 0;
-  for (const auto& [bin, row] : order) {
-    const double own_negatives = counts[2 * row];
-    const double own_positives = counts[(2 * row) + 1];
-    ordered_pairs += own_positives * (negatives + (own_negatives / 2));
-    negatives += own_negatives;
-    positives += own_positives;
-  }
-  const double pairs = negatives * positives;
-  *make_output(op, {}, {}) = pairs == 0 ? kUndefined : static_cast<float>(ordered_pairs / pairs);
+  AucSum sum;
+  for (const auto& [bin, row] : order) sum.add(counts[2 * row], counts[(2 * row) + 1]);
+  *make_output(op, {}, {}) =
+      sum.pairs() == 0 ? kUndefined : static_cast<float>(sum.ordered_pairs / sum.pairs());
 }
 
 // (histogram) -> the area under the ROC curve; NaN if a class is missing.
