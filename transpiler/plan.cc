@@ -35,11 +35,11 @@ struct OptimizePass {
   bool on_gpu = true;
 };
 
-// A GPU has multiplications to spare.
+// A GPU has multiplications to spare, and finds the distinct ids by sorting.
 constexpr std::array<OptimizePass, 5> kOptimizePasses{{
     {"factor", optimize_passes::factor, false},
     {"fuse", optimize_passes::fuse},
-    {"route_once", optimize_passes::route_once},
+    {"route_once", optimize_passes::route_once, false},
     {"prune_reports", optimize_passes::prune_reports},
     {"schedule", optimize_passes::schedule},
 }};

@@ -139,38 +139,18 @@ void in_batch_offsets(GpuOp& op) {
   });
 }
 
+// Also true of NaN.
+struct IsHuge {
+  __device__ bool operator()(float x) const { return !(std::abs(x) < UpdateWatch::kHuge); }
+};
+
 struct IsNegative {
   CLEAVE_HOST_DEVICE bool operator()(float x) const { return x < 0; }
 };
 
-// As many arrays as one launch reads, end to end.
-struct Arrays {
-  static constexpr int kMost = 16;
-
-  __device__ float operator[](int64_t i) const {
-    const int64_t array = count_at_most(starts, count, i) - 1;
-    return data[array][i - starts[array]];
-  }
-
-  const float* data[kMost]{};
-  int64_t starts[kMost]{};
-  int64_t count = 0;
-};
-
 void check_finite(GpuOp& op) {
   const Flag flag(op.queue);
-  int* raised = flag.address();
-  for (int input = 0; input < op.inputs();) {
-    Arrays arrays;
-    int64_t size = 0;
-    for (; input < op.inputs() && arrays.count < Arrays::kMost; size += op.size(input++)) {
-      arrays.data[arrays.count] = op.in(input);
-      arrays.starts[arrays.count++] = size;
-    }
-    for_each(op.queue, size, [=] __device__(int64_t i) {
-      if (!(std::abs(arrays[i]) < UpdateWatch::kHuge)) Flag::raise(raised);  // NaN too
-    });
-  }
+  for (int i = 0; i < op.inputs(); ++i) raise_if_any<float>(op, i, IsHuge(), flag);
   // A trainer goes on to send these, so they come down within the same wait.
   if (op.options().endpoint != nullptr) op.start_downloads();
   if (flag.is_raised()) op.on_host();
