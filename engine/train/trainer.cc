@@ -203,7 +203,8 @@ void Trainer::abort(const std::string& cause) {
   if (shared_->owner.is_another()) return;
   if (const Turn turn(*this); shared_->state) {
     // Inside another call, a step may be half done.
-    shared_->turns > 1 ? shared_->job->abort(cause) : turn->saver.fail_job(cause);
+    shared_->turns > 1 ? shared_->job->abort(cause)
+                       : turn->saver.fail_job(turn->with_preemption(cause));
   }
   close();
 }

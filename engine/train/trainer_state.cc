@@ -154,6 +154,12 @@ void TrainerState::throw_if_preempted() const {
   if (*preempted_) throw Error(preemption_of(session()));
 }
 
+std::string TrainerState::with_preemption(const std::string& cause) const {
+  const std::string preemption = preemption_of(session());
+  if (!has_halted_ || cause.find(preemption) != std::string::npos) return cause;
+  return fmt::format("{} ({})", cause, preemption);
+}
+
 Metrics to_metrics(const Totals& totals, const Names& measured) {
   Metrics metrics;
   for (const std::string& name : measured) metrics[name] = std::numeric_limits<double>::quiet_NaN();

@@ -49,6 +49,8 @@ struct TrainerState {
   // Why no more steps are to be taken, or nothing. Tells the others of this trainer's preemption.
   std::string halt();
   void throw_if_preempted() const;
+  // Adds this trainer's preemption, since the job's error can reach another before its halt does.
+  [[nodiscard]] std::string with_preemption(const std::string& cause) const;
 
   Plan plan;
   TrainerOptions options;
