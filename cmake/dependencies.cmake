@@ -22,6 +22,7 @@ endmacro()
 
 find_package(Threads REQUIRED)
 cleave_need_package(libabsl-dev absl CONFIG)
+cleave_need_package(libeigen3-dev Eigen3 3.4 NO_MODULE)
 cleave_need_package(libfmt-dev fmt)
 cleave_need_package(libprotobuf-dev Protobuf)
 cleave_need_package(nlohmann-json3-dev nlohmann_json)
@@ -52,6 +53,7 @@ if(missing)
                       "  apt-get install ${missing}")
 endif()
 
+set(CLEAVE_EIGEN $<BUILD_INTERFACE:Eigen3::Eigen>)
 set(CLEAVE_JSON $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 # Debian's shared gRPC has process-wide symbols that crash beside the copies in grpcio and

@@ -16,7 +16,9 @@ endif()
 
 # Contraction would round a vector loop and its scalar tail differently, and so make an element's
 # update depend on its place in a slice.
-add_compile_options(-ffp-contract=off -fno-math-errno)
+add_compile_options(-ffp-contract=off)
+# These change no result, and let loops with roots and comparisons be vectorized.
+add_compile_options(-fno-math-errno -fno-trapping-math)
 
 # GCC 12 warns falsely about std::string's operator+ (-Wrestrict, -Wstringop-overflow), and takes the
 # files of a unity build for headers (-Wsubobject-linkage).

@@ -35,6 +35,8 @@ struct Cluster {
   static Cluster settings_from_environment();
 
   [[nodiscard]] bool is_local() const { return pservers.empty() && rendezvous.empty(); }
+  // This trainer's share of its host's cores, or CLEAVE_THREADS.
+  [[nodiscard]] int default_threads() const;
   // Throws if a field is out of range, or the fields contradict one another.
   void check() const;
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -9,25 +7,13 @@
 #include <utility>
 
 #include "engine/cluster.h"
-#include "framework/base/error.h"
+#include "framework/base/owning_process.h"
 
 namespace cleave {
 
 class Network;
 class Session;
 struct SessionOptions;
-
-// The process that made an object. A fork has none of its threads, and must leave it alone.
-class OwningProcess {
- public:
-  [[nodiscard]] bool is_another() const { return getpid() != id_; }
-  void check_is_this(const char* object) const {
-    if (is_another()) fail("this process is a fork: only its parent can use the {}", object);
-  }
-
- private:
-  pid_t id_ = getpid();
-};
 
 // This process's place in a job, which Trainers can share or hold one after another. The pservers
 // end once every trainer process has left. It leaves when it is destroyed, or fails the job if an
@@ -50,6 +36,9 @@ class Job {
   // The bytes that this trainer has sent and received over gRPC.
   [[nodiscard]] std::pair<int64_t, int64_t> traffic() const;
 
+  // That of its cluster.
+  [[nodiscard]] int default_threads() const { return default_threads_; }
+
   // Tells `cleave launch` that no other trainer could take over this one's batches.
   void note_own_batches();
 
@@ -63,6 +52,7 @@ class Job {
   struct Parts;
 
   OwningProcess owner_;
+  int default_threads_ = 1;
   int exceptions_ = std::uncaught_exceptions();
   std::unique_ptr<Parts> parts_;
 };

@@ -13,8 +13,9 @@ namespace cleave {
 // that the fetched values need, and no optimizer state. Any number of threads can predict at once.
 class Predictor {
  public:
-  // A folder as for Checkpoint, and values of the forward pass.
-  Predictor(const std::filesystem::path& checkpoint, Names fetch);
+  // A folder as for Checkpoint, and values of the forward pass. A large batch is shared by up to
+  // `threads` threads, of which the caller's is one.
+  Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads = 1);
   Predictor(Predictor&&) noexcept;
   Predictor& operator=(Predictor&&) noexcept;
   ~Predictor();

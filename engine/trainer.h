@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "engine/bad_batch.h"
 #include "engine/data/batch_source.h"
@@ -19,7 +20,7 @@ namespace cleave {
 
 struct TrainerOptions {
   Mode mode = Mode::kSync;
-  int replicas = 1;  // threads, each of them a trainer of the plan
+  int replicas = 1;  // parts of each batch, each of them a trainer of the plan
   // Async only: the next step starts while the last push is under way.
   bool overlap = false;
   std::optional<int64_t> max_lead;
@@ -41,6 +42,9 @@ struct TrainerOptions {
   // A warm start that only a job with no checkpoint of its own makes.
   std::optional<std::filesystem::path> init_from;
   bool grow = false;  // as in Trainer::warm_start, for `init_from`
+  // That compute, for all replicas together. By default, this process's share of its host's cores,
+  // and at least one for each replica. The number changes no bit.
+  std::optional<int> threads;
 };
 
 using Metrics = std::map<std::string, double>;
@@ -94,6 +98,25 @@ struct Stats {
   double waiting_seconds = 0;  // sending, and waiting for the pservers' answers
 };
 
+// Times are those of one step, by the clock. Ops that ran side by side share theirs.
+struct StepProfile {
+  struct Op {
+    std::string type;
+    std::string output;
+    double seconds = 0;
+    bool is_product = false;
+    double share_of_peak = 0;  // of peak_flops for a product, and otherwise of peak_bytes
+  };
+
+  int64_t steps = 0;
+  int threads = 0;
+  double seconds = 0;
+  double pserver_seconds = 0;  // sending, and waiting for the pservers' answers
+  double peak_flops = 0;       // a second, on all the threads, with the data in cache
+  double peak_bytes = 0;
+  std::vector<Op> ops;  // the slowest first
+};
+
 struct WarmStart {
   Names loaded;
   std::map<std::string, std::string> left;  // with the reason
@@ -129,6 +152,8 @@ class Trainer {
   // Fetched values are of this process's batch, and parameters are read after the step.
   Feed step(Feed feed, const Names& fetch = {});
   TrainResult train(BatchSource& batches, const TrainOptions& options = {});
+  // Trains as `train` does, and times each op of this process.
+  StepProfile profile(BatchSource& batches, const TrainOptions& options = {});
   // Ends `train` on every trainer after the next step. Any thread can call it at any time.
   void stop();
   // For a signal handler. `train`, `step` and `evaluate` soon throw on every trainer, the first two

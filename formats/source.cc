@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "formats/pipe.h"
 #include "formats/text.h"
@@ -27,10 +26,9 @@ uint64_t hash_of_content(const File& file) {
   constexpr int64_t kPartBytes = 8 << 20;
   constexpr int64_t kPieceBytes = 1 << 18;
   const int64_t size = file.size();
-  const std::thread::id caller = std::this_thread::get_id();
   std::vector<uint64_t> parts((size + kPartBytes - 1) / kPartBytes);
-  in_parallel(parts.size(), [&](size_t part) {
-    const int64_t start = static_cast<int64_t>(part) * kPartBytes;
+  in_parallel(parts.size(), [&](int64_t part, int slot) {
+    const int64_t start = part * kPartBytes;
     const int64_t end = std::min(start + kPartBytes, size);
     std::string piece;
     for (int64_t offset = start; offset < end; offset += kPieceBytes) {
@@ -38,7 +36,7 @@ uint64_t hash_of_content(const File& file) {
       file.read(offset, std::as_writable_bytes(std::span(piece)));
       parts[part] = hash_bytes(piece, parts[part]);
     }
-    if (std::this_thread::get_id() == caller) check_interrupt();
+    if (slot == 0) check_interrupt();
   });
   return hash_bytes({reinterpret_cast<const char*>(parts.data()), parts.size() * sizeof(uint64_t)});
 }

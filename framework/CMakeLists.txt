@@ -5,7 +5,8 @@ target_include_directories(cleave_headers PRIVATE ${PROJECT_SOURCE_DIR})
 target_precompile_headers(cleave_headers PRIVATE <algorithm> <chrono> <cmath> <filesystem>
                           <fmt/format.h> <functional> <map> <mutex> <set> <variant>)
 
-cleave_part(cleave_base framework/base PUBLIC fmt::fmt Threads::Threads PRIVATE ${CLEAVE_XXHASH})
+cleave_part(cleave_base framework/base PUBLIC absl::function_ref fmt::fmt Threads::Threads
+  PRIVATE ${CLEAVE_EIGEN} ${CLEAVE_XXHASH})
 cleave_part(cleave_ir framework/ir USES cleave_base SCALAR)
 cleave_part(cleave_tables framework/tables USES cleave_ir)
 cleave_part(cleave_runtime framework/runtime USES cleave_tables PRIVATE ${CMAKE_DL_LIBS} ${CLEAVE_JSON})

@@ -43,6 +43,13 @@ std::multiset<std::string> names_read(const Program& program, const Names& fetch
   return names;
 }
 
+bool updates_in_place(const Program& program) {
+  const Mentions writers(program, &Op::outputs);
+  return std::ranges::any_of(program.vars(), [&](const Var& var) {
+    return var.persistent() && !writers.of(var.name).ops.empty();
+  });
+}
+
 void order_blocks(Program& program, std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) program.block(name);
   std::ranges::stable_sort(program.blocks, {}, [&](const Block& block) {

@@ -68,6 +68,9 @@ class Mentions {
 // Each name as often as an op reads it, or `fetch` has it.
 std::multiset<std::string> names_read(const Program& program, const Names& fetch);
 
+// Whether an op changes a parameter or state. If none does, an op can read them at any time.
+bool updates_in_place(const Program& program);
+
 // Puts the blocks of these names first, in this order, and makes those that are missing.
 void order_blocks(Program& program, std::initializer_list<std::string_view> names);
 

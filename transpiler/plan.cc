@@ -35,12 +35,16 @@ struct OptimizePass {
   bool on_gpu = true;
 };
 
-// A GPU has multiplications to spare, and finds the distinct ids by sorting.
-constexpr std::array<OptimizePass, 5> kOptimizePasses{{
+// A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
+// sorting.
+constexpr std::array<OptimizePass, 8> kOptimizePasses{{
+    {"size_tiles", optimize_passes::size_tiles, false},
     {"factor", optimize_passes::factor, false},
     {"fuse", optimize_passes::fuse},
     {"route_once", optimize_passes::route_once, false},
     {"prune_reports", optimize_passes::prune_reports},
+    {"pack_weights", optimize_passes::pack_weights, false},
+    {"tile", optimize_passes::tile, false},
     {"schedule", optimize_passes::schedule},
 }};
 

@@ -1,7 +1,5 @@
 #include "engine/data/dataset.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <condition_variable>
@@ -16,6 +14,7 @@
 #include "formats/column_names.h"
 #include "formats/record_reader.h"
 #include "formats/threads.h"
+#include "framework/base/owning_process.h"
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {
@@ -47,7 +46,7 @@ class Dataset::ReadAhead {
   }
 
   // A child of fork() has a copy of this object, but not its threads.
-  [[nodiscard]] bool inherited() const { return process_ != getpid(); }
+  [[nodiscard]] bool inherited() const { return owner_.is_another(); }
 
   // Replaces `parcel`. False at the end of the pass.
   bool advance() {
@@ -112,7 +111,7 @@ class Dataset::ReadAhead {
     changed_.notify_all();
   }
 
-  pid_t process_ = getpid();
+  OwningProcess owner_;
   std::stop_source stop_;
   Dealer dealer_;
   std::mutex mutex_;

@@ -102,7 +102,7 @@ ColumnUses Inference::uses(int place, const std::string& scaling) {
 Uses Inference::infer(const std::vector<int>& places, LabelViews labels) {
   labels_ = std::move(labels);
   std::vector<Uses> found(places.size());
-  in_parallel(places.size(), [&](size_t i) {
+  in_parallel(places.size(), [&](int64_t i, int /*slot*/) {
     const std::optional<ColumnRole> role = given_role(places[i]);
     const ColumnUses column = uses(places[i], scaling_);
     found[i] = role ? column.given(*role) : column.inferred();

@@ -1,6 +1,7 @@
 #include "engine/cluster.h"
 
 #include <absl/strings/str_split.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -8,6 +9,7 @@
 #include "engine/job/environment.h"
 #include "engine/job/task.h"
 #include "framework/base/error.h"
+#include "framework/base/host.h"
 #include "rpc/transport/address.h"
 #include "rpc/wire/limits.h"
 
@@ -28,6 +30,11 @@ Address parse_field(const char* field, const std::string& address) {
 void check_address(const char* field, const std::string& address) {
   if (parse_field(field, address).port != 0) return;
   fail("{}: no one can reach port 0 of '{}'", field, address);
+}
+
+bool is_on_loopback(const std::string& text) {
+  const Address address = Address::parse(text);
+  return address.host == "localhost" || (address.is_numeric() && address.is_loopback());
 }
 
 void check_seconds(const char* field, double seconds) {
@@ -73,6 +80,20 @@ Cluster Cluster::from_environment() {
   take_secret_of_mpirun(cluster);
   cluster.check();
   return cluster;
+}
+
+int Cluster::default_threads() const {
+  const std::optional<Task> task = find_task();
+  int neighbours = task ? task->local_size : 1;  // the trainers on this host
+  if (!is_local() && is_on_loopback(rendezvous.empty() ? pservers[0] : rendezvous)) {
+    neighbours = std::max(neighbours, trainers);
+  }
+  // An engine that binds each task to cores of its own is not bound itself.
+  const int shared = usable_cores(task ? getppid() : 0);
+  int threads = std::clamp(shared / neighbours, 1, usable_cores());
+  read_number("CLEAVE_THREADS", threads);
+  if (threads < 1) fail("CLEAVE_THREADS must be 1 or more, not {}", threads);
+  return threads;
 }
 
 void Cluster::check() const {

@@ -56,6 +56,7 @@ struct Job::Parts {
 
 Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<Parts>()) {
   cluster.check();
+  default_threads_ = cluster.default_threads();
   parts_->stall = cluster.stall_seconds;
   name_in_trace(fmt::format("trainer {}", cluster.rank));
   SessionOptions options{.pservers = cluster.pservers,

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "engine/build/all_ops.h"
+#include "framework/base/thread_pool.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/server/pserver.h"
@@ -12,8 +13,11 @@ namespace {
 
 constexpr Seconds kPublishEvery = 0.25;
 
-// An exchange's work goes by its size, which that of a save or a load does not.
-bool is_small_exchange(const Message& message) {
+// An exchange's work goes by its size, which that of a save or a load does not. The sender
+// makes a large one itself only if it has threads to share it.
+bool is_quicker_here(const Message& message) {
+  if (!message.header.request().has_exchange()) return false;
+  if (parallel_threads() > 1) return true;
   constexpr size_t kMostBytes = size_t{512} << 10U;
   size_t bytes = 0;
   for (const Value& value : message.values) {
@@ -21,7 +25,7 @@ bool is_small_exchange(const Message& message) {
       if (part->defined()) bytes += part->size() * size_of(part->dtype());
     }
   }
-  return message.header.request().has_exchange() && bytes <= kMostBytes;
+  return bytes <= kMostBytes;
 }
 
 }  // namespace
@@ -68,7 +72,7 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
 
 bool PserverThread::handle_here(Link link, Message& message) {
   const std::unique_lock turn(pserver_mutex_, std::try_to_lock);
-  if (!turn || pserver_ == nullptr || queued_ != 0 || !is_small_exchange(message)) {
+  if (!turn || pserver_ == nullptr || queued_ != 0 || !is_quicker_here(message)) {
     ++queued_;
     return false;
   }

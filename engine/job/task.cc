@@ -1,5 +1,6 @@
 #include "engine/job/task.h"
 
+#include <absl/strings/str_split.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -42,6 +43,7 @@ struct Engine {
   const char* size;
   const char* rank;
   const char* local_rank;
+  const char* local_size;
   std::array<const char*, 2> marks{size, rank};  // either shows that the engine is there
   // The same in all tasks, and different in another job on their hosts.
   std::string (*job_id)();
@@ -92,6 +94,7 @@ constexpr Engine kTorchrun{
     .size = "WORLD_SIZE",
     .rank = "RANK",
     .local_rank = "LOCAL_RANK",
+    .local_size = "LOCAL_WORLD_SIZE",
     .marks = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_MAX_RESTARTS"},
     .job_id = [] { return required("TORCHELASTIC_RUN_ID") + ":" + required("MASTER_PORT"); },
     .spans_hosts = [](const Task& task) { return required_number("LOCAL_WORLD_SIZE") < task.size; },
@@ -103,6 +106,7 @@ constexpr Engine kOpenMpi{
     .size = "OMPI_COMM_WORLD_SIZE",
     .rank = "OMPI_COMM_WORLD_RANK",
     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+    .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
     .job_id = [] { return required("PMIX_NAMESPACE"); },
     .spans_hosts =
         [](const Task& task) { return required_number("OMPI_COMM_WORLD_LOCAL_SIZE") < task.size; },
@@ -167,6 +171,7 @@ constexpr Engine kHydra{
     .size = "PMI_SIZE",
     .rank = "PMI_RANK",
     .local_rank = "MPI_LOCALRANKID",
+    .local_size = "MPI_LOCALNRANKS",
     .job_id =
         [] {
           const HydraProxy proxy = find_hydra_proxy();
@@ -183,6 +188,7 @@ constexpr Engine with_rank_only(const char* name, const char* rank, bool (*is_id
           .size = "CLEAVE_TRAINERS",
           .rank = rank,
           .local_rank = "MPI_LOCALRANKID",
+          .local_size = "MPI_LOCALNRANKS",
           .marks = {rank, rank},
           .job_id = [] { return std::string(); },
           .spans_hosts = [](const Task&) { return true; },
@@ -211,6 +217,7 @@ constexpr Engine kSlurm{
     .size = "SLURM_STEP_NUM_TASKS",
     .rank = "SLURM_PROCID",
     .local_rank = "SLURM_LOCALID",
+    .local_size = "SLURM_STEP_TASKS_PER_NODE",
     .marks = {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"},
     .job_id = [] { return required("SLURM_JOB_ID") + "." + required("SLURM_STEP_ID"); },
     .spans_hosts = [](const Task&) { return required_number("SLURM_STEP_NUM_NODES") > 1; },
@@ -242,6 +249,12 @@ Task task_of(const Engine& engine) {
          task.rank);
   }
   if (is_set(engine.local_rank)) read_number(engine.local_rank, task.local_rank.emplace());
+  // Slurm lists all nodes', as "4(x2),3".
+  for (const auto count : absl::StrSplit(variable(engine.local_size), ',')) {
+    int tasks = 0;
+    std::from_chars(count.begin(), count.end(), tasks);
+    task.local_size = std::max(task.local_size, tasks);
+  }
   return task;
 }
 

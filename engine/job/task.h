@@ -14,6 +14,7 @@ struct Task {
   int size = 1;
   int rank = 0;
   std::optional<int> local_rank;  // among this host's, if the engine says
+  int local_size = 1;             // at most; 1 if it does not say
 };
 
 // Where one engine has started another, the inner one counts. An error names the variable.

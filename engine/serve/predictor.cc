@@ -6,6 +6,7 @@
 #include "engine/build/all_ops.h"
 #include "engine/checkpoint.h"
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/prune.h"
 #include "framework/runtime/compiled_program.h"
 #include "transpiler/pass.h"
@@ -13,6 +14,26 @@
 
 namespace cleave {
 namespace {
+
+// Moves the ops that depend on no input, such as the packing of weights, to a block before the
+// rest.
+Program with_constants_first(Program program, const Names& fetch) {
+  std::set<std::string> constants;
+  for (const Var& var : program.vars()) {
+    if (var.persistent()) constants.insert(var.name);
+  }
+  Block first{"constants", {}};
+  std::vector<Op>& rest = program.block(kForwardBlock).ops;
+  for (Op& op : std::exchange(rest, {})) {
+    const bool is_constant =
+        !op.outputs.empty() && std::ranges::find_first_of(op.outputs, fetch) == op.outputs.end() &&
+        std::ranges::all_of(op.inputs, [&](const auto& name) { return constants.contains(name); });
+    if (is_constant) constants.insert(op.outputs.begin(), op.outputs.end());
+    (is_constant ? first.ops : rest).push_back(std::move(op));
+  }
+  program.blocks.insert(program.blocks.begin(), std::move(first));
+  return program;
+}
 
 Program forward_program(const Program& source, const Names& fetch) {
   if (fetch.empty()) fail("a predictor needs the name of at least one value to fetch");
@@ -35,18 +56,26 @@ Program forward_program(const Program& source, const Names& fetch) {
     return var;
   });
   program.blocks = {{std::string(kForwardBlock), std::move(ops)}};
-  return optimize(std::move(program), {.fetch = fetch}, all_ops());
+  return with_constants_first(optimize(std::move(program), {.fetch = fetch}, all_ops()), fetch);
 }
 
 }  // namespace
 
 struct Predictor::State {
-  State(const Checkpoint& checkpoint, Names wanted)
-      : fetch(std::move(wanted)),
+  State(const Checkpoint& checkpoint, Names wanted, int threads)
+      : pool(threads),
+        fetch(std::move(wanted)),
         step(checkpoint.step()),
         compiled(forward_program(checkpoint.program(), fetch), all_ops(), fetch),
         weights(compiled.program()) {
     checkpoint.load_into(weights);
+    compiled.run(0, weights, {.training = false});
+    std::set<std::string> read;
+    for (const Op& op : compiled.program().ops(kForwardBlock))
+      read.insert(op.inputs.begin(), op.inputs.end());
+    for (const Var& var : compiled.program().vars()) {
+      if (!read.contains(var.name)) weights.at(var.name) = Value();
+    }
   }
 
   // A scope that no other call uses, and whose parameters are those of `weights`.
@@ -59,6 +88,7 @@ struct Predictor::State {
     return weights.share_state();
   }
 
+  ThreadPool pool;
   Names fetch;
   int64_t step;
   CompiledProgram compiled;
@@ -67,8 +97,8 @@ struct Predictor::State {
   std::vector<Scope> idle;
 };
 
-Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch)
-    : state_(std::make_unique<State>(Checkpoint(checkpoint), std::move(fetch))) {}
+Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads)
+    : state_(std::make_unique<State>(Checkpoint(checkpoint), std::move(fetch), threads)) {}
 
 Predictor::Predictor(Predictor&&) noexcept = default;
 Predictor& Predictor::operator=(Predictor&&) noexcept = default;
@@ -78,9 +108,10 @@ const Program& Predictor::program() const { return state_->compiled.program(); }
 int64_t Predictor::step() const { return state_->step; }
 
 Feed Predictor::predict(const Feed& feed) const {
+  const ThreadPool::Use use(&state_->pool);
   Scope scope = state_->take_scope();
   state_->compiled.bind(feed, scope);
-  state_->compiled.run(0, scope, {.training = false});
+  state_->compiled.run(1, scope, {.training = false});
   Feed results;
   for (const std::string& name : state_->fetch) {
     results.try_emplace(name, std::exchange(scope.at(name), {}));

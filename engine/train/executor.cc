@@ -85,10 +85,10 @@ struct LocalRun {
 };
 
 struct TrainerRun {
-  TrainerRun(const Program& given, Session& session, const DeviceOptions& device)
+  TrainerRun(const Program& given, Job& job, const DeviceOptions& device)
       : program(given),
-        workers(1, device, session.rank()),
-        client(session, {.plan_attrs = given.attrs}) {}
+        workers(1, job.default_threads(), device, job.session().rank()),
+        client(job.session(), {.plan_attrs = given.attrs}) {}
 
   Feed step(Feed feed, const Names& fetch) {
     if (!group || fetch != kept) {
@@ -157,7 +157,7 @@ struct Executor::State {
     cluster.rank = static_cast<int>(trainer);
     if (!job) job = std::make_unique<Job>(cluster);
     job->note_own_batches();
-    return trainer_runs.emplace_back(program, job->session(), device_options);
+    return trainer_runs.emplace_back(program, *job, device_options);
   }
 
   std::mutex mutex;

@@ -9,6 +9,7 @@
 #include "engine/build/all_ops.h"
 #include "framework/base/hash.h"
 #include "framework/ir/roles.h"
+#include "framework/runtime/profile.h"
 #include "framework/runtime/trace.h"
 #include "transpiler/plan.h"
 
@@ -69,6 +70,8 @@ double* ReplicaGroup::total(double StepTimes::* part) const {
 }
 
 void ReplicaGroup::send(ExchangeOptions options) {
+  // A pserver of this process answers on these threads, unless they have a step to overlap.
+  const ThreadPool::Use use(overlaps ? nullptr : workers_->pool());
   options.huge = std::ranges::any_of(watches_, &UpdateWatch::huge);
   const Span span("send", total(&StepTimes::waiting));
   client_->begin_exchange(outboxes_, options);
@@ -84,6 +87,9 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
   const Span span("replicas",
                   total(blocks[0] == kPrepareBlock ? &StepTimes::input : &StepTimes::compute));
   std::atomic<bool> ended = true;
+  Profile* const profile = times_ == nullptr ? nullptr : times_->profile;
+  Profile together;
+  const Profile::Clock::time_point began = Profile::Clock::now();
   const auto run_replica = [&](int replica) {
     const CompiledProgram& compiled = programs_[replica];
     const int64_t trainer = compiled.program().attrs.get<int64_t>("trainer");
@@ -95,7 +101,8 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
                              .trace_non_finite = trace,
                              .endpoint = &outboxes_[replica],
                              .device = device,
-                             .updates = &watches_[replica]};
+                             .updates = &watches_[replica],
+                             .profile = profile == nullptr ? nullptr : &together};
     for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
       const int block = compiled.block_index(blocks[at.block]);
       try {
@@ -110,12 +117,15 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
     }
   };
   on_replicas(run_replica);
+  if (profile != nullptr) profile->add(together, began);
   return ended;
 }
 
 void ReplicaGroup::on_replicas(const std::function<void(int replica)>& task) {
   try {
-    workers_->run(replicas(), task);
+    const ThreadPool::Use use(workers_->pool());
+    parallel_for(replicas(),
+                 [&](int64_t replica, int /*slot*/) { task(static_cast<int>(replica)); });
   } catch (const DeviceError& error) {
     Session& session = client_->session();
     session.abort_and_throw(fmt::format("trainer {}: {}", session.rank(), error.what()));

@@ -20,9 +20,10 @@ uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer);
 
 // Where a group's time has gone.
 struct StepTimes {
-  double input = 0;    // the prepare block
-  double compute = 0;  // all others
-  double waiting = 0;  // exchanges
+  double input = 0;            // the prepare block
+  double compute = 0;          // all others
+  double waiting = 0;          // exchanges
+  Profile* profile = nullptr;  // while it is set, each op's too
 };
 
 // The replicas of one process, each with its trainer program. They run side by side from one
@@ -76,6 +77,8 @@ class ReplicaGroup {
   void drop_queued();
   // For a last step whose reply tells of an overflow.
   [[nodiscard]] BadBatch overflow_of(Feed feed, const Origins& origins) const;
+
+  bool overlaps = false;  // a step is computed while an exchange is under way
 
  private:
   using Blocks = std::span<const std::string>;

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <deque>
 #include <limits>
-#include <thread>
 #include <utility>
 
 #include "engine/train/data_cursor.h"
@@ -35,6 +34,7 @@ class StepLoop {
         cursor_(DataCursor::open(state, batches, options)) {
     // Only a callback hears of the loss and the metrics.
     group_ = &state.group_for_pass(options.on_event ? totals_.needs() : Names(), true);
+    group_->overlaps = state.options.overlap;
   }
 
   TrainResult run() {
@@ -336,9 +336,8 @@ class StepLoop {
   Clock::time_point reported_ = started_;
   InterruptPoll poll_;
   // Work beside them would hold one up, and all would then wait for that one.
-  bool pservers_fill_cores_ =
-      state_->session().is_embedded() &&
-      std::cmp_greater_equal(state_->session().pservers(), std::thread::hardware_concurrency());
+  bool pservers_fill_cores_ = state_->session().is_embedded() &&
+                              state_->session().pservers() >= state_->job->default_threads();
 
   std::array<Slot, 2> slots_;
   std::deque<Slot*> ahead_;

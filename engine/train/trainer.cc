@@ -282,6 +282,11 @@ TrainResult Trainer::train(BatchSource& batches, const TrainOptions& options) {
   return run_training(state, batches, options, shared_->stop_requested);
 }
 
+StepProfile Trainer::profile(BatchSource& batches, const TrainOptions& options) {
+  const Turn turn(*this);
+  return run_profiled(*turn, [&] { train(batches, options); });
+}
+
 Metrics Trainer::evaluate(BatchSource& batches) { return run_evaluation(*Turn(*this), batches); }
 
 Feed Trainer::predict(Feed feed, const Names& fetch) {

@@ -81,6 +81,9 @@ struct TrainerState {
 // Trainer::train.
 TrainResult run_training(TrainerState& state, BatchSource& batches, const TrainOptions& options,
                          const std::atomic<bool>& stop_requested);
+// Trainer::profile, around a call of train.
+StepProfile run_profiled(TrainerState& state, const std::function<void()>& train);
+
 // Trainer::evaluate. A dataset is dealt to the trainers that take part, so all of it is scored.
 Metrics run_evaluation(TrainerState& state, BatchSource& batches);
 

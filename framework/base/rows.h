@@ -6,6 +6,10 @@
 
 namespace cleave {
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+constexpr int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
+
 // N floats that the compiler keeps in vector registers.
 template <int N>
 struct Lanes {
@@ -32,6 +36,76 @@ void for_each_piece(int64_t width, Step step) {
   if ((width & 4) != 0) step(Lanes<4>{}, width & ~7);
   if ((width & 2) != 0) step(Lanes<2>{}, width & ~3);
   if ((width & 1) != 0) step(Lanes<1>{}, width & ~1);
+}
+
+// Calls step(i) for each i below `count`, a vector at a time. The last vector overlaps the one
+// before, so no step may read what a step writes.
+template <int N = 16, typename Step>
+void for_each_element(int64_t count, Step step) {
+  if constexpr (N > 1) {
+    if (count < N) return for_each_element<N / 2>(count, step);
+  }
+  const auto vector_at = [&](int64_t first) {
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+#pragma GCC unroll 1  // keeps the loop for the vectorizer
+    for (int i = 0; i < N; ++i) step(first + i);
+  };
+  int64_t at = 0;
+  for (; at + N <= count; at += N) vector_at(at);
+  if (at < count) vector_at(count - N);
+}
+
+// Combines a row's terms in an order that depends only on their number. read(lanes, at) gives some
+// terms, and join(a, b) combines b into a, for vectors and floats alike.
+template <typename Read, typename Join>
+float fold_row(int64_t count, float start, Read read, Join join) {
+  int64_t at = 0;
+  if (count >= 8) {
+    Lanes<8> all;
+    read(all, 0);
+    for (at = 8; at + 8 <= count; at += 8) {
+      Lanes<8> next;
+      read(next, at);
+      join(all.v, next.v);
+    }
+    Lanes<4> half{__builtin_shufflevector(all.v, all.v, 0, 1, 2, 3)};
+    join(half.v, __builtin_shufflevector(all.v, all.v, 4, 5, 6, 7));
+    join(half.v, __builtin_shufflevector(half.v, half.v, 2, 3, 0, 1));
+    join(half.v, __builtin_shufflevector(half.v, half.v, 1, 0, 3, 2));
+    start = half.v[0];
+  }
+  for (; at < count; ++at) {
+    Lanes<1> next;
+    read(next, at);
+    join(start, next.v[0]);
+  }
+  return start;
+}
+
+inline constexpr auto kAddTo = [](auto& sum, const auto& term) { sum += term; };
+
+// A row may be a whole batch, so the sums of its pieces are added in double.
+inline float sum_of_row(const float* x, int64_t count) {
+  constexpr int64_t kPiece = 128;
+  const auto piece = [](const float* from, int64_t length) {
+    return fold_row(length, 0, [=](auto& lanes, int64_t at) { lanes.load(from + at); }, kAddTo);
+  };
+  if (count <= kPiece) return piece(x, count);
+  double sum = 0;
+  for (; count > kPiece; count -= kPiece, x += kPiece) sum += piece(x, kPiece);
+  return static_cast<float>(sum + piece(x, count));
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+  const auto read = [=](auto& lanes, int64_t at) {
+    std::remove_reference_t<decltype(lanes)> other;
+    lanes.load(a + at);
+    other.load(b + at);
+    lanes.v *= other.v;
+  };
+  return fold_row(count, 0, read, kAddTo);
 }
 
 // Calls loop(width), with a constant for the commonest widths so that each row is straight code.

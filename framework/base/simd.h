@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace cleave {
 
@@ -28,19 +29,43 @@ template <typename Loop>
   loop();
 }
 
+// Runs a lambda compiled for vectors of so many floats, which the CPU must have.
+template <int kLanes, typename Loop>
+void with_lanes(Loop loop) {
+  if constexpr (kLanes == 16) {
+    run_with_avx512(loop);
+  } else if constexpr (kLanes == 8) {
+    run_with_avx2(loop);
+  } else {
+    loop();
+  }
+}
+
+// The floats in a vector of cpu_isa().
+inline int vector_lanes() {
+  static const int lanes = 4 << static_cast<int>(cpu_isa());
+  return lanes;
+}
+
+// Calls choose(vector_lanes()), as a constant.
+template <typename Choose>
+void by_lanes(Choose choose) {
+  const int lanes = vector_lanes();
+  if (lanes == 16) {
+    choose(std::integral_constant<int, 16>());
+  } else if (lanes == 8) {
+    choose(std::integral_constant<int, 8>());
+  } else {
+    choose(std::integral_constant<int, 4>());
+  }
+}
+
 // Runs a lambda compiled for cpu_isa(). Without contraction, all versions give the same bits.
 // Capture by value, so that the compiler knows that stores leave the bounds alone, and throw
 // outside of it.
 template <typename Loop>
 void vectorized(Loop loop) {
-  const Isa isa = cpu_isa();
-  if (isa == Isa::kAvx512) {
-    run_with_avx512(loop);
-  } else if (isa == Isa::kAvx2) {
-    run_with_avx2(loop);
-  } else {
-    loop();
-  }
+  by_lanes([&](auto lanes) { with_lanes<lanes>(loop); });
 }
 
 }  // namespace cleave

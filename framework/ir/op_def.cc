@@ -64,6 +64,23 @@ std::vector<Type> OpRegistry::infer(const Program& program, const Op& op) const 
   }
 }
 
+bool can_run_in_tiles(const Program& program, const Op& op, const OpRegistry& registry) {
+  const OpDef& def = registry.at(op.type);
+  const auto has_batch = [&](const std::string& name) {
+    return program.var(name).type.shape.has_batch();
+  };
+  const auto is_sum = [&](const std::string& name) {
+    const Type& type = program.var(name).type;
+    return def.has(kSumsBatch) && type == dense(type.shape) && type.shape.is_static();
+  };
+  if (def.has(kMixesSamples) || def.has(kHasEffect) || std::ranges::none_of(op.inputs, has_batch)) {
+    return false;
+  }
+  // A random number goes by its element's place, which a tile of lists does not know.
+  if (op.type == "dropout_mask") return program.var(op.inputs[0]).type.shape.is_static(1);
+  return std::ranges::all_of(op.outputs, has_batch) || std::ranges::all_of(op.outputs, is_sum);
+}
+
 void append_op(Program& program, std::string_view block, Op op, const OpRegistry& registry) {
   const std::vector<Type> types = registry.infer(program, op);
   for (size_t i = 0; i < types.size(); ++i) {

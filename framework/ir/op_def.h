@@ -39,6 +39,8 @@ enum Trait : uint16_t {
   kHasEffect = 1U << 7U,
   // An input may hold no value: a trainer that sits out a step sends nothing.
   kTakesAbsent = 1U << 8U,
+  // It shares work between the samples of a batch, and so is slower on a tile of them.
+  kSharesWork = 1U << 9U,
 };
 
 // A shape rule checks everything that the kernel relies on: kinds, dtypes, shapes and attributes.
@@ -75,6 +77,7 @@ struct OpDef {
   void (*infer)(ShapeContext&) = nullptr;
   void (*gradient)(GradBuilder&) = nullptr;  // null: no gradient flows back through this op
   void (*kernel)(KernelContext&) = nullptr;
+  int64_t (*multiplications)(KernelContext&) = nullptr;  // of a product that has run, for profiles
 
   [[nodiscard]] constexpr bool has(Trait trait) const { return (traits & trait) != 0; }
 };
@@ -93,6 +96,9 @@ class OpRegistry {
  private:
   std::map<std::string_view, const OpDef*, std::less<>> defs_;
 };
+
+// Whether the op's outputs for a batch are those for its tiles, joined, or added up if it sums.
+bool can_run_in_tiles(const Program& program, const Op& op, const OpRegistry& registry);
 
 // Appends an op to a block, and declares the outputs that the program lacks as temporaries.
 // If the op is refused, the program is unchanged.

@@ -67,6 +67,10 @@ inline constexpr const char* kShares = "shares";
 // A sparse row is in the result even if its share is 0. Throws if no input is present.
 inline constexpr const char* kMerge = "merge";
 
+// () {ops, least, most} -> nothing. The next so many ops can run on tiles of `least` to `most`
+// samples, whose results are then joined or added up. See can_run_in_tiles.
+inline constexpr const char* kTiles = "tiles";
+
 // (x, ...) {pserver, names, phase} -> nothing. Adds values to the next request to that pserver,
 // which takes them as the inputs `names` of its block `phase`.
 inline constexpr const char* kSend = "send";

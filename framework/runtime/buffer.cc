@@ -38,6 +38,54 @@ struct Buffer::Loan : Header {
 };
 
 // One stack per size class: the buffer that was released last is the likeliest to be in cache.
+class Buffer::FreeLists {
+ public:
+  static constexpr size_t kLargestKept = size_t{64} << 20U;
+
+  explicit FreeLists(size_t most_bytes) : room_(most_bytes) {}
+
+  // Four classes to each doubling waste under a quarter.
+  static size_t round_up(size_t bytes) {
+    if (bytes > kLargestKept) return bytes;
+    const size_t step = std::max(kAlignment, std::bit_floor(bytes) / 4);
+    return std::max(kAlignment, (bytes + step - 1) / step * step);
+  }
+
+  // Null if there is none.
+  Header* take(size_t capacity) {
+    if (capacity > kLargestKept) return nullptr;
+    Header*& top = free_[size_class(capacity)];
+    if (top == nullptr) return nullptr;
+    room_ += capacity;
+    top->references.store(1, std::memory_order_relaxed);
+    return std::exchange(top, top->next_free);
+  }
+
+  bool keep(Header* header) {
+    if (header->capacity > std::min(kLargestKept, room_)) return false;
+    room_ -= header->capacity;
+    header->next_free = std::exchange(free_[size_class(header->capacity)], header);
+    return true;
+  }
+
+  void empty(auto release) {
+    for (Header*& top : free_) {
+      while (top != nullptr) release(take(top->capacity));
+    }
+  }
+
+  static inline thread_local FreeLists* of_thread = nullptr;
+
+ private:
+  static size_t size_class(size_t capacity) {
+    const size_t bits = std::bit_width(capacity);
+    return (bits * 4) + ((capacity >> (bits - 3)) & 3U);
+  }
+
+  std::array<Header*, (std::bit_width(kLargestKept) + 1) * 4> free_{};
+  size_t room_;
+};
+
 class Buffer::Pool {
  public:
   static Pool& instance() {
@@ -51,15 +99,11 @@ class Buffer::Pool {
   }
 
   Header* take(size_t bytes) {
-    const size_t capacity = round_up(bytes);
-    if (capacity <= kLargestKept) {
-      const std::scoped_lock lock(mutex_);
-      if (Header*& top = free_[size_class(capacity)]; top != nullptr) {
-        kept_bytes_ -= capacity;
-        top->references.store(1, std::memory_order_relaxed);
-        return std::exchange(top, top->next_free);
-      }
+    const size_t capacity = FreeLists::round_up(bytes);
+    if (FreeLists* own = FreeLists::of_thread) {
+      if (Header* header = own->take(capacity)) return header;
     }
+    if (const std::scoped_lock lock(mutex_); Header* header = free_.take(capacity)) return header;
     ++allocations;
     void* memory = operator new(capacity + kAlignment, std::align_val_t{kAlignment}, std::nothrow);
     if (memory == nullptr) fail("out of memory: could not allocate {} bytes", bytes);
@@ -68,38 +112,28 @@ class Buffer::Pool {
   }
 
   void give_back(Header* header) {
-    if (header->capacity <= kLargestKept) {
-      const std::scoped_lock lock(mutex_);
-      if (kept_bytes_ + header->capacity <= kMostKept) {
-        kept_bytes_ += header->capacity;
-        header->next_free = std::exchange(free_[size_class(header->capacity)], header);
-        return;
-      }
-    }
+    if (FreeLists* own = FreeLists::of_thread; own != nullptr && own->keep(header)) return;
+    if (const std::scoped_lock lock(mutex_); free_.keep(header)) return;
     operator delete(header, std::align_val_t{kAlignment});
   }
 
   std::atomic<int64_t> allocations = 0;
 
  private:
-  static constexpr size_t kLargestKept = size_t{64} << 20U;
-  static constexpr size_t kMostKept = size_t{512} << 20U;
-
-  // Four classes to each doubling waste under a quarter.
-  static size_t round_up(size_t bytes) {
-    if (bytes > kLargestKept) return bytes;
-    const size_t step = std::max(kAlignment, std::bit_floor(bytes) / 4);
-    return std::max(kAlignment, (bytes + step - 1) / step * step);
-  }
-  static size_t size_class(size_t capacity) {
-    const size_t bits = std::bit_width(capacity);
-    return (bits * 4) + ((capacity >> (bits - 3)) & 3U);
-  }
-
   std::mutex mutex_;
-  std::array<Header*, (std::bit_width(kLargestKept) + 1) * 4> free_{};
-  size_t kept_bytes_ = 0;
+  FreeLists free_{size_t{512} << 20U};
 };
+
+Buffer::Cache::Cache() : free_(std::make_unique<FreeLists>(size_t{8} << 20U)) {}
+
+Buffer::Cache::~Cache() {
+  free_->empty([](Header* header) { header->pool->give_back(header); });
+}
+
+Buffer::Cache::Use::Use(Cache& cache)
+    : before_(std::exchange(FreeLists::of_thread, cache.free_.get())) {}
+
+Buffer::Cache::Use::~Use() { FreeLists::of_thread = before_; }
 
 Buffer::Buffer(size_t bytes)
     : header_(Pool::instance().take(bytes)),

@@ -20,6 +20,8 @@ class DeferredBytes {
 // next request of about that size takes it, so that a warm step allocates none.
 class Buffer {
  public:
+  class Cache;
+
   Buffer() = default;
   explicit Buffer(size_t bytes);
   // Someone else's memory, of any alignment, which `owner` keeps alive. It is never unique.
@@ -53,12 +55,38 @@ class Buffer {
   static constexpr size_t kAlignment = 64;
   struct Header;
   struct Loan;
+  class FreeLists;
   class Pool;
 
   [[nodiscard]] std::byte* host_copy() const;
 
   Header* header_ = nullptr;
   std::byte* data_ = nullptr;
+};
+
+// Keeps what one thread at a time releases for that thread's next requests, which then take no lock
+// and get memory that is in its core's cache.
+class Buffer::Cache {
+ public:
+  Cache();
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache();
+
+  // The calling thread has the cache while this lives.
+  class Use {
+   public:
+    explicit Use(Cache& cache);
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use();
+
+   private:
+    FreeLists* before_;
+  };
+
+ private:
+  std::unique_ptr<FreeLists> free_;
 };
 
 }  // namespace cleave

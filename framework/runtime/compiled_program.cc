@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "framework/base/error.h"
 #include "framework/base/magnitude.h"
+#include "framework/ir/structural_ops.h"
 #include "framework/ir/verifier.h"
 #include "framework/runtime/device.h"
+#include "framework/runtime/profile.h"
 #include "framework/runtime/trace.h"
 
 namespace cleave {
@@ -20,6 +23,10 @@ Names input_names(const Program& program) {
     if (var.role == Role::kInput) names.push_back(var.name);
   }
   return names;
+}
+
+Profile::Clock::time_point now_for(const RunOptions& options) {
+  return options.profile == nullptr ? Profile::Clock::time_point() : Profile::Clock::now();
 }
 
 bool is_finite(const Value& value) {
@@ -80,12 +87,56 @@ CompiledProgram::CompiledProgram(Program program, const OpRegistry& registry, co
         instruction.operands.outputs.push_back(program_.position_of(name));
       }
     }
+    find_tiles(registry, instructions);
   }
   for (const std::string& name : input_names(program_)) {
     inputs_.push_back(program_.position_of(name));
   }
   plan_releases();
   keep(kept);
+}
+
+void CompiledProgram::find_tiles(const OpRegistry& registry, std::span<Instruction> block) {
+  for (size_t at = 0; at < block.size(); ++at) {
+    const Op& marker = *block[at].operands.op;
+    if (marker.type != ops::kTiles) continue;
+    const int64_t count = marker.attrs.get<int64_t>("ops");
+    if (std::cmp_greater_equal(count, block.size() - at)) fail("tiles: the block has fewer ops");
+    std::set<int> inputs;
+    std::set<int> written;
+    for (const Instruction& instruction : block.subspan(at + 1, count)) {
+      const auto& [op, reads, writes] = instruction.operands;
+      bool reads_sum = false;
+      for (const int var : reads) {
+        if (!written.contains(var)) inputs.insert(var);
+        reads_sum |= written.contains(var) && !program_.vars()[var].type.shape.has_batch();
+      }
+      if (reads_sum || !can_run_in_tiles(program_, *op, registry)) {
+        fail("tiles: {}({}) needs the whole batch", op->type, fmt::join(op->inputs, ", "));
+      }
+      written.insert(writes.begin(), writes.end());
+    }
+    block[at].tiled = static_cast<int>(count);
+    block[at].tiles.emplace(program_, marker.attrs, std::vector(inputs.begin(), inputs.end()));
+  }
+}
+
+// A value stays within its tile unless it is kept or a later op reads it.
+void CompiledProgram::plan_tile_outputs() {
+  for (std::vector<Instruction>& block : blocks_) {
+    for (size_t at = 0; at < block.size(); ++at) {
+      if (!block[at].tiles) continue;
+      std::set<int> outputs;
+      for (Instruction& instruction : std::span(block).subspan(at + 1, block[at].tiled)) {
+        outputs.insert(instruction.operands.outputs.begin(), instruction.operands.outputs.end());
+        instruction.last_uses_in_tile.clear();
+        for (const int var : instruction.last_uses) {
+          if (!kept_[var] && outputs.erase(var) > 0) instruction.last_uses_in_tile.push_back(var);
+        }
+      }
+      block[at].tiles->set_outputs({outputs.begin(), outputs.end()});
+    }
+  }
 }
 
 // Only a temporary that lives within one block is released: callers choose the order of blocks.
@@ -121,6 +172,7 @@ int CompiledProgram::block_index(std::string_view name) const {
 
 void CompiledProgram::keep(const Names& names) {
   for (const std::string& name : names) kept_[program_.position_of(name)] = true;
+  plan_tile_outputs();
 }
 
 int64_t CompiledProgram::bind(const Feed& feed, Scope& scope) const {
@@ -136,10 +188,10 @@ int64_t CompiledProgram::bind(const Feed& feed, Scope& scope) const {
   return samples;
 }
 
-void CompiledProgram::check_present(const Instruction& instruction, const Scope& scope) const {
+void CompiledProgram::check_present(const Instruction& instruction, const Frame& frame) const {
   if (instruction.def->has(kTakesAbsent)) return;
   for (const int input : instruction.operands.inputs) {
-    if (!scope.values_[input].present()) fail("'{}' has no value", program_.vars()[input].name);
+    if (!frame.values[input].present()) fail("'{}' has no value", program_.vars()[input].name);
   }
 }
 
@@ -150,36 +202,85 @@ bool CompiledProgram::run(int block, Scope& scope, const RunOptions& options) co
 
 bool CompiledProgram::resume(int block, size_t& next_op, Scope& scope,
                              const RunOptions& options) const {
-  const std::vector<Instruction>& instructions = blocks_.at(block);
+  const std::span<const Instruction> instructions = blocks_.at(block);
   const Span block_span(program_.blocks[block].name);
+  const Frame frame{scope.values_, scope.scratch_};
   while (next_op < instructions.size()) {
     const Instruction& instruction = instructions[next_op++];
+    if (instruction.tiles) {
+      if (run_in_tiles(instructions.subspan(next_op - 1, instruction.tiled + 1), frame, options)) {
+        next_op += instruction.tiled;
+      }
+      continue;
+    }
     const Span op_span(instruction.def->name);
-    KernelContext context(program_, instruction.operands, scope.values_,
-                          scope.scratch_[instruction.scratch], options);
-    const auto named = [&op = *instruction.operands.op](const Error& error) {
-      return fmt::format("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
-    };
-    try {
-      check_present(instruction, scope);
-      options.device == nullptr ? instruction.def->kernel(context)
-                                : options.device->run(*instruction.def, context);
-    } catch (const DeviceError& error) {
-      throw DeviceError(named(error));
-    } catch (const Error& error) {
-      // Such an op reports on the job or on its inputs, in words of its own.
-      if (instruction.def->has(kHasEffect)) throw;
-      throw Error(named(error));
-    }
-    for (int i = 0; i < context.outputs(); ++i) {
-      context.output(i).kind = context.output_var(i).type.kind;
-    }
-    if (options.trace_non_finite) check_outputs_finite(context, *instruction.operands.op);
-    for (const int var : instruction.last_uses) {
-      if (!kept_[var]) scope.values_[var] = Value();
-    }
-    if (context.stopped()) return false;
+    const bool goes_on = execute(instruction, frame, options);
+    release(instruction, frame);
+    if (!goes_on) return false;
   }
+  return true;
+}
+
+bool CompiledProgram::execute(const Instruction& instruction, const Frame& frame,
+                              const RunOptions& options) const {
+  KernelContext context(program_, instruction.operands, frame.values,
+                        frame.scratch[instruction.scratch], options);
+  const auto named = [&op = *instruction.operands.op](const Error& error) {
+    return fmt::format("{}({}): {}", op.type, fmt::join(op.inputs, ", "), error.what());
+  };
+  const auto start = now_for(options);
+  try {
+    check_present(instruction, frame);
+    options.device == nullptr ? instruction.def->kernel(context)
+                              : options.device->run(*instruction.def, context);
+  } catch (const DeviceError& error) {
+    throw DeviceError(named(error));
+  } catch (const Error& error) {
+    // Such an op reports on the job or on its inputs, in words of its own.
+    if (instruction.def->has(kHasEffect)) throw;
+    throw Error(named(error));
+  }
+  for (int i = 0; i < context.outputs(); ++i) {
+    context.output(i).kind = context.output_var(i).type.kind;
+  }
+  if (options.profile != nullptr)
+    options.profile->add(*instruction.operands.op, *instruction.def, context, start);
+  if (options.trace_non_finite) check_outputs_finite(context, *instruction.operands.op);
+  return !context.stopped();
+}
+
+void CompiledProgram::release(const Instruction& instruction, const Frame& frame) const {
+  for (const int var : instruction.last_uses) {
+    if (!kept_[var]) frame.values[var] = Value();
+  }
+}
+
+bool CompiledProgram::run_in_tiles(std::span<const Instruction> instructions, const Frame& frame,
+                                   const RunOptions& options) const {
+  if (options.trace_non_finite || options.device != nullptr) return false;
+  const Instruction& marker = instructions.front();
+  const std::span<const Instruction> ops = instructions.subspan(1);
+  Profile together;
+  const auto start = now_for(options);
+  const auto run_ops = [&](const Frame& tile, int64_t first_sample) {
+    RunOptions own = options;
+    if (own.profile != nullptr) own.profile = &together;
+    own.tile_start = first_sample;
+    for (const Instruction& instruction : ops) {
+      execute(instruction, tile, own);
+      for (const int var : instruction.last_uses_in_tile) tile.values[var] = Value();
+    }
+  };
+  try {
+    const Span span(ops::kTiles);
+    if (!marker.tiles->run(frame, frame.scratch[marker.scratch], run_ops)) return false;
+  } catch (const Error&) {
+    // So that the message counts samples from the start of the batch.
+    for (const Instruction& instruction : ops) execute(instruction, frame, options);
+    throw;
+  }
+  if (options.profile != nullptr) options.profile->add(together, start);
+  for (const Instruction& instruction : ops) release(instruction, frame);
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "framework/ir/program.h"
 #include "framework/runtime/kernel_context.h"
 #include "framework/runtime/scope.h"
+#include "framework/runtime/tiles.h"
 
 namespace cleave {
 
@@ -40,11 +42,22 @@ class CompiledProgram {
     const OpDef* def = nullptr;
     KernelContext::Operands operands;
     std::vector<int> last_uses;
+    std::vector<int> last_uses_in_tile;
     int scratch = 0;
+    std::optional<TiledOps> tiles;  // of a `tiles` op
+    int tiled = 0;                  // the ops after it
   };
 
   void plan_releases();
-  void check_present(const Instruction& instruction, const Scope& scope) const;
+  void find_tiles(const OpRegistry& registry, std::span<Instruction> block);
+  void plan_tile_outputs();
+  void check_present(const Instruction& instruction, const Frame& frame) const;
+  // Returns false if the op stops the block.
+  bool execute(const Instruction& instruction, const Frame& frame, const RunOptions& options) const;
+  void release(const Instruction& instruction, const Frame& frame) const;
+  // The first instruction is a `tiles` op. Returns false if the others have yet to run.
+  bool run_in_tiles(std::span<const Instruction> instructions, const Frame& frame,
+                    const RunOptions& options) const;
 
   Program program_;
   std::vector<std::vector<Instruction>> blocks_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -10,6 +11,7 @@
 namespace cleave {
 
 class Device;
+class Profile;
 
 // What the ops of rpc/ talk through. The executor only passes it on.
 class Endpoint {
@@ -36,6 +38,9 @@ struct RunOptions {
   Endpoint* endpoint = nullptr;
   Device* device = nullptr;  // null for the CPU
   UpdateWatch* updates = nullptr;
+  Profile* profile = nullptr;
+  // Set by the executor while threads share a batch: where the kernel's samples start in it.
+  std::optional<int64_t> tile_start;
 };
 
 // What a kernel sees. The shape rule has passed and every input is present, so a kernel checks only

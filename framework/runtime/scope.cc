@@ -63,11 +63,8 @@ Scope::Scope(const Program& program) : program_(&program), values_(program.vars(
 Scope Scope::share_state() const {
   Scope shared;
   shared.program_ = program_;
-  shared.values_.resize(values_.size());
+  shared.values_ = values_;
   shared.scratch_.resize(scratch_.size());
-  for (size_t var = 0; var < values_.size(); ++var) {
-    if (program_->vars()[var].persistent()) shared.values_[var] = values_[var];
-  }
   return shared;
 }
 

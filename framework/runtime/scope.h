@@ -16,7 +16,7 @@ class Scope {
  public:
   explicit Scope(const Program& program);
 
-  // With this one's persistent values, which neither may then change. This one must outlive it.
+  // With this one's values, which neither may then change. This one must outlive it.
   [[nodiscard]] Scope share_state() const;
 
   [[nodiscard]] const Program& program() const { return *program_; }

@@ -14,6 +14,7 @@
 #include <system_error>
 
 #include "framework/base/log.h"
+#include "framework/base/owning_process.h"
 
 namespace cleave {
 namespace {
@@ -51,7 +52,7 @@ std::optional<off_t> end_of_events(int file) {
 
 // Makes the text the end of the array.
 bool write_ending(int file, off_t offset, std::string text) {
-  if (offset == 0) text.replace(0, 1, "[");  // in place of the first comma
+  if (offset == 0) text[0] = '[';  // in place of the first comma
   text += kClosing;
   errno = ENOSPC;  // which is why a write falls short
   return pwrite(file, text.data(), text.size(), offset) == std::ssize(text) &&
@@ -71,17 +72,17 @@ class TraceFile {
   }
 
   void add(std::string_view fields) {
-    if (getpid() != process_) return;
+    if (owner_.is_another()) return;
     const std::scoped_lock lock(mutex_);
     if (events_ == kMostEvents) return;
-    held_ += fmt::format(",\n{{\"pid\":{},\"tid\":{},{}}}", process_, gettid(), fields);
+    held_ += fmt::format(",\n{{\"pid\":{},\"tid\":{},{}}}", owner_.id(), gettid(), fields);
     if (++events_ == kMostEvents)
       warn(fmt::format("it has this process's first {} events", events_));
     if (held_.size() >= kHeldBytes || std::chrono::steady_clock::now() >= due_) write_held();
   }
 
   void flush() {
-    if (getpid() != process_) return;
+    if (owner_.is_another()) return;
     const std::scoped_lock lock(mutex_);
     if (!held_.empty()) write_held();
   }
@@ -112,7 +113,7 @@ class TraceFile {
     due_ = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   }
 
-  pid_t process_ = getpid();
+  OwningProcess owner_;
   Microseconds steady_to_wall_ = std::chrono::system_clock::now().time_since_epoch() -
                                  std::chrono::steady_clock::now().time_since_epoch();
   std::mutex mutex_;

@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <limits>
 #include <vector>
+
+#include "framework/base/host.h"
 
 namespace cleave {
 namespace {
@@ -27,31 +28,14 @@ struct Pool {
 };
 
 struct GroupFiles {
-  const char* controller;  // as /proc/self/cgroup marks it
-  const char* mount;
   const char* limit;
   const char* usage;
   std::array<const char*, 2> cached;  // in memory.stat
 };
 
-// Of the two versions of control groups.
-constexpr std::array<GroupFiles, 2> kGroupFiles{{
-    {"::", "sys/fs/cgroup", "memory.max", "memory.current", {"active_file", "inactive_file"}},
-    {":memory:",
-     "sys/fs/cgroup/memory",
-     "memory.limit_in_bytes",
-     "memory.usage_in_bytes",
-     {"total_active_file", "total_inactive_file"}},
-}};
-
-// The number that starts the file, or that follows the word `key`.
-std::optional<int64_t> number_in(const fs::path& path, std::string_view key = {}) {
-  std::ifstream in(path);
-  for (std::string word; word != key && in >> word;) {
-  }
-  int64_t number = 0;
-  return in >> number ? std::optional(number) : std::nullopt;
-}
+constexpr GroupFiles kVersion1{
+    "memory.limit_in_bytes", "memory.usage_in_bytes", {"total_active_file", "total_inactive_file"}};
+constexpr GroupFiles kVersion2{"memory.max", "memory.current", {"active_file", "inactive_file"}};
 
 void add_machine(const fs::path& root, std::vector<Pool>& pools) {
   const fs::path info = root / "proc/meminfo";
@@ -74,18 +58,8 @@ void add_group(const fs::path& group, const GroupFiles& files, std::vector<Pool>
 std::vector<Pool> pools_of_process(const fs::path& root) {
   std::vector<Pool> pools;
   add_machine(root, pools);
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const GroupFiles& files : kGroupFiles) {
-      const size_t start = line.find(fmt::format("{}/", files.controller));
-      if (start == std::string::npos) continue;
-      // The limit of any group above counts too. In a container, the top is its own group.
-      fs::path group = root / files.mount;
-      add_group(group, files, pools);
-      for (const fs::path& part : fs::path(line.substr(line.find('/', start) + 1))) {
-        add_group(group /= part, files, pools);
-      }
-    }
+  for (const ControlGroup& group : control_groups(root, "memory")) {
+    add_group(group.folder, group.is_version_2 ? kVersion2 : kVersion1, pools);
   }
   return pools;
 }

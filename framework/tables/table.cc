@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/tables/admission.h"
 #include "framework/tables/initializer.h"
 #include "framework/tables/pages.h"
@@ -19,6 +20,7 @@ using Row = RowIndex::Row;
 
 // Ids are looked up this many at a time, so that their buckets are still in cache when used again.
 constexpr size_t kPiece = 512;
+constexpr int64_t kLeastShare = 256;  // rows that repay a thread's part
 constexpr size_t kLineFloats = 16;
 
 constexpr int64_t kNever = -1;
@@ -43,12 +45,10 @@ struct Column {
 struct Reading {
   std::vector<int64_t> ids;
   std::vector<Row> rows;
-  std::vector<int64_t> missing;
 
   void clear() {
     ids.clear();
     rows.clear();
-    missing.clear();
   }
 };
 
@@ -118,8 +118,17 @@ class Table::Rows {
   template <typename Visit>
   void recall_all(std::span<const int64_t> all, Visit visit) {
     if (std::equal(all.begin(), all.end(), last_read.ids.begin(), last_read.ids.end())) {
-      index.prefetch(last_read.missing);
-      for (size_t i = 0; i < all.size(); ++i) visit(i, last_read.rows[i]);
+      std::array<int64_t, kPiece> missing;  // NOLINT(*-member-init)
+      for (size_t first = 0; first < all.size(); first += kPiece) {
+        const size_t end = std::min(first + kPiece, all.size());
+        size_t count = 0;
+        for (size_t i = first; i < end; ++i) {
+          missing[count] = all[i];
+          count += static_cast<size_t>(last_read.rows[i] == RowIndex::kNone);
+        }
+        index.prefetch(std::span(missing).first(count));
+        for (size_t i = first; i < end; ++i) visit(i, last_read.rows[i]);
+      }
     } else {
       find_all(all, visit);
     }
@@ -143,9 +152,12 @@ class Table::Rows {
   }
 
   void initialize(size_t first_column = 0) {
-    for (const Column& column : std::span(columns).subspan(first_column)) {
-      column.initializer.fill_rows(created, column.offset, column.width);
-    }
+    parallel_ranges(std::ssize(created), kLeastShare, [&](int64_t first, int64_t end) {
+      for (const Column& column : std::span(columns).subspan(first_column)) {
+        column.initializer.fill_rows(std::span(created).subspan(first, end - first), column.offset,
+                                     column.width);
+      }
+    });
     created.clear();
   }
 
@@ -184,34 +196,18 @@ class Table::Rows {
     }
   }
 
-  // Adds the rows, and the ids that have none, to `noted` if there is one.
+  // `noted`, unless it is null, gets each id's row.
   void read(std::span<const int64_t> all, const Column& column, Missing missing,
-            std::span<float> out, Reading* noted) const {
+            std::span<float> out, Row* noted) const {
     if (out.size() < all.size() * column.width) fail("there is no room for {} rows", all.size());
-    std::array<Row, kPiece> found;                  // NOLINT(*-member-init): find() fills it.
-    std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
-    for (size_t first = 0; first < all.size(); first += kPiece) {
-      const auto piece = all.subspan(first, std::min(kPiece, all.size() - first));
-      const auto rows = std::span(found).first(piece.size());
-      float* to = &out[first * column.width];
-      find(piece, rows);
-      if (column.width == 1) {
-        copy_rows(rows, column.offset, std::integral_constant<size_t, 1>(), to);
-      } else {
-        copy_rows(rows, column.offset, column.width, to);
+    parallel_ranges(std::ssize(all), kLeastShare, [&](int64_t first, int64_t end) {
+      std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
+      for (; first < end; first += kPiece) {
+        const auto piece = all.subspan(first, std::min<size_t>(kPiece, end - first));
+        read_piece(piece, column, missing, &out[first * column.width],
+                   {noted == nullptr ? found.data() : noted + first, piece.size()});
       }
-      if (missing == Missing::kZeros) continue;
-      // Which are missing cannot be predicted, so this does not branch on it.
-      size_t count = 0;
-      for (size_t i = 0; i < piece.size(); ++i) {
-        absent[count] = {piece[i], to + (i * column.width)};
-        count += static_cast<size_t>(rows[i] == RowIndex::kNone);
-      }
-      column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
-      if (noted == nullptr) continue;
-      noted->rows.insert(noted->rows.end(), rows.begin(), rows.end());
-      for (size_t i = 0; i < count; ++i) noted->missing.push_back(absent[i].id);
-    }
+    });
   }
 
   std::vector<Column> columns;
@@ -236,6 +232,25 @@ class Table::Rows {
   std::vector<InitialValues::Row> created;
 
  private:
+  void read_piece(std::span<const int64_t> piece, const Column& column, Missing missing, float* to,
+                  std::span<Row> rows) const {
+    find(piece, rows);
+    if (column.width == 1) {
+      copy_rows(rows, column.offset, std::integral_constant<size_t, 1>(), to);
+    } else {
+      copy_rows(rows, column.offset, column.width, to);
+    }
+    if (missing == Missing::kZeros) return;
+    // Which are missing cannot be predicted, so this does not branch on it.
+    std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
+    size_t count = 0;
+    for (size_t i = 0; i < piece.size(); ++i) {
+      absent[count] = {piece[i], to + (i * column.width)};
+      count += static_cast<size_t>(rows[i] == RowIndex::kNone);
+    }
+    column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
+  }
+
   void copy_rows(std::span<const Row> rows, size_t offset, auto width, float* out) const {
     // A group's misses overlap, and its rows are still in the first cache when they are copied.
     const size_t group = std::max<size_t>(kPiece / (1 + (width / 4)), 1);
@@ -312,7 +327,9 @@ void Table::read(std::span<const int64_t> ids, int column, Missing missing,
 void Table::read_for_update(std::span<const int64_t> ids, int column, std::span<float> out) {
   Rows& table = *rows_;
   table.last_read.clear();
-  table.read(ids, table.columns.at(column), Missing::kInitialValue, out, &table.last_read);
+  table.last_read.rows.resize(ids.size());
+  table.read(ids, table.columns.at(column), Missing::kInitialValue, out,
+             table.last_read.rows.data());
   table.last_read.ids.assign(ids.begin(), ids.end());
 }
 

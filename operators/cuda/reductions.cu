@@ -1,4 +1,7 @@
 // Sums along axes, the ops over classes, and the checks of whole values.
+#include <cmath>
+#include <limits>
+
 #include "framework/ir/structural_ops.h"
 #include "operators/cuda/checks.h"
 #include "operators/cuda/mapping.h"
@@ -67,6 +70,27 @@ Shape per_row(const Shape& shape) { return math::subshape(shape, 0, shape.rank()
 
 int64_t rows_of(const GpuOp& op) { return math::leading_rows(shape_of(op, 0)); }
 
+// The mask may be null.
+__device__ void softmax_of(const float* x, const float* mask, int64_t classes, float* y) {
+  const auto counts = [=](int64_t i) { return mask == nullptr || mask[i] != 0; };
+  float highest = std::numeric_limits<float>::lowest();
+  for (int64_t i = 0; i < classes; ++i) {
+    if (counts(i)) highest = std::max(highest, x[i]);
+  }
+  double total = 0;
+  for (int64_t i = 0; i < classes; ++i) total += y[i] = counts(i) ? std::exp(x[i] - highest) : 0;
+  if (total == 0) return;
+  for (int64_t i = 0; i < classes; ++i) y[i] /= static_cast<float>(total);
+}
+
+__device__ void log_softmax_of(const float* x, int64_t classes, float* y) {
+  const float highest = x[math::argmax_of(x, classes)];
+  double total = 0;
+  for (int64_t i = 0; i < classes; ++i) total += std::exp(x[i] - highest);
+  const auto log_total = static_cast<float>(std::log(total));
+  for (int64_t i = 0; i < classes; ++i) y[i] = (x[i] - highest) - log_total;
+}
+
 void softmax(GpuOp& op) {
   if (op.inputs() == 2) math::expect_like(op, 1, op.input(0), shape_of(op, 0));
   const int64_t classes = shape_of(op, 0).back();
@@ -75,7 +99,7 @@ void softmax(GpuOp& op) {
   float* y = op.out(op.input(0));
   for_each(op.queue, rows_of(op), [=] __device__(int64_t row) {
     const int64_t at = row * classes;
-    math::softmax_of(x + at, mask == nullptr ? nullptr : mask + at, classes, y + at);
+    softmax_of(x + at, mask == nullptr ? nullptr : mask + at, classes, y + at);
   });
 }
 
@@ -84,7 +108,7 @@ void log_softmax(GpuOp& op) {
   const float* x = op.in(0);
   float* y = op.out(op.input(0));
   for_each(op.queue, rows_of(op), [=] __device__(int64_t row) {
-    math::log_softmax_of(x + (row * classes), classes, y + (row * classes));
+    log_softmax_of(x + (row * classes), classes, y + (row * classes));
   });
 }
 

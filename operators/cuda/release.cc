@@ -1,10 +1,10 @@
 #include "operators/cuda/release.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <mutex>
 #include <tuple>
+
+#include "framework/base/owning_process.h"
 
 namespace cleave::cuda {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 struct Releases {
   std::mutex mutex;
   bool have_ended = false;
-  pid_t process = getpid();  // a forked child has no use of CUDA
+  OwningProcess owner;  // a forked child has no use of CUDA
 };
 
 Releases& releases() {
@@ -23,7 +23,7 @@ Releases& releases() {
 }  // namespace
 
 void release(const std::function<void()>& free) {
-  if (getpid() != releases().process) return;
+  if (releases().owner.is_another()) return;
   const std::scoped_lock lock(releases().mutex);
   if (!releases().have_ended) free();
 }

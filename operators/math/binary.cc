@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
+#include "operators/math/vector_math.h"
 
 namespace cleave::math {
 namespace {
@@ -41,26 +43,36 @@ void apply(KernelContext& op) {
 }
 
 template <typename Function>
-void apply_vectorized(KernelContext& op, Function function) {
+void apply_vectorized(KernelContext& op) {
+  const Function function;
   const Walk walk = prepare(op);
   const float* a = read(op, 0);
   const float* b = read(op, 1);
   float* out = op.output().data.write<float>().data();
-  vectorized([=] {
-    const int64_t length = walk.run_length();
-    walk.for_each_run([&](int64_t at, int64_t in_a, int64_t in_b) {
-      const float* left = a + in_a;
-      const float* right = b + in_b;
-      float* __restrict to = out + at;
-      if (walk.step_b() == 0) {
-        for (int64_t i = 0; i < length; ++i) to[i] = function(left[i], right[0]);
-      } else if (walk.step_a() == 0) {
-        for (int64_t i = 0; i < length; ++i) to[i] = function(left[0], right[i]);
-      } else {
-        for (int64_t i = 0; i < length; ++i) to[i] = function(left[i], right[i]);
-      }
+  const auto each_with = [&](auto step_a, auto step_b) {
+    vectorized([=, &walk, length = walk.run_length()] {
+      walk.for_each_run([=](int64_t at, int64_t in_a, int64_t in_b) {
+        for_each_element(length, [=](int64_t i) {
+          out[at + i] = function(a[in_a + (i * step_a)], b[in_b + (i * step_b)]);
+        });
+      });
     });
-  });
+  };
+  if (walk.step_b() == 0) {
+    each_with(std::true_type(), std::false_type());
+  } else if (walk.step_a() == 0) {
+    each_with(std::false_type(), std::true_type());
+  } else {
+    each_with(std::true_type(), std::true_type());
+  }
+}
+
+void sigmoid_cross_entropy(KernelContext& op) {
+  if (op.input_var(0).type != op.input_var(1).type)
+    return apply<float, float, SigmoidCrossEntropy>(op);
+  expect_like(op, 1, op.input(0), shape_of(op, 0));
+  maps().sigmoid_cross_entropy(read(op, 0), read(op, 1), make_output(op, op.input(0)),
+                               op.input(0).data.size());
 }
 
 bool on_floats(const KernelContext& op) { return op.input(0).data.dtype() == DType::kFloat32; }
@@ -68,7 +80,7 @@ bool on_floats(const KernelContext& op) { return op.input(0).data.dtype() == DTy
 template <typename Function>
 void arithmetic(KernelContext& op) {
   if (on_floats(op)) {
-    apply_vectorized(op, Function{});
+    apply_vectorized<Function>(op);
   } else {
     apply<int64_t, int64_t, WrappingAround<Function>>(op);
   }
@@ -77,7 +89,7 @@ void arithmetic(KernelContext& op) {
 template <typename Function>
 void comparison(KernelContext& op) {
   if (on_floats(op)) {
-    apply<float, float, Function>(op);
+    apply_vectorized<Function>(op);
   } else {
     apply<int64_t, float, Function>(op);
   }
@@ -168,7 +180,7 @@ constexpr OpDef kDivide = binary({
     .traits = kLinearInFirst,
     .infer = infer_floats,
     .gradient = quotient_gradient,
-    .kernel = [](KernelContext& op) { apply_vectorized(op, std::divides<>{}); },
+    .kernel = apply_vectorized<std::divides<>>,
 });
 
 constexpr OpDef kNormalize = binary({
@@ -176,21 +188,21 @@ constexpr OpDef kNormalize = binary({
     .traits = kLinearInFirst,
     .infer = infer_floats,
     .gradient = quotient_gradient,
-    .kernel = apply<float, float, Normalize>,
+    .kernel = apply_vectorized<Normalize>,
 });
 
 constexpr OpDef kMaximum = binary({
     .name = "maximum",
     .infer = infer_floats,
     .gradient = choice_gradient,
-    .kernel = apply<float, float, Maximum>,
+    .kernel = apply_vectorized<Maximum>,
 });
 
 constexpr OpDef kMinimum = binary({
     .name = "minimum",
     .infer = infer_floats,
     .gradient = choice_gradient,
-    .kernel = apply<float, float, Minimum>,
+    .kernel = apply_vectorized<Minimum>,
 });
 
 // These give 1 or 0, as float32.
@@ -212,7 +224,7 @@ constexpr OpDef kSigmoidCrossEntropy = binary({
           give(g, 0, times(g, g.grad(), error));
           give(g, 1, negated(g, times(g, g.grad(), g.input(0))));
         },
-    .kernel = apply<float, float, SigmoidCrossEntropy>,
+    .kernel = sigmoid_cross_entropy,
 });
 
 // (ids, ids) -> an id for each ordered pair.

@@ -6,6 +6,7 @@
 
 #include "framework/base/hash.h"
 #include "framework/base/host_device.h"
+#include "operators/math/unary.h"
 
 // Functions of two elements, on any device, beyond those of <functional>.
 namespace cleave::math {
@@ -34,9 +35,10 @@ struct Minimum {
 };
 
 struct SigmoidCrossEntropy {
-  CLEAVE_HOST_DEVICE float operator()(float logit, float label) const {
-    return std::max(logit, 0.0F) - (logit * label) + std::log1p(std::exp(-std::abs(logit)));
+  CLEAVE_FORMULA of(T logit, T label) {
+    return Relu::value<M>(logit) - (logit * label) + Softplus::excess<M>(logit);
   }
+  CLEAVE_HOST_DEVICE float operator()(float logit, float label) const { return of(logit, label); }
 };
 
 // The complement keeps the pair (0, b) from being the plain hash of b.

@@ -28,15 +28,18 @@ class Walk {
   [[nodiscard]] int64_t step_a() const { return axes_[0].step_a; }
   [[nodiscard]] int64_t step_b() const { return axes_[0].step_b; }
 
-  // Calls visit(position, position in a, position in b) at the start of each run.
+  // The runs that lie side by side along the next axis.
+  [[nodiscard]] int64_t runs_per_plane() const { return axes_[1].length; }
+
+  // Calls visit(position, position in a, position in b) at the start of each plane.
   template <typename Visit>
-  void for_each_run(Visit visit) const {
+  void for_each_plane(Visit visit) const {
     std::array<int64_t, Shape::kMaxRank> counts{};
     int64_t a = 0;
     int64_t b = 0;
-    for (int64_t position = 0; position < elements_; position += run_length()) {
+    for (int64_t position = 0; position < elements_; position += run_length() * runs_per_plane()) {
       visit(position, a, b);
-      for (int i = 1; i < rank_; ++i) {
+      for (int i = 2; i < rank_; ++i) {
         const Axis& axis = axes_[i];
         a += axis.step_a;
         b += axis.step_b;
@@ -46,6 +49,16 @@ class Walk {
         b -= axis.step_b * axis.length;
       }
     }
+  }
+
+  // The same for each run.
+  template <typename Visit>
+  void for_each_run(Visit visit) const {
+    for_each_plane([&, length = run_length(), axis = axes_[1]](int64_t at, int64_t a, int64_t b) {
+      for (int64_t run = 0; run < axis.length; ++run) {
+        visit(at + (run * length), a + (run * axis.step_a), b + (run * axis.step_b));
+      }
+    });
   }
 
  private:

@@ -142,10 +142,10 @@ void read_table(const KernelContext& op, std::span<const int64_t> ids, float* ou
   const Value& source = op.input(0);
   const int64_t width = var.type.shape[1];
   const std::span<float> rows(out, ids.size() * width);
-  if (op.options().training) {
+  if (op.options().training && !op.options().tile_start) {
     source.table->read_for_update(ids, source.column, rows);
   } else {
-    const bool zeros = var.type.shape[0] < 0 && var.trainable();
+    const bool zeros = !op.options().training && var.type.shape[0] < 0 && var.trainable();
     source.table->read(ids, source.column,
                        zeros ? Table::Missing::kZeros : Table::Missing::kInitialValue, rows);
   }

@@ -9,6 +9,7 @@
 
 #include "framework/base/rows.h"
 #include "framework/base/simd.h"
+#include "framework/base/thread_pool.h"
 #include "operators/math/embedding.h"
 #include "operators/math/families.h"
 #include "operators/math/fields.h"
@@ -22,26 +23,34 @@ namespace {
 // So many columns of the weight, by so many distinct rows, stay in cache.
 constexpr int64_t kStripe = 64;
 constexpr int64_t kGroupRows = 1536;
+constexpr int64_t kLeastAdditions = 1 << 16;  // additions that repay a thread's part
 
-// Calls loop(width), with a constant for a whole stripe.
-void with_stripe(int64_t width, auto loop) {
-  vectorized(
-      [=] { width == kStripe ? loop(std::integral_constant<int64_t, kStripe>{}) : loop(width); });
-}
-
-// Calls visit(some shared fields, their distinct rows, first column, columns).
-void for_each_group(std::span<const Field> fields, int64_t columns, auto visit) {
-  for (int64_t column = 0; column < columns; column += kStripe) {
-    for (std::span<const Field> left = fields; !left.empty();) {
-      size_t count = 0;
-      int64_t rows = 0;
-      do {
-        rows += std::ssize(left[count++].positions);
-      } while (count < left.size() && rows + std::ssize(left[count].positions) <= kGroupRows);
-      visit(left.first(count), rows, column, std::min(kStripe, columns - column));
-      left = left.subspan(count);
-    }
+// A whole stripe of one row, in registers.
+template <int N>
+struct Stripe {
+  void for_each(auto step) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kStripe / N; ++i) step(vectors[i], i * N);
   }
+
+  Lanes<N> vectors[kStripe / N];
+};
+
+// Calls loop(for_each), in which for_each(step) calls step(lanes, column) for each piece of a
+// stripe. The lanes of a whole stripe keep their values, and otherwise the loop runs once for each
+// piece.
+void with_stripe(int64_t width, auto loop) {
+  by_lanes([=](auto lanes) {
+    with_lanes<lanes>([=] {
+      if (width == kStripe) {
+        Stripe<lanes> stripe;
+        loop([&](auto step) { stripe.for_each(step); });
+      } else {
+        for_each_piece(
+            width, [=](auto&& piece, int64_t at) { loop([&](auto step) { step(piece, at); }); });
+      }
+    });
+  });
 }
 
 int64_t width_of(std::span<const Field> fields) {
@@ -59,6 +68,7 @@ class Product {
     product.op_ = &op;
     product.fields_.find(op, weight);
     product.w_ = {read(op, weight), shape_of(op, weight)[0], shape_of(op, weight)[1]};
+    product.find_groups();
     return product;
   }
 
@@ -67,91 +77,140 @@ class Product {
   void forward(float* out, const Epilogue& epilogue) {
     if (fields_.samples() == 0) return;
     const std::span<const Field> shared = fields_.shared();
-    multiply(plain_rows(), plain_weight(), out, panels_, shared.empty() ? epilogue : Epilogue());
-    for_each_group(
-        shared, w_.columns, [&](auto group, int64_t rows, int64_t column, int64_t width) {
-          lay_out(group, rows, width);
-          for (size_t i = 0; const Field& field : group) {
-            multiply(rows_of(field), w_.part(field.weight_row, column, field.width, width),
-                     stripes_[i++].rows, panels_);
-          }
-          add_products(out, column, width, &group.back() == &shared.back() ? epilogue : Epilogue());
+    const Result result{out, w_.columns, epilogue};
+    Tensor room;
+    Tensor weight;
+    multiply(plain_rows(room), plain_weight(weight),
+             shared.empty() ? result : Result{out, w_.columns});
+    if (shared.empty()) return;
+    float* products = room.reset<float>({distinct_, w_.columns}).data();
+    for_each_group([&](std::span<const Field> group) {
+      Tensor own;
+      for (const Field& field : group) {
+        const Matrix rows = rows_of(field, own);
+        for_each_stripe([&](int64_t column, int64_t width) {
+          multiply(rows, w_.part(field.weight_row, column, field.width, width),
+                   {products + (column * distinct_) + (field.first * width), width});
         });
+      }
+    });
+    const int64_t least = kLeastAdditions / (w_.columns * std::ssize(shared));
+    parallel_ranges(fields_.samples(), least, [&](int64_t first, int64_t end) {
+      for_each_stripe([&](int64_t column, int64_t width) {
+        add_products(products + (column * distinct_), first, end, width, result.at(0, column));
+      });
+    });
   }
 
   // `of_rows` says where the gradient of an input's rows is added, or gives null.
   void backward(const float* dy, float* of_weight, auto of_rows) {
-    if (fields_.samples() == 0) return;
     plain_backward({dy, fields_.samples(), w_.columns}, of_weight, of_rows);
-    for_each_group(
-        fields_.shared(), w_.columns, [&](auto group, int64_t rows, int64_t column, int64_t width) {
-          std::ranges::fill(lay_out(group, rows, width), 0.0F);
-          add_gradients(dy + column, width);
-          for (size_t i = 0; const Field& field : group) {
-            const Matrix sums{stripes_[i++].rows, std::ssize(field.positions), width};
-            float* part = part_.reset<float>({std::max(width, sums.rows), field.width}).data();
-            multiply(rows_of(field).transposed(), sums, part, panels_);
-            for (int64_t row = 0; row < field.width; ++row) {
-              std::copy_n(part + (row * width), width,
-                          of_weight + ((field.weight_row + row) * w_.columns) + column);
-            }
-            if (of_rows(field.input) == nullptr) continue;
-            multiply(sums, w_.part(field.weight_row, column, field.width, width).transposed(), part,
-                     panels_);
-            scatter_rows(of_rows(field.input), field.width, field.positions, part, field.width);
-          }
-        });
+    const std::span<const Field> shared = fields_.shared();
+    // Fields may have a row in common, so their gradients are added afterwards, in order.
+    parts_.resize(shared.size());
+    for (size_t i = 0; i < shared.size(); ++i) {
+      parts_[i] = {};
+      if (of_rows(shared[i].input) == nullptr) continue;
+      parts_[i].reset<float>({std::ssize(shared[i].positions), shared[i].width});
+    }
+    for_each_group([&](std::span<const Field> group) { group_backward(group, dy, of_weight); });
+    for (size_t i = 0; i < shared.size(); ++i) {
+      if (!parts_[i].defined()) continue;
+      scatter_rows(of_rows(shared[i].input), shared[i].width, shared[i].positions,
+                   parts_[i].read<float>().data(), shared[i].width);
+    }
   }
 
  private:
-  // Some columns of the product, or of its gradient, for each distinct row of a field.
-  struct Stripe {
-    float* rows;
-    const int32_t* places;
-  };
-
-  std::span<float> lay_out(std::span<const Field> group, int64_t rows, int64_t width) {
-    const std::span<float> all = shared_.reset<float>({rows, width});
-    stripes_.clear();
-    for (float* next = all.data(); const Field& field : group) {
-      stripes_.push_back({next, field.places});
-      next += field.positions.size() * width;
+  // A group has some shared fields, which one thread takes together.
+  void find_groups() {
+    constexpr size_t kMostFields = 4;
+    groups_.clear();
+    distinct_ = 0;
+    for (std::span<const Field> left = fields_.shared(); !left.empty();) {
+      size_t count = 0;
+      int64_t rows = 0;
+      do {
+        rows += std::ssize(left[count++].positions);
+      } while (count < std::min(left.size(), kMostFields) &&
+               rows + std::ssize(left[count].positions) <= kGroupRows);
+      groups_.push_back(left.first(count));
+      distinct_ += rows;
+      left = left.subspan(count);
     }
-    return all;
   }
 
-  void add_products(float* out, int64_t column, int64_t columns, const Epilogue& epilogue) const {
-    with_stripe(columns, [=, stripes = std::span(stripes_), samples = fields_.samples(),
-                          step = w_.columns](auto width) {
-      for (int64_t sample = 0; sample < samples; ++sample) {
-        float* row = out + (sample * step) + column;
-        alignas(64) std::array<float, kStripe> sums;
-        copy_row(sums.data(), row, width);
-        for (const Stripe& stripe : stripes) {
-          add_row(sums.data(), stripe.rows + (stripe.places[sample] * width), width);
+  void for_each_group(auto visit) const {
+    parallel_for(std::ssize(groups_), [&](int64_t group, int /*slot*/) { visit(groups_[group]); });
+  }
+
+  void for_each_stripe(auto visit) const {
+    for (int64_t column = 0; column < w_.columns; column += kStripe) {
+      visit(column, std::min(kStripe, w_.columns - column));
+    }
+  }
+
+  // `products` has one stripe for each distinct row.
+  void add_products(const float* products, int64_t first, int64_t end, int64_t columns,
+                    const Result& out) const {
+    with_stripe(columns, [=, fields = fields_.shared()](auto for_each) {
+      for (int64_t sample = first; sample < end; ++sample) {
+        const Result row = out.at(sample, 0);
+        for_each([&](auto& sum, int64_t at) { sum.load(row.data + at); });
+        for (const Field& field : fields) {
+          const float* term = products + ((field.first + field.places[sample]) * columns);
+          for_each([=](auto& sum, int64_t at) { sum.add(term + at); });
         }
-        finish_row(sums.data(), width, epilogue, row, 0, column);
+        for_each([&](auto& sum, int64_t at) {
+          finish(sum, row.epilogue, at);
+          sum.store(row.data + at);
+        });
       }
     });
   }
 
-  void add_gradients(const float* dy, int64_t columns) const {
-    with_stripe(columns, [=, stripes = std::span(stripes_), samples = fields_.samples(),
-                          step = w_.columns](auto width) {
+  // Adds one stripe of each sample's gradient to those of its distinct rows.
+  void add_gradients(std::span<const Field> group, const float* dy, int64_t columns,
+                     float* sums) const {
+    with_stripe(columns, [=, samples = fields_.samples(), step = w_.columns](auto for_each) {
       for (int64_t sample = 0; sample < samples; ++sample) {
-        alignas(64) std::array<float, kStripe> row;
-        copy_row(row.data(), dy + (sample * step), width);
-        for (const Stripe& stripe : stripes) {
-          add_row(stripe.rows + (stripe.places[sample] * width), row.data(), width);
+        for_each([=](auto& term, int64_t at) { term.load(dy + (sample * step) + at); });
+        for (const Field& field : group) {
+          float* row = sums + ((field.first - group[0].first + field.places[sample]) * columns);
+          for_each([=](auto sum, int64_t at) {
+            sum.add(row + at);
+            sum.store(row + at);
+          });
         }
       }
     });
   }
 
-  // Valid until the next call, or that of plain_rows.
-  Matrix rows_of(const Field& field) {
+  void group_backward(std::span<const Field> group, const float* dy, float* of_weight) {
+    const int64_t distinct =
+        group.back().first + std::ssize(group.back().positions) - group[0].first;
+    Tensor room;
+    Tensor own;
+    for_each_stripe([&](int64_t column, int64_t width) {
+      const std::span<float> all = room.reset<float>({distinct, width});
+      std::ranges::fill(all, 0.0F);
+      add_gradients(group, dy + column, width, all.data());
+      for (const Field& field : group) {
+        const Matrix sums{&all[(field.first - group[0].first) * width], std::ssize(field.positions),
+                          width};
+        multiply(rows_of(field, own).transposed(), sums,
+                 Result{of_weight, w_.columns}.at(field.weight_row, column));
+        Tensor& part = parts_[&field - fields_.shared().data()];
+        if (!part.defined()) continue;
+        multiply(sums, w_.part(field.weight_row, column, field.width, width).transposed(),
+                 {.data = part.write<float>().data(), .row_step = field.width, .adds = column > 0});
+      }
+    });
+  }
+
+  Matrix rows_of(const Field& field, Tensor& room) const {
     const int64_t count = std::ssize(field.positions);
-    float* rows = rows_.reset<float>({count, field.width}).data();
+    float* rows = room.reset<float>({count, field.width}).data();
     gather_rows(rows, op_->input(field.input).data, field.positions, count, 0);
     return {rows, count, field.width};
   }
@@ -165,27 +224,30 @@ class Product {
     return width_of(fields_.unshared()) + width_of(fields_.whole());
   }
 
-  Matrix plain_rows() {
-    const int64_t samples = fields_.samples();
+  Matrix plain_rows(Tensor& room) const {
     const int64_t width = plain_width();
-    float* const rows = rows_.reset<float>({samples, width}).data();
-    float* to = rows;
-    for (const Field& field : fields_.unshared()) {
-      gather_rows(to, op_->input(field.input).data, field.positions, 1, width - field.width);
-      to += field.width;
-    }
-    for (const Field& field : fields_.whole()) {
-      const float* from = read(*op_, field.input);
-      for (int64_t sample = 0; sample < samples; ++sample) {
-        copy_row(to + (sample * width), from + (sample * field.width), field.width);
-      }
-      to += field.width;
-    }
-    return {rows, samples, width};
+    float* const rows = room.reset<float>({fields_.samples(), width}).data();
+    parallel_ranges(
+        fields_.samples(), kLeastAdditions / (width + 1), [&](int64_t first, int64_t end) {
+          float* to = rows + (first * width);
+          for (const Field& field : fields_.unshared()) {
+            gather_rows(to, op_->input(field.input).data,
+                        field.positions.subspan(first, end - first), 1, width - field.width);
+            to += field.width;
+          }
+          for (const Field& field : fields_.whole()) {
+            const float* from = read(*op_, field.input) + (first * field.width);
+            copy_runs(reinterpret_cast<std::byte*>(to), width,
+                      reinterpret_cast<const std::byte*>(from), field.width, end - first,
+                      field.width, DType::kFloat32);
+            to += field.width;
+          }
+        });
+    return {rows, fields_.samples(), width};
   }
 
-  Matrix plain_weight() {
-    float* const rows = weight_.reset<float>({plain_width(), w_.columns}).data();
+  Matrix plain_weight(Tensor& room) const {
+    float* const rows = room.reset<float>({plain_width(), w_.columns}).data();
     float* to = rows;
     for_each_plain([&](const Field& field) {
       to = std::copy_n(w_.at(field.weight_row, 0), field.width * w_.columns, to);
@@ -193,20 +255,23 @@ class Product {
     return {rows, plain_width(), w_.columns};
   }
 
-  void plain_backward(const Matrix& dy, float* of_weight, auto of_rows) {
-    float* part = weight_.reset<float>({plain_width(), w_.columns}).data();
-    multiply(plain_rows().transposed(), dy, part, panels_);
+  void plain_backward(const Matrix& dy, float* of_weight, auto of_rows) const {
+    Tensor room;
+    Tensor weight;
+    float* part = weight.reset<float>({plain_width(), w_.columns}).data();
+    multiply(plain_rows(room).transposed(), dy, {part, w_.columns});
     for_each_plain([&](const Field& field) {
       std::copy_n(part, field.width * w_.columns, of_weight + (field.weight_row * w_.columns));
       part += field.width * w_.columns;
     });
-
+    const auto is_trained = [&](const Field& field) { return of_rows(field.input) != nullptr; };
+    if (std::ranges::none_of(fields_.unshared(), is_trained)) return;
     const int64_t width = width_of(fields_.unshared());
-    float* dx = rows_.reset<float>({dy.rows, width}).data();
-    multiply(dy, plain_weight().part(0, 0, width, w_.columns).transposed(), dx, panels_);
+    float* dx = room.reset<float>({dy.rows, width}).data();
+    multiply(dy, plain_weight(weight).part(0, 0, width, w_.columns).transposed(), {dx, width});
     for (const Field& field : fields_.unshared()) {
-      float* rows = of_rows(field.input);
-      if (rows != nullptr) scatter_rows(rows, field.width, field.positions, dx, width);
+      if (is_trained(field))
+        scatter_rows(of_rows(field.input), field.width, field.positions, dx, width);
       dx += field.width;
     }
   }
@@ -214,12 +279,9 @@ class Product {
   const KernelContext* op_ = nullptr;
   Matrix w_;
   Fields fields_;
-  std::vector<Stripe> stripes_;  // of a group
-  Tensor shared_;                // what they point to
-  Tensor rows_;
-  Tensor weight_;
-  Tensor part_;
-  Tensor panels_;
+  std::vector<std::span<const Field>> groups_;
+  int64_t distinct_ = 0;       // rows of all shared fields
+  std::vector<Tensor> parts_;  // the gradient of each one's
 };
 
 // The parts come before `weight`.
@@ -235,16 +297,25 @@ void gather_product(KernelContext& op, int weight, const Epilogue& epilogue) {
   product.forward(make_output(op, {}, product.shape()), epilogue);
 }
 
+// Of the plain product, with the weight at that place from the end.
+template <int kFromEnd>
+int64_t plain_multiplications(KernelContext& op) {
+  const int weight = op.inputs() - kFromEnd;
+  return op.input(weight - 1).samples() * op.input(weight).data.size();
+}
+
 // (parts..., w) {gathers} -> the parts, side by side, times w.
 constexpr OpDef kGatherMatmul{
     .name = "gather_matmul",
     .min_inputs = 2,
     .max_inputs = kAnyNumber,
+    .traits = kSharesWork,
     .infer =
         [](ShapeContext& op) {
           op.add_output(dense({kBatch, product_width(op, op.inputs() - 1)}));
         },
     .kernel = [](KernelContext& op) { gather_product(op, op.inputs() - 1, {}); },
+    .multiplications = plain_multiplications<1>,
 };
 
 // (parts..., w, bias) {gathers, relu?} -> the same plus the bias, through a ReLU if asked.
@@ -252,6 +323,7 @@ constexpr OpDef kGatherLinear{
     .name = "gather_linear",
     .min_inputs = 3,
     .max_inputs = kAnyNumber,
+    .traits = kSharesWork,
     .infer =
         [](ShapeContext& op) {
           const int64_t width = product_width(op, op.inputs() - 2);
@@ -264,6 +336,7 @@ constexpr OpDef kGatherLinear{
           gather_product(op, op.inputs() - 2,
                          {.bias = read(op, op.inputs() - 1), .relu = op.attrs().flag("relu")});
         },
+    .multiplications = plain_multiplications<2>,
 };
 
 void infer_gradient(ShapeContext& op) {
@@ -291,6 +364,7 @@ void gradient(KernelContext& op) {
     const Shape& shape = shape_of(op, static_cast<int>(input));
     std::ranges::fill(op.output(output++).data.reset<float>(shape), 0.0F);
   }
+  if (product.shape()[0] == 0) return;
   product.backward(read(op, weight + 1), of_weight, [&](int input) -> float* {
     const auto place = std::ranges::find(trained, input);
     if (place == trained.end()) return nullptr;
@@ -304,9 +378,11 @@ constexpr OpDef kGatherMatmulGrad{
     .name = "gather_matmul_grad",
     .min_inputs = 3,
     .max_inputs = kAnyNumber,
-    .traits = kSumsBatch,
+    .traits = kSumsBatch | kSharesWork,
     .infer = infer_gradient,
     .kernel = gradient,
+    .multiplications =
+        [](KernelContext& op) { return plain_multiplications<2>(op) * std::min(op.outputs(), 2); },
 };
 
 constexpr std::array kFactoredOps{&kGatherMatmul, &kGatherLinear, &kGatherMatmulGrad};

@@ -65,6 +65,7 @@ void Fields::add_column(Field field, const int64_t* positions, int64_t step) {
   if (const int64_t distinct = next - first; 4 * distinct <= 3 * samples) {
     field.positions = std::span(listed, distinct);
     field.places = places;
+    if (!shared_.empty()) field.first = shared_.back().first + std::ssize(shared_.back().positions);
     shared_.push_back(field);
     return;
   }

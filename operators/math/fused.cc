@@ -24,6 +24,7 @@ constexpr OpDef kLinearLayer{
         [](KernelContext& op) {
           matmul(op, {.bias = read(op, 2), .relu = op.attrs().flag("relu")});
         },
+    .multiplications = multiplications_of,
 };
 
 // (x, w, gate) {transpose_b?} -> x w where the gate is above 0, and otherwise 0.
@@ -40,6 +41,7 @@ constexpr OpDef kGatedMatmul{
           expect_like(op, 2, op.input(0), with_last(shape_of(op, 0), shape_of(op, 2).back()));
           matmul(op, {.gate = read(op, 2)});
         },
+    .multiplications = multiplications_of,
 };
 
 void gather_concat(KernelContext& op) {

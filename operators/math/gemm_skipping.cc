@@ -1,16 +1,13 @@
 // Compiled with contraction, so that `sum += a * b` is one instruction.
 //
-// Rows have their zeros in different places, so a tile is one row of `a` by one wide panel of `b`.
-// Every multiplication then needs a load, which is quick only from the nearest cache: so the panel
-// is taken in slabs that fit there, and each slab serves a block of rows before the next.
+// Rows have their zeros in different places, so a tile is one row of `a` by several panels of `b`.
+// Every multiplication then needs a load, which is quick only from the nearest cache: so the panels
+// are taken in slabs that fit there, and each slab serves a block of rows before the next.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstring>
-#include <span>
 
-#include "framework/base/magnitude.h"
-#include "framework/base/simd.h"
+#include "framework/runtime/tensor.h"
 #include "operators/math/gemm_panels.h"
 
 namespace cleave::math {
@@ -20,20 +17,22 @@ using Mask = uint64_t;  // which elements of a row, within a slab, are not zero
 constexpr int64_t kSlab = 64;
 constexpr int64_t kMaxDepth = 8 * kSlab;  // rows of `b` at a time
 constexpr int64_t kBlockRows = 128;
-constexpr int64_t kMaxWidth = 128;  // of a panel
-constexpr int64_t kTurned = 8;      // rows of a transposed `a` that are copied side by side
+constexpr int kVectors = 8;     // fewer sums under way would leave the multipliers idle
+constexpr int64_t kTurned = 8;  // rows of a transposed `a` that are copied side by side
+
+constexpr int64_t kRun = 32;
 
 // Judges by a few short runs of elements that lie together.
 bool is_mostly_zeros(const Matrix& a) {
   constexpr int64_t kRuns = 16;
-  constexpr int64_t kRun = 32;
   const Matrix stored = a.transposed(a.column_step != 1);
   int64_t zeros = 0;
   for (int64_t run = 0; run < kRuns; ++run) {
     const float* from = stored.at(run * stored.rows / kRuns, run * (stored.columns - kRun) / kRuns);
     zeros += std::count(from, from + kRun, 0.0F);
   }
-  return zeros >= kRuns * kRun * 2 / 5;
+  // With the widest vectors, the copy of a transposed matrix takes more to repay.
+  return zeros >= kRuns * kRun * (a.column_step != 1 && vector_lanes() == 16 ? 13 : 8) / 20;
 }
 
 Mask mask_of(const float* from, int64_t count) {
@@ -58,15 +57,9 @@ class MaskedRows {
 
   MaskedRows(const Matrix& a, float* room)
       : a_(a), masks_(reinterpret_cast<Mask*>(room)), copy_(room + (2 * padded_rows(a) * slabs())) {
-    if (a.column_step != 1) {
-      for (int64_t slab = 0; slab < slabs(); ++slab) turn(slab);
-      return;
-    }
-    for (int64_t row = 0; row < a.rows; ++row) {
-      for (int64_t slab = 0; slab < slabs(); ++slab) {
-        masks(slab)[row] = mask_of(a.at(row, slab * kSlab), length(slab));
-      }
-    }
+    vectorized([this] {
+      for (int64_t slab = 0; slab < slabs(); ++slab) a_.column_step == 1 ? mark(slab) : turn(slab);
+    });
   }
 
   [[nodiscard]] int64_t slabs() const { return ceil_div(a_.columns, kSlab); }
@@ -85,6 +78,12 @@ class MaskedRows {
   [[nodiscard]] float* copied(int64_t slab, int64_t row) const {
     const int64_t within = row & (kTurned - 1);
     return copy_ + (((slab * padded_rows(a_)) + row - within) * kSlab) + within;
+  }
+
+  void mark(int64_t slab) const {
+    for (int64_t row = 0; row < a_.rows; ++row) {
+      masks(slab)[row] = mask_of(a_.at(row, slab * kSlab), length(slab));
+    }
   }
 
   // In place, each element of a row would be in another cache line.
@@ -118,102 +117,83 @@ class MaskedRows {
   float* copy_;
 };
 
-// Adds one slab's terms to the sums of the rows from `first` up to `end`.
-template <int N, int kVectors>
-void add_slab(const MaskedRows& a, int64_t slab, int64_t first, int64_t end, const float* panel,
-              float* block) {
-  constexpr int64_t kWidth = int64_t{kVectors} * N;
+// Adds one slab's terms to the sums of some rows.
+template <int N>
+void add_slab(const MaskedRows& a, int64_t slab, int64_t rows, const Panels& b, const Result& out) {
+  constexpr int kPerPanel = vectors_per_panel(N);
   const Mask* masks = a.masks(slab);
   const int64_t step = a.step();
-  panel += slab * kSlab * kWidth;
-  for (int64_t row = first; row < end; ++row, block += kWidth) {
+  for (int64_t row = 0; row < rows; ++row) {
     const float* factors = a.elements(slab, row);
-    const float* later = a.elements(slab, std::min(row + 2, end - 1));
-    for (int line = 0; line < kSlab; line += 16) __builtin_prefetch(later + line);
+    const int64_t position = row * out.row_step;
     Lanes<N> sums[kVectors];
-#pragma GCC unroll 16
-    for (int i = 0; i < kVectors; ++i) sums[i].load(block + (i * N));
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      sums[i].v = typename Lanes<N>::Vector{};
+      if (out.adds) sums[i].load(out.data + position + (i * N));
+    }
     for (Mask left = masks[row]; left != 0; left &= left - 1) {
       const int64_t k = std::countr_zero(left);
       const float factor = factors[k * step];
-      const float* terms = panel + (k * kWidth);
-#pragma GCC unroll 16
+      const float* terms = b.data + (k * kPerPanel * N);
+#pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
-        Lanes<N> b;
-        b.load(terms + (i * N));
-        sums[i].v += factor * b.v;
+        Lanes<N> term;
+        term.load(terms + (i / kPerPanel * b.panel_step) + (i % kPerPanel * N));
+        sums[i].v += factor * term.v;
       }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kVectors; ++i) sums[i].store(block + (i * N));
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      Lanes<N> sum = sums[i];
+      finish(sum, out.at(row, 0).epilogue, int64_t{i} * N);
+      sum.store(out.data + position + (i * N));
+    }
   }
 }
 
-template <int N, int kVectors>
-void add_slab_of(int64_t vectors, const auto&... arguments) {
-  if (vectors == kVectors) {
-    add_slab<N, kVectors>(arguments...);
-  } else if constexpr (kVectors > 1) {
-    add_slab_of<N, kVectors - 1>(vectors, arguments...);
-  }
-}
-
-// Vectors are N floats wide, and a panel has up to kMostVectors.
-template <int N, int kMostVectors>
-bool multiply_panels(const Matrix& a, const Matrix& b, float* out, float* room,
-                     const Epilogue& epilogue) {
-  static_assert(N * kMostVectors <= kMaxWidth);
-  float* const panel = room;
-  float* const block = panel + (kMaxDepth * kMaxWidth);
+template <int N>
+void multiply_with_skips(const Matrix& a, const Panels& b, const Result& out) {
+  constexpr int64_t kWidth = int64_t{kVectors} * N;
+  Tensor room;
   for (int64_t top = 0; top < b.rows; top += kMaxDepth) {
-    const int64_t depth = std::min(kMaxDepth, b.rows - top);
-    const Epilogue ending = top + depth == b.rows ? epilogue : Epilogue();
-    const MaskedRows rows(a.part(0, top, a.rows, depth), block + (kBlockRows * kMaxWidth));
-    for (int64_t column = 0, width = 0; column < b.columns; column += width) {
-      const int64_t vectors = even_piece(ceil_div(b.columns - column, N), kMostVectors);
-      width = vectors * N;
-      const int64_t columns = std::min(width, b.columns - column);
-      pack_panel<N>(b.part(top, column, depth, columns), panel);
-      if (!std::isfinite(largest_magnitude(std::span(panel, depth * width)))) return false;
-      for (int64_t first = 0; first < a.rows; first += kBlockRows) {
-        const int64_t end = std::min(first + kBlockRows, a.rows);
-        std::fill_n(block, (end - first) * width, 0.0F);
-        for (int64_t row = first; top > 0 && row < end; ++row) {
-          copy_row(block + ((row - first) * width), out + (row * b.columns) + column, columns);
-        }
+    for (int64_t row = 0; row < a.rows; row += kBlockRows) {
+      const Matrix block =
+          a.part(row, top, std::min(kBlockRows, a.rows - row), std::min(kMaxDepth, b.rows - top));
+      const MaskedRows rows(block, room.reset<float>({MaskedRows::floats_needed(block)}).data());
+      for (int64_t column = 0; column < b.columns; column += kWidth) {
         for (int64_t slab = 0; slab < rows.slabs(); ++slab) {
-          add_slab_of<N, kMostVectors>(vectors, rows, slab, first, end, panel, block);
-        }
-        for (int64_t row = first; row < end; ++row) {
-          finish_row(block + ((row - first) * width), columns, ending, out,
-                     (row * b.columns) + column, column);
+          const int64_t first = top + (slab * kSlab);
+          with_lanes<N>([&rows, slab, count = block.rows,
+                         terms = b.part(first, column, kSlab, kWidth),
+                         sums = for_terms(out.at(row, column), first, first + kSlab, b.rows)] {
+            add_slab<N>(rows, slab, count, terms, sums);
+          });
         }
       }
     }
   }
-  return true;
 }
 
 }  // namespace
 
-bool multiply_skipping_zeros(const Matrix& a, const Matrix& b, float* out, Tensor& scratch,
-                             const Epilogue& epilogue) {
-  const Isa isa = cpu_isa();
-  // A narrow panel has too few sums under way, and a small `a` does not repay the copies.
-  const int64_t least_width = isa == Isa::kAvx512 ? 112 : 64;
-  if (isa == Isa::kBaseline || b.columns < least_width || a.rows < 64 || a.columns < kSlab ||
-      !is_mostly_zeros(a)) {
-    return false;
+bool gains_by_skipping(const Matrix& a, int64_t columns) {
+  if (cpu_isa() == Isa::kBaseline || columns < int64_t{kVectors} * vector_lanes()) return false;
+  // A row alone has more sums under way here, whatever its zeros.
+  if (a.column_step == 1 && a.rows == 1) return true;
+  bool gains = false;
+  if (a.columns >= kSlab && (a.column_step == 1 || a.rows >= kRun)) {
+    vectorized([&] { gains = is_mostly_zeros(a); });
   }
-  const int64_t floats = ((kMaxDepth + kBlockRows) * kMaxWidth) + MaskedRows::floats_needed(a);
-  float* room = scratch.reset<float>({floats}).data();
-  bool done = false;
-  if (isa == Isa::kAvx512) {
-    run_with_avx512([&] { done = multiply_panels<16, 7>(a, b, out, room, epilogue); });
-  } else {
-    run_with_avx2([&] { done = multiply_panels<8, 10>(a, b, out, room, epilogue); });
-  }
-  return done;
+  return gains;
+}
+
+int64_t multiply_skipping_zeros(const Matrix& a, const Panels& b, const Result& out) {
+  const int64_t columns = b.columns - (b.columns % (int64_t{kVectors} * vector_lanes()));
+  if (columns == 0) return 0;
+  const Panels whole = b.part(0, 0, b.rows, columns);
+  (cpu_isa() == Isa::kAvx512 ? multiply_with_skips<16> : multiply_with_skips<8>)(a, whole, out);
+  return columns;
 }
 
 }  // namespace cleave::math

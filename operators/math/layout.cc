@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <array>
 
+#include "framework/base/rows.h"
+#include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
@@ -254,26 +256,32 @@ constexpr OpDef kSliceGrad{
         },
 };
 
-// Calls visit(position in the part, position in the whole) for each element of the part.
+// Calls visit(position in the part, position in the whole, floats) for each place of the part. An
+// int64 counts as two floats.
 template <typename Visit>
-void for_each_taken(const Ints& indices, const Around& whole, Visit visit) {
-  int64_t at = 0;
-  for (int64_t outer = 0; outer < whole.outer; ++outer) {
-    for (const int64_t index : indices) {
-      const int64_t first = ((outer * whole.length) + index) * whole.inner;
-      for (int64_t i = 0; i < whole.inner; ++i) visit(at++, first + i);
-    }
-  }
+void for_each_taken(const KernelContext& op, const Tensor& whole, Visit visit) {
+  const Around around(whole.shape(), axis_of(op));
+  const auto floats = static_cast<int64_t>(around.inner * size_of(whole.dtype()) / sizeof(float));
+  vectorized([=, indices = std::span(op.attrs().get<Ints>("indices"))] {
+    with_width(floats, [=](auto width) {
+      int64_t at = 0;
+      for (int64_t outer = 0; outer < around.outer; ++outer) {
+        for (const int64_t index : indices) {
+          visit(std::exchange(at, at + width), ((outer * around.length) + index) * width, width);
+        }
+      }
+    });
+  });
 }
 
-template <typename T>
 void take(KernelContext& op) {
-  const auto& indices = op.attrs().get<Ints>("indices");
-  const Shape& shape = shape_of(op, 0);
-  const T* x = read<T>(op, 0);
-  T* out = make_output<T>(op, op.input(0), with_length(shape, axis_of(op), std::ssize(indices)));
-  for_each_taken(indices, {shape, axis_of(op)},
-                 [=](int64_t part, int64_t whole) { out[part] = x[whole]; });
+  const Tensor& x = op.input(0).data;
+  const int64_t count = std::ssize(op.attrs().get<Ints>("indices"));
+  auto* to = reinterpret_cast<float*>(make_bytes(op, with_length(x.shape(), axis_of(op), count)));
+  const auto* from = reinterpret_cast<const float*>(x.bytes().data());
+  for_each_taken(op, x, [=](int64_t part, int64_t whole, auto width) {
+    copy_row(to + part, from + whole, width);
+  });
 }
 
 // (x) {axis, indices}
@@ -285,10 +293,7 @@ constexpr OpDef kTake{
         [](GradBuilder& g) {
           g.add_grad(0, g.emit("take_grad", {g.grad()}, with_whole_length(g)));
         },
-    .kernel =
-        [](KernelContext& op) {
-          (op.input(0).data.dtype() == DType::kFloat32 ? take<float> : take<int64_t>)(op);
-        },
+    .kernel = take,
 };
 
 constexpr OpDef kTakeGrad{
@@ -299,8 +304,9 @@ constexpr OpDef kTakeGrad{
         [](KernelContext& op) {
           const float* dy = read(op, 0);
           float* dx = make_whole(op);
-          for_each_taken(op.attrs().get<Ints>("indices"), {op.output().data.shape(), axis_of(op)},
-                         [=](int64_t part, int64_t whole) { dx[whole] += dy[part]; });
+          for_each_taken(op, op.output().data, [=](int64_t part, int64_t whole, auto width) {
+            add_row(dx + whole, dy + part, width);
+          });
         },
 };
 

@@ -137,8 +137,10 @@ void copy_runs(std::byte* to, int64_t to_stride, const std::byte* from, int64_t 
   const auto* source = reinterpret_cast<const float*>(from);
   vectorized([=] {
     for (int64_t row = 0; row < rows; ++row) {
-      copy_row(target + (row * to_stride * words), source + (row * from_stride * words),
-               width * words);
+      for_each_element(width * words, [to = target + (row * to_stride * words),
+                                       from = source + (row * from_stride * words)](int64_t i) {
+        to[i] = from[i];
+      });
     }
   });
 }

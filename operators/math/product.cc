@@ -27,6 +27,15 @@ const Type& vectors_input(const ShapeContext& op, int input) {
   return type;
 }
 
+// Its shape only.
+Matrix weight_input(const ShapeContext& op, int input) {
+  const Shape& shape = float_input(op, input).shape;
+  if (shape.rank() != 2 || !shape.is_static()) {
+    fail("'{}' must be a matrix of known shape", op.input_var(input).name);
+  }
+  return Matrix{.rows = shape[0], .columns = shape[1]}.transposed(op.attrs().flag("transpose_b"));
+}
+
 Attrs transposing(bool a, bool b) {
   Attrs attrs;
   if (a) attrs.set("transpose_a", true);
@@ -34,7 +43,7 @@ Attrs transposing(bool a, bool b) {
   return attrs;
 }
 
-// ([..., k], static [k, n]) {transpose_b?} -> [..., n]
+// ([..., k], static [k, n]) {transpose_b?, packed?} -> [..., n]
 constexpr OpDef kMatmul{
     .name = "matmul",
     .min_inputs = 2,
@@ -48,6 +57,7 @@ constexpr OpDef kMatmul{
                                                        : Names{g.input(0), g.grad()}));
         },
     .kernel = [](KernelContext& op) { matmul(op, {}); },
+    .multiplications = multiplications_of,
 };
 
 // ([..., m], [..., n]) -> [m, n], the sum of the outer products of their rows.
@@ -72,9 +82,10 @@ constexpr OpDef kOuterSum{
           const Matrix a = as_matrix(op, 0);
           const Matrix b = as_matrix(op, 1);
           expect_like(op, 1, op.input(0), with_last(shape_of(op, 0), b.columns));
-          multiply(a.transposed(), b, make_output(op, {}, {a.columns, b.columns}),
-                   op.scratch<Tensor>());
+          multiply(a.transposed(), b, {make_output(op, {}, {a.columns, b.columns}), b.columns});
         },
+    .multiplications =
+        [](KernelContext& op) { return op.input(0).data.size() * shape_of(op, 1).back(); },
 };
 
 void infer_batch_matmul(ShapeContext& op) {
@@ -113,13 +124,12 @@ void batch_matmul(KernelContext& op) {
   const float* left = read(op, 0);
   const float* right = read(op, 1);
   float* out = make_output(op, {}, appended(appended(leading, a.first.rows), b.first.columns));
-  auto& scratch = op.scratch<Tensor>();
   const Walk walk(leading, broadcast_strides(a.leading, leading),
                   broadcast_strides(b.leading, leading));
   walk.for_each_run([&](int64_t at, int64_t in_a, int64_t in_b) {
     for (int64_t i = 0; i < walk.run_length(); ++i) {
       multiply(a.at(left, in_a + (i * walk.step_a())), b.at(right, in_b + (i * walk.step_b())),
-               out + ((at + i) * a.first.rows * b.first.columns), scratch);
+               {out + ((at + i) * a.first.rows * b.first.columns), b.first.columns});
     }
   });
 }
@@ -132,6 +142,11 @@ constexpr OpDef kBatchMatmul{
     .infer = infer_batch_matmul,
     .gradient = batch_matmul_gradient,
     .kernel = batch_matmul,
+    .multiplications =
+        [](KernelContext& op) {
+          return op.output().data.size() *
+                 Stack(shape_of(op, 0), op.attrs().flag("transpose_a")).first.columns;
+        },
 };
 
 const Type& samples_input(const ShapeContext& op, int input) {
@@ -160,9 +175,10 @@ constexpr OpDef kPairwiseDot{
         [](KernelContext& op) {
           expect_shape(op, 1, shape_of(op, 0));
           const Matrix a = as_matrix(op, 0);
-          multiply(a, as_matrix(op, 1).transposed(), make_output(op, {}, {a.rows, a.rows}),
-                   op.scratch<Tensor>());
+          multiply(a, as_matrix(op, 1).transposed(),
+                   {make_output(op, {}, {a.rows, a.rows}), a.rows});
         },
+    .multiplications = multiplications_of,
 };
 
 // ([batch, ?], [batch, k]) {transpose_a?} -> their product.
@@ -181,30 +197,57 @@ constexpr OpDef kPairwiseDotGrad{
           const Matrix b = as_matrix(op, 1);
           expect_shape(op, 0, {b.rows, b.rows});
           multiply(as_matrix(op, 0).transposed(op.attrs().flag("transpose_a")), b,
-                   make_output(op, op.input(1)), op.scratch<Tensor>());
+                   {make_output(op, op.input(1)), b.columns});
+        },
+    .multiplications = multiplications_of,
+};
+
+// (static [k, n]) {transpose_b?} -> the same as Panels, for products that have {packed = n}.
+constexpr OpDef kPack{
+    .name = "pack",
+    .infer =
+        [](ShapeContext& op) {
+          const Matrix b = weight_input(op, 0);
+          op.add_output(dense({Panels::size_of(b.rows, b.columns)}));
+        },
+    .kernel =
+        [](KernelContext& op) {
+          Panels::pack(as_matrix(op, 0).transposed(op.attrs().flag("transpose_b")),
+                       make_output(op, {}, op.output_var().type.shape));
         },
 };
 
-constexpr std::array kProductOps{&kMatmul, &kOuterSum, &kBatchMatmul, &kPairwiseDot,
-                                 &kPairwiseDotGrad};
+constexpr std::array kProductOps{&kMatmul,      &kOuterSum,        &kBatchMatmul,
+                                 &kPairwiseDot, &kPairwiseDotGrad, &kPack};
 
 }  // namespace
 
 Type matmul_type(const ShapeContext& op) {
   const Type& a = vectors_input(op, 0);
-  const Shape& b = float_input(op, 1).shape;
-  if (b.rank() != 2 || !b.is_static()) {
-    fail("'{}' must be a matrix of known shape", op.input_var(1).name);
+  if (const auto columns = op.attrs().get_if<int64_t>("packed")) {
+    const Shape weight = known_shape({a.shape.back(), *columns});
+    expect_type(op, 1, dense({Panels::size_of(weight[0], weight[1])}));
+    return with_shape(a, with_last(a.shape, *columns));
   }
-  const bool transposed = op.attrs().flag("transpose_b");
-  expect_inner_lengths(a.shape.back(), b[transposed ? 1 : 0]);
-  return with_shape(a, with_last(a.shape, b[transposed ? 0 : 1]));
+  const Matrix b = weight_input(op, 1);
+  expect_inner_lengths(a.shape.back(), b.rows);
+  return with_shape(a, with_last(a.shape, b.columns));
 }
 
 void matmul(KernelContext& op, const Epilogue& epilogue) {
-  const Matrix b = as_matrix(op, 1).transposed(op.attrs().flag("transpose_b"));
-  float* out = make_output(op, op.input(0), with_last(shape_of(op, 0), b.columns));
-  multiply(as_matrix(op, 0), b, out, op.scratch<Tensor>(), epilogue);
+  const Matrix a = as_matrix(op, 0);
+  const int64_t columns = op.output_var().type.shape.back();
+  const Result out{make_output(op, op.input(0), with_last(shape_of(op, 0), columns)), columns,
+                   epilogue};
+  if (op.attrs().has("packed")) {
+    multiply(a, Panels::packed(read(op, 1), a.columns, columns), out);
+  } else {
+    multiply(a, as_matrix(op, 1).transposed(op.attrs().flag("transpose_b")), out);
+  }
+}
+
+int64_t multiplications_of(KernelContext& op) {
+  return op.output().data.size() * shape_of(op, 0).back();
 }
 
 Family product_ops() { return kProductOps; }

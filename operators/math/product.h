@@ -9,4 +9,7 @@ namespace cleave::math {
 Type matmul_type(const ShapeContext& op);
 void matmul(KernelContext& op, const Epilogue& epilogue);
 
+// Of a product that has run, whose first input is not transposed.
+int64_t multiplications_of(KernelContext& op);
+
 }  // namespace cleave::math

@@ -50,15 +50,31 @@ struct Sum {
   float scale;
 };
 
-// In double, since a run may be a whole batch.
-float sum_of(const float* x, int64_t length) {
-  std::array<double, 4> sums{};
-  int64_t i = 0;
-  for (; i + 4 <= length; i += 4) {
-    for (int lane = 0; lane < 4; ++lane) sums[lane] += x[i + lane];
+// GCC keeps a Lanes<16> in memory if the CPU's vectors are narrower.
+struct TwoVectors {
+  void load(const float* from) { low.load(from), high.load(from + 8); }
+  void add(const float* from) { low.add(from), high.add(from + 8); }
+  void store(float* to) const { low.store(to), high.store(to + 8); }
+
+  Lanes<8> low;
+  Lanes<8> high;
+};
+
+// Adds the rows to `sums`, in order, with each sum in a register meanwhile.
+void add_rows(float* sums, const float* x, int64_t rows, int64_t width) {
+  constexpr int64_t kRowsAtOnce = 64;  // which stay in cache
+  const auto add = [=](auto&& piece, const float* from, int64_t count, int64_t at) {
+    piece.load(sums + at);
+    for (int64_t row = 0; row < count; ++row) piece.add(from + (row * width) + at);
+    piece.store(sums + at);
+  };
+  for (; rows > 0; rows -= kRowsAtOnce, x += kRowsAtOnce * width) {
+    const int64_t count = std::min(rows, kRowsAtOnce);
+    int64_t at = 0;
+    for (; at + 16 <= width; at += 16) add(TwoVectors(), x, count, at);
+    for_each_piece(width - at,
+                   [=](auto&& piece, int64_t rest) { add(piece, x, count, at + rest); });
   }
-  for (; i < length; ++i) sums[0] += x[i];
-  return static_cast<float>((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 void reduce_sum(KernelContext& op) {
@@ -67,13 +83,16 @@ void reduce_sum(KernelContext& op) {
   float* out = make_zeros(op, op.input(0), sum.shape);
   const int64_t size = sum.shape.elements();
   vectorized([=, walk = sum.walk, scale = sum.scale] {
-    walk.for_each_run([&](int64_t at, int64_t in_sum, int64_t /*unused*/) {
-      if (walk.step_a() == 0) {
-        out[in_sum] += sum_of(x + at, walk.run_length());
-      } else {
-        add_row(out + in_sum, x + at, walk.run_length());
-      }
-    });
+    const int64_t length = walk.run_length();
+    if (walk.step_a() == 0) {
+      walk.for_each_run([=](int64_t at, int64_t in_sum, int64_t /*unused*/) {
+        out[in_sum] += sum_of_row(x + at, length);
+      });
+    } else {
+      walk.for_each_plane([&](int64_t at, int64_t in_sum, int64_t /*unused*/) {
+        add_rows(out + in_sum, x + at, walk.runs_per_plane(), length);
+      });
+    }
     if (scale == 1) return;
     for (int64_t i = 0; i < size; ++i) out[i] *= scale;
   });
@@ -98,11 +117,12 @@ void spread(KernelContext& op) {
   float* dx = make_output(op, op.input(1));
   vectorized([=, walk = sum.walk, scale = sum.scale] {
     walk.for_each_run([&](int64_t at, int64_t in_sum, int64_t /*unused*/) {
-      float* __restrict to = dx + at;
       if (walk.step_a() == 0) {
-        std::fill_n(to, walk.run_length(), dy[in_sum] * scale);
+        for_each_element(walk.run_length(),
+                         [=, each = dy[in_sum] * scale](int64_t i) { dx[at + i] = each; });
       } else {
-        for (int64_t i = 0; i < walk.run_length(); ++i) to[i] = dy[in_sum + i] * scale;
+        for_each_element(walk.run_length(),
+                         [=](int64_t i) { dx[at + i] = dy[in_sum + i] * scale; });
       }
     });
   });

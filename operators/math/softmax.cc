@@ -2,12 +2,16 @@
 #include "operators/math/softmax.h"
 
 #include <array>
+#include <cmath>
+#include <limits>
 #include <vector>
 
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "operators/math/families.h"
 #include "operators/math/in_batch.h"
 #include "operators/math/operands.h"
+#include "operators/math/vector_math.h"
 
 namespace cleave::math {
 namespace {
@@ -32,17 +36,57 @@ std::string row_sums(GradBuilder& g, const std::string& x) {
   return g.emit("reduce_sum", {x}, {{"axes", last}, {"keepdims", true}});
 }
 
+// y = x minus the highest of its row, so that no exponential overflows. `x` and `y` differ.
+void shift_rows(const float* x, float* y, int64_t size, int64_t classes) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  vectorized([=] {
+    for (int64_t at = 0; at < size; at += classes) {
+      const float highest = fold_row(
+          classes, kLowest, [=](auto& lanes, int64_t i) { lanes.load(x + at + i); },
+          [](auto& most, const auto& next) { most = most < next ? next : most; });
+      for_each_element(classes, [=, shift = std::max(highest, kLowest)](int64_t i) {
+        y[at + i] = x[at + i] - shift;
+      });
+    }
+  });
+}
+
+// Calls visit(position, size, room for as many floats) for runs of whole rows that stay in cache.
+void for_each_block(const Tensor& x, auto visit) {
+  const int64_t most = round_up(2048, std::max<int64_t>(x.shape().back(), 1));
+  Tensor room(DType::kFloat32, {most});
+  for (int64_t at = 0; at < x.size(); at += most) {
+    visit(at, std::min(most, x.size() - at), room.write<float>().data());
+  }
+}
+
 void softmax(KernelContext& op) {
   const bool masked = op.inputs() == 2;
   if (masked) expect_like(op, 1, op.input(0), shape_of(op, 0));
-  const int64_t size = op.input(0).data.size();
   const int64_t classes = shape_of(op, 0).back();
   const float* x = read(op, 0);
   const float* mask = masked ? read(op, 1) : nullptr;
   float* y = make_output(op, op.input(0));
-  for (int64_t at = 0; at < size; at += classes) {
-    softmax_of(x + at, masked ? mask + at : nullptr, classes, y + at);
-  }
+  for_each_block(op.input(0).data, [=](int64_t first, int64_t size, float* powers) {
+    if (masked) {
+      vectorized([=] {
+        for_each_element(size, [=](int64_t i) {
+          const float score = x[first + i];
+          y[first + i] = mask[first + i] != 0 ? score : -std::numeric_limits<float>::infinity();
+        });
+      });
+    }
+    shift_rows((masked ? y : x) + first, powers, size, classes);
+    maps().of<Exp>().value(powers, powers, powers, size);
+    vectorized([=] {
+      for (int64_t at = 0; at < size; at += classes) {
+        const float total = sum_of_row(powers + at, classes);
+        for_each_element(classes, [=, share = total == 0 ? 0 : 1 / total](int64_t i) {
+          y[first + at + i] = powers[at + i] * share;
+        });
+      }
+    });
+  });
 }
 
 // (x, mask?) -> probabilities; 0 where the mask is 0, even if that is a whole row.
@@ -63,11 +107,20 @@ constexpr OpDef kSoftmax{
 };
 
 void log_softmax(KernelContext& op) {
-  const int64_t size = op.input(0).data.size();
   const int64_t classes = shape_of(op, 0).back();
   const float* x = read(op, 0);
   float* y = make_output(op, op.input(0));
-  for (int64_t at = 0; at < size; at += classes) log_softmax_of(x + at, classes, y + at);
+  for_each_block(op.input(0).data, [=](int64_t first, int64_t size, float* shifted) {
+    shift_rows(x + first, shifted, size, classes);
+    maps().of<Exp>().value(shifted, shifted, y + first, size);
+    vectorized([=] {
+      for (int64_t at = 0; at < size; at += classes) {
+        const float log_total = std::log(sum_of_row(y + first + at, classes));
+        for_each_element(classes,
+                         [=](int64_t i) { y[first + at + i] = shifted[at + i] - log_total; });
+      }
+    });
+  });
 }
 
 constexpr OpDef kLogSoftmax{

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "framework/base/hash.h"
+#include "framework/base/simd.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/math/unary.h"
@@ -78,7 +79,10 @@ void dropout_mask(KernelContext& op) {
   const Dropout dropout(op.attrs().get<double>("rate"),
                         hash_bytes(op.output_var().name, op.options().random_key));
   float* out = make_output(op, op.input(0));
-  for (int64_t i = 0, size = op.input(0).data.size(); i < size; ++i) out[i] = dropout(i);
+  const Tensor& x = op.input(0).data;
+  vectorized([=, size = x.size(), first = op.options().tile_start.value_or(0) * x.row_size()] {
+    for (int64_t i = 0; i < size; ++i) out[i] = dropout(first + i);
+  });
 }
 
 // (x) {rate} -> 0 with that probability and otherwise 1 / (1 - rate); ones when not training.

@@ -11,18 +11,10 @@
 #include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
+#include "operators/math/vector_math.h"
 
 namespace cleave::math {
 namespace {
-
-template <typename F, typename Loop>
-void run(Loop loop) {
-  if constexpr (F::kVectorizes) {
-    vectorized(loop);
-  } else {
-    loop();
-  }
-}
 
 void infer_float(ShapeContext& op) { op.add_output(float_input(op, 0)); }
 
@@ -37,10 +29,7 @@ constexpr OpDef kFunction{
     .kernel =
         [](KernelContext& op) {
           const auto x = op.input(0).data.read<float>();
-          float* y = make_output(op, op.input(0));
-          run<F>([=] {
-            for (size_t i = 0; i < x.size(); ++i) y[i] = F::value(x[i]);
-          });
+          maps().of<F>().value(x.data(), x.data(), make_output(op, op.input(0)), std::ssize(x));
         },
 };
 
@@ -57,11 +46,8 @@ constexpr OpDef kGradient{
         [](KernelContext& op) {
           expect_like(op, 1, op.input(0), shape_of(op, 0));
           const auto x = op.input(0).data.read<float>();
-          const float* dy = read(op, 1);
-          float* dx = make_output(op, op.input(0));
-          run<F>([=] {
-            for (size_t i = 0; i < x.size(); ++i) dx[i] = F::gradient(x[i], dy[i]);
-          });
+          maps().of<F>().gradient(x.data(), read(op, 1), make_output(op, op.input(0)),
+                                  std::ssize(x));
         },
 };
 
@@ -188,6 +174,12 @@ constexpr auto ops_with(std::tuple<F...> /*functions*/) {
 constexpr std::array kUnaryOps = ops_with(Functions());
 
 }  // namespace
+
+const Maps& maps() {
+  return cpu_isa() == Isa::kAvx512 ? kAvx512Maps
+         : cpu_isa() == Isa::kAvx2 ? kAvx2Maps
+                                   : kBaselineMaps;
+}
 
 Family unary_ops() { return kUnaryOps; }
 

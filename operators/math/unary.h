@@ -13,92 +13,100 @@
 // Functions of one element, on any device.
 namespace cleave::math {
 
-CLEAVE_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+inline constexpr float kRootOfHalf = std::numbers::sqrt2_v<float> / 2;
+
+// The formulas below take their maths from this or, for vectors of floats, from packets.h.
+struct OnFloats {
+  CLEAVE_HOST_DEVICE static float abs(float x) { return std::abs(x); }
+  CLEAVE_HOST_DEVICE static float sqrt(float x) { return std::sqrt(x); }
+  CLEAVE_HOST_DEVICE static float tanh(float x) { return std::tanh(x); }
+  CLEAVE_HOST_DEVICE static float exp(float x) { return std::exp(x); }
+  CLEAVE_HOST_DEVICE static float log(float x) { return std::log(x); }
+  CLEAVE_HOST_DEVICE static float log1p(float x) { return std::log1p(x); }
+  CLEAVE_HOST_DEVICE static float normal_cdf(float x) { return std::erfc(-x * kRootOfHalf) / 2; }
+};
+
+#define CLEAVE_FORMULA                         \
+  template <typename M = OnFloats, typename T> \
+  CLEAVE_HOST_DEVICE static T
 
 // A function has the names of its two ops, value(x), and gradient(x or the value, dy).
 struct FromInput {
   static constexpr bool kFromOutput = false;
-  static constexpr bool kVectorizes = false;
 };
-struct FromOutput : FromInput {
+struct FromOutput {
   static constexpr bool kFromOutput = true;
 };
 
 struct Relu : FromOutput {
   static constexpr std::array kNames{"relu", "relu_grad"};
-  static constexpr bool kVectorizes = true;
-  CLEAVE_HOST_DEVICE static float value(float x) { return x < 0 ? 0 : x; }  // keeps a NaN
-  CLEAVE_HOST_DEVICE static float gradient(float y, float dy) { return y > 0 ? dy : 0; }
+  CLEAVE_FORMULA value(T x) { return x < 0 ? T{} : x; }  // keeps a NaN
+  CLEAVE_FORMULA gradient(T y, T dy) { return y > 0 ? dy : T{}; }
 };
 
 struct Square : FromInput {
   static constexpr std::array kNames{"square", "square_grad"};
-  static constexpr bool kVectorizes = true;
-  CLEAVE_HOST_DEVICE static float value(float x) { return x * x; }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) { return 2 * x * dy; }
+  CLEAVE_FORMULA value(T x) { return x * x; }
+  CLEAVE_FORMULA gradient(T x, T dy) { return 2 * x * dy; }
 };
 
 struct Sigmoid : FromOutput {
   static constexpr std::array kNames{"sigmoid", "sigmoid_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return sigmoid(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float y, float dy) { return dy * y * (1 - y); }
+  CLEAVE_FORMULA value(T x) { return 1 / (1 + M::exp(-x)); }
+  CLEAVE_FORMULA gradient(T y, T dy) { return dy * y * (1 - y); }
 };
 
 struct Tanh : FromOutput {
   static constexpr std::array kNames{"tanh", "tanh_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::tanh(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float y, float dy) { return dy * (1 - (y * y)); }
+  CLEAVE_FORMULA value(T x) { return M::tanh(x); }
+  CLEAVE_FORMULA gradient(T y, T dy) { return dy * (1 - (y * y)); }
 };
 
 struct Softplus : FromInput {
   static constexpr std::array kNames{"softplus", "softplus_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) {
-    return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)));
-  }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) { return dy * sigmoid(x); }
+  // What it has over a ReLU.
+  CLEAVE_FORMULA excess(T x) { return M::log1p(M::exp(-M::abs(x))); }
+  CLEAVE_FORMULA value(T x) { return Relu::value<M>(x) + excess<M>(x); }
+  CLEAVE_FORMULA gradient(T x, T dy) { return dy * Sigmoid::value<M>(x); }
 };
 
 struct Gelu : FromInput {
   static constexpr std::array kNames{"gelu", "gelu_grad"};
-  static constexpr float kRootOfHalf = std::numbers::sqrt2_v<float> / 2;
-  CLEAVE_HOST_DEVICE static float normal_cdf(float x) { return std::erfc(-x * kRootOfHalf) / 2; }
-  CLEAVE_HOST_DEVICE static float value(float x) { return x * normal_cdf(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) {
-    const float density = std::exp(-x * x / 2) * kRootOfHalf * std::numbers::inv_sqrtpi_v<float>;
-    return dy * (normal_cdf(x) + (x * density));
+  CLEAVE_FORMULA value(T x) { return x * M::normal_cdf(x); }
+  CLEAVE_FORMULA gradient(T x, T dy) {
+    const T density = M::exp(-x * x / 2) * kRootOfHalf * std::numbers::inv_sqrtpi_v<float>;
+    return dy * (M::normal_cdf(x) + (x * density));
   }
 };
 
 struct Exp : FromOutput {
   static constexpr std::array kNames{"exp", "exp_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::exp(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float y, float dy) { return dy * y; }
+  CLEAVE_FORMULA value(T x) { return M::exp(x); }
+  CLEAVE_FORMULA gradient(T y, T dy) { return dy * y; }
 };
 
 struct Log : FromInput {
   static constexpr std::array kNames{"log", "log_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::log(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) { return dy / x; }
+  CLEAVE_FORMULA value(T x) { return M::log(x); }
+  CLEAVE_FORMULA gradient(T x, T dy) { return dy / x; }
 };
 
 struct Log1p : FromInput {
   static constexpr std::array kNames{"log1p", "log1p_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::log1p(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) { return dy / (1 + x); }
+  CLEAVE_FORMULA value(T x) { return M::log1p(x); }
+  CLEAVE_FORMULA gradient(T x, T dy) { return dy / (1 + x); }
 };
 
 struct Sqrt : FromOutput {
   static constexpr std::array kNames{"sqrt", "sqrt_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::sqrt(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float y, float dy) { return dy / (2 * y); }
+  CLEAVE_FORMULA value(T x) { return M::sqrt(x); }
+  CLEAVE_FORMULA gradient(T y, T dy) { return dy / (2 * y); }
 };
 
 struct Abs : FromInput {
   static constexpr std::array kNames{"abs", "abs_grad"};
-  CLEAVE_HOST_DEVICE static float value(float x) { return std::abs(x); }
-  CLEAVE_HOST_DEVICE static float gradient(float x, float dy) {
-    return x == 0 ? 0 : dy * std::copysign(1.0F, x);
-  }
+  CLEAVE_FORMULA value(T x) { return M::abs(x); }
+  CLEAVE_FORMULA gradient(T x, T dy) { return x == 0 ? T{} : x < 0 ? -dy : dy; }
 };
 
 using Functions =

@@ -105,7 +105,16 @@ class Adder {
   }
 
   void add_floats(std::span<float> out) const {
-    for (const Term& term : terms_) {
+    const auto is_dense = [](const Term& term) { return term.value->kind != VarKind::kSparseRows; };
+    std::span<const Term> left = terms_;
+    if (left.size() > 1 && is_dense(left[0]) && is_dense(left[1])) {
+      vectorized([out, a = left[0].value->data.read<float>(), of_a = left[0].factor,
+                  b = left[1].value->data.read<float>(), of_b = left[1].factor] {
+        for (size_t i = 0; i < out.size(); ++i) out[i] = (of_a * a[i]) + (of_b * b[i]);
+      });
+      left = left.subspan(2);
+    }
+    for (const Term& term : left) {
       const bool first = &term == terms_.data();
       if (term.value->kind == VarKind::kSparseRows) {
         if (first) std::ranges::fill(out, 0.0F);

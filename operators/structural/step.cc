@@ -130,6 +130,22 @@ constexpr OpDef kIncrement{
         },
 };
 
+// The executor acts on it.
+constexpr OpDef kTiles{
+    .name = ops::kTiles,
+    .min_inputs = 0,
+    .traits = kHasEffect,
+    .infer =
+        [](ShapeContext& op) {
+          const int64_t least = op.attrs().get<int64_t>("least");
+          if (op.attrs().get<int64_t>("ops") < 1) fail("ops must be at least 1");
+          if (least < 1 || least > op.attrs().get<int64_t>("most")) {
+            fail("least must be from 1 to most");
+          }
+        },
+    .kernel = [](KernelContext& /*op*/) {},
+};
+
 }  // namespace
 
 void expect_scalar(const ShapeContext& op, int input, DType dtype) {
@@ -140,7 +156,7 @@ void expect_scalar(const ShapeContext& op, int input, DType dtype) {
 
 void add_step_ops(OpRegistry& registry) {
   registry.add(std::array{&kFill, &kIdentity, &kCount, &kCheckFinite, &kCheckWeights, &kSkipIfZero,
-                          &kIncrement});
+                          &kIncrement, &kTiles});
 }
 
 }  // namespace cleave

@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <mutex>
 
 #include "framework/base/error.h"
 #include "framework/base/magnitude.h"
@@ -24,6 +25,7 @@ class Largest {
     for (; count >= kLanes; values += kLanes, count -= kLanes) add_lanes(values, kLanes);
     add_lanes(values, count);
   }
+  void add(const Largest& other) { lanes_[0] = std::max(lanes_[0], other.bits()); }
   [[nodiscard]] int32_t bits() const { return std::ranges::max(lanes_); }
 
  private:
@@ -72,13 +74,19 @@ void run_optimizer(KernelContext& op) {
     op.output(op.outputs() - 1).data.write<int64_t>()[0] = settings.step;
   }
   Written result;
-  vectorized([&rows, &result, rule = R(settings)] {
-    Written written;
-    rows.for_each<R::kLayout>([rule, &written](const float* gradient, auto... row) {
-      rules::update_row(rule, gradient, row...);
-      measure_row<R>(written, row...);
+  std::mutex mutex;
+  rows.share_out([&, rule = R(settings)](int64_t first, int64_t end) {
+    vectorized([=, &rows, &result, &mutex] {
+      Written written;
+      rows.template for_each<R::kLayout>(first, end,
+                                         [rule, &written](const float* gradient, auto... row) {
+                                           rules::update_row(rule, gradient, row...);
+                                           measure_row<R>(written, row...);
+                                         });
+      const std::scoped_lock lock(mutex);
+      result.weights.add(written.weights);
+      result.slots.add(written.slots);
     });
-    result = written;
   });
   report(op, result, std::is_same_v<R, rules::Replace> ? kLargestValue : kLargestWeight,
          settings.rate);

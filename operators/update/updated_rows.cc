@@ -97,6 +97,14 @@ void UpdatedRows::write_out(const Value& gradient, int64_t size) {
   gradient_ = written_out_.data();
 }
 
+void UpdatedRows::share_out(absl::FunctionRef<void(int64_t, int64_t)> work) const {
+  constexpr int64_t kLeastElements = 8192;
+  constexpr int64_t kPerRow = 32;  // what a cache miss costs, in elements
+  const int64_t count = is_whole_ ? width_ : std::ssize(columns_[0]);
+  const int64_t least = is_whole_ ? 2 * kLeastElements : kLeastElements / (width_ + kPerRow);
+  parallel_ranges(count, shares_rows_ ? count : least, work);
+}
+
 void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool listed_only) {
   const Value& gradient = op.input(kGradient);
   const Shape& shape = op.input_var(0).type.shape;
@@ -105,6 +113,8 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
   gradient_ = gradient.data.read<float>().data();
   width_ = shape.row_size();
   slot_width_ = layout.slot_per_row ? 1 : width_;
+  is_whole_ = false;
+  shares_rows_ = op.input_var(0).attrs.get_or<int64_t>("admit_after", 1) > 1;
   if (op.input_var(0).is_table()) {
     const UpdateWatch* watch = op.options().updates;
     watch != nullptr && watch->trial ? copy_from_table(op, layout.slots)
@@ -117,6 +127,7 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
   const auto ids = listed ? gradient.index.read<int64_t>() : std::span<const int64_t>();
   int64_t count = listed ? std::ssize(ids) : shape.rows();
   if (!listed && !layout.slot_per_row) {
+    is_whole_ = true;
     count = 1;
     width_ = shape.elements();
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/base/rows.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/op_def.h"
 #include "framework/runtime/kernel_context.h"
 #include "framework/tables/id_index.h"
@@ -35,16 +36,26 @@ class UpdatedRows {
   // gradient lacks can be left out.
   void find(KernelContext& op, const OptimizerLayout& layout, bool listed_only);
 
+  // Calls work(first, end) for ranges that are to be given to for_each, on several threads at once.
+  void share_out(absl::FunctionRef<void(int64_t first, int64_t end)> work) const;
+
   // Calls update(gradient, w, first slot, second slot, width) for each row. Where elements are
-  // independent, several rows or a whole dense parameter may come as one.
+  // independent, several rows or a part of a dense parameter may come as one.
   template <OptimizerLayout kLayout, typename Update>
-  void for_each(Update update) const {
+  void for_each(size_t first, size_t end, Update update) const {
+    constexpr int kSlots = kLayout.slots;
+    if (is_whole_) {
+      update(gradient_ + first, columns_[0][0] + first,
+             kSlots > 0 ? columns_[1][0] + first : nullptr,
+             kSlots > 1 ? columns_[2][0] + first : nullptr, static_cast<int64_t>(end - first));
+      return;
+    }
     with_width(width_, [&](auto width) {
       if constexpr (!kLayout.slot_per_row &&
                     std::is_same_v<decltype(width), std::integral_constant<int64_t, 1>>) {
-        for_each_joined<kLayout.slots>(update);
+        for_each_joined<kSlots>(first, end, update);
       } else {
-        for_each_of<kLayout.slots>(width, update);
+        for_each_of<kSlots>(first, end, width, update);
       }
     });
   }
@@ -53,11 +64,11 @@ class UpdatedRows {
   // Rows of one element are joined, since a root or a division costs as much for one as for a
   // vector.
   template <int kSlots>
-  void for_each_joined(auto update) const {
+  void for_each_joined(size_t first, size_t end, auto update) const {
     constexpr size_t kJoined = 256;
     std::array<std::array<float, kJoined>, 1 + kMaxSlots> joined;  // NOLINT(*-member-init)
-    for (size_t first = 0; first < columns_[0].size(); first += kJoined) {
-      const size_t count = std::min(kJoined, columns_[0].size() - first);
+    for (; first < end; first += kJoined) {
+      const size_t count = std::min(kJoined, end - first);
       for (size_t i = 0; i < count; ++i) {
         for (int column = 0; column <= kSlots; ++column)
           joined[column][i] = *columns_[column][first + i];
@@ -72,13 +83,12 @@ class UpdatedRows {
   }
 
   template <int kSlots>
-  void for_each_of(auto width, auto update) const {
+  void for_each_of(size_t first, size_t end, auto width, auto update) const {
     constexpr size_t kAhead = 16;
     constexpr int64_t kLineFloats = 16;
-    const size_t count = columns_[0].size();
-    const float* gradient = gradient_;
-    for (size_t i = 0; i < count; ++i, gradient += width) {
-      for (int column = 0; column <= kSlots && i + kAhead < count; ++column) {
+    const float* gradient = gradient_ + (first * width);
+    for (size_t i = first; i < end; ++i, gradient += width) {
+      for (int column = 0; column <= kSlots && i + kAhead < end; ++column) {
         const float* next = columns_[column][i + kAhead];
         const int64_t length = column == 0 ? int64_t{width} : slot_width_;
         for (int64_t at = 0; at < length; at += kLineFloats) __builtin_prefetch(next + at, 1);
@@ -95,6 +105,8 @@ class UpdatedRows {
   const float* gradient_ = nullptr;
   int64_t width_ = 0;
   int64_t slot_width_ = 0;
+  bool is_whole_ = false;     // a dense parameter is one row, and ranges are of its elements
+  bool shares_rows_ = false;  // as the ids do that a table has yet to admit
   std::array<std::vector<float*>, 1 + kMaxSlots> columns_;  // where each row starts
   RepeatFinder repeats_;
   std::vector<float> written_out_;

@@ -24,14 +24,17 @@ void bind_predictor(nb::module_& module) {
                         "Serves a checkpoint from memory. Threads can predict at the same time.")
       .def(
           "__init__",
-          [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch) {
+          [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch,
+             int threads) {
             const Names names = to_names(fetch);
-            new (self) Predictor(without_gil([&] { return Predictor(checkpoint, names); }));
+            new (self)
+                Predictor(without_gil([&] { return Predictor(checkpoint, names, threads); }));
           },
-          "checkpoint"_a, "fetch"_a,
+          "checkpoint"_a, "fetch"_a, "threads"_a = 1,
           nb::sig("def __init__(self, checkpoint: str | os.PathLike[str], fetch: "
-                  "collections.abc.Iterable[str | Variable] | str | Variable) -> None"),
-          "Loads what these values of the forward pass need.")
+                  "collections.abc.Iterable[str | Variable] | str | Variable, threads: int = 1) -> "
+                  "None"),
+          "Loads what these values of the forward pass need. `threads` share a large batch.")
       .def_prop_ro("step", &Predictor::step, "The steps that had been applied.")
       .def(
           "predict",

@@ -262,7 +262,8 @@ void construct_trainer(Trainer* self, const Builder& builder, std::shared_ptr<Jo
                        std::optional<int64_t> checkpoint_every, int keep, bool skip_non_finite,
                        bool bfloat16_wire, const std::string& device, const std::string& precision,
                        std::optional<double> checkpoint_seconds,
-                       const std::optional<std::filesystem::path>& init_from, bool grow) {
+                       const std::optional<std::filesystem::path>& init_from, bool grow,
+                       std::optional<int> threads) {
   Program program = builder.program();
   const TrainerOptions options{parse_mode(mode),
                                replicas,
@@ -278,7 +279,8 @@ void construct_trainer(Trainer* self, const Builder& builder, std::shared_ptr<Jo
                                {device, precision},
                                checkpoint_seconds,
                                init_from,
-                               grow};
+                               grow,
+                               threads};
   without_gil([&] { new (self) Trainer(std::move(program), options, std::move(job)); });
 }
 
@@ -296,6 +298,18 @@ nb::tuple train(Trainer& self, const nb::object& batches, int64_t epochs,
   const TrainResult result =
       with_source(self, batches, [&](BatchSource& source) { return self.train(source, options); });
   return nb::make_tuple(result.steps, result.samples, result.seconds, result.stopped);
+}
+
+nb::tuple profile(Trainer& self, const nb::object& batches, std::optional<int64_t> max_steps) {
+  const StepProfile result = with_source(self, batches, [&](BatchSource& source) {
+    return self.profile(source, {.max_steps = max_steps});
+  });
+  nb::list ops;
+  for (const StepProfile::Op& op : result.ops) {
+    ops.append(nb::make_tuple(op.type, op.output, op.seconds, op.is_product, op.share_of_peak));
+  }
+  return nb::make_tuple(result.steps, result.threads, result.seconds, result.pserver_seconds,
+                        result.peak_flops, result.peak_bytes, ops);
 }
 
 auto fields_of(const WarmStart& result) {
@@ -353,7 +367,7 @@ void bind_trainer(nb::module_& module) {
            "overlap"_a, "max_lead"_a.none(), "placement"_a, "min_block_size"_a,
            "checkpoint_dir"_a.none(), "checkpoint_every"_a.none(), "keep"_a, "skip_non_finite"_a,
            "bfloat16_wire"_a, "device"_a, "precision"_a, "checkpoint_seconds"_a.none(),
-           "init_from"_a.none(), "grow"_a)
+           "init_from"_a.none(), "grow"_a, "threads"_a.none())
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
       .def("steps", &Trainer::steps, WithoutGil())
@@ -369,6 +383,7 @@ void bind_trainer(nb::module_& module) {
            })
       .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())
+      .def("profile", &profile, "batches"_a, "max_steps"_a.none())
       .def("train", &train, "batches"_a, "epochs"_a, "max_steps"_a.none(), "on_event"_a.none(),
            "report_seconds"_a, "until_epoch"_a.none(), "restart_pass"_a)
       .def(

@@ -17,6 +17,7 @@ from cleave.data import Dataset
 from cleave.data._feeds import read_by
 from cleave.data.batches import whole_of
 from cleave.executor import Feed, Fetch
+from cleave.profile import OpProfile, Profile
 
 Batches = Iterable[Feed] | Dataset
 
@@ -102,9 +103,11 @@ class Trainer(Member):
     `train`, `evaluate`, `write`, `save`, `load`, `warm_start` and, in sync mode, `step` are joint
     calls: every trainer process makes them.
 
-    `replicas` threads each take a part of every batch. Alone, the process also holds `pservers`
-    pserver threads, by default one for each replica. In async mode, `overlap` starts a step while
-    the last push is under way, and `max_lead` bounds how far a trainer runs ahead.
+    It computes on `threads` threads, by default this process's share of the cores. Their number
+    changes no bit. `replicas` each take a part of every batch as a trainer of their own. Alone, the
+    process also holds `pservers` pserver threads, by default one for each replica. In async mode,
+    `overlap` starts a step while the last push is under way, and `max_lead` bounds how far a
+    trainer runs ahead.
 
     With `checkpoint_dir` it resumes from that folder. It saves there as it goes, when `train` ends,
     and when it is closed, also by an exception or a signal. `checkpoint_seconds` is the longest
@@ -141,11 +144,14 @@ class Trainer(Member):
         skip_non_finite: bool = False,
         bfloat16_wire: bool = False,
         precision: str = "float32",
+        threads: int | None = None,
     ) -> None:
         if not isinstance(program, Program):
             raise ArgumentError(f"Trainer: expected a Program, got {type(program).__name__}")
         if not isinstance(replicas, int) or replicas < 1:
             raise Error(f"replicas must be a whole number from 1, not {replicas!r}")
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+            raise Error(f"threads must be a whole number from 1 to 1024, not {threads!r}")
         cluster = or_default(cluster, Cluster.from_environment)
         if cluster.is_local:
             job = _core.Job(cluster.compiled(), replicas if pservers is None else pservers)
@@ -172,6 +178,7 @@ class Trainer(Member):
             checkpoint_seconds,
             init_from,
             grow,
+            threads,
         )
         super().__init__(self._core)
         self._program = program
@@ -264,6 +271,16 @@ class Trainer(Member):
         if result.steps and not isinstance(batches, Dataset | Sequence):
             self._last_iterable = batches
         return result
+
+    def profile(self, batches: Batches, steps: int | None = None) -> Profile:
+        """Trains on the batches, or for so many `steps`, and prints this process's ops by time."""
+        with self._guarded(), self._reading(batches):
+            last = None if steps is None else self.steps + steps
+            fields = self._core.profile(self._source(batches), last)
+        *totals, ops = fields
+        profile = Profile(*totals, ops=[OpProfile(*op) for op in ops])  # type: ignore[misc]
+        print(profile)
+        return profile
 
     def stop(self) -> None:
         """Ends `train` on every trainer after the next step. Any thread or callback can call it."""

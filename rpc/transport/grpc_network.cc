@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "framework/base/error.h"
+#include "framework/base/owning_process.h"
 #include "rpc/transport/acceptor.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/grpc_security.h"
@@ -119,7 +120,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
   struct Running {
     std::mutex mutex;
     std::set<GrpcNetwork*> networks;
-    pid_t process = getpid();
+    OwningProcess owner;
   };
 
   // Unless this is the first to use OpenSSL, that frees its state when the process exits, and
@@ -129,7 +130,7 @@ class GrpcNetwork final : public RealNetwork, private Wire {
     static Running* const all = [] {
       OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
       std::ignore = std::atexit([] {
-        if (getpid() != running().process) return;
+        if (running().owner.is_another()) return;
         const std::scoped_lock lock(running().mutex);
         if (!running().networks.empty())
           grpc_init();  // so that its own threads idle, and do not end
@@ -458,8 +459,8 @@ class GrpcNetwork final : public RealNetwork, private Wire {
 }  // namespace
 
 std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options) {
-  static const pid_t first_user = getpid();
-  if (getpid() != first_user) {
+  static const OwningProcess first_user;
+  if (first_user.is_another()) {
     fail("gRPC cannot be used after a fork: start this process by spawn or exec instead");
   }
   // Debian builds Abseil with a debugging aid that walks a graph of all locks at each of gRPC's.

@@ -25,8 +25,15 @@ struct Joined {
     int64_t stop;
   };
 
+  struct Plain {
+    std::string name;
+    int64_t start;
+    int64_t stop;
+  };
+
   Names inputs;
   std::vector<Gather> gathers;
+  std::vector<Plain> plain;
 
   [[nodiscard]] Op op(std::string type, const Names& more, Names outputs) const {
     Op made{std::move(type), inputs, std::move(outputs)};
@@ -38,14 +45,17 @@ struct Joined {
   }
 };
 
+// From a value to one term of it, through sums and views: which input of each op leads on.
+using Path = std::vector<size_t>;
+
 class Factoring {
  public:
-  explicit Factoring(const Program& program)
-      : program_(&program), writers_(program, &Op::outputs), readers_(program, &Op::inputs) {
-    // The rewritten ops read their inputs at other times.
-    for (const Var& var : program.vars()) {
-      if (var.persistent() && !writers_.of(var.name).ops.empty()) return;
-    }
+  // It adds variables to the program, and leaves the ops alone.
+  Factoring(Program& program, const OpRegistry& registry)
+      : program_(&program),
+        registry_(&registry),
+        writers_(program, &Op::outputs),
+        readers_(program, &Op::inputs) {
     for (const Block& block : program.blocks) {
       for (const Op& op : block.ops) {
         if (op.type == "matmul" && !op.attrs.flag("transpose_b")) rewrite(op);
@@ -53,14 +63,53 @@ class Factoring {
     }
   }
 
-  // What stands in place of the op: itself, another, or nothing.
-  [[nodiscard]] std::optional<Op> replacement(const Op& op) const {
-    const auto at = replacements_.find(&op);
-    return at == replacements_.end() ? op : at->second;
+  // Appends what stands in place of the op.
+  void replace(const Op& op, std::vector<Op>& ops) {
+    if (const auto taken = taken_.find(&op); taken != taken_.end()) {
+      Names terms = taken->second.gradients;
+      if (const auto rest = without(op.inputs[2], taken->second.paths, 0, ops)) {
+        terms.push_back(emit(ops, op.type, {op.inputs[0], op.inputs[1], *rest}, {}));
+      }
+      ops.push_back({ops::kSum, terms, op.outputs});
+    } else if (const auto other = replacements_.find(&op); other != replacements_.end()) {
+      std::ranges::copy(other->second, std::back_inserter(ops));
+    } else {
+      ops.push_back(op);
+    }
   }
 
  private:
-  [[nodiscard]] const Shape& shape_of(const std::string& name) const {
+  // The terms of a gather's gradient that factored ops compute, and what those give instead.
+  struct Taken {
+    std::set<Path> paths;
+    Names gradients;
+  };
+
+  std::string emit(std::vector<Op>& ops, std::string_view type, Names inputs, Attrs attrs) {
+    const std::string name = program_->unique_name(inputs[0] + "@PART");
+    const Op& op =
+        ops.emplace_back(Op{std::string(type), std::move(inputs), {name}, std::move(attrs)});
+    program_->add_var({.name = name, .type = registry_->infer(*program_, op).front()});
+    return name;
+  }
+
+  std::string join(std::vector<Op>& ops, const Names& parts, int64_t axis) {
+    return parts.size() == 1 ? parts[0] : emit(ops, ops::kConcat, parts, {{"axis", axis}});
+  }
+
+  // The rows of the weight that meet these parts.
+  std::string rows_for(std::vector<Op>& ops, const std::string& w, const auto& parts) {
+    Names runs;
+    for (auto part = parts.begin(); part != parts.end(); ++part) {
+      const int64_t start = part->start;
+      while (part + 1 != parts.end() && part[1].start == part->stop) ++part;
+      runs.push_back(
+          emit(ops, "slice", {w}, {{"axis", int64_t{0}}, {"start", start}, {"stop", part->stop}}));
+    }
+    return join(ops, runs, 0);
+  }
+
+  [[nodiscard]] Shape shape_of(const std::string& name) const {
     return program_->var(name).type.shape;
   }
 
@@ -83,6 +132,7 @@ class Factoring {
       const Op* gather = writer(before_reshaping(part), ops::kGather);
       if (gather == nullptr || shape_of(gather->inputs[0])[1] < kLeastRowWidth) {
         joined.inputs.push_back(part);
+        joined.plain.push_back({part, start, column});
         continue;
       }
       joined.gathers.push_back({gather, std::ssize(joined.inputs), start, column});
@@ -91,20 +141,92 @@ class Factoring {
     return joined;
   }
 
-  // The op that turns the gather's columns of dy w', and nothing else, into its rows' gradient.
-  [[nodiscard]] const Op* rows_gradient(const Joined::Gather& gather, const Names& dy_and_w) const {
-    for (const Op* op : readers_.of(gather.op->inputs[1]).ops) {
-      if (op->type != "gather_grad" || op->inputs[0] != gather.op->inputs[0]) continue;
-      const std::string& columns = before_reshaping(op->inputs[2]);
-      const Op* slice = writer(columns, "slice");
-      const Op* product = writer(slice == nullptr ? columns : slice->inputs[0], "matmul");
-      if (product != nullptr && product->inputs == dy_and_w && product->attrs.flag("transpose_b") &&
-          (slice == nullptr ? 0 : slice->attrs.get<int64_t>("start")) == gather.start &&
-          shape_of(columns)[1] == gather.stop - gather.start && !replacements_.contains(op)) {
-        return op;
+  // Finds the gather's columns of dy w' among the terms of `name`.
+  bool find_term(const std::string& name, const Joined& joined, const Joined::Gather& gather,
+                 const Names& dy_and_w, bool is_sliced, Path& path) const {
+    const std::vector<const Op*>& writers = writers_.of(name).ops;
+    if (writers.empty()) return false;
+    const Op& op = *writers[0];
+    if (op.type == "matmul") {
+      return op.inputs == dy_and_w && op.attrs.flag("transpose_b") &&
+             (is_sliced || shape_of(name)[1] == gather.stop - gather.start);
+    }
+    const bool slices = op.type == "slice" && !is_sliced && shape_of(name).rank() == 2 &&
+                        op.attrs.get<int64_t>("start") == gather.start &&
+                        op.attrs.get<int64_t>("stop") == gather.stop;
+    // A sum from which plain parts take their gradient too needs the whole product anyway.
+    const bool adds = op.type == ops::kSum &&
+                      (!is_sliced || readers_.of(name).ops.size() <= joined.gathers.size());
+    if (!slices && !adds && (op.type != ops::kReshape || is_sliced)) return false;
+    for (path.push_back(0); path.back() < op.inputs.size(); ++path.back()) {
+      if (find_term(op.inputs[path.back()], joined, gather, dy_and_w, is_sliced || slices, path)) {
+        return true;
       }
     }
-    return nullptr;
+    path.pop_back();
+    return false;
+  }
+
+  // The value without the terms at these paths, of which `depth` steps are behind. Nothing if it
+  // has no others.
+  std::optional<std::string> without(const std::string& name, const std::set<Path>& paths,
+                                     size_t depth, std::vector<Op>& ops) {
+    if (paths.empty()) return name;
+    if (paths.begin()->size() == depth) return std::nullopt;
+    const Op& op = *writers_.of(name).ops[0];
+    Names rest;
+    for (size_t input = 0; input < op.inputs.size(); ++input) {
+      std::set<Path> below = paths;
+      std::erase_if(below, [&](const Path& path) { return path[depth] != input; });
+      if (auto term = without(op.inputs[input], below, depth + 1, ops)) rest.push_back(*term);
+    }
+    if (rest.empty()) return std::nullopt;
+    return op.type == ops::kSum && rest.size() == 1 ? rest[0] : emit(ops, op.type, rest, op.attrs);
+  }
+
+  // Takes the product's term out of the gradient of the gather's rows, and names what stands for
+  // it.
+  std::optional<std::string> take_term(const Joined& joined, const Joined::Gather& gather,
+                                       const Op& of_weight, const std::string& w) {
+    for (const Op* op : readers_.of(gather.op->inputs[1]).ops) {
+      Path path;
+      if (op->type != "gather_grad" || op->inputs[0] != gather.op->inputs[0] ||
+          !comes_later(*op, of_weight) ||
+          !find_term(op->inputs[2], joined, gather, {of_weight.inputs[1], w}, false, path) ||
+          !taken_[op].paths.insert(path).second) {
+        continue;
+      }
+      const std::string name = program_->unique_name(op->outputs[0] + "@PART");
+      program_->add_var({.name = name, .type = program_->var(op->outputs[0]).type});
+      return taken_[op].gradients.emplace_back(name);
+    }
+    return std::nullopt;
+  }
+
+  // Parts that other ops compute get a product of their own. The shared one can then come first,
+  // and does not divide the ops that run in tiles.
+  std::vector<Op> forward_ops(const Op& product, const Joined& joined) {
+    const std::string& w = product.inputs[1];
+    const auto is_fed = [&](const Joined::Plain& part) {
+      return writers_.of(part.name).ops.empty();
+    };
+    if (std::ranges::all_of(joined.plain, is_fed)) {
+      return {joined.op("gather_matmul", {w}, product.outputs)};
+    }
+    std::vector<Op> ops;
+    Joined gathered;
+    for (Joined::Gather gather : joined.gathers) {
+      gather.place = std::ssize(gathered.inputs);
+      gathered.gathers.push_back(gather);
+      std::ranges::copy(gather.op->inputs, std::back_inserter(gathered.inputs));
+    }
+    Op shared = gathered.op("gather_matmul", {rows_for(ops, w, joined.gathers)}, {});
+    Names terms{emit(ops, shared.type, shared.inputs, shared.attrs)};
+    Names plain;
+    for (const Joined::Plain& part : joined.plain) plain.push_back(part.name);
+    terms.push_back(emit(ops, "matmul", {join(ops, plain, 1), rows_for(ops, w, joined.plain)}, {}));
+    ops.push_back({ops::kSum, terms, product.outputs});
+    return ops;
   }
 
   // Several layers may read one value. Each has its own dy, which its dx multiplies by its weight.
@@ -133,20 +255,19 @@ class Factoring {
     const Op* of_weight = weight_gradient(product);
     const Joined joined = parts_of(x);
     if (of_weight == nullptr || joined.gathers.empty()) return;
-    replacements_[&product] = joined.op("gather_matmul", {w}, product.outputs);
+    replacements_[&product] = forward_ops(product, joined);
 
     const std::string& dy = of_weight->inputs[1];
     Op backward = joined.op("gather_matmul_grad", {w, dy}, of_weight->outputs);
     Ints trained;
     for (const Joined::Gather& gather : joined.gathers) {
-      const Op* of_rows = rows_gradient(gather, {dy, w});
-      if (of_rows == nullptr || !comes_later(*of_rows, *of_weight)) continue;
+      const std::optional<std::string> of_rows = take_term(joined, gather, *of_weight, w);
+      if (!of_rows) continue;
       trained.push_back(gather.place);
-      backward.outputs.push_back(of_rows->outputs[0]);
-      replacements_[of_rows] = std::nullopt;
+      backward.outputs.push_back(*of_rows);
     }
     backward.attrs.set("trained", trained);
-    replacements_[of_weight] = std::move(backward);
+    replacements_[of_weight] = {std::move(backward)};
   }
 
   [[nodiscard]] bool comes_later(const Op& op, const Op& other) const {
@@ -154,23 +275,24 @@ class Factoring {
            &op > &other;
   }
 
-  const Program* program_;
+  Program* program_;
+  const OpRegistry* registry_;
   Mentions writers_;
   Mentions readers_;
-  std::map<const Op*, std::optional<Op>> replacements_;
+  std::map<const Op*, std::vector<Op>> replacements_;
+  std::map<const Op*, Taken> taken_;  // by gather_grad
 };
 
 }  // namespace
 
 Program factor(Program program, const Names& fetch, const OpRegistry& registry) {
+  if (updates_in_place(program)) return program;
   const std::multiset<std::string> were_read = names_read(program, {});
-  const Factoring factoring(program);
+  Factoring factoring(program, registry);
   std::vector<Block> blocks;
   for (const Block& block : program.blocks) {
     std::vector<Op>& ops = blocks.emplace_back(Block{block.name, {}}).ops;
-    for (const Op& op : block.ops) {
-      if (std::optional<Op> other = factoring.replacement(op)) ops.push_back(std::move(*other));
-    }
+    for (const Op& op : block.ops) factoring.replace(op, ops);
   }
   program.blocks = std::move(blocks);
 

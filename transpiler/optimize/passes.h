@@ -8,6 +8,10 @@
 // will be read after a run.
 namespace cleave::optimize_passes {
 
+// Chooses how many samples a tile has, for `tile`. It comes first, so that what is fetched changes
+// no sum's order.
+Program size_tiles(Program program, const Names& fetch, const OpRegistry& registry);
+
 // Multiplies each distinct gathered row by a trained weight once, instead of once for each sample,
 // in both directions. Sums are then made in another order, so results differ by rounding.
 Program factor(Program program, const Names& fetch, const OpRegistry& registry);
@@ -19,6 +23,14 @@ Program route_once(Program program, const Names& fetch, const OpRegistry& regist
 // Drops from the report block all that no fetch needs. It follows the others, so that what is
 // fetched does not change how the rest is computed.
 Program prune_reports(Program program, const Names& fetch, const OpRegistry& registry);
+// Lays each weight out for its products once, and not for each tile.
+Program pack_weights(Program program, const Names& fetch, const OpRegistry& registry);
+
+// Brings together the ops that treat each sample on its own, forward and backward, behind as few
+// `tiles` ops as can be. Sums over the batch are then made in another order, so results differ by
+// rounding.
+Program tile(Program program, const Names& fetch, const OpRegistry& registry);
+
 // Writes into a trainer's program the order in which a step runs its blocks.
 Program schedule(Program program, const Names& fetch, const OpRegistry& registry);
 

@@ -1,0 +1,140 @@
+#include "framework/base/thread_pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <unsupported/Eigen/CXX11/ThreadPool>
+#include <utility>
+
+#include "framework/base/owning_process.h"
+
+namespace cleave {
+namespace {
+
+thread_local ThreadPool* used_pool = nullptr;
+
+// A step is dozens of short loops, and to wake a thread for each would take longer than many do.
+// Yielding leaves the core to any thread that has work. Returns whether `is_over` came true.
+bool spin_until(const auto& is_over) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
+  for (; !is_over(); std::this_thread::yield()) {
+    if (std::chrono::steady_clock::now() > end) return false;
+  }
+  return true;
+}
+
+// A helper that comes late may still hold this, but then finds no index and never calls `work`.
+class Loop {
+ public:
+  Loop(int64_t count, const ParallelWork& work, ThreadPool* inner_pool)
+      : count_(count), work_(&work), inner_pool_(inner_pool), unfinished_(count) {}
+
+  void take_part(int slot) {
+    const ThreadPool::Use use(inner_pool_);
+    for (int64_t index = 0; (index = next_++) < count_;) {
+      try {
+        if (index < failed_at_) (*work_)(index, slot);
+      } catch (...) {
+        const std::scoped_lock lock(mutex_);
+        if (index < failed_at_) {
+          failed_at_ = index;
+          error_ = std::current_exception();
+        }
+      }
+      if (--unfinished_ == 0) unfinished_.notify_one();
+    }
+  }
+
+  void finish() {
+    spin_until([&] { return unfinished_ == 0; });
+    for (int64_t left = 0; (left = unfinished_) != 0;) unfinished_.wait(left);
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  int64_t count_;
+  const ParallelWork* work_;
+  ThreadPool* inner_pool_;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<int64_t> unfinished_;
+  std::atomic<int64_t> failed_at_ = count_;
+  std::mutex mutex_;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+class ThreadPool::Helpers {
+ public:
+  explicit Helpers(int count) : count_(count) {}
+
+  void call(const std::shared_ptr<Loop>& loop, int64_t wanted) {
+    std::call_once(started_, [&] { pool_.emplace(count_); });
+    for (int slot = 1; slot <= std::min<int64_t>(wanted, count_); ++slot) {
+      pool_->Schedule([this, loop, slot] {
+        --waiting_;
+        loop->take_part(slot);
+        // A full queue runs the task on the caller's thread.
+        if (pool_->CurrentThreadId() >= 0) spin_until([&] { return waiting_ > 0; });
+      });
+      ++waiting_;
+    }
+  }
+
+  OwningProcess owner;
+
+ private:
+  int count_;
+  std::once_flag started_;
+  std::atomic<int> waiting_ = 0;           // tasks in the queues
+  std::optional<Eigen::ThreadPool> pool_;  // last, so that its threads end first
+};
+
+ThreadPool::ThreadPool(int threads) : threads_(threads) {
+  if (threads < 1 || threads > kMostThreads) {
+    fail("threads must be from 1 to {}, not {}", kMostThreads, threads);
+  }
+  helpers_ = std::make_unique<Helpers>(threads - 1);
+}
+
+ThreadPool::~ThreadPool() {
+  if (helpers_->owner.is_another()) std::ignore = helpers_.release();
+}
+
+ThreadPool::Use::Use(ThreadPool* pool) : before_(std::exchange(used_pool, pool)) {}
+
+ThreadPool::Use::~Use() { used_pool = before_; }
+
+int parallel_threads() { return used_pool == nullptr ? 1 : used_pool->threads(); }
+
+void parallel_for(int64_t count, const ParallelWork& work) {
+  ThreadPool* pool = used_pool;
+  if (count <= 1 || parallel_threads() == 1 || pool->helpers_->owner.is_another()) {
+    for (int64_t index = 0; index < count; ++index) work(index, 0);
+    return;
+  }
+  const auto loop = std::make_shared<Loop>(count, work, count < pool->threads() ? pool : nullptr);
+  pool->helpers_->call(loop, count - 1);
+  loop->take_part(0);
+  loop->finish();
+}
+
+void parallel_ranges(int64_t count, int64_t least,
+                     const absl::FunctionRef<void(int64_t first, int64_t end)>& work) {
+  const int64_t threads = parallel_threads();
+  int64_t ranges = std::min(count / std::max<int64_t>(least, 1), 4 * threads);
+  if (threads == 1 || ranges <= 1) {
+    work(0, count);
+    return;
+  }
+  if (ranges > threads) ranges -= ranges % threads;
+  parallel_for(ranges, [&](int64_t range, int /*slot*/) {
+    work(range * count / ranges, (range + 1) * count / ranges);
+  });
+}
+
+}  // namespace cleave
