@@ -8,6 +8,7 @@
 #include "framework/ir/binary.h"
 #include "framework/ir/format.h"
 #include "framework/tables/initializer.h"
+#include "framework/tables/row_index.h"
 #include "framework/tables/sharding.h"
 #include "framework/tables/table.h"
 
@@ -59,6 +60,83 @@ void keep_only(std::span<const size_t> places, Ints& values) {
   for (size_t i = 0; i < places.size(); ++i) values[i] = values[places[i]];
   values.resize(places.size());
 }
+
+// Fills a matrix that has a row for each of some ids, from saved rows that come in any order.
+class WantedRows {
+ public:
+  WantedRows(std::span<const int64_t> ids, Tensor& matrix)
+      : ids_(ids), width_(matrix.row_size()), out_(matrix.write<float>()), filled_(ids.size()) {
+    if (ids.size() >= UINT32_MAX) fail("cannot read {} rows at once", ids.size());
+    index_.reserve(ids.size());
+    for (size_t place = 0; place < ids.size(); ++place) {
+      if (place % kAhead == 0) {
+        index_.prefetch(ids.subspan(place, std::min(kAhead, ids.size() - place)));
+      }
+      least_ = std::min(least_, ids[place]);
+      most_ = std::max(most_, ids[place]);
+      if (const RowIndex::Row earlier = index_.find(ids[place]); earlier != RowIndex::kNone) {
+        repeats_.emplace_back(place, earlier - 1);
+        filled_[place] = true;
+      } else {
+        index_.insert(ids[place], place + 1);
+      }
+    }
+  }
+
+  // Whether any of these ids is wanted. If so, `take` must get their rows.
+  bool match(std::span<const int64_t> saved) {
+    // A large table is read one range of ids at a time, so most ids need no lookup.
+    candidates_.resize(saved.size());
+    sources_.resize(saved.size());
+    size_t count = 0;
+    for (size_t i = 0; i < saved.size(); ++i) {
+      candidates_[count] = saved[i];
+      sources_[count] = i;
+      count += static_cast<size_t>(saved[i] >= least_) & static_cast<size_t>(saved[i] <= most_);
+    }
+    matches_.resize(count);
+    index_.find(std::span(candidates_).first(count), matches_);
+    return std::ranges::any_of(matches_, [](RowIndex::Row row) { return row != RowIndex::kNone; });
+  }
+
+  void take(std::span<const float> rows) {
+    for (size_t i = 0; i < matches_.size(); ++i) {
+      if (matches_[i] == RowIndex::kNone) continue;
+      std::copy_n(&rows[sources_[i] * width_], width_, row(matches_[i] - 1));
+      filled_[matches_[i] - 1] = true;
+    }
+  }
+
+  void fill_the_rest(const InitialValues& initial) {
+    std::vector<InitialValues::Row> unsaved;
+    for (size_t first = 0; first < ids_.size(); first += kAhead) {
+      unsaved.clear();
+      for (size_t place = first; place < std::min(first + kAhead, ids_.size()); ++place) {
+        if (!filled_[place]) unsaved.push_back({ids_[place], row(place)});
+      }
+      if (!unsaved.empty()) initial.fill_rows(unsaved, 0, width_);
+    }
+    for (const auto& [place, earlier] : repeats_) std::copy_n(row(earlier), width_, row(place));
+  }
+
+ private:
+  static constexpr size_t kAhead = 256;
+
+  float* row(size_t place) { return &out_[place * width_]; }
+
+  std::span<const int64_t> ids_;
+  size_t width_;
+  std::span<float> out_;
+  std::vector<bool> filled_;  // or to be filled as a repeat
+  RowIndex index_;            // each id's first place, plus one
+  int64_t least_ = INT64_MAX;
+  int64_t most_ = INT64_MIN;
+  std::vector<std::pair<size_t, size_t>> repeats_;
+  // Of the latest call of `match`.
+  Ints candidates_;
+  std::vector<size_t> sources_;
+  std::vector<RowIndex::Row> matches_;
+};
 
 }  // namespace
 
@@ -390,14 +468,7 @@ Tensor CheckpointReader::read_rows(const std::string& name, std::span<const int6
   const Var& var = variable(name);
   const int64_t width = var.type.shape[1];
   Tensor result(DType::kFloat32, {std::ssize(ids), width});
-  const std::span<float> out = result.write<float>();
-  const InitialValues initial(var, info_.source.seed());
-  std::vector<std::pair<int64_t, size_t>> wanted;  // each id and its place
-  for (size_t i = 0; i < ids.size(); ++i) {
-    initial.fill_row(ids[i], out.subspan(i * width, width));
-    wanted.emplace_back(ids[i], i);
-  }
-  std::ranges::sort(wanted);
+  WantedRows wanted(ids, result);
   const int64_t count = rows_per_piece(width * static_cast<int64_t>(sizeof(float)));
   Ints saved;
   std::vector<float> values;
@@ -405,17 +476,12 @@ Tensor CheckpointReader::read_rows(const std::string& name, std::span<const int6
     const SavedTensor& saved_ids = *find(table, Part::kIds, pserver);
     for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
       read(pserver, saved_ids, first, count, saved);
-      values.clear();
-      for (size_t i = 0; i < saved.size(); ++i) {
-        auto at = std::ranges::lower_bound(wanted, std::pair(saved[i], size_t{0}));
-        for (; at != wanted.end() && at->first == saved[i]; ++at) {
-          if (values.empty())
-            read(pserver, *find(name, Part::kValues, pserver), first, count, values);
-          std::copy_n(&values[i * width], width, &out[at->second * width]);
-        }
-      }
+      if (!wanted.match(saved)) continue;
+      read(pserver, *find(name, Part::kValues, pserver), first, count, values);
+      wanted.take(values);
     }
   }
+  wanted.fill_the_rest(InitialValues(var, info_.source.seed()));
   return result;
 }
 

@@ -34,6 +34,21 @@ def test_a_checkpoint_gives_what_the_trainer_held(tmp_path):
     np.testing.assert_array_equal(checkpoint.read("fc1.weight", [13]), saved["fc1.weight"][[13]])
 
 
+@pytest.mark.parametrize("bounds", [(-10, 10), (5000, 9000), (-50_000, 50_000)])
+def test_ids_may_repeat_be_unseen_and_come_in_any_order(tmp_path, bounds):
+    rng = np.random.default_rng(0)
+    stored, asked = rng.permutation(40_000) * 2 - 30_000, rng.integers(*bounds, 20_000)
+    with cleave.Program() as program:
+        rows = cleave.nn.lookup(cleave.table("t", 24), cleave.input("ids", [None], "int64"))
+        cleave.optim.SGD(1).minimize(cleave.nn.sum(rows))
+    with cleave.Trainer(program, pservers=2) as trainer:
+        trainer.write("t", rng.random((len(stored), 24)), ids=stored)
+        trainer.save(tmp_path)
+        expected = trainer.read("t", asked)
+
+    np.testing.assert_array_equal(cleave.Checkpoint(tmp_path).read("t", asked), expected)
+
+
 def test_no_id_is_reserved_but_the_padding(tmp_path):
     ids = [-(2**63), -2, -1, 0, 5, 2**32 + 5, 2**63 - 1]
     with cleave.Trainer(counting_model(padding_id=7, init=10.0), pservers=3) as trainer:
