@@ -34,6 +34,11 @@ std::string_view without_quotes(std::string_view text) {
 uint64_t column_seed(std::string_view column) { return hash_bytes(uncomposed_key(column)); }
 
 int64_t category_id(const Cell& cell, uint64_t column_seed, char decimal) {
+  const auto may_change = [&](char c) { return c == '\r' || c == '.' || c == '+' || c == decimal; };
+  if (cell.kind() == Cell::kText && std::ranges::none_of(cell.text(), may_change) &&
+      !parse_bool(cell.text())) {
+    return hash_bytes(cell.text(), column_seed);  // as below, but with no copies
+  }
   std::string text = with_line_feeds(text_of(cell));
   if (decimal != '.' && parse_number(text, decimal)) std::ranges::replace(text, decimal, '.');
   if (std::ranges::any_of(text, [](char c) { return c == '.' || c == '+'; })) {
