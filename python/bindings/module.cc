@@ -25,6 +25,7 @@ void bind_data(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
 void bind_drafts(nb::module_& module);
+void bind_encoding(nb::module_& module);
 
 namespace {
 
@@ -98,6 +99,7 @@ NB_MODULE(_core, module) {
   python::bind_dlpack(module);
   python::bind_gpu_arrays(module);
   python::bind_drafts(module);
+  python::bind_encoding(module);
   python::bind_trainer(module);
   python::bind_kvstore(module);
   python::bind_exit(module);

@@ -1,6 +1,7 @@
 """The commands that read a run or a program: predict, export and transpile."""
 
 import csv
+import io
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 import cleave
+from cleave import _core
 from support.command import CLEAVE, cleave_command
 from support.runs import SMALL
 
@@ -50,6 +52,40 @@ def test_a_regression_scores_a_file_without_labels_and_keeps_its_keys(cli):
     assert list(map(float, prices)) == pytest.approx([10, 25], abs=0.01)
     as_json = cli("predict", "run", "--data", "new.csv", "--keep", "key", "--json").json
     assert as_json == {"predictions": list(map(float, prices)), "kept": {"key": list(keys)}}
+
+
+def test_numbers_are_spelt_as_python_spells_their_shortest_digits():
+    any_bits = np.random.default_rng(0).integers(2**32, size=300_000, dtype=np.uint32)
+    edges = np.float32([*10.0 ** np.arange(-45, 39), *2.0 ** np.arange(-149, 128), 0, np.inf])
+    near = [np.nextafter(edges, np.float32(towards)) for towards in (0, np.inf)]
+    matrix = np.concatenate([any_bits.view(np.float32), edges, -edges, *near]).reshape(-1, 2)
+
+    expected = [f"{float(a)!r}; {float(b)!r}" for a, b in matrix.astype(str)]
+    assert _core.decimal_rows(matrix, "; ") == expected
+
+
+@pytest.mark.parametrize("probabilities", [[], ["--probabilities"]])
+def test_output_is_what_the_csv_and_json_modules_write(cli, probabilities):
+    words = ["plain", 'a "b"', "a\tb", "a\nb", "nan inf 東京"]
+    rows = [(words[i % 5], f"k{i}" if i % 7 else "", words[i % 3]) for i in range(5000)]
+    write_csv("odd.csv", ["word", "key", "label"], rows)
+    cli("train", "--data", "odd.csv", "--categorical", "word", "key", "--out", "run")
+    schema = cleave.Schema.from_json(Path("run/schema.json").read_text())
+    (feed,) = schema.dataset("odd.csv", batch_size=len(rows), labelled=False)
+    values = cleave.Predictor("run/checkpoint", "prediction").predict(feed)["prediction"]
+    numbers = values.astype(str).astype(float).tolist()
+    names = [schema.classes[index] for index in values.argmax(axis=1)]
+    kept = {"word": [row[0] for row in rows], "key": [row[1] for row in rows]}
+    lines = io.StringIO()
+    csv.writer(lines, delimiter="\t", lineterminator="\n").writerows(
+        [*row[:2], *(each if probabilities else [name])]
+        for row, each, name in zip(rows, numbers, names, strict=True)
+    )
+    whole = {"predictions": numbers if probabilities else names, "kept": kept}
+
+    call = ["predict", "run", "--data", "odd.csv", "--keep", "word", "key", *probabilities]
+    assert cli(*call).stdout.splitlines(True) == lines.getvalue().splitlines(True)
+    assert cli(*call, "--json").stdout.split(" ") == (json.dumps(whole) + "\n").split(" ")
 
 
 def test_retrieval_learns_from_pairs_with_no_label(cli):

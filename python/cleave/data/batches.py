@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
@@ -22,8 +21,7 @@ Change = Callable[[dict[str, Any]], Mapping[Any, Any]]
 
 
 def _texts(cells: Ragged) -> list[str]:
-    text = cells.values.tobytes()
-    return [text[start:end].decode() for start, end in itertools.pairwise(cells.offsets.tolist())]
+    return _core.split_text(cells.values, cells.offsets)
 
 
 def _changed(
