@@ -23,7 +23,7 @@ def export_onnx(
 
     Returns the files that were written, the model first.
     """
-    # Importing onnx takes longer than importing all of Cleave.
+    # This loads NumPy and Protocol Buffers, which training from files does not need.
     from cleave._onnx.files import write_files
 
     if not isinstance(checkpoint, Checkpoint):

@@ -1,7 +1,11 @@
 """onnxruntime gives, from an exported model, what Cleave gives."""
 
+import subprocess
+import sys
+
 import nn_cases
 import numpy as np
+import onnx
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
@@ -21,6 +25,8 @@ def serve(path, feed):
             arrays |= {f"{name}.values": value.values, f"{name}.offsets": value.offsets}
         else:
             arrays[name] = np.asarray(value)
+    onnx.checker.check_model(path)
+    assert onnx.load(path).SerializeToString() == path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     results = session.run(None, {x.name: arrays[x.name] for x in session.get_inputs()})
     return {x.name: result for x, result in zip(session.get_outputs(), results, strict=True)}
@@ -125,6 +131,58 @@ def test_each_kind_of_table_reads_as_in_prediction(options, written, tmp_path):
         for outside in (4, -2):
             with pytest.raises(Exception, match="out of data bounds"):
                 serve(path, {"lists": cleave.Ragged.from_lists([[outside]])})
+
+
+@pytest.fixture(scope="module")
+def large_table(tmp_path_factory):
+    """A checkpoint with 130 MB of rows, and their ids and values."""
+    rng = np.random.default_rng(4)
+    ids = rng.integers(-(2**63), 2**63, 500_000)
+    values = rng.random((len(ids), 64), np.float32)
+    with cleave.Program() as program:
+        table = cleave.table("t", 64)
+        rows = nn.lookup(table, cleave.input("ids", [None], "int64"), name="rows")
+        optim.SGD(1).minimize(nn.sum(rows))
+    folder = tmp_path_factory.mktemp("large")
+    with cleave.Trainer(program, pservers=2) as trainer:
+        trainer.write("t", values, ids=ids)
+        trainer.save(folder)
+    return folder, ids, values
+
+
+def test_a_table_of_many_reads_is_whole_in_the_model_and_beside_it(large_table, tmp_path):
+    saved, ids, values = large_table
+
+    [path] = cleave.export_onnx(saved, tmp_path / "in.onnx", "rows")
+    *_, beside = cleave.export_onnx(saved, tmp_path / "out.onnx", "rows", max_table_bytes=0)
+
+    assert np.array_equal(serve(path, {"ids": ids})["rows"], values)
+    stored, order = pq.read_table(beside), np.argsort(ids)
+    assert np.array_equal(stored["id"].to_numpy(), ids[order])
+    assert np.array_equal(stored["row"].combine_chunks().values.to_numpy(), values[order].ravel())
+
+
+def test_an_export_never_holds_a_whole_table(large_table, tmp_path):
+    script = """
+import pathlib, sys, cleave
+cleave.export_onnx(*sys.argv[1:])
+print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+    path = tmp_path / "m.onnx"
+
+    peak = subprocess.check_output([sys.executable, "-c", script, large_table[0], path, "rows"])
+
+    assert int(peak) * 1024 < path.stat().st_size
+
+
+def test_two_values_of_one_name_are_refused(tmp_path):
+    with cleave.Program() as program:
+        lists = cleave.input("x", [None, None])
+        total = nn.sum(nn.sum(lists) + cleave.input("x.values", [None]), name="total")
+        optim.SGD(1).minimize(total * cleave.parameter("w", []))
+
+    with pytest.raises(cleave.Error, match=r"not valid as ONNX.*'x\.values'"):
+        cleave.export_onnx(save(program, tmp_path / "saved"), tmp_path / "m.onnx", "total")
 
 
 def test_the_model_asks_only_for_what_it_needs_and_carries_metadata(tmp_path):

@@ -19,11 +19,12 @@ CLEAVE = [sys.executable, "-m", "cleave"]
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 # An export that stops once its draft is written.
 SLOW_EXPORT = """
-import pathlib, signal, sys, time, cleave.cli
+import signal, sys, cleave.cli
+from cleave._onnx.graph import Graph
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-write = pathlib.Path.write_bytes
-pathlib.Path.write_bytes = lambda *a: (write(*a), print(flush=True), sys.stdin.read())
+write = Graph.write
+Graph.write = lambda *a: (write(*a), print(flush=True), sys.stdin.read())
 sys.exit(cleave.cli.main(["export", *sys.argv[1:]]))
 """
 STEPS = """

@@ -69,5 +69,5 @@ def write_files(
         for name, rows in beside.items():
             rows.write_parquet(draft(name))
         for name, model in reversed(list(zip(model_names, models, strict=True))):  # the model last
-            draft(name).write_bytes(model.graph.serialized(metadata))
+            model.graph.write(draft(name), metadata)
     return [path.with_name(name) for name in (*model_names, *beside)]

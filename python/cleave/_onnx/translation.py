@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from cleave._core import Checkpoint, Error, Op, Program, Variable
-from cleave._onnx.graph import Graph
+from cleave._onnx.graph import Axes, Graph
 from cleave._onnx.rules import RULES, Call
 from cleave._onnx.tables import InsideRows, Rows
 
@@ -26,7 +26,7 @@ def ops_needed_for(program: Program, names: Sequence[str], known: Collection[str
     return needed[::-1]
 
 
-def _axes(var: Variable) -> list[int | str | None]:
+def _axes(var: Variable) -> Axes:
     """The shape of the variable's array: for a list per sample, of all the entries."""
     shape: list[int | str | None] = [*var.shape]
     if var.kind == "ragged":
@@ -66,9 +66,7 @@ class Translation:
                 name += ".values"
             self._add_output(name, self._value(source), var.dtype, _axes(var))
 
-    def _add_output(
-        self, name: str, value: str, dtype: str, shape: Sequence[int | str | None]
-    ) -> None:
+    def _add_output(self, name: str, value: str, dtype: str, shape: Axes) -> None:
         if value != name:
             self.graph.node("Identity", value, name=name)
         self.graph.add_output(name, dtype, shape)
@@ -93,7 +91,10 @@ class Translation:
         if name not in self._values:
             var = self._program[name]
             if var.role in ("parameter", "state"):
-                value = self.graph.constant(self._checkpoint.read(name), var.dtype, name)
+                shape = [length or 0 for length in var.shape]
+                value = self.graph.deferred(
+                    shape, var.dtype, lambda: [self._checkpoint.read(name)], name
+                )
             else:
                 value = self._fed.get(name, f"{name}.values" if var.kind == "ragged" else name)
                 self.graph.add_input(value, var.dtype, _axes(var))
