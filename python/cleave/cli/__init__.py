@@ -1,15 +1,16 @@
 """The `cleave` command. Each module that is listed here is one of its commands."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 
 import cleave
-from cleave.cli import export, launch, predict, pserver, status, train, transpile
 from cleave.cli._arguments import WrongCall
 from cleave.cli._failure import report_failure, say_last
 from cleave.cli._process import restart_if_ascii, trim_start_and_exit, write_utf8
 
-_COMMANDS = (train, predict, export, transpile, launch, pserver, status)
+_COMMANDS = ("train", "predict", "export", "transpile", "launch", "pserver", "status")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,19 +23,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"cleave {cleave.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
+    words = sys.argv[1:] if argv is None else list(argv)
+    # A command need not wait for the others' imports.
+    names = [name for name in _COMMANDS if words[:1] == [name]] or _COMMANDS
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         # Without abbreviations, a new option cannot break a call that works today.
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
-            help=module.__doc__,
-            description=module.__doc__,
-            allow_abbrev=False,
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run, parser=command)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(words)
     if argv is None:
-        trim_start_and_exit(runs_user_code=args.run is launch.run)
+        trim_start_and_exit(runs_user_code=words[0] == "launch")
     try:
         return report_failure(args.parser.prog, lambda: args.run(args))
     except WrongCall as error:
