@@ -115,6 +115,17 @@ def test_predict_says_which_class_a_probability_is_of(cli):
     assert result.json["predictions"][:2] == pytest.approx([1, 0], abs=0.1)
 
 
+def test_predictions_of_many_batches_keep_their_order_up_to_a_bad_line(cli, run, clicks):
+    Path("long.tsv").write_text(clicks.test.read_text() * 50)
+    Path("bad.tsv").write_text(clicks.test.read_text() * 50 + "not a line\n")
+    once = np.loadtxt(cli("predict", run, "--data", clicks.test).stdout.splitlines())
+    whole = cli("predict", run, "--data", "long.tsv").stdout
+    np.testing.assert_allclose(np.loadtxt(whole.splitlines()), np.tile(once, 50), atol=1e-6)
+    cut = cli("predict", run, "--data", "bad.tsv", status=1).stdout
+    assert cut
+    assert whole.startswith(cut)
+
+
 def test_predict_skips_bad_lines_only_where_keys_show_it(cli, run, clicks):
     first, _, third, *_ = clicks.test.read_text().splitlines(keepends=True)
     Path("good.tsv").write_text(first * 3 + third)
