@@ -38,11 +38,12 @@ def main():
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     report = json.loads(args.json.read_text())
-    workloads = list(dict.fromkeys(entry["workload"] for entry in report["contestants"]))
+    drawn = [entry for entry in report["contestants"] if entry["name"] in OURS | PEERS]
+    workloads = list(dict.fromkeys(entry["workload"] for entry in drawn))
     figure = Figure(figsize=(10, 3), layout="constrained")
     panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     for axes, workload in zip(panels, workloads, strict=True):
-        draw(axes, [entry for entry in report["contestants"] if entry["workload"] == workload])
+        draw(axes, [entry for entry in drawn if entry["workload"] == workload])
         axes.set_title(f"{workload}: samples per second", loc="left")
     panels[0].invert_yaxis()
     figure.supxlabel(

@@ -9,8 +9,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
@@ -18,7 +20,7 @@ import cleave
 from cleave._launcher.process import ProcessGroup
 from cleave.cli._arguments import whole_number
 from contestants import workload as w
-from targets import CONTESTANTS, ONLY_IF_NAMED, SPEED, TARGETS, WORKLOADS
+from targets import CONTESTANTS, MEANS, ONLY_IF_NAMED, SPEED, TARGETS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 SIZES = ["1x1", "2x2"]
@@ -56,7 +58,7 @@ def parse_arguments():
         "--targets",
         nargs="+",
         choices=groups,
-        help=f"(default: all but {' and '.join(ONLY_IF_NAMED)})",
+        help=f"(default: all but {', '.join(ONLY_IF_NAMED)})",
     )
     add("--contestants", nargs="+", choices=CONTESTANTS, help="run these instead of whole targets")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
@@ -93,6 +95,7 @@ def choose_entries(args):
         Entry(workload, name, setting)
         for workload in args.workloads
         for name, contestant in CONTESTANTS.items()
+        if workload in contestant.workloads
         for setting in contestant.settings
         if (workload, name) in pairs and not setting.startswith(other_sizes)
     ]
@@ -187,17 +190,41 @@ def judge(entries):
         )
         verdicts.append(
             {
+                "group": target.group,
                 "workload": target.workload,
                 "ours": ours.label,
                 "theirs": theirs and theirs.label,
                 "ratio": ratio,
-                "lowest": min(by_round),
-                "highest": max(by_round),
+                "by_round": by_round,
+                "sound": ours.learnt and fair,
                 "at_least" if at_least else "at_most": target.bound,
                 "met": reached and ours.learnt and fair,
             }
         )
-    return verdicts
+    return verdicts + list(judge_means(verdicts))
+
+
+def judge_means(verdicts: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The geometric mean of each group that has one, and a ratio for all its targets."""
+    for group, bound in MEANS.items():
+        targets = [target for target in TARGETS if target.group == group]
+        parts = [verdict for verdict in verdicts if verdict["group"] == group]
+        if len(parts) < len(targets):
+            continue
+        ratio = statistics.geometric_mean(part["ratio"] for part in parts)
+        rounds = zip(*(part["by_round"] for part in parts), strict=True)
+        sound = all(part["sound"] for part in parts)
+        yield {
+            "group": group,
+            "workload": "geometric mean",
+            "ours": targets[0].ours,
+            "theirs": targets[0].theirs,
+            "ratio": ratio,
+            "by_round": list(map(statistics.geometric_mean, rounds)),
+            "sound": sound,
+            "at_least": bound,
+            "met": bound and ratio >= bound and sound,
+        }
 
 
 def print_tables(entries, verdicts):
@@ -219,7 +246,7 @@ def print_tables(entries, verdicts):
             verdict["workload"],
             " / ".join(filter(None, [verdict["ours"], verdict["theirs"]])),
             f"{verdict['ratio']:.3f}",
-            f"{verdict['lowest']:.3f} to {verdict['highest']:.3f}",
+            f"{min(verdict['by_round']):.3f} to {max(verdict['by_round']):.3f}",
             f"{sign} {verdict[key]}" if verdict[key] else "",
             {True: "met", False: "MISSED", None: ""}[verdict["met"]],
         ]

@@ -1,14 +1,16 @@
-"""Times reading and whole jobs from files, beside pyarrow and Vowpal Wabbit."""
+"""Times reading and whole commands, beside pyarrow, Vowpal Wabbit and an earlier Cleave."""
 
 import argparse
 import compileall
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +33,12 @@ PYARROW_READERS = {
     ".jsonl": pyarrow.json.read_json,
     ".parquet": pyarrow.parquet.read_table,
 }
+# A child's peak memory starts at its parent's, so a small process in between measures it, in KiB.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def timed(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
@@ -39,8 +47,8 @@ def timed(call: Callable[[], object], clock: Callable[[], float] = time.perf_cou
     return clock() - start
 
 
-def output_of(*words: object) -> str:
-    command = [sys.executable, "-m", *map(str, words)]
+def output_of(*words: object, python: Sequence[str] = (sys.executable,)) -> str:
+    command = [*python, "-m", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
@@ -101,13 +109,52 @@ def infer(path: Path, _rows: int) -> float:
     return timed(lambda: cleave.Schema.infer(path, label="label"), time.process_time)
 
 
-# A function that gives seconds, and the name of its file.
+class Installation:
+    """The `cleave` of some Python. It predicts and exports with a run that it trained itself."""
+
+    def __init__(self) -> None:
+        self.python = sys.executable
+        self._runs: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+
+    def _run_of(self, path: Path) -> Path:
+        if path not in self._runs:
+            self._runs[path] = folder = tempfile.TemporaryDirectory()
+            output_of("cleave", "train", "--data", path, "--out", folder.name, python=[self.python])
+        return Path(self._runs[path].name)
+
+    def _export(self, path: Path, *wrapper: str) -> str:
+        run = self._run_of(path)
+        return output_of("cleave", "export", run, run / "m.onnx", python=[*wrapper, self.python])
+
+    def predict(self, path: Path, rows: int) -> float:
+        words = ("cleave", "predict", self._run_of(path), "--data", path)
+
+        def work() -> None:
+            lines = output_of(*words, python=[self.python]).count("\n")
+            expect_rows(f"predicting {path}", lines, rows)
+
+        return timed(work)
+
+    def export(self, path: Path, _rows: int) -> float:
+        self._run_of(path)
+        return timed(lambda: self._export(path))
+
+    def export_peak_megabytes(self, path: Path, _rows: int) -> float:
+        return int(self._export(path, sys.executable, "-c", PRINT_PEAK).split()[-1]) * 1024 / 1e6
+
+    def export_file_megabytes(self, path: Path, _rows: int) -> float:
+        return sum(Path(name).stat().st_size for name in self._export(path).splitlines()) / 1e6
+
+
+OURS, BASELINE = Installation(), Installation()
+
+# A function that gives a figure, as a rule seconds, and the name of its file.
 Run = tuple[Callable[[Path, int], float], str]
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """The time of `over` divided by that of `under`."""
+    """The figure of `over` divided by that of `under`."""
 
     title: str
     over: Run
@@ -162,6 +209,21 @@ RATIOS = {
         (infer, "wide-100.csv"),
         most=12,
     ),
+    "export-memory": Ratio(
+        "cleave export: peak memory over its file, in MB",
+        (OURS.export_peak_megabytes, "logs.csv"),
+        (OURS.export_file_megabytes, "logs.csv"),
+        most=1.5,
+    ),
+}
+BESIDE_BASELINE = {
+    name: Ratio(
+        f"cleave {name}: speed over the baseline",
+        (getattr(BASELINE, name), "logs.csv"),
+        (getattr(OURS, name), "logs.csv"),
+        least=2.5,
+    )
+    for name in ("predict", "export")
 }
 
 
@@ -187,7 +249,7 @@ def report(ratios: dict[str, Ratio], seconds: dict[Run, list[float]]) -> bool:
         figure = f"{over / under:.2f} ({min(each):.2f}-{max(each):.2f})"
         target = ratio.target + ("" if met else ": MISSED")
         rows.append([name, ratio.title, f"{over:.3f} / {under:.3f}", figure, target])
-    headers = ["Row", "Measure", "Median seconds", "Ratio (range by round)", "Target"]
+    headers = ["Row", "Measure", "Medians", "Ratio (range by round)", "Target"]
     print(tabulate(rows, headers, "github", disable_numparse=True))
     return all_met
 
@@ -195,7 +257,9 @@ def report(ratios: dict[str, Ratio], seconds: dict[Run, list[float]]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=RATIOS, default=list(RATIOS), help="(default: all)")
+    known = RATIOS | BESIDE_BASELINE
+    add("--only", nargs="+", choices=known, help="(default: all)")
+    add("--baseline", metavar="PYTHON", help="one that has an earlier Cleave, to compare with")
     add("--rounds", type=whole_number(1), default=5, help="(default: 5)")
     add("--rows", type=whole_number(1), default=1_000_000, help="(default: a million)")
     add(
@@ -208,7 +272,13 @@ def main() -> int:
     args = parser.parse_args()
     # pip has done this for the peers, but a checkout may have no bytecode.
     compileall.compile_dir(Path(cleave.__file__).parent, quiet=2)
-    ratios = {name: RATIOS[name] for name in args.only}
+    ratios = {name: known[name] for name in args.only or (known if args.baseline else RATIOS)}
+    if args.baseline:
+        BASELINE.python = args.baseline
+    elif ratios.keys() & BESIDE_BASELINE.keys():
+        parser.error(f"{' and '.join(BESIDE_BASELINE)} need --baseline")
+    # Users do not have it, and it would slow down a baseline that prints a line at a time.
+    os.environ.pop("PYTHONUNBUFFERED", None)
     runs = [run for ratio in ratios.values() for run in (ratio.over, ratio.under)]
     seconds = measure(runs, DataFiles(args.folder, args.rows), args.rounds)
     return 0 if report(ratios, seconds) else 1

@@ -3,10 +3,13 @@
 import itertools
 from dataclasses import dataclass, replace
 
-WORKLOADS = ("sparse", "dnn")
+PLAIN = ("sparse", "dnn")
+ZOO = ("deepfm", "dcn", "dlrm", "masknet", "din", "transformer")
+SERVED = ZOO[:3]
+WORKLOADS = PLAIN + ZOO
 SPEED = "samples/s"
-# These need a GPU, or 16 cores.
-ONLY_IF_NAMED = ("gpu", "scaling")
+# These need a GPU, 16 cores, or a CPU that multiplies bfloat16.
+ONLY_IF_NAMED = ("gpu", "scaling", "zoo-bfloat16")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Contestant:
     launched: bool = False  # under `cleave launch`, with the process counts that the setting names
     unit: str = SPEED
     encrypted: bool = False  # as between hosts, though it runs on loopback
+    workloads: tuple[str, ...] = PLAIN  # those that it can run
 
 
 def _only(*arguments):
@@ -101,6 +105,27 @@ for _name in ("save", "load"):
     CONTESTANTS[f"{_name}-memory"] = Contestant(
         "cleave_storage.py", _only(f"{_name}_memory"), unit="x held"
     )
+# Each variant of the zoo: its arguments, its bound, and that of DCN.
+_ZOO_VARIANTS = {
+    "zoo": ((), 2, 1.6),
+    "zoo-uniform": (("--uniform",), 2, 1.4),
+    "zoo-batch-64": (("--batch", "64"), 2, 1.4),
+    "zoo-dim-64": (("--dim", "64"), 2, 1.4),
+    "zoo-bfloat16": (("--bfloat16",), None, None),
+}
+for _name, (_arguments, *_) in _ZOO_VARIANTS.items():
+    CONTESTANTS[_name] = Contestant("cleave_zoo.py", _only(*_arguments), workloads=ZOO)
+    CONTESTANTS[f"pytorch-{_name}"] = Contestant(
+        "pytorch_zoo.py",
+        {"eager": _arguments, "compiled": (*_arguments, "--compiled")},
+        "latest",
+        workloads=ZOO,
+    )
+_SERVING_BOUNDS = {1: 2, 32: 1.8, 1024: 1.8}  # by batch size
+for _batch, _system in itertools.product(_SERVING_BOUNDS, ("predictor", "onnxruntime")):
+    CONTESTANTS[f"{_system}-{_batch}"] = Contestant(
+        "serving.py", _only(_system, str(_batch)), workloads=SERVED
+    )
 
 
 @dataclass(frozen=True)
@@ -138,13 +163,21 @@ def _targets():
     yield Target("size", "sparse", "step-50m", "step-5m", 1.5)
     yield Target("size", "sparse", "pause-50m", None, 50)
     for mode in ("sync", "async"):
-        for workload in WORKLOADS:
+        for workload in PLAIN:
             yield Target("wire", workload, f"wire-{mode}", None, 1.05)
         yield Target("row", "sparse", f"row-{mode}-64", f"row-{mode}-2", 1.3)
         yield Target("transpile", "sparse", f"transpile-{mode}", None, 1)
     for call in ("save", "load"):
         yield Target("checkpoint", "sparse", call, "write", 2)
         yield Target("checkpoint", "sparse", f"{call}-memory", None, 1.1)
+    for name, (_, bound, of_dcn) in _ZOO_VARIANTS.items():
+        for model in ZOO:
+            yield Target(name, model, name, f"pytorch-{name}", of_dcn if model == "dcn" else bound)
+    for model, (batch, bound) in itertools.product(SERVED, _SERVING_BOUNDS.items()):
+        ours, theirs = f"predictor-{batch}", f"onnxruntime-{batch}"
+        yield Target("serving", model, ours, theirs, 1.1 if model == "dcn" else bound)
 
 
 TARGETS = list(_targets())
+# The least geometric mean of all the ratios of a group; None if it is only reported.
+MEANS = dict.fromkeys(_ZOO_VARIANTS) | {"zoo": 2.5}

@@ -6,10 +6,15 @@ import torch
 import workload as w
 
 
+def sparse_embedding(dim: int) -> torch.nn.Embedding:
+    table = torch.nn.Embedding(w.ROWS, dim, sparse=True)
+    torch.nn.init.normal_(table.weight, std=w.ROW_DEVIATION)
+    return table
+
+
 def plain_table():
     """Returns the lookup, and the optimizers that it needs."""
-    table = torch.nn.Embedding(w.ROWS, w.DIM, sparse=True)
-    torch.nn.init.normal_(table.weight, std=w.ROW_DEVIATION)
+    table = sparse_embedding(w.DIM)
     return lambda ids: table(ids).flatten(1), [torch.optim.Adagrad(table.parameters(), w.RATE)]
 
 

@@ -109,10 +109,10 @@ def text_file(folder, name, suffix, line, scale=lambda dense: dense):
     return str(path)
 
 
-def argument_parser(description):
+def argument_parser(description, workloads=HIDDEN):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="where write_arrays wrote")
-    parser.add_argument("workload", choices=HIDDEN)
+    parser.add_argument("workload", choices=workloads)
     return parser
 
 
