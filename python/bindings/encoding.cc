@@ -8,6 +8,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -69,7 +70,7 @@ nb::typed<nb::list, nb::str> split_text(const HostArray<uint8_t, 1>& bytes,
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   nb::list cells;
   for (size_t i = 1; i < offsets.size(); ++i) {
-    const std::string_view cell = text.substr(offsets(i - 1), offsets(i) - offsets(i - 1));
+    const std::span<const char> cell = text.substr(offsets(i - 1), offsets(i) - offsets(i - 1));
     PyObject* decoded = PyUnicode_DecodeUTF8(cell.data(), std::ssize(cell), nullptr);
     if (decoded == nullptr) nb::raise_python_error();
     cells.append(nb::steal(decoded));
