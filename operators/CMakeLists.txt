@@ -1,4 +1,5 @@
-cleave_part(cleave_operators operators USES cleave_runtime PRIVATE ${CLEAVE_EIGEN} EXCLUDE cuda)
+cleave_part(cleave_operators operators USES cleave_runtime PRIVATE ${CLEAVE_EIGEN} ${CMAKE_DL_LIBS}
+  EXCLUDE "(cuda|onednn)")
 
 function(compile_with options)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${options}" SKIP_PRECOMPILE_HEADERS ON)
@@ -16,3 +17,10 @@ endif()
 compile_with("${packets}" math/packets_baseline.cc)
 compile_with("${packets};${avx2}" math/packets_avx2.cc)
 compile_with("${packets};${avx512}" math/packets_avx512.cc)
+
+# Loaded for the first product in bfloat16.
+add_library(cleave_onednn MODULE onednn/library.cc)
+target_include_directories(cleave_onednn PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(cleave_onednn PRIVATE ${CLEAVE_DNNL} OpenMP::OpenMP_CXX)
+install(TARGETS cleave_onednn LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS cleave_onednn LIBRARY DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)

@@ -10,7 +10,7 @@ target_link_libraries(_core PRIVATE cleave)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(_core PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")
 
-# Where it looks for the GPU backend.
+# Where it looks for the GPU backend and for oneDNN.
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
 
 # gRPC is linked statically, and must not meet the copies in grpcio and TensorFlow.
@@ -23,6 +23,7 @@ nanobind_add_stub(python_package
   OUTPUT _core.pyi
   PYTHON_PATH $<TARGET_FILE_DIR:_core>
   DEPENDS _core)
+add_dependencies(python_package cleave_onednn)
 if(TARGET cleave_cuda)
   add_dependencies(python_package cleave_cuda)
 endif()

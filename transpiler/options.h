@@ -39,6 +39,7 @@ struct PlanOptions {
 struct OptimizeOptions {
   Names fetch;  // the temporaries that will be read after a run
   bool on_gpu = false;
+  bool bfloat16 = false;  // for products
 };
 
 // Sees the program after each pass, which is named like "trainer 0: prefetch_rows".

@@ -33,13 +33,14 @@ struct OptimizePass {
   std::string_view name;
   Program (*rewrite)(Program, const Names& fetch, const OpRegistry&);
   bool on_gpu = true;
+  bool in_bfloat16 = true;
 };
 
 // A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
 // sorting.
 constexpr std::array<OptimizePass, 8> kOptimizePasses{{
     {"size_tiles", optimize_passes::size_tiles, false},
-    {"factor", optimize_passes::factor, false},
+    {"factor", optimize_passes::factor, false, false},
     {"fuse", optimize_passes::fuse},
     {"route_once", optimize_passes::route_once, false},
     {"prune_reports", optimize_passes::prune_reports},
@@ -158,7 +159,7 @@ Program optimize(Program program, const OptimizeOptions& options, const OpRegist
   }
   const std::string role = fmt::format("trainer {}", program.attrs.get_or<int64_t>("trainer", 0));
   for (const OptimizePass& pass : kOptimizePasses) {
-    if (options.on_gpu && !pass.on_gpu) continue;
+    if ((options.on_gpu && !pass.on_gpu) || (options.bfloat16 && !pass.in_bfloat16)) continue;
     run_pass(
         program, fmt::format("{}: {}", role, pass.name),
         [&](Program before) { return pass.rewrite(std::move(before), options.fetch, registry); },

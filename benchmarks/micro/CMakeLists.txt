@@ -6,11 +6,9 @@ if(benchmark_FOUND)
   target_link_libraries(micro_benchmarks PRIVATE cleave benchmark::benchmark)
 endif()
 
-find_package(OpenMP QUIET)
-find_library(CLEAVE_DNNL dnnl)
 find_library(CLEAVE_XSMM xsmm)
 find_library(CLEAVE_XSMM_NO_BLAS xsmmnoblas)
-if(OpenMP_FOUND AND CLEAVE_DNNL AND CLEAVE_XSMM)
+if(CLEAVE_XSMM)
   add_executable(product_benchmark EXCLUDE_FROM_ALL product_benchmark.cc)
   target_link_libraries(product_benchmark PRIVATE cleave Eigen3::Eigen OpenMP::OpenMP_CXX
                         ${CLEAVE_DNNL} ${CLEAVE_XSMM} ${CLEAVE_XSMM_NO_BLAS})

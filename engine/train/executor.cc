@@ -18,8 +18,9 @@ namespace cleave {
 namespace {
 
 struct LocalRun {
-  LocalRun(const Program& given, Device* device)
+  LocalRun(const Program& given, Device* device, bool bfloat16)
       : device(device),
+        bfloat16(bfloat16),
         program(given),
         compiled(local_program(given, all_ops()), all_ops()),
         scope(compiled.program()),
@@ -37,7 +38,8 @@ struct LocalRun {
     // An empty batch launches nothing.
     RunOptions options{.random_key = random_key(program.seed(), steps, 0),
                        .device = is_empty ? nullptr : device,
-                       .updates = guard.watch()};
+                       .updates = guard.watch(),
+                       .bfloat16 = bfloat16};
     std::string fault;
     try {
       fault = run_blocks(options);
@@ -78,6 +80,7 @@ struct LocalRun {
   }
 
   Device* device;
+  bool bfloat16;
   Program program;
   CompiledProgram compiled;
   Scope scope;
@@ -139,7 +142,9 @@ struct Executor::State {
 
   LocalRun& local_run(const Program& program) {
     const auto known = std::ranges::find(local_runs, program, &LocalRun::program);
-    return known == local_runs.end() ? local_runs.emplace_back(program, device.get()) : *known;
+    return known == local_runs.end()
+               ? local_runs.emplace_back(program, device.get(), device_options.is_bfloat16())
+               : *known;
   }
 
   TrainerRun& trainer_run(const Program& program) {

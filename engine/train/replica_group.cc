@@ -55,7 +55,7 @@ ReplicaGroup::ReplicaGroup(std::vector<Program> programs, const Names& kept, boo
       outboxes_(programs.size()),
       watches_(programs.size()) {
   for (Program& program : programs) {
-    const OptimizeOptions options{kept, workers.device(0) != nullptr};
+    const OptimizeOptions options{kept, workers.device(0) != nullptr, workers.is_bfloat16()};
     programs_.emplace_back(optimize(std::move(program), options, all_ops()), all_ops(), kept);
   }
 }
@@ -102,6 +102,7 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
                              .endpoint = &outboxes_[replica],
                              .device = device,
                              .updates = &watches_[replica],
+                             .bfloat16 = workers_->is_bfloat16(),
                              .profile = profile == nullptr ? nullptr : &together};
     for (Cursor& at = cursors[replica]; at.block < blocks.size(); at = {.block = at.block + 1}) {
       const int block = compiled.block_index(blocks[at.block]);

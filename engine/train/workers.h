@@ -12,19 +12,22 @@ namespace cleave {
 class Workers {
  public:
   // `first` is the first replica's number among all trainers.
-  Workers(int replicas, int threads, const DeviceOptions& device, int first) : pool_(threads) {
+  Workers(int replicas, int threads, const DeviceOptions& device, int first)
+      : pool_(threads), bfloat16_(device.is_bfloat16()) {
     for (int replica = 0; replica < replicas; ++replica) {
       devices_.push_back(open_device(device, first + replica));
     }
   }
 
   [[nodiscard]] ThreadPool* pool() { return &pool_; }
+  [[nodiscard]] bool is_bfloat16() const { return bfloat16_; }
   // Null on the CPU.
   [[nodiscard]] Device* device(int replica) const { return devices_[replica].get(); }
 
  private:
   std::vector<std::shared_ptr<Device>> devices_;
   ThreadPool pool_;
+  bool bfloat16_;
 };
 
 }  // namespace cleave

@@ -50,7 +50,7 @@ const CudaLibrary& load_library() {
 std::shared_ptr<Device> open_device(const DeviceOptions& options, int trainer) {
   const Precision precision = parse_precision(options.precision);
   if (options.name == "cpu") {
-    if (precision != Precision::kFloat32) fail("precision '{}' needs a GPU", options.precision);
+    if (precision == Precision::kTf32) fail("precision '{}' needs a GPU", options.precision);
     return nullptr;
   }
   const std::optional<int> gpu = parse_gpu(options.name);

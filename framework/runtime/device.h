@@ -15,7 +15,9 @@ struct OpDef;
 
 struct DeviceOptions {
   std::string name = "cpu";           // or "cuda", or "cuda:N"
-  std::string precision = "float32";  // of matrix products on a GPU: or "tf32", or "bfloat16"
+  std::string precision = "float32";  // of matrix products: or "bfloat16", or on a GPU "tf32"
+
+  [[nodiscard]] bool is_bfloat16() const { return precision == "bfloat16"; }
 };
 
 // A GPU has failed or is full. Unlike a bad batch, that ends the job.

@@ -38,6 +38,7 @@ struct RunOptions {
   Endpoint* endpoint = nullptr;
   Device* device = nullptr;  // null for the CPU
   UpdateWatch* updates = nullptr;
+  bool bfloat16 = false;  // for the CPU's large products
   Profile* profile = nullptr;
   // Set by the executor while threads share a batch: where the kernel's samples start in it.
   std::optional<int64_t> tile_start;

@@ -59,6 +59,10 @@ int64_t width_of(std::span<const Field> fields) {
   return width;
 }
 
+int64_t distinct_rows(std::span<const Field> group) {
+  return group.back().first + std::ssize(group.back().positions) - group[0].first;
+}
+
 // Both directions of one op's product, and the memory that they keep between runs.
 class Product {
  public:
@@ -76,29 +80,22 @@ class Product {
 
   void forward(float* out, const Epilogue& epilogue) {
     if (fields_.samples() == 0) return;
-    const std::span<const Field> shared = fields_.shared();
     const Result result{out, w_.columns, epilogue};
     Tensor room;
     Tensor weight;
-    multiply(plain_rows(room), plain_weight(weight),
-             shared.empty() ? result : Result{out, w_.columns});
-    if (shared.empty()) return;
-    float* products = room.reset<float>({distinct_, w_.columns}).data();
-    for_each_group([&](std::span<const Field> group) {
-      Tensor own;
-      for (const Field& field : group) {
-        const Matrix rows = rows_of(field, own);
-        for_each_stripe([&](int64_t column, int64_t width) {
-          multiply(rows, w_.part(field.weight_row, column, field.width, width),
-                   {products + (column * distinct_) + (field.first * width), width});
-        });
-      }
-    });
-    const int64_t least = kLeastAdditions / (w_.columns * std::ssize(shared));
-    parallel_ranges(fields_.samples(), least, [&](int64_t first, int64_t end) {
-      for_each_stripe([&](int64_t column, int64_t width) {
-        add_products(products + (column * distinct_), first, end, width, result.at(0, column));
-      });
+    const Matrix x = plain_rows(room);
+    const Matrix w = plain_weight(weight);
+    if (fields_.shared().empty()) return multiply(x, w, result);
+    // Threads that share a stripe each multiply all its distinct rows.
+    const int64_t stripes = ceil_div(w_.columns, kStripe);
+    const int64_t parts =
+        std::clamp<int64_t>(std::min(parallel_threads() / stripes, x.rows / 256), 1, 4);
+    parallel_for(stripes * parts, [&](int64_t task, int /*slot*/) {
+      const int64_t column = task / parts * kStripe;
+      const int64_t first = task % parts * x.rows / parts;
+      const int64_t end = ((task % parts) + 1) * x.rows / parts;
+      stripe_forward(x.part(first, 0, end - first, x.columns), w, first, column,
+                     result.at(first, column));
     });
   }
 
@@ -124,9 +121,8 @@ class Product {
  private:
   // A group has some shared fields, which one thread takes together.
   void find_groups() {
-    constexpr size_t kMostFields = 4;
+    constexpr size_t kMostFields = 6;
     groups_.clear();
-    distinct_ = 0;
     for (std::span<const Field> left = fields_.shared(); !left.empty();) {
       size_t count = 0;
       int64_t rows = 0;
@@ -135,7 +131,6 @@ class Product {
       } while (count < std::min(left.size(), kMostFields) &&
                rows + std::ssize(left[count].positions) <= kGroupRows);
       groups_.push_back(left.first(count));
-      distinct_ += rows;
       left = left.subspan(count);
     }
   }
@@ -150,23 +145,39 @@ class Product {
     }
   }
 
-  // `products` has one stripe for each distinct row.
-  void add_products(const float* products, int64_t first, int64_t end, int64_t columns,
-                    const Result& out) const {
-    with_stripe(columns, [=, fields = fields_.shared()](auto for_each) {
-      for (int64_t sample = first; sample < end; ++sample) {
-        const Result row = out.at(sample, 0);
-        for_each([&](auto& sum, int64_t at) { sum.load(row.data + at); });
-        for (const Field& field : fields) {
-          const float* term = products + ((field.first + field.places[sample]) * columns);
-          for_each([=](auto& sum, int64_t at) { sum.add(term + at); });
-        }
-        for_each([&](auto& sum, int64_t at) {
-          finish(sum, row.epilogue, at);
-          sum.store(row.data + at);
-        });
+  // For the samples from `first` on, whose plain columns are `x`.
+  void stripe_forward(const Matrix& x, const Matrix& w, int64_t first, int64_t column,
+                      const Result& out) const {
+    const int64_t width = std::min(kStripe, w_.columns - column);
+    // Together, since the rows of `out` may be so far apart that they share few places in the
+    // cache.
+    Tensor sums;
+    const Result own{sums.reset<float>({x.rows, width}).data(), width};
+    multiply(x, w.part(0, column, w.rows, width), own);
+    Tensor room;
+    Tensor rows;
+    for (const std::span<const Field>& group : groups_) {
+      float* products = room.reset<float>({distinct_rows(group), width}).data();
+      for (const Field& field : group) {
+        multiply(rows_of(field, rows), w_.part(field.weight_row, column, field.width, width),
+                 {products + ((field.first - group[0].first) * width), width});
       }
-    });
+      const Result& to = &group == &groups_.back() ? out : own;
+      with_stripe(width, [=, samples = x.rows](auto for_each) {
+        for (int64_t sample = 0; sample < samples; ++sample) {
+          for_each([=](auto& sum, int64_t at) { sum.load(own.data + (sample * width) + at); });
+          for (const Field& field : group) {
+            const float* term =
+                products + ((field.first - group[0].first + field.places[first + sample]) * width);
+            for_each([=](auto& sum, int64_t at) { sum.add(term + at); });
+          }
+          for_each([row = to.at(sample, 0)](auto& sum, int64_t at) {
+            finish(sum, row.epilogue, at);
+            sum.store(row.data + at);
+          });
+        }
+      });
+    }
   }
 
   // Adds one stripe of each sample's gradient to those of its distinct rows.
@@ -187,12 +198,10 @@ class Product {
   }
 
   void group_backward(std::span<const Field> group, const float* dy, float* of_weight) {
-    const int64_t distinct =
-        group.back().first + std::ssize(group.back().positions) - group[0].first;
     Tensor room;
     Tensor own;
     for_each_stripe([&](int64_t column, int64_t width) {
-      const std::span<float> all = room.reset<float>({distinct, width});
+      const std::span<float> all = room.reset<float>({distinct_rows(group), width});
       std::ranges::fill(all, 0.0F);
       add_gradients(group, dy + column, width, all.data());
       for (const Field& field : group) {
@@ -280,8 +289,7 @@ class Product {
   Matrix w_;
   Fields fields_;
   std::vector<std::span<const Field>> groups_;
-  int64_t distinct_ = 0;       // rows of all shared fields
-  std::vector<Tensor> parts_;  // the gradient of each one's
+  std::vector<Tensor> parts_;  // the gradient of each shared field's rows
 };
 
 // The parts come before `weight`.

@@ -61,8 +61,8 @@ void Fields::add_column(Field field, const int64_t* positions, int64_t step) {
   }
   next_number_ = next;
 
-  // Sharing adds a pass over the samples, which a few repeats do not repay.
-  if (const int64_t distinct = next - first; 4 * distinct <= 3 * samples) {
+  // Sharing adds a pass over the samples, which a few repeats of narrow rows do not repay.
+  if (const int64_t distinct = next - first; 4 * distinct <= (field.width > 16 ? 3 : 2) * samples) {
     field.positions = std::span(listed, distinct);
     field.places = places;
     if (!shared_.empty()) field.first = shared_.back().first + std::ssize(shared_.back().positions);

@@ -4,6 +4,7 @@
 
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
+#include "operators/math/gemm_bfloat16.h"
 #include "operators/math/shapes.h"
 
 namespace cleave::math {
@@ -25,6 +26,11 @@ const Type& vectors_input(const ShapeContext& op, int input) {
     fail("the last axis of '{}' must have a known length", op.input_var(input).name);
   }
   return type;
+}
+
+// A smaller weight would not repay the rounding.
+bool rounds(const KernelContext& op, int64_t rows, int64_t columns) {
+  return op.options().bfloat16 && std::min(rows, columns) >= 64;
 }
 
 // Its shape only.
@@ -82,7 +88,9 @@ constexpr OpDef kOuterSum{
           const Matrix a = as_matrix(op, 0);
           const Matrix b = as_matrix(op, 1);
           expect_like(op, 1, op.input(0), with_last(shape_of(op, 0), b.columns));
-          multiply(a.transposed(), b, {make_output(op, {}, {a.columns, b.columns}), b.columns});
+          const Result out{make_output(op, {}, {a.columns, b.columns}), b.columns};
+          rounds(op, a.columns, b.columns) ? multiply_rounded(a.transposed(), b, out)
+                                           : multiply(a.transposed(), b, out);
         },
     .multiplications =
         [](KernelContext& op) { return op.input(0).data.size() * shape_of(op, 1).back(); },
@@ -202,7 +210,8 @@ constexpr OpDef kPairwiseDotGrad{
     .multiplications = multiplications_of,
 };
 
-// (static [k, n]) {transpose_b?} -> the same as Panels, for products that have {packed = n}.
+// (static [k, n]) {transpose_b?} -> the same as Panels or Halves, for products that have
+// {packed = n} and the same `transpose_b`.
 constexpr OpDef kPack{
     .name = "pack",
     .infer =
@@ -212,8 +221,9 @@ constexpr OpDef kPack{
         },
     .kernel =
         [](KernelContext& op) {
-          Panels::pack(as_matrix(op, 0).transposed(op.attrs().flag("transpose_b")),
-                       make_output(op, {}, op.output_var().type.shape));
+          const Matrix b = as_matrix(op, 0).transposed(op.attrs().flag("transpose_b"));
+          float* room = make_output(op, {}, op.output_var().type.shape);
+          rounds(op, b.rows, b.columns) ? void(Halves::of(b, room)) : void(Panels::pack(b, room));
         },
 };
 
@@ -239,11 +249,18 @@ void matmul(KernelContext& op, const Epilogue& epilogue) {
   const int64_t columns = op.output_var().type.shape.back();
   const Result out{make_output(op, op.input(0), with_last(shape_of(op, 0), columns)), columns,
                    epilogue};
+  const bool transposed = op.attrs().flag("transpose_b");
+  const bool is_rounded = rounds(op, a.columns, columns);
   if (op.attrs().has("packed")) {
-    multiply(a, Panels::packed(read(op, 1), a.columns, columns), out);
-  } else {
-    multiply(a, as_matrix(op, 1).transposed(op.attrs().flag("transpose_b")), out);
+    const float* b = read(op, 1);
+    is_rounded
+        ? multiply(a, Halves{reinterpret_cast<const uint16_t*>(b), a.columns, columns, transposed},
+                   out)
+        : multiply(a, Panels::packed(b, a.columns, columns), out);
+    return;
   }
+  const Matrix b = as_matrix(op, 1).transposed(transposed);
+  is_rounded ? multiply_rounded(a, b, out) : multiply(a, b, out);
 }
 
 int64_t multiplications_of(KernelContext& op) {

@@ -118,8 +118,8 @@ class Trainer(Member):
     of raising `NotFinite`. With `bfloat16_wire`, steps round the values and gradients that they
     send.
 
-    With `device="cuda"` each replica computes on a GPU, and `precision` can be "tf32" or
-    "bfloat16" for its matrix products. Parameters and tables stay on the pservers.
+    `precision="bfloat16"` rounds the operands of matrix products. With `device="cuda"` each replica
+    computes on a GPU, which also has "tf32". Parameters and tables stay on the pservers.
     """
 
     def __init__(

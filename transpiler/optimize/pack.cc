@@ -24,7 +24,6 @@ Program pack_weights(Program program, const Names& /*fetch*/, const OpRegistry& 
           append_op(program, block.name, std::move(pack), registry);
         }
         op.inputs[1] = name;
-        op.attrs.erase("transpose_b");
         op.attrs.set("packed", result.back());
       }
       block.ops.push_back(std::move(op));
