@@ -5,7 +5,6 @@
 #include <chrono>
 #include <exception>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
 #include <utility>
@@ -70,16 +69,15 @@ class Loop {
 
 class ThreadPool::Helpers {
  public:
-  explicit Helpers(int count) : count_(count) {}
+  explicit Helpers(int count) : count_(count), pool_(count) {}
 
   void call(const std::shared_ptr<Loop>& loop, int64_t wanted) {
-    std::call_once(started_, [&] { pool_.emplace(count_); });
     for (int slot = 1; slot <= std::min<int64_t>(wanted, count_); ++slot) {
-      pool_->Schedule([this, loop, slot] {
+      pool_.Schedule([this, loop, slot] {
         --waiting_;
         loop->take_part(slot);
         // A full queue runs the task on the caller's thread.
-        if (pool_->CurrentThreadId() >= 0) spin_until([&] { return waiting_ > 0; });
+        if (pool_.CurrentThreadId() >= 0) spin_until([&] { return waiting_ > 0; });
       });
       ++waiting_;
     }
@@ -89,20 +87,19 @@ class ThreadPool::Helpers {
 
  private:
   int count_;
-  std::once_flag started_;
   std::atomic<int> waiting_ = 0;           // tasks in the queues
-  std::optional<Eigen::ThreadPool> pool_;  // last, so that its threads end first
+  Eigen::ThreadPool pool_;  // last, so that its threads end first
 };
 
 ThreadPool::ThreadPool(int threads) : threads_(threads) {
   if (threads < 1 || threads > kMostThreads) {
     fail("threads must be from 1 to {}, not {}", kMostThreads, threads);
   }
-  helpers_ = std::make_unique<Helpers>(threads - 1);
+  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads - 1);
 }
 
 ThreadPool::~ThreadPool() {
-  if (helpers_->owner.is_another()) std::ignore = helpers_.release();
+  if (helpers_ && helpers_->owner.is_another()) std::ignore = helpers_.release();
 }
 
 ThreadPool::Use::Use(ThreadPool* pool) : before_(std::exchange(used_pool, pool)) {}

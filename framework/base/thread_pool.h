@@ -25,7 +25,7 @@ int parallel_threads();
 void parallel_ranges(int64_t count, int64_t least,
                      const absl::FunctionRef<void(int64_t first, int64_t end)>& work);
 
-// Threads for parallel_for. They start with the first loop, and the child of a fork does without.
+// Threads for parallel_for. The child of a fork does without.
 class ThreadPool {
  public:
   static constexpr int kMostThreads = 1024;

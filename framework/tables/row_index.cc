@@ -138,6 +138,14 @@ void RowIndex::insert(int64_t id, Row row) {
   ++size_;
 }
 
+void RowIndex::insert(std::span<const int64_t> ids, std::span<const Row> rows) {
+  constexpr size_t kAhead = 24;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (i + kAhead < ids.size()) prefetch(ids.subspan(i + kAhead, 1));
+    insert(ids[i], rows[i]);
+  }
+}
+
 void RowIndex::erase(int64_t id) {
   for (Bucket* bucket = layout().home(id);; ++bucket) {
     const auto used = std::ranges::find(bucket->rows, kNone) - bucket->rows.begin();

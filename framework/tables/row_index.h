@@ -32,6 +32,7 @@ class RowIndex {
   void reserve(size_t count);
   // The id must be absent.
   void insert(int64_t id, Row row);
+  void insert(std::span<const int64_t> ids, std::span<const Row> rows);
   // The id must be present.
   void erase(int64_t id);
 

@@ -11,6 +11,8 @@
 #include "framework/tables/admission.h"
 #include "framework/tables/initializer.h"
 #include "framework/tables/pages.h"
+#include "framework/base/rows.h"
+#include <optional>
 #include "framework/tables/row_index.h"
 
 namespace cleave {
@@ -118,17 +120,7 @@ class Table::Rows {
   template <typename Visit>
   void recall_all(std::span<const int64_t> all, Visit visit) {
     if (std::equal(all.begin(), all.end(), last_read.ids.begin(), last_read.ids.end())) {
-      std::array<int64_t, kPiece> missing;  // NOLINT(*-member-init)
-      for (size_t first = 0; first < all.size(); first += kPiece) {
-        const size_t end = std::min(first + kPiece, all.size());
-        size_t count = 0;
-        for (size_t i = first; i < end; ++i) {
-          missing[count] = all[i];
-          count += static_cast<size_t>(last_read.rows[i] == RowIndex::kNone);
-        }
-        index.prefetch(std::span(missing).first(count));
-        for (size_t i = first; i < end; ++i) visit(i, last_read.rows[i]);
-      }
+      for (size_t i = 0; i < all.size(); ++i) visit(i, last_read.rows[i]);
     } else {
       find_all(all, visit);
     }
@@ -151,14 +143,32 @@ class Table::Rows {
     return row;
   }
 
+  // The same for an id that is in no entry of the index, and comes once. It gets its entry in
+  // initialize().
+  Row create_new(int64_t id) {
+    const Row row = unlisted_rows.emplace_back(allocate());
+    *ids[row] = unlisted_ids.emplace_back(id);
+    created.push_back({id, values[row]});
+    return row;
+  }
+
+  // One thread adds to the index while the others draw values.
   void initialize(size_t first_column = 0) {
-    parallel_ranges(std::ssize(created), kLeastShare, [&](int64_t first, int64_t end) {
+    const int64_t count = std::ssize(created);
+    const auto work = [&](int64_t task, int /*slot*/) {
+      if (task == 0) return index.insert(unlisted_ids, unlisted_rows);
+      const int64_t first = (task - 1) * kLeastShare;
+      const auto some = std::span(created).subspan(first, std::min(kLeastShare, count - first));
       for (const Column& column : std::span(columns).subspan(first_column)) {
-        column.initializer.fill_rows(std::span(created).subspan(first, end - first), column.offset,
-                                     column.width);
+        column.initializer.fill_rows(some, column.offset, column.width);
       }
-    });
+    };
+    std::optional<ThreadPool::Use> alone;
+    if (count < kLeastShare) alone.emplace(nullptr);
+    parallel_for(1 + ceil_div(count, kLeastShare), work);
     created.clear();
+    unlisted_ids.clear();
+    unlisted_rows.clear();
   }
 
   float* touch(Row row, int64_t when) const {
@@ -230,6 +240,8 @@ class Table::Rows {
   std::vector<std::pair<int64_t, size_t>> waiting;  // this step's ids with no row, and their places
   std::vector<float> discarded;
   std::vector<InitialValues::Row> created;
+  std::vector<int64_t> unlisted_ids;
+  std::vector<Row> unlisted_rows;
 
  private:
   void read_piece(std::span<const int64_t> piece, const Column& column, Missing missing, float* to,
@@ -345,11 +357,11 @@ void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows
   // Looking at four rows for each that a step can add keeps expired ones under a third of the rest.
   if (expires()) table.sweep(4 * ids.size());
   table.recall_all(ids, [&](size_t i, Row row) {
-    if (row == RowIndex::kNone && table.limits.admit_after > 1) {
-      table.waiting.emplace_back(ids[i], i);
-    } else {
-      rows[i] = table.touch(row == RowIndex::kNone ? table.create(ids[i]) : row, table.step + 1);
+    if (row == RowIndex::kNone) {
+      if (table.limits.admit_after > 1) return void(table.waiting.emplace_back(ids[i], i));
+      row = table.expires() ? table.create(ids[i]) : table.create_new(ids[i]);
     }
+    rows[i] = table.touch(row, table.step + 1);
   });
   if (!table.waiting.empty()) table.admit(rows);
   table.initialize();

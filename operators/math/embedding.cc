@@ -10,6 +10,8 @@
 #include "framework/runtime/variables.h"
 #include "framework/tables/id_index.h"
 #include "framework/tables/table.h"
+#include "framework/base/thread_pool.h"
+#include <bit>
 #include "operators/math/families.h"
 
 namespace cleave::math {
@@ -19,6 +21,15 @@ namespace {
 std::span<const int64_t> ids_with_gradient(const KernelContext& op, int64_t width) {
   expect_like(op, 2, op.input(1), appended(shape_of(op, 1), width));
   return op.input(1).data.read<int64_t>();
+}
+
+// The output has so many rows, each the sum of those of input 2 that have its position.
+void add_up_rows(KernelContext& op, int64_t count, int64_t width, std::span<const int64_t> positions) {
+  float* rows = make_output(op, {}, {count, width});
+  for_each_share(std::ssize(positions), width, [&](const RowShare& share) {
+    zero_rows(rows, count, width, share);
+    scatter_rows(rows, width, positions, read(op, 2), width, share);
+  });
 }
 
 Type lookup_type(const ShapeContext& op) {
@@ -68,7 +79,7 @@ void lookup_grad(KernelContext& op) {
   positions.resize(ids.size());
   index.find_positions(ids, positions);
   const int64_t count = std::ssize(index.distinct());
-  scatter_rows(make_zeros(op, {}, {count, width}), width, positions, read(op, 2), width);
+  add_up_rows(op, count, width, positions);
   std::ranges::copy(index.distinct(), op.output().index.reset<int64_t>({count}).begin());
   op.output().distinct = true;
 }
@@ -120,7 +131,7 @@ constexpr OpDef kGatherGrad{
           const Shape& shape = shape_of(op, 0);
           const auto positions = ids_with_gradient(op, shape[1]);
           check_positions(positions, shape[0]);
-          scatter_rows(make_zeros(op, {}, shape), shape[1], positions, read(op, 2), shape[1]);
+          add_up_rows(op, shape[0], shape[1], positions);
         },
 };
 
@@ -189,14 +200,36 @@ void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positio
   });
 }
 
+void for_each_share(int64_t terms, int64_t width, absl::FunctionRef<void(const RowShare&)> work) {
+  // Each part reads all positions, which narrow rows do not repay.
+  const int64_t wanted = std::min({int64_t{parallel_threads()}, width / 4, terms * width >> 16U});
+  const auto parts = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(wanted, 1)));
+  parallel_for(parts, [&](int64_t part, int /*slot*/) { work({part, parts}); });
+}
+
+void zero_rows(float* rows, int64_t count, int64_t width, const RowShare& share) {
+  const int64_t run = share.parts == 1 ? count : RowShare::kRun;
+  for (int64_t first = share.part * run; first < count; first += share.parts * run) {
+    std::fill_n(rows + (first * width), std::min(run, count - first) * width, 0.0F);
+  }
+}
+
 void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions, const float* from,
-                  int64_t step) {
+                  int64_t step, const RowShare& share) {
+  constexpr int64_t kAtOnce = 256;
   vectorized([=] {
     with_width(width, [=](auto size) {
-      const float* next = from;
-      for (const int64_t position : positions) {
-        if (position >= 0) add_row(rows + (position * size), next, size);
-        next += step;
+      for (int64_t first = 0; first < std::ssize(positions); first += kAtOnce) {
+        // Whose a row is cannot be predicted, so this does not branch on it.
+        std::array<int64_t, kAtOnce> own;  // NOLINT(*-member-init)
+        size_t count = 0;
+        for (int64_t i = first; i < std::min(first + kAtOnce, std::ssize(positions)); ++i) {
+          own[count] = i;
+          count += static_cast<size_t>(share.has(positions[i]));
+        }
+        for (const int64_t i : std::span(own).first(count)) {
+          add_row(rows + (positions[i] * size), from + (i * step), size);
+        }
       }
     });
   });

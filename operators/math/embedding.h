@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <cstdint>
 #include <span>
 
@@ -22,8 +24,26 @@ void check_positions(std::span<const int64_t> positions, int64_t rows);
 void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positions, int64_t group,
                  int64_t gap);
 
+// One of the parts into which threads divide a list of rows. Each row's terms then keep their order.
+struct RowShare {
+  static constexpr int64_t kRun = 16;  // rows that go together
+
+  [[nodiscard]] bool has(int64_t row) const { 
+    // The sign bit leaves out -1.
+    const auto bits = static_cast<uint64_t>(row);
+    return (((bits / kRun) & (parts - 1)) | (bits & (uint64_t{1} << 63U))) == static_cast<uint64_t>(part);
+  }
+
+  int64_t part = 0;
+  int64_t parts = 1;  // a power of two
+};
+
+// Calls `work` for each share, with as many as so many terms of that width repay.
+void for_each_share(int64_t terms, int64_t width, absl::FunctionRef<void(const RowShare&)> work);
+
+void zero_rows(float* rows, int64_t count, int64_t width, const RowShare& share);
 // rows[positions[i]] += from[i], except for -1. The rows of `from` start `step` floats apart.
 void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions, const float* from,
-                  int64_t step);
+                  int64_t step, const RowShare& share);
 
 }  // namespace cleave::math

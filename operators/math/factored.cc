@@ -63,6 +63,9 @@ int64_t distinct_rows(std::span<const Field> group) {
   return group.back().first + std::ssize(group.back().positions) - group[0].first;
 }
 
+// For each input, the room for the gradient of its rows, or none.
+using RowGradients = std::span<const std::span<float>>;
+
 // Both directions of one op's product, and the memory that they keep between runs.
 class Product {
  public:
@@ -73,6 +76,7 @@ class Product {
     product.fields_.find(op, weight);
     product.w_ = {read(op, weight), shape_of(op, weight)[0], shape_of(op, weight)[1]};
     product.find_groups();
+    product.gather_shared();
     return product;
   }
 
@@ -99,23 +103,27 @@ class Product {
     });
   }
 
-  // `of_rows` says where the gradient of an input's rows is added, or gives null.
-  void backward(const float* dy, float* of_weight, auto of_rows) {
-    plain_backward({dy, fields_.samples(), w_.columns}, of_weight, of_rows);
-    const std::span<const Field> shared = fields_.shared();
+  void backward(const float* dy, float* of_weight, RowGradients of_rows) {
+    const Tensor of_unshared = plain_backward({dy, fields_.samples(), w_.columns}, of_weight, of_rows);
+    Tensor of_shared(DType::kFloat32, shared_rows_.shape());
+    float* const parts = of_shared.write<float>().data();
+    for_each_group([&](std::span<const Field> group) { group_backward(group, dy, of_weight, parts, of_rows); });
+
     // Fields may have a row in common, so their gradients are added afterwards, in order.
-    parts_.resize(shared.size());
-    for (size_t i = 0; i < shared.size(); ++i) {
-      parts_[i] = {};
-      if (of_rows(shared[i].input) == nullptr) continue;
-      parts_[i].reset<float>({std::ssize(shared[i].positions), shared[i].width});
-    }
-    for_each_group([&](std::span<const Field> group) { group_backward(group, dy, of_weight); });
-    for (size_t i = 0; i < shared.size(); ++i) {
-      if (!parts_[i].defined()) continue;
-      scatter_rows(of_rows(shared[i].input), shared[i].width, shared[i].positions,
-                   parts_[i].read<float>().data(), shared[i].width);
-    }
+    const int64_t step = width_of(fields_.unshared());
+    for_each_share((of_shared.size() + of_unshared.size()) / 16, 16, [&](const RowShare& share) {
+      for (int input = 0; input < op_->inputs(); ++input) {
+        if (!of_rows[input].empty()) zero_rows(of_rows[input].data(), op_->input(input).data.rows(), op_->input(input).data.row_size(), share);
+      }
+      const auto add = [&](const Field& field, const float* from, int64_t from_step) {
+        if (of_rows[field.input].empty()) return;
+        scatter_rows(of_rows[field.input].data(), field.width, field.positions, from, from_step, share);
+      };
+      for (const float* next = of_unshared.read<float>().data(); const Field& field : fields_.unshared()) {
+        if (of_unshared.size() > 0) add(field, std::exchange(next, next + field.width), step);
+      }
+      for (const Field& field : fields_.shared()) add(field, parts + field.first_float, field.width);
+    });
   }
 
  private:
@@ -135,14 +143,17 @@ class Product {
     }
   }
 
-  void for_each_group(auto visit) const {
-    parallel_for(std::ssize(groups_), [&](int64_t group, int /*slot*/) { visit(groups_[group]); });
+  void gather_shared() {
+    const std::span<const Field> shared = fields_.shared();
+    const int64_t floats = shared.empty() ? 0 : shared.back().first_float + (std::ssize(shared.back().positions) * shared.back().width);
+    float* rows = shared_rows_.reset<float>({floats}).data();
+    for (const Field& field : shared) {
+      gather_rows(rows + field.first_float, op_->input(field.input).data, field.positions, std::ssize(field.positions), 0);
+    }
   }
 
-  void for_each_stripe(auto visit) const {
-    for (int64_t column = 0; column < w_.columns; column += kStripe) {
-      visit(column, std::min(kStripe, w_.columns - column));
-    }
+  void for_each_group(auto visit) const {
+    parallel_for(std::ssize(groups_), [&](int64_t group, int /*slot*/) { visit(groups_[group]); });
   }
 
   // For the samples from `first` on, whose plain columns are `x`.
@@ -155,11 +166,10 @@ class Product {
     const Result own{sums.reset<float>({x.rows, width}).data(), width};
     multiply(x, w.part(0, column, w.rows, width), own);
     Tensor room;
-    Tensor rows;
     for (const std::span<const Field>& group : groups_) {
       float* products = room.reset<float>({distinct_rows(group), width}).data();
       for (const Field& field : group) {
-        multiply(rows_of(field, rows), w_.part(field.weight_row, column, field.width, width),
+        multiply(rows_of(field), w_.part(field.weight_row, column, field.width, width),
                  {products + ((field.first - group[0].first) * width), width});
       }
       const Result& to = &group == &groups_.back() ? out : own;
@@ -197,31 +207,26 @@ class Product {
     });
   }
 
-  void group_backward(std::span<const Field> group, const float* dy, float* of_weight) {
+  // `parts` gets the gradient of shared_rows_.
+  void group_backward(std::span<const Field> group, const float* dy, float* of_weight, float* parts, RowGradients of_rows) const {
     Tensor room;
-    Tensor own;
-    for_each_stripe([&](int64_t column, int64_t width) {
+    for (int64_t column = 0; column < w_.columns; column += kStripe) {
+      const int64_t width = std::min(kStripe, w_.columns - column);
       const std::span<float> all = room.reset<float>({distinct_rows(group), width});
       std::ranges::fill(all, 0.0F);
       add_gradients(group, dy + column, width, all.data());
       for (const Field& field : group) {
-        const Matrix sums{&all[(field.first - group[0].first) * width], std::ssize(field.positions),
-                          width};
-        multiply(rows_of(field, own).transposed(), sums,
-                 Result{of_weight, w_.columns}.at(field.weight_row, column));
-        Tensor& part = parts_[&field - fields_.shared().data()];
-        if (!part.defined()) continue;
+        const Matrix sums{&all[(field.first - group[0].first) * width], std::ssize(field.positions), width};
+        multiply(rows_of(field).transposed(), sums, Result{of_weight, w_.columns}.at(field.weight_row, column));
+        if (of_rows[field.input].empty()) continue;
         multiply(sums, w_.part(field.weight_row, column, field.width, width).transposed(),
-                 {.data = part.write<float>().data(), .row_step = field.width, .adds = column > 0});
+                 {.data = parts + field.first_float, .row_step = field.width, .adds = column > 0});
       }
-    });
+    }
   }
 
-  Matrix rows_of(const Field& field, Tensor& room) const {
-    const int64_t count = std::ssize(field.positions);
-    float* rows = room.reset<float>({count, field.width}).data();
-    gather_rows(rows, op_->input(field.input).data, field.positions, count, 0);
-    return {rows, count, field.width};
+  [[nodiscard]] Matrix rows_of(const Field& field) const {
+    return {shared_rows_.read<float>().data() + field.first_float, std::ssize(field.positions), field.width};
   }
 
   void for_each_plain(auto visit) const {
@@ -255,7 +260,15 @@ class Product {
     return {rows, fields_.samples(), width};
   }
 
+  // Whether the plain columns are all columns, in their order.
+  [[nodiscard]] bool is_all_plain() const {
+    int64_t in_place = 0;
+    for_each_plain([&](const Field& field) { in_place += field.weight_row == in_place ? field.width : 0; });
+    return in_place == w_.rows;
+  }
+
   Matrix plain_weight(Tensor& room) const {
+    if (is_all_plain()) return w_;
     float* const rows = room.reset<float>({plain_width(), w_.columns}).data();
     float* to = rows;
     for_each_plain([&](const Field& field) {
@@ -264,32 +277,29 @@ class Product {
     return {rows, plain_width(), w_.columns};
   }
 
-  void plain_backward(const Matrix& dy, float* of_weight, auto of_rows) const {
+  // Gives each sample's gradient for the unshared fields, or no numbers if none is trained.
+  Tensor plain_backward(const Matrix& dy, float* of_weight, RowGradients of_rows) const {
     Tensor room;
     Tensor weight;
-    float* part = weight.reset<float>({plain_width(), w_.columns}).data();
+    float* part = is_all_plain() ? of_weight : weight.reset<float>({plain_width(), w_.columns}).data();
     multiply(plain_rows(room).transposed(), dy, {part, w_.columns});
     for_each_plain([&](const Field& field) {
-      std::copy_n(part, field.width * w_.columns, of_weight + (field.weight_row * w_.columns));
+      float* to = of_weight + (field.weight_row * w_.columns);
+      if (part != to) std::copy_n(part, field.width * w_.columns, to);
       part += field.width * w_.columns;
     });
-    const auto is_trained = [&](const Field& field) { return of_rows(field.input) != nullptr; };
-    if (std::ranges::none_of(fields_.unshared(), is_trained)) return;
-    const int64_t width = width_of(fields_.unshared());
+    const auto is_trained = [&](const Field& field) { return !of_rows[field.input].empty(); };
+    const int64_t width = std::ranges::any_of(fields_.unshared(), is_trained) ? width_of(fields_.unshared()) : 0;
     float* dx = room.reset<float>({dy.rows, width}).data();
-    multiply(dy, plain_weight(weight).part(0, 0, width, w_.columns).transposed(), {dx, width});
-    for (const Field& field : fields_.unshared()) {
-      if (is_trained(field))
-        scatter_rows(of_rows(field.input), field.width, field.positions, dx, width);
-      dx += field.width;
-    }
+    if (width > 0) multiply(dy, plain_weight(weight).part(0, 0, width, w_.columns).transposed(), {dx, width});
+    return room;
   }
 
   const KernelContext* op_ = nullptr;
   Matrix w_;
   Fields fields_;
   std::vector<std::span<const Field>> groups_;
-  std::vector<Tensor> parts_;  // the gradient of each shared field's rows
+  Tensor shared_rows_;  // the distinct rows of each shared field
 };
 
 // The parts come before `weight`.
@@ -367,17 +377,16 @@ void gradient(KernelContext& op) {
   Product& product = Product::of(op, weight);
   expect_shape(op, weight + 1, product.shape());
   const Ints& trained = op.attrs().get<Ints>("trained");
-  float* of_weight = make_zeros(op, {}, shape_of(op, weight));
+  float* of_weight = make_output(op, {}, shape_of(op, weight));
+  std::vector<std::span<float>> of_rows(op.inputs());
   for (int output = 1; const int64_t input : trained) {
-    const Shape& shape = shape_of(op, static_cast<int>(input));
-    std::ranges::fill(op.output(output++).data.reset<float>(shape), 0.0F);
+    of_rows[input] = op.output(output++).data.reset<float>(shape_of(op, static_cast<int>(input)));
   }
-  if (product.shape()[0] == 0) return;
-  product.backward(read(op, weight + 1), of_weight, [&](int input) -> float* {
-    const auto place = std::ranges::find(trained, input);
-    if (place == trained.end()) return nullptr;
-    return op.output(static_cast<int>(1 + (place - trained.begin()))).data.write<float>().data();
-  });
+  if (product.shape()[0] > 0) {
+    product.backward(read(op, weight + 1), of_weight, of_rows);
+    return;
+  }
+  for (int i = 0; i < op.outputs(); ++i) std::ranges::fill(op.output(i).data.write<float>(), 0.0F);
 }
 
 // (parts..., w, the product's gradient) {gathers, trained} -> the gradient of w, and then that of

@@ -65,7 +65,11 @@ void Fields::add_column(Field field, const int64_t* positions, int64_t step) {
   if (const int64_t distinct = next - first; 4 * distinct <= (field.width > 16 ? 3 : 2) * samples) {
     field.positions = std::span(listed, distinct);
     field.places = places;
-    if (!shared_.empty()) field.first = shared_.back().first + std::ssize(shared_.back().positions);
+    if (!shared_.empty()) {
+      const Field& last = shared_.back();
+      field.first = last.first + std::ssize(last.positions);
+      field.first_float = last.first_float + (std::ssize(last.positions) * last.width);
+    }
     shared_.push_back(field);
     return;
   }

@@ -16,7 +16,9 @@ struct Field {
   std::span<const int64_t>
       positions;                    // each once, if the field is shared; else one for each sample
   const int32_t* places = nullptr;  // of a shared field: where each sample's is in `positions`
-  int64_t first = 0;                // of a shared field: the distinct rows of those before it
+  // Of a shared field: the distinct rows of those before it, and their floats.
+  int64_t first = 0;
+  int64_t first_float = 0;
 };
 
 // An op's joined parts, sorted by whether this batch repeats enough of a field's rows for the

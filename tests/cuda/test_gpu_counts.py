@@ -23,10 +23,11 @@ from support.gpus import EMULATOR
 from support.jobs import ThreadJob
 
 
-def test_every_op_runs_on_a_gpu_but_those_that_only_the_cpus_pass_makes(dials):
+def test_every_op_runs_on_a_gpu_but_those_that_only_the_cpus_passes_make(dials):
     missing = ctypes.CDLL(EMULATOR).cleave_cuda_missing_ops
     missing.restype = ctypes.c_char_p
-    assert missing().split() == [b"gather_linear", b"gather_matmul", b"gather_matmul_grad"]
+    factored = [b"gather_linear", b"gather_matmul", b"gather_matmul_grad"]
+    assert missing().split() == [*factored, b"pack", b"tiles"]
 
 
 def test_a_warm_step_allocates_nothing_and_waits_three_times(dials):
