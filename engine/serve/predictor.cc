@@ -78,14 +78,32 @@ struct Predictor::State {
     }
   }
 
-  // A scope that no other call uses, and whose parameters are those of `weights`.
-  Scope take_scope() {
+  // What one call at a time uses. Its parameters are those of `weights`.
+  struct Call {
+    explicit Call(const Scope& weights) : scope(weights.share_state()) {}
+
+    Buffer::Cache buffers;
+    Scope scope;
+  };
+
+  std::unique_ptr<Call> take_call() {
     if (const std::scoped_lock lock(mutex); !idle.empty()) {
-      Scope scope = std::move(idle.back());
+      std::unique_ptr<Call> call = std::move(idle.back());
       idle.pop_back();
-      return scope;
+      return call;
     }
-    return weights.share_state();
+    return std::make_unique<Call>(weights);
+  }
+
+  Feed run(const Feed& feed, Call& call) {
+    const ThreadPool::Use threads(&pool);
+    const Buffer::Cache::Use buffers(call.buffers);
+    compiled.bind(feed, call.scope);
+    compiled.run(1, call.scope, {.training = false});
+    Feed results;
+    for (const std::string& name : fetch)
+      results.try_emplace(name, std::exchange(call.scope.at(name), {}));
+    return results;
   }
 
   ThreadPool pool;
@@ -94,7 +112,7 @@ struct Predictor::State {
   CompiledProgram compiled;
   Scope weights;
   std::mutex mutex;
-  std::vector<Scope> idle;
+  std::vector<std::unique_ptr<Call>> idle;
 };
 
 Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads)
@@ -108,16 +126,10 @@ const Program& Predictor::program() const { return state_->compiled.program(); }
 int64_t Predictor::step() const { return state_->step; }
 
 Feed Predictor::predict(const Feed& feed) const {
-  const ThreadPool::Use use(&state_->pool);
-  Scope scope = state_->take_scope();
-  state_->compiled.bind(feed, scope);
-  state_->compiled.run(1, scope, {.training = false});
-  Feed results;
-  for (const std::string& name : state_->fetch) {
-    results.try_emplace(name, std::exchange(scope.at(name), {}));
-  }
+  std::unique_ptr<State::Call> call = state_->take_call();
+  Feed results = state_->run(feed, *call);
   const std::scoped_lock lock(state_->mutex);
-  state_->idle.push_back(std::move(scope));
+  state_->idle.push_back(std::move(call));
   return results;
 }
 

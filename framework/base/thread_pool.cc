@@ -87,8 +87,8 @@ class ThreadPool::Helpers {
 
  private:
   int count_;
-  std::atomic<int> waiting_ = 0;           // tasks in the queues
-  Eigen::ThreadPool pool_;  // last, so that its threads end first
+  std::atomic<int> waiting_ = 0;  // tasks in the queues
+  Eigen::ThreadPool pool_;        // last, so that its threads end first
 };
 
 ThreadPool::ThreadPool(int threads) : threads_(threads) {

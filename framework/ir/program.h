@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "framework/ir/attrs.h"
@@ -123,8 +124,12 @@ class Program {
   bool operator==(const Program& other) const;
 
  private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming)
+  };
+
   std::vector<Var> vars_;
-  std::map<std::string, int, std::less<>> positions_;
+  std::unordered_map<std::string, int, Hash, std::equal_to<>> positions_;
 };
 
 // The optimizer state of each parameter and table that has any.

@@ -156,7 +156,9 @@ Buffer::Buffer(const Buffer& other) : header_(other.header_), data_(other.data_)
 }
 
 Buffer::~Buffer() {
-  if (header_ == nullptr || header_->references.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+  if (header_ == nullptr) return;
+  if (has_other_references() && header_->references.fetch_sub(1, std::memory_order_acq_rel) > 1)
+    return;
   if (header_->capacity == 0) {
     delete static_cast<Loan*>(header_);
   } else {

@@ -4,15 +4,15 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <type_traits>
 
 #include "framework/base/error.h"
+#include "framework/base/rows.h"
 #include "framework/base/thread_pool.h"
 #include "framework/tables/admission.h"
 #include "framework/tables/initializer.h"
 #include "framework/tables/pages.h"
-#include "framework/base/rows.h"
-#include <optional>
 #include "framework/tables/row_index.h"
 
 namespace cleave {

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <vector>
 
 #include "framework/base/rows.h"
 #include "framework/base/simd.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/variables.h"
 #include "framework/tables/id_index.h"
 #include "framework/tables/table.h"
-#include "framework/base/thread_pool.h"
-#include <bit>
 #include "operators/math/families.h"
 
 namespace cleave::math {
@@ -24,7 +24,8 @@ std::span<const int64_t> ids_with_gradient(const KernelContext& op, int64_t widt
 }
 
 // The output has so many rows, each the sum of those of input 2 that have its position.
-void add_up_rows(KernelContext& op, int64_t count, int64_t width, std::span<const int64_t> positions) {
+void add_up_rows(KernelContext& op, int64_t count, int64_t width,
+                 std::span<const int64_t> positions) {
   float* rows = make_output(op, {}, {count, width});
   for_each_share(std::ssize(positions), width, [&](const RowShare& share) {
     zero_rows(rows, count, width, share);
@@ -202,7 +203,7 @@ void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positio
 
 void for_each_share(int64_t terms, int64_t width, absl::FunctionRef<void(const RowShare&)> work) {
   // Each part reads all positions, which narrow rows do not repay.
-  const int64_t wanted = std::min({int64_t{parallel_threads()}, width / 4, terms * width >> 16U});
+  const int64_t wanted = std::min({int64_t{parallel_threads()}, width / 4, terms * width >> 14U});
   const auto parts = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(wanted, 1)));
   parallel_for(parts, [&](int64_t part, int /*slot*/) { work({part, parts}); });
 }

@@ -24,14 +24,16 @@ void check_positions(std::span<const int64_t> positions, int64_t rows);
 void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positions, int64_t group,
                  int64_t gap);
 
-// One of the parts into which threads divide a list of rows. Each row's terms then keep their order.
+// One of the parts into which threads divide a list of rows. Each row's terms then keep their
+// order.
 struct RowShare {
   static constexpr int64_t kRun = 16;  // rows that go together
 
-  [[nodiscard]] bool has(int64_t row) const { 
+  [[nodiscard]] bool has(int64_t row) const {
     // The sign bit leaves out -1.
     const auto bits = static_cast<uint64_t>(row);
-    return (((bits / kRun) & (parts - 1)) | (bits & (uint64_t{1} << 63U))) == static_cast<uint64_t>(part);
+    return (((bits / kRun) & (parts - 1)) | (bits & (uint64_t{1} << 63U))) ==
+           static_cast<uint64_t>(part);
   }
 
   int64_t part = 0;

@@ -23,7 +23,8 @@ namespace {
 // So many columns of the weight, by so many distinct rows, stay in cache.
 constexpr int64_t kStripe = 64;
 constexpr int64_t kGroupRows = 1536;
-constexpr int64_t kLeastAdditions = 1 << 16;  // additions that repay a thread's part
+constexpr int64_t kBand = 128;             // columns of a plain product that one thread takes
+constexpr int64_t kLeastCopied = 1 << 13;  // floats that repay a thread's part
 
 // A whole stripe of one row, in registers.
 template <int N>
@@ -86,10 +87,11 @@ class Product {
     if (fields_.samples() == 0) return;
     const Result result{out, w_.columns, epilogue};
     Tensor room;
-    Tensor weight;
     const Matrix x = plain_rows(room);
-    const Matrix w = plain_weight(weight);
-    if (fields_.shared().empty()) return multiply(x, w, result);
+    if (fields_.shared().empty()) {
+      Tensor weight;
+      return multiply(x, plain_weight(0, x.columns, 0, w_.columns, weight), result);
+    }
     // Threads that share a stripe each multiply all its distinct rows.
     const int64_t stripes = ceil_div(w_.columns, kStripe);
     const int64_t parts =
@@ -98,31 +100,53 @@ class Product {
       const int64_t column = task / parts * kStripe;
       const int64_t first = task % parts * x.rows / parts;
       const int64_t end = ((task % parts) + 1) * x.rows / parts;
-      stripe_forward(x.part(first, 0, end - first, x.columns), w, first, column,
+      stripe_forward(x.part(first, 0, end - first, x.columns), first, column,
                      result.at(first, column));
     });
   }
 
   void backward(const float* dy, float* of_weight, RowGradients of_rows) {
-    const Tensor of_unshared = plain_backward({dy, fields_.samples(), w_.columns}, of_weight, of_rows);
+    const auto is_trained = [&](const Field& field) { return !of_rows[field.input].empty(); };
+    const int64_t step =
+        std::ranges::any_of(fields_.unshared(), is_trained) ? width_of(fields_.unshared()) : 0;
+    Tensor room;
+    Tensor of_unshared(DType::kFloat32, {fields_.samples(), step});
     Tensor of_shared(DType::kFloat32, shared_rows_.shape());
+    float* const dx = of_unshared.write<float>().data();
     float* const parts = of_shared.write<float>().data();
-    for_each_group([&](std::span<const Field> group) { group_backward(group, dy, of_weight, parts, of_rows); });
+    const Matrix x = plain_rows(room);
+    const Matrix gradient{dy, x.rows, w_.columns};
+    const int64_t weight_tasks = x.columns == 0 ? 0 : ceil_div(w_.columns, kBand);
+    const int64_t plain_tasks = weight_tasks + ceil_div(step, kBand);
+    parallel_for(plain_tasks + std::ssize(groups_), [&](int64_t task, int /*slot*/) {
+      if (task >= plain_tasks)
+        return group_backward(groups_[task - plain_tasks], dy, of_weight, parts, of_rows);
+      if (task < weight_tasks) return plain_weight_gradient(x, gradient, task * kBand, of_weight);
+      const int64_t first = (task - weight_tasks) * kBand;
+      Tensor weight;
+      multiply(
+          gradient,
+          plain_weight(first, std::min(kBand, step - first), 0, w_.columns, weight).transposed(),
+          {dx + first, step});
+    });
 
     // Fields may have a row in common, so their gradients are added afterwards, in order.
-    const int64_t step = width_of(fields_.unshared());
     for_each_share((of_shared.size() + of_unshared.size()) / 16, 16, [&](const RowShare& share) {
       for (int input = 0; input < op_->inputs(); ++input) {
-        if (!of_rows[input].empty()) zero_rows(of_rows[input].data(), op_->input(input).data.rows(), op_->input(input).data.row_size(), share);
+        if (!of_rows[input].empty())
+          zero_rows(of_rows[input].data(), op_->input(input).data.rows(),
+                    op_->input(input).data.row_size(), share);
       }
       const auto add = [&](const Field& field, const float* from, int64_t from_step) {
         if (of_rows[field.input].empty()) return;
-        scatter_rows(of_rows[field.input].data(), field.width, field.positions, from, from_step, share);
+        scatter_rows(of_rows[field.input].data(), field.width, field.positions, from, from_step,
+                     share);
       };
-      for (const float* next = of_unshared.read<float>().data(); const Field& field : fields_.unshared()) {
-        if (of_unshared.size() > 0) add(field, std::exchange(next, next + field.width), step);
+      for (const float* next = dx; const Field& field : fields_.unshared()) {
+        if (step > 0) add(field, std::exchange(next, next + field.width), step);
       }
-      for (const Field& field : fields_.shared()) add(field, parts + field.first_float, field.width);
+      for (const Field& field : fields_.shared())
+        add(field, parts + field.first_float, field.width);
     });
   }
 
@@ -145,27 +169,26 @@ class Product {
 
   void gather_shared() {
     const std::span<const Field> shared = fields_.shared();
-    const int64_t floats = shared.empty() ? 0 : shared.back().first_float + (std::ssize(shared.back().positions) * shared.back().width);
+    const int64_t floats = shared.empty()
+                               ? 0
+                               : shared.back().first_float +
+                                     (std::ssize(shared.back().positions) * shared.back().width);
     float* rows = shared_rows_.reset<float>({floats}).data();
     for (const Field& field : shared) {
-      gather_rows(rows + field.first_float, op_->input(field.input).data, field.positions, std::ssize(field.positions), 0);
+      gather_rows(rows + field.first_float, op_->input(field.input).data, field.positions,
+                  std::ssize(field.positions), 0);
     }
   }
 
-  void for_each_group(auto visit) const {
-    parallel_for(std::ssize(groups_), [&](int64_t group, int /*slot*/) { visit(groups_[group]); });
-  }
-
   // For the samples from `first` on, whose plain columns are `x`.
-  void stripe_forward(const Matrix& x, const Matrix& w, int64_t first, int64_t column,
-                      const Result& out) const {
+  void stripe_forward(const Matrix& x, int64_t first, int64_t column, const Result& out) const {
     const int64_t width = std::min(kStripe, w_.columns - column);
     // Together, since the rows of `out` may be so far apart that they share few places in the
     // cache.
     Tensor sums;
     const Result own{sums.reset<float>({x.rows, width}).data(), width};
-    multiply(x, w.part(0, column, w.rows, width), own);
     Tensor room;
+    multiply(x, plain_weight(0, x.columns, column, width, room), own);
     for (const std::span<const Field>& group : groups_) {
       float* products = room.reset<float>({distinct_rows(group), width}).data();
       for (const Field& field : group) {
@@ -208,7 +231,8 @@ class Product {
   }
 
   // `parts` gets the gradient of shared_rows_.
-  void group_backward(std::span<const Field> group, const float* dy, float* of_weight, float* parts, RowGradients of_rows) const {
+  void group_backward(std::span<const Field> group, const float* dy, float* of_weight, float* parts,
+                      RowGradients of_rows) const {
     Tensor room;
     for (int64_t column = 0; column < w_.columns; column += kStripe) {
       const int64_t width = std::min(kStripe, w_.columns - column);
@@ -216,8 +240,10 @@ class Product {
       std::ranges::fill(all, 0.0F);
       add_gradients(group, dy + column, width, all.data());
       for (const Field& field : group) {
-        const Matrix sums{&all[(field.first - group[0].first) * width], std::ssize(field.positions), width};
-        multiply(rows_of(field).transposed(), sums, Result{of_weight, w_.columns}.at(field.weight_row, column));
+        const Matrix sums{&all[(field.first - group[0].first) * width], std::ssize(field.positions),
+                          width};
+        multiply(rows_of(field).transposed(), sums,
+                 Result{of_weight, w_.columns}.at(field.weight_row, column));
         if (of_rows[field.input].empty()) continue;
         multiply(sums, w_.part(field.weight_row, column, field.width, width).transposed(),
                  {.data = parts + field.first_float, .row_step = field.width, .adds = column > 0});
@@ -226,7 +252,8 @@ class Product {
   }
 
   [[nodiscard]] Matrix rows_of(const Field& field) const {
-    return {shared_rows_.read<float>().data() + field.first_float, std::ssize(field.positions), field.width};
+    return {shared_rows_.read<float>().data() + field.first_float, std::ssize(field.positions),
+            field.width};
   }
 
   void for_each_plain(auto visit) const {
@@ -241,58 +268,65 @@ class Product {
   Matrix plain_rows(Tensor& room) const {
     const int64_t width = plain_width();
     float* const rows = room.reset<float>({fields_.samples(), width}).data();
-    parallel_ranges(
-        fields_.samples(), kLeastAdditions / (width + 1), [&](int64_t first, int64_t end) {
-          float* to = rows + (first * width);
-          for (const Field& field : fields_.unshared()) {
-            gather_rows(to, op_->input(field.input).data,
-                        field.positions.subspan(first, end - first), 1, width - field.width);
-            to += field.width;
-          }
-          for (const Field& field : fields_.whole()) {
-            const float* from = read(*op_, field.input) + (first * field.width);
-            copy_runs(reinterpret_cast<std::byte*>(to), width,
-                      reinterpret_cast<const std::byte*>(from), field.width, end - first,
-                      field.width, DType::kFloat32);
-            to += field.width;
-          }
-        });
+    parallel_ranges(fields_.samples(), kLeastCopied / (width + 1), [&](int64_t first, int64_t end) {
+      float* to = rows + (first * width);
+      for (const Field& field : fields_.unshared()) {
+        gather_rows(to, op_->input(field.input).data, field.positions.subspan(first, end - first),
+                    1, width - field.width);
+        to += field.width;
+      }
+      for (const Field& field : fields_.whole()) {
+        const float* from = read(*op_, field.input) + (first * field.width);
+        copy_runs(reinterpret_cast<std::byte*>(to), width, reinterpret_cast<const std::byte*>(from),
+                  field.width, end - first, field.width, DType::kFloat32);
+        to += field.width;
+      }
+    });
     return {rows, fields_.samples(), width};
   }
 
   // Whether the plain columns are all columns, in their order.
   [[nodiscard]] bool is_all_plain() const {
     int64_t in_place = 0;
-    for_each_plain([&](const Field& field) { in_place += field.weight_row == in_place ? field.width : 0; });
+    for_each_plain(
+        [&](const Field& field) { in_place += field.weight_row == in_place ? field.width : 0; });
     return in_place == w_.rows;
   }
 
-  Matrix plain_weight(Tensor& room) const {
-    if (is_all_plain()) return w_;
-    float* const rows = room.reset<float>({plain_width(), w_.columns}).data();
-    float* to = rows;
+  // Calls visit(row of the plain weight, row of the whole) for so many rows from `first` on.
+  void for_each_plain_row(int64_t first, int64_t count, auto visit) const {
+    int64_t start = 0;
     for_each_plain([&](const Field& field) {
-      to = std::copy_n(w_.at(field.weight_row, 0), field.width * w_.columns, to);
+      for (int64_t row = std::max(start, first); row < std::min(start + field.width, first + count);
+           ++row) {
+        visit(row - first, field.weight_row + row - start);
+      }
+      start += field.width;
     });
-    return {rows, plain_width(), w_.columns};
   }
 
-  // Gives each sample's gradient for the unshared fields, or no numbers if none is trained.
-  Tensor plain_backward(const Matrix& dy, float* of_weight, RowGradients of_rows) const {
-    Tensor room;
-    Tensor weight;
-    float* part = is_all_plain() ? of_weight : weight.reset<float>({plain_width(), w_.columns}).data();
-    multiply(plain_rows(room).transposed(), dy, {part, w_.columns});
-    for_each_plain([&](const Field& field) {
-      float* to = of_weight + (field.weight_row * w_.columns);
-      if (part != to) std::copy_n(part, field.width * w_.columns, to);
-      part += field.width * w_.columns;
+  // A part of the rows of the weight that meet the plain columns.
+  Matrix plain_weight(int64_t first, int64_t rows, int64_t column, int64_t width,
+                      Tensor& room) const {
+    if (is_all_plain()) return w_.part(first, column, rows, width);
+    float* const to = room.reset<float>({rows, width}).data();
+    for_each_plain_row(first, rows, [&](int64_t row, int64_t of_whole) {
+      std::copy_n(w_.at(of_whole, column), width, to + (row * width));
     });
-    const auto is_trained = [&](const Field& field) { return !of_rows[field.input].empty(); };
-    const int64_t width = std::ranges::any_of(fields_.unshared(), is_trained) ? width_of(fields_.unshared()) : 0;
-    float* dx = room.reset<float>({dy.rows, width}).data();
-    if (width > 0) multiply(dy, plain_weight(weight).part(0, 0, width, w_.columns).transposed(), {dx, width});
-    return room;
+    return {to, rows, width};
+  }
+
+  void plain_weight_gradient(const Matrix& x, const Matrix& dy, int64_t column,
+                             float* of_weight) const {
+    const Matrix band = dy.part(0, column, dy.rows, std::min(kBand, dy.columns - column));
+    if (is_all_plain()) return multiply(x.transposed(), band, {of_weight + column, dy.columns});
+    Tensor room;
+    float* const part = room.reset<float>({x.columns, band.columns}).data();
+    multiply(x.transposed(), band, {part, band.columns});
+    for_each_plain_row(0, x.columns, [&](int64_t row, int64_t of_whole) {
+      std::copy_n(part + (row * band.columns), band.columns,
+                  of_weight + (of_whole * dy.columns) + column);
+    });
   }
 
   const KernelContext* op_ = nullptr;

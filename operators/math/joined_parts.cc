@@ -7,10 +7,11 @@
 namespace cleave::math {
 
 bool is_gather(const Attrs& attrs, int input) {
-  return std::ranges::count(attrs.get<Ints>("gathers"), input) > 0;
+  return std::ranges::binary_search(attrs.get<Ints>("gathers"), input);
 }
 
 int64_t joined_width(const ShapeContext& op, int inputs) {
+  if (!std::ranges::is_sorted(op.attrs().get<Ints>("gathers"))) fail("`gathers` must be in order");
   int64_t total = 0;
   for (int i = 0; i < inputs; ++i) {
     Type part = float_input(op, i);

@@ -16,6 +16,55 @@ nb::object value_class(const char* name) {
   return nb::module_::import_("cleave.values").attr(name);
 }
 
+// What each call of a small batch needs of NumPy, where a look-up by name would cost as much as a
+// layer. It is never released.
+struct NumPy {
+  static const NumPy& get() {
+    // An import lets other threads run, so the guard of a static could deadlock with the GIL.
+    static const NumPy* known = nullptr;
+    if (known == nullptr) known = new NumPy;
+    return *known;
+  }
+
+  nb::object array = numpy("ndarray");
+  nb::object empty = numpy("empty");
+  nb::object float32 = numpy("dtype")("float32");
+};
+
+// The memory of an object, unless it is not in one piece and in C's order.
+class BufferView {
+ public:
+  explicit BufferView(nb::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0)
+      PyErr_Clear();
+  }
+  BufferView(const BufferView&) = delete;
+  BufferView& operator=(const BufferView&) = delete;
+  ~BufferView() { PyBuffer_Release(&view_); }
+
+  [[nodiscard]] bool holds(DType dtype) const {
+    if (view_.obj == nullptr) return false;
+    const std::string_view format = view_.format;
+    return (dtype == DType::kFloat32 && format == "f") || (dtype == DType::kInt64 && format == "l");
+  }
+  [[nodiscard]] Shape shape() const {
+    return Shape(std::span<const int64_t>(view_.shape, view_.ndim));
+  }
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+
+ private:
+  Py_buffer view_{};
+};
+
+Tensor copy_of(const std::byte* data, DType dtype, const Shape& shape) {
+  Tensor tensor(dtype, shape);
+  const std::span<std::byte> bytes = tensor.writable_bytes();
+  std::copy_n(data, bytes.size(), bytes.data());
+  return tensor;
+}
+
+bool is_plain_array(nb::handle object) { return object.type().is(NumPy::get().array); }
+
 std::string text_of(nb::handle object) { return nb::cast<std::string>(nb::str(object)); }
 std::string class_of(nb::handle object) { return text_of(object.type().attr("__name__")); }
 
@@ -55,18 +104,20 @@ nb::object as_array(nb::handle object, DType dtype) {
 }
 
 Tensor copy_of(nb::handle object, DType dtype) {
-  if (gpu_of(object)) {
+  if (is_plain_array(object)) {
+    if (const BufferView view(object); view.holds(dtype))
+      return copy_of(view.data(), dtype, view.shape());
+  } else if (gpu_of(object)) {
     std::optional<Tensor> copy = copy_on_gpu(object, dtype);
     return copy ? *copy : copy_of(copy_to_host(object), dtype);
   }
   const auto array = nb::cast<nb::ndarray<nb::ro, nb::c_contig>>(as_array(object, dtype));
-  Tensor tensor(dtype, Shape(std::span(array.shape_ptr(), array.ndim())));
-  const std::span<std::byte> bytes = tensor.writable_bytes();
-  std::copy_n(static_cast<const std::byte*>(array.data()), bytes.size(), bytes.data());
-  return tensor;
+  return copy_of(static_cast<const std::byte*>(array.data()), dtype,
+                 Shape(std::span(array.shape_ptr(), array.ndim())));
 }
 
 Value unchecked_value(nb::handle object, const Type& type) {
+  if (type.kind == VarKind::kDense && is_plain_array(object)) return copy_of(object, type.dtype);
   if (nb::isinstance(object, value_class("Ragged"))) {
     return Value::ragged(copy_of(object.attr("values"), type.dtype),
                          copy_of(object.attr("offsets"), DType::kInt64));
@@ -121,20 +172,24 @@ Value to_value(nb::handle object, const Type& type, std::string_view what) {
 }
 
 Feed to_feed(const Program& program, nb::handle mapping) {
-  if (!nb::hasattr(mapping, "items")) {
-    fail("a feed is a dict from the inputs' names to arrays, got {}", class_of(mapping));
-  }
-  if (PyDict_CheckExact(mapping.ptr()) == 0 && nb::hasattr(mapping, "check_for")) {
-    mapping.attr("check_for")(ProgramView{&program});
-  }
   Feed feed;
-  for (const nb::handle item : mapping.attr("items")()) {
-    const std::string name = to_name(item[0]);
+  const auto add = [&](nb::handle key, nb::handle object) {
+    const std::string name = to_name(key);
     if (!program.has_var(name) || program.var(name).role != Role::kInput) {
       (void)check_feed(program, {{name, Value()}});  // throws, listing the inputs
     }
-    feed[name] = to_value(item[1], program.var(name).type, "input '" + name + "'");
+    feed[name] = to_value(object, program.var(name).type, "input '" + name + "'");
+  };
+  if (PyDict_CheckExact(mapping.ptr()) != 0) {
+    for (const auto [key, object] : nb::borrow<nb::dict>(mapping))
+      add(nb::borrow(key), nb::borrow(object));
+    return feed;
   }
+  if (!nb::hasattr(mapping, "items")) {
+    fail("a feed is a dict from the inputs' names to arrays, got {}", class_of(mapping));
+  }
+  if (nb::hasattr(mapping, "check_for")) mapping.attr("check_for")(ProgramView{&program});
+  for (const nb::handle item : mapping.attr("items")()) add(item[0], item[1]);
   return feed;
 }
 
@@ -167,6 +222,14 @@ Names to_names(nb::handle objects) {
 
 nb::object to_python(Tensor tensor) {
   if (!tensor.defined()) return nb::none();
+  // A few predictions are quicker to copy than to lend.
+  if (tensor.dtype() == DType::kFloat32 && tensor.size() <= 1024 && tensor.shape().rank() == 2) {
+    const NumPy& known = NumPy::get();
+    nb::object array =
+        known.empty(nb::make_tuple(tensor.shape()[0], tensor.shape()[1]), known.float32);
+    std::ranges::copy(tensor.bytes(), BufferView(array).data());
+    return array;
+  }
   std::byte* data = tensor.writable_bytes().data();  // copies only if the memory is shared
   const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
   const nb::dlpack::dtype dtype = dlpack_dtype(tensor.dtype());
@@ -177,6 +240,7 @@ nb::object to_python(Tensor tensor) {
 std::optional<int> gpu_of_feed(nb::handle mapping) {
   for (const nb::handle item : mapping.attr("items")()) {
     const nb::object value = item[1];
+    if (is_plain_array(value)) continue;
     const bool is_ragged = nb::hasattr(value, "offsets");
     if (const auto gpu = gpu_of(is_ragged ? nb::object(value.attr("values")) : value)) return gpu;
   }

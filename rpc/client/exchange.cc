@@ -61,15 +61,18 @@ void Exchange::add_pushes(const Outbox& outbox) {
 
 // Replicas ask for the same values, which travel once.
 void Exchange::add_recvs(const Outbox& outbox) {
+  std::map<int, size_t> searched;
   for (const auto& [pserver, var, frozen, answer] : outbox.recvs) {
     if (frozen && frozen_->contains(var->name)) {
       *answer = frozen_->at(var->name);
       continue;
     }
     Part& part = parts_[pserver];
-    const auto same = std::ranges::find(part.answers, var->name, &Part::Answer::name);
-    if (same != part.answers.end()) {
-      same->places.push_back(answer);
+    // Replicas ask in the same order, so the search goes on from where the last one ended.
+    size_t& at = searched[pserver];
+    while (at < part.answers.size() && part.answers[at].name != var->name) ++at;
+    if (at++ < part.answers.size()) {
+      part.answers[at - 1].places.push_back(answer);
       continue;
     }
     part.exchange().add_recvs(var->name);

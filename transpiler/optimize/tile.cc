@@ -174,10 +174,12 @@ Program size_tiles(Program program, const Names& /*fetch*/, const OpRegistry& /*
         std::bit_floor(static_cast<uint64_t>(std::clamp(wanted, 1.0, 4096.0))));
   };
   const Load load = load_of(program);
+  const int64_t repaying = samples(kCyclesPerOp * load.ops / load.cycles);
   // Weights that pass through the cache for each tile must serve enough samples.
-  const int64_t most = samples(std::max(kCacheFloats, 2 * load.weights) / load.most_floats);
-  const int64_t least = samples(std::max(kCyclesPerTile, kCyclesPerOp * load.ops) / load.cycles);
-  program.attrs.set(kTileSizes, Ints{std::min(std::max<int64_t>(least, 32), most), most});
+  const int64_t most =
+      std::max(samples(std::max(kCacheFloats, 2 * load.weights) / load.most_floats), repaying / 2);
+  const int64_t least = std::max({repaying, samples(kCyclesPerTile / load.cycles), int64_t{32}});
+  program.attrs.set(kTileSizes, Ints{std::min(least, most), most});
   return program;
 }
 
