@@ -19,6 +19,7 @@ void add_operators(OpRegistry& registry) {
   registry.add(math::source_ops());
   registry.add(math::metric_ops());
   registry.add(math::fused_ops());
+  registry.add(math::whole_ops());
   registry.add(math::factored_ops());
   add_step_ops(registry);
   add_merging_ops(registry);

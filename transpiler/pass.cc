@@ -1,6 +1,7 @@
 #include "transpiler/pass.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "framework/base/error.h"
 #include "framework/ir/verifier.h"
@@ -41,6 +42,37 @@ std::multiset<std::string> names_read(const Program& program, const Names& fetch
     for (const Op& op : block.ops) names.insert(op.inputs.begin(), op.inputs.end());
   }
   return names;
+}
+
+void replace_ops(Program& program, const Replacements& replacements, const Names& fetch,
+                 const OpRegistry& registry) {
+  const std::multiset<std::string> were_read = names_read(program, {});
+  for (Block& block : program.blocks) {
+    std::vector<Op> ops;
+    for (const Op& op : block.ops) {
+      const auto other = replacements.find(&op);
+      other == replacements.end() ? ops.push_back(op)
+                                  : void(std::ranges::copy(other->second, std::back_inserter(ops)));
+    }
+    block.ops = std::move(ops);
+  }
+
+  std::multiset<std::string> read = names_read(program, fetch);
+  const auto has_lost_its_readers = [&](const std::string& name) {
+    return were_read.contains(name) && !read.contains(name);
+  };
+  for (Block& block : std::views::reverse(program.blocks)) {
+    for (auto op = block.ops.end(); op != block.ops.begin();) {
+      --op;
+      if (registry.at(op->type).has(kHasEffect) ||
+          !std::ranges::all_of(op->outputs, has_lost_its_readers)) {
+        continue;
+      }
+      for (const std::string& name : op->inputs) read.erase(read.find(name));
+      op = block.ops.erase(op);
+    }
+  }
+  program.drop_unused_temporaries();
 }
 
 bool updates_in_place(const Program& program) {

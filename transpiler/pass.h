@@ -68,6 +68,13 @@ class Mentions {
 // Each name as often as an op reads it, or `fetch` has it.
 std::multiset<std::string> names_read(const Program& program, const Names& fetch);
 
+// For some ops of a program, those that take their place.
+using Replacements = std::map<const Op*, std::vector<Op>>;
+
+// Also drops the ops whose results only the replaced ones read, unless they are fetched.
+void replace_ops(Program& program, const Replacements& replacements, const Names& fetch,
+                 const OpRegistry& registry);
+
 // Whether an op changes a parameter or state. If none does, an op can read them at any time.
 bool updates_in_place(const Program& program);
 

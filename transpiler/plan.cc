@@ -38,8 +38,9 @@ struct OptimizePass {
 
 // A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
 // sorting.
-constexpr std::array<OptimizePass, 8> kOptimizePasses{{
+constexpr std::array<OptimizePass, 9> kOptimizePasses{{
     {"size_tiles", optimize_passes::size_tiles, false},
+    {"recognize", optimize_passes::recognize, false},
     {"factor", optimize_passes::factor, false, false},
     {"fuse", optimize_passes::fuse},
     {"route_once", optimize_passes::route_once, false},

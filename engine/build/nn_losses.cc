@@ -115,7 +115,7 @@ Variable logit(const Variable& x, Name name) {
     if (const std::optional<Variable> exact = argument_of("sigmoid", x)) {
       return identity(shaped(*exact, x.shape()), name);
     }
-    return subtract(finite_log(x), finite_log(1 - x), name);
+    return op("logit", {x}, {}, name);
   });
 }
 

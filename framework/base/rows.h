@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -38,6 +39,32 @@ void for_each_piece(int64_t width, Step step) {
   if ((width & 1) != 0) step(Lanes<1>{}, width & ~1);
 }
 
+// GCC keeps a Lanes<16> in memory if the CPU's vectors are narrower.
+template <int kCount>
+struct Vectors {
+  void load(const float* from) {
+    for (int i = 0; i < kCount; ++i) parts[i].load(from + (8 * i));
+  }
+  void add(const float* from) {
+    for (int i = 0; i < kCount; ++i) parts[i].add(from + (8 * i));
+  }
+  void store(float* to) const {
+    for (int i = 0; i < kCount; ++i) parts[i].store(to + (8 * i));
+  }
+
+  Lanes<8> parts[kCount];
+};
+
+// The same with several vectors at once, for sums that each step keeps in registers. They start as
+// 0.
+template <typename Step>
+void for_each_wide_piece(int64_t width, Step step) {
+  int64_t at = 0;
+  for (; at + 64 <= width; at += 64) step(Vectors<8>{}, at);
+  for (; at + 16 <= width; at += 16) step(Vectors<2>{}, at);
+  for_each_piece(width - at, [=](auto&& piece, int64_t rest) { step(piece, at + rest); });
+}
+
 // Calls step(i) for each i below `count`, a vector at a time. The last vector overlaps the one
 // before, so no step may read what a step writes.
 template <int N = 16, typename Step>
@@ -65,11 +92,25 @@ float fold_row(int64_t count, float start, Read read, Join join) {
   if (count >= 8) {
     Lanes<8> all;
     read(all, 0);
-    for (at = 8; at + 8 <= count; at += 8) {
+    const auto take = [&](Lanes<8>& into, int64_t from) {
       Lanes<8> next;
-      read(next, at);
-      join(all.v, next.v);
+      read(next, from);
+      join(into.v, next.v);
+    };
+    at = 8;
+    // One chain would wait for each of its results.
+    if (count >= 32) {
+      Lanes<8> others[3];
+      for (int i = 0; i < 3; ++i) read(others[i], 8 + (8 * i));
+      for (at = 32; at + 32 <= count; at += 32) {
+        take(all, at);
+        for (int i = 0; i < 3; ++i) take(others[i], at + 8 + (8 * i));
+      }
+      join(all.v, others[0].v);
+      join(others[1].v, others[2].v);
+      join(all.v, others[1].v);
     }
+    for (; at + 8 <= count; at += 8) take(all, at);
     Lanes<4> half{__builtin_shufflevector(all.v, all.v, 0, 1, 2, 3)};
     join(half.v, __builtin_shufflevector(all.v, all.v, 4, 5, 6, 7));
     join(half.v, __builtin_shufflevector(half.v, half.v, 2, 3, 0, 1));
@@ -84,28 +125,32 @@ float fold_row(int64_t count, float start, Read read, Join join) {
   return start;
 }
 
-inline constexpr auto kAddTo = [](auto& sum, const auto& term) { sum += term; };
-
 // A row may be a whole batch, so the sums of its pieces are added in double.
-inline float sum_of_row(const float* x, int64_t count) {
-  constexpr int64_t kPiece = 128;
-  const auto piece = [](const float* from, int64_t length) {
-    return fold_row(length, 0, [=](auto& lanes, int64_t at) { lanes.load(from + at); }, kAddTo);
+float sum_of_terms(int64_t count, auto read) {
+  constexpr int64_t kPiece = 256;
+  const auto piece = [=](int64_t first, int64_t length) {
+    return fold_row(
+        length, 0, [=](auto& lanes, int64_t at) { read(lanes, first + at); },
+        [](auto& sum, const auto& term) { sum += term; });
   };
-  if (count <= kPiece) return piece(x, count);
+  if (count <= kPiece) return piece(0, count);
   double sum = 0;
-  for (; count > kPiece; count -= kPiece, x += kPiece) sum += piece(x, kPiece);
-  return static_cast<float>(sum + piece(x, count));
+  for (int64_t first = 0; first < count; first += kPiece)
+    sum += piece(first, std::min(kPiece, count - first));
+  return static_cast<float>(sum);
+}
+
+inline float sum_of_row(const float* x, int64_t count) {
+  return sum_of_terms(count, [=](auto& lanes, int64_t at) { lanes.load(x + at); });
 }
 
 inline float dot(const float* a, const float* b, int64_t count) {
-  const auto read = [=](auto& lanes, int64_t at) {
+  return sum_of_terms(count, [=](auto& lanes, int64_t at) {
     std::remove_reference_t<decltype(lanes)> other;
     lanes.load(a + at);
     other.load(b + at);
     lanes.v *= other.v;
-  };
-  return fold_row(count, 0, read, kAddTo);
+  });
 }
 
 // Calls loop(width), with a constant for the commonest widths so that each row is straight code.

@@ -190,7 +190,8 @@ void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positio
         if (first > 0) next += gap;
         for (const int64_t position : positions.subspan(first, group)) {
           if (position >= 0) {
-            copy_row(next, from + (position * size), size);
+            for_each_element(
+                size, [next, row = from + (position * size)](int64_t i) { next[i] = row[i]; });
           } else {
             zero_row(next, size);
           }
@@ -217,21 +218,11 @@ void zero_rows(float* rows, int64_t count, int64_t width, const RowShare& share)
 
 void scatter_rows(float* rows, int64_t width, std::span<const int64_t> positions, const float* from,
                   int64_t step, const RowShare& share) {
-  constexpr int64_t kAtOnce = 256;
   vectorized([=] {
     with_width(width, [=](auto size) {
-      for (int64_t first = 0; first < std::ssize(positions); first += kAtOnce) {
-        // Whose a row is cannot be predicted, so this does not branch on it.
-        std::array<int64_t, kAtOnce> own;  // NOLINT(*-member-init)
-        size_t count = 0;
-        for (int64_t i = first; i < std::min(first + kAtOnce, std::ssize(positions)); ++i) {
-          own[count] = i;
-          count += static_cast<size_t>(share.has(positions[i]));
-        }
-        for (const int64_t i : std::span(own).first(count)) {
-          add_row(rows + (positions[i] * size), from + (i * step), size);
-        }
-      }
+      share.for_each_own(positions, [=](int64_t i) {
+        add_row(rows + (positions[i] * size), from + (i * step), size);
+      });
     });
   });
 }

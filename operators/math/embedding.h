@@ -2,6 +2,8 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -29,11 +31,22 @@ void gather_rows(float* to, const Tensor& rows, std::span<const int64_t> positio
 struct RowShare {
   static constexpr int64_t kRun = 16;  // rows that go together
 
-  [[nodiscard]] bool has(int64_t row) const {
-    // The sign bit leaves out -1.
-    const auto bits = static_cast<uint64_t>(row);
-    return (((bits / kRun) & (parts - 1)) | (bits & (uint64_t{1} << 63U))) ==
-           static_cast<uint64_t>(part);
+  // Calls visit(i) for each positions[i] of this share. Whose it is cannot be predicted, so this
+  // does not branch on it.
+  void for_each_own(std::span<const int64_t> positions, auto visit) const {
+    constexpr size_t kAtOnce = 256;
+    constexpr uint64_t kSign = uint64_t{1} << 63U;  // which leaves out -1
+    for (size_t first = 0; first < positions.size(); first += kAtOnce) {
+      std::array<int64_t, kAtOnce> own;  // NOLINT(*-member-init)
+      size_t count = 0;
+      for (size_t i = first; i < std::min(first + kAtOnce, positions.size()); ++i) {
+        const auto row = static_cast<uint64_t>(positions[i]);
+        own[count] = static_cast<int64_t>(i);
+        count += static_cast<size_t>((((row / kRun) & (parts - 1)) | (row & kSign)) ==
+                                     static_cast<uint64_t>(part));
+      }
+      for (const int64_t i : std::span(own).first(count)) visit(i);
+    }
   }
 
   int64_t part = 0;

@@ -20,6 +20,7 @@ Family softmax_ops();
 Family source_ops();
 Family metric_ops();
 Family fused_ops();
+Family whole_ops();
 Family factored_ops();
 
 }  // namespace cleave::math

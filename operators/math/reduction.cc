@@ -50,30 +50,15 @@ struct Sum {
   float scale;
 };
 
-// GCC keeps a Lanes<16> in memory if the CPU's vectors are narrower.
-struct TwoVectors {
-  void load(const float* from) { low.load(from), high.load(from + 8); }
-  void add(const float* from) { low.add(from), high.add(from + 8); }
-  void store(float* to) const { low.store(to), high.store(to + 8); }
-
-  Lanes<8> low;
-  Lanes<8> high;
-};
-
 // Adds the rows to `sums`, in order, with each sum in a register meanwhile.
 void add_rows(float* sums, const float* x, int64_t rows, int64_t width) {
   constexpr int64_t kRowsAtOnce = 64;  // which stay in cache
-  const auto add = [=](auto&& piece, const float* from, int64_t count, int64_t at) {
-    piece.load(sums + at);
-    for (int64_t row = 0; row < count; ++row) piece.add(from + (row * width) + at);
-    piece.store(sums + at);
-  };
   for (; rows > 0; rows -= kRowsAtOnce, x += kRowsAtOnce * width) {
-    const int64_t count = std::min(rows, kRowsAtOnce);
-    int64_t at = 0;
-    for (; at + 16 <= width; at += 16) add(TwoVectors(), x, count, at);
-    for_each_piece(width - at,
-                   [=](auto&& piece, int64_t rest) { add(piece, x, count, at + rest); });
+    for_each_wide_piece(width, [=, count = std::min(rows, kRowsAtOnce)](auto&& piece, int64_t at) {
+      piece.load(sums + at);
+      for (int64_t row = 0; row < count; ++row) piece.add(x + (row * width) + at);
+      piece.store(sums + at);
+    });
   }
 }
 

@@ -44,7 +44,9 @@ constexpr OpDef kConstant{
 };
 
 void ones_like(KernelContext& op) {
-  std::fill_n(make_output(op, op.input(0)), op.input(0).data.size(), 1.0F);
+  vectorized([out = make_output(op, op.input(0)), size = op.input(0).data.size()] {
+    std::fill_n(out, size, 1.0F);
+  });
 }
 
 constexpr OpDef kOnesLike{

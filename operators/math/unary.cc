@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 
+#include "framework/base/magnitude.h"
 #include "framework/base/simd.h"
 #include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
@@ -93,7 +94,10 @@ constexpr OpDef kScaleGradient{
 
 template <typename From, typename To, typename Function>
 void convert(KernelContext& op, Function function) {
-  std::ranges::transform(op.input(0).data.read<From>(), make_output<To>(op, op.input(0)), function);
+  vectorized(
+      [function, from = op.input(0).data.read<From>(), to = make_output<To>(op, op.input(0))] {
+        std::ranges::transform(from, to, function);
+      });
 }
 
 constexpr OpDef kToFloat{
@@ -114,10 +118,11 @@ constexpr OpDef kToInt{
     .infer = [](ShapeContext& op) { op.add_output(with_dtype(float_input(op, 0), DType::kInt64)); },
     .kernel =
         [](KernelContext& op) {
-          convert<float, int64_t>(op, [](float x) {
-            if (!fits_int64(x)) fail("{} does not fit an int64", x);
-            return static_cast<int64_t>(x);
-          });
+          const auto all = op.input(0).data.read<float>();
+          if (!fits_int64(largest_magnitude(all))) {
+            fail("{} does not fit an int64", *std::ranges::find_if_not(all, fits_int64));
+          }
+          convert<float, int64_t>(op, [](float x) { return static_cast<int64_t>(x); });
         },
 };
 
@@ -137,6 +142,24 @@ constexpr OpDef kHash{
         },
 };
 
+void bucketize(KernelContext& op) {
+  const auto all = op.input(0).data.read<float>();
+  if (std::isnan(largest_magnitude(all))) fail("NaN belongs to no bucket");
+  // Compared as float32, so that a fed 0.7 is not below the boundary 0.7.
+  const auto& given = op.attrs().get<Reals>("boundaries");
+  Tensor room;
+  const std::span<float> boundaries = room.reset<float>({std::ssize(given)});
+  std::ranges::copy(given, boundaries.begin());
+  // A binary search with no branch to mispredict.
+  convert<float, int64_t>(op, [boundaries](float x) {
+    int64_t below = 0;
+    for (int64_t left = std::ssize(boundaries); left > 1; left -= left / 2) {
+      below += (left / 2) * static_cast<int64_t>(boundaries[below + (left / 2) - 1] <= x);
+    }
+    return below + static_cast<int64_t>(boundaries[below] <= x);
+  });
+}
+
 // (x) {boundaries} -> how many of the boundaries are at most x.
 constexpr OpDef kBucketize{
     .name = "bucketize",
@@ -153,16 +176,7 @@ constexpr OpDef kBucketize{
           }
           op.add_output(with_dtype(float_input(op, 0), DType::kInt64));
         },
-    .kernel =
-        [](KernelContext& op) {
-          const auto& boundaries = op.attrs().get<Reals>("boundaries");
-          // Compared as float32, so that a fed 0.7 is not below the boundary 0.7.
-          const auto rounded = [](double boundary) { return static_cast<float>(boundary); };
-          convert<float, int64_t>(op, [&](float x) {
-            if (std::isnan(x)) fail("NaN belongs to no bucket");
-            return std::ranges::upper_bound(boundaries, x, {}, rounded) - boundaries.begin();
-          });
-        },
+    .kernel = bucketize,
 };
 
 template <typename... F>

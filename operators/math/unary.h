@@ -56,6 +56,15 @@ struct Sigmoid : FromOutput {
   CLEAVE_FORMULA gradient(T y, T dy) { return dy * y * (1 - y); }
 };
 
+struct Logit : FromInput {
+  static constexpr std::array kNames{"logit", "logit_grad"};
+  static constexpr float kLeast = 1e-30F;  // keeps it finite at 0 and 1
+  CLEAVE_FORMULA at_least(T x) { return x < kLeast ? T{} + kLeast : x; }
+  CLEAVE_FORMULA slope(T x) { return x < kLeast ? T{} : 1 / x; }
+  CLEAVE_FORMULA value(T x) { return M::log(at_least<M>(x) / at_least<M>(1 - x)); }
+  CLEAVE_FORMULA gradient(T x, T dy) { return dy * (slope<M>(x) + slope<M>(1 - x)); }
+};
+
 struct Tanh : FromOutput {
   static constexpr std::array kNames{"tanh", "tanh_grad"};
   CLEAVE_FORMULA value(T x) { return M::tanh(x); }
@@ -110,7 +119,7 @@ struct Abs : FromInput {
 };
 
 using Functions =
-    std::tuple<Relu, Square, Sigmoid, Tanh, Softplus, Gelu, Exp, Log, Log1p, Sqrt, Abs>;
+    std::tuple<Relu, Square, Sigmoid, Logit, Tanh, Softplus, Gelu, Exp, Log, Log1p, Sqrt, Abs>;
 
 CLEAVE_HOST_DEVICE inline bool fits_int64(float x) { return std::abs(x) < 0x1p63F; }
 

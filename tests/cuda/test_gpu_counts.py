@@ -27,7 +27,14 @@ def test_every_op_runs_on_a_gpu_but_those_that_only_the_cpus_passes_make(dials):
     missing = ctypes.CDLL(EMULATOR).cleave_cuda_missing_ops
     missing.restype = ctypes.c_char_p
     factored = [b"gather_linear", b"gather_matmul", b"gather_matmul_grad"]
-    assert missing().split() == [*factored, b"pack", b"tiles"]
+    whole = [
+        b"gather_sum",
+        b"gather_sum_grad",
+        b"softmax_grad",
+        b"standardize",
+        b"standardize_grad",
+    ]
+    assert missing().split() == sorted([*factored, *whole, b"pack", b"tiles"])
 
 
 def test_a_warm_step_allocates_nothing_and_waits_three_times(dials):

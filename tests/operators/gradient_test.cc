@@ -28,7 +28,8 @@ std::vector<Case> element_cases() {
          {"identity", "relu", "square", "sigmoid", "tanh", "softplus", "gelu", "exp", "abs"}) {
       cases.push_back({op, {type}});
     }
-    for (const char* op : {"log", "log1p", "sqrt"}) cases.push_back({op, {type}, {}, true});
+    for (const char* op : {"logit", "log", "log1p", "sqrt"})
+      cases.push_back({op, {type}, {}, true});
     cases.push_back({"scale", {type}, {{"factor", -1.5}}});
     cases.push_back({"sum", {type, type, type}});
   }

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <map>
 #include <optional>
-#include <ranges>
 #include <set>
 
 #include "framework/ir/structural_ops.h"
@@ -61,22 +60,14 @@ class Factoring {
         if (op.type == "matmul" && !op.attrs.flag("transpose_b")) rewrite(op);
       }
     }
-  }
-
-  // Appends what stands in place of the op.
-  void replace(const Op& op, std::vector<Op>& ops) {
-    if (const auto taken = taken_.find(&op); taken != taken_.end()) {
-      Names terms = taken->second.gradients;
-      if (const auto rest = without(op.inputs[2], taken->second.paths, 0, ops)) {
-        terms.push_back(emit(ops, op.type, {op.inputs[0], op.inputs[1], *rest}, {}));
+    for (const Block& block : program.blocks) {
+      for (const Op& op : block.ops) {
+        if (taken_.contains(&op)) add_taken_terms(op);
       }
-      ops.push_back({ops::kSum, terms, op.outputs});
-    } else if (const auto other = replacements_.find(&op); other != replacements_.end()) {
-      std::ranges::copy(other->second, std::back_inserter(ops));
-    } else {
-      ops.push_back(op);
     }
   }
+
+  Replacements replacements;
 
  private:
   // The terms of a gather's gradient that factored ops compute, and what those give instead.
@@ -203,6 +194,15 @@ class Factoring {
     return std::nullopt;
   }
 
+  void add_taken_terms(const Op& op) {
+    std::vector<Op>& ops = replacements[&op];
+    auto [paths, terms] = taken_.at(&op);
+    if (const auto rest = without(op.inputs[2], paths, 0, ops)) {
+      terms.push_back(emit(ops, op.type, {op.inputs[0], op.inputs[1], *rest}, {}));
+    }
+    ops.push_back({ops::kSum, terms, op.outputs});
+  }
+
   // Parts that other ops compute get a product of their own. The shared one can then come first,
   // and does not divide the ops that run in tiles.
   std::vector<Op> forward_ops(const Op& product, const Joined& joined) {
@@ -237,7 +237,7 @@ class Factoring {
         return other->type == "matmul" && other->inputs == Names{op->inputs[1], product.inputs[1]};
       };
       if (program_->var(op->outputs[0]).type == program_->var(product.inputs[1]).type &&
-          !replacements_.contains(op) &&
+          !replacements.contains(op) &&
           std::ranges::any_of(readers_.of(op->inputs[1]).ops, is_dx)) {
         return op;
       }
@@ -255,7 +255,7 @@ class Factoring {
     const Op* of_weight = weight_gradient(product);
     const Joined joined = parts_of(x);
     if (of_weight == nullptr || joined.gathers.empty()) return;
-    replacements_[&product] = forward_ops(product, joined);
+    replacements[&product] = forward_ops(product, joined);
 
     const std::string& dy = of_weight->inputs[1];
     Op backward = joined.op("gather_matmul_grad", {w, dy}, of_weight->outputs);
@@ -267,7 +267,7 @@ class Factoring {
       backward.outputs.push_back(*of_rows);
     }
     backward.attrs.set("trained", trained);
-    replacements_[of_weight] = {std::move(backward)};
+    replacements[of_weight] = {std::move(backward)};
   }
 
   [[nodiscard]] bool comes_later(const Op& op, const Op& other) const {
@@ -279,39 +279,14 @@ class Factoring {
   const OpRegistry* registry_;
   Mentions writers_;
   Mentions readers_;
-  std::map<const Op*, std::vector<Op>> replacements_;
   std::map<const Op*, Taken> taken_;  // by gather_grad
 };
 
 }  // namespace
 
 Program factor(Program program, const Names& fetch, const OpRegistry& registry) {
-  if (updates_in_place(program)) return program;
-  const std::multiset<std::string> were_read = names_read(program, {});
-  Factoring factoring(program, registry);
-  std::vector<Block> blocks;
-  for (const Block& block : program.blocks) {
-    std::vector<Op>& ops = blocks.emplace_back(Block{block.name, {}}).ops;
-    for (const Op& op : block.ops) factoring.replace(op, ops);
-  }
-  program.blocks = std::move(blocks);
-
-  std::multiset<std::string> read = names_read(program, fetch);
-  const auto has_lost_its_readers = [&](const std::string& name) {
-    return were_read.contains(name) && !read.contains(name);
-  };
-  for (Block& block : std::views::reverse(program.blocks)) {
-    for (auto op = block.ops.end(); op != block.ops.begin();) {
-      --op;
-      if (registry.at(op->type).has(kHasEffect) ||
-          !std::ranges::all_of(op->outputs, has_lost_its_readers)) {
-        continue;
-      }
-      for (const std::string& name : op->inputs) read.erase(read.find(name));
-      op = block.ops.erase(op);
-    }
-  }
-  program.drop_unused_temporaries();
+  if (!updates_in_place(program))
+    replace_ops(program, Factoring(program, registry).replacements, fetch, registry);
   return program;
 }
 

@@ -12,6 +12,10 @@ namespace cleave::optimize_passes {
 // no sum's order.
 Program size_tiles(Program program, const Names& fetch, const OpRegistry& registry);
 
+// Finds a layer norm, a softmax's gradient or a pooled lookup among plain ops, and gives it a
+// kernel of its own. Results differ by rounding.
+Program recognize(Program program, const Names& fetch, const OpRegistry& registry);
+
 // Multiplies each distinct gathered row by a trained weight once, instead of once for each sample,
 // in both directions. Sums are then made in another order, so results differ by rounding.
 Program factor(Program program, const Names& fetch, const OpRegistry& registry);

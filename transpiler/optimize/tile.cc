@@ -166,8 +166,8 @@ void count_at_start(const Program& program, Block& block) {
 }  // namespace
 
 Program size_tiles(Program program, const Names& /*fetch*/, const OpRegistry& /*registry*/) {
-  constexpr double kCacheFloats = 192 << 10;
-  constexpr double kCyclesPerOp = 4000;  // ten times what it takes to start one
+  constexpr double kCacheFloats = 96 << 10;  // which leaves room in a second-level cache of 512 KiB
+  constexpr double kCyclesPerOp = 4000;      // ten times what it takes to start one
   constexpr double kCyclesPerTile = 100'000;
   const auto samples = [](double wanted) {
     return static_cast<int64_t>(

@@ -48,6 +48,11 @@ def _gelu(g: Graph, op: Call) -> str:
     return g.node("Mul", g.node("Mul", op.x, g.floats(0.5)), g.node("Add", erf, g.floats(1)))
 
 
+def _logit(g: Graph, op: Call) -> str:
+    sides = op.x, g.node("Sub", g.floats(1), op.x)
+    return g.node("Sub", *(g.node("Log", g.node("Max", x, g.floats(1e-30))) for x in sides))
+
+
 def _normalize(g: Graph, op: Call) -> str:
     return g.node("Where", _is_zero(g, op.inputs[1]), g.floats(0), g.node("Div", *op.inputs))
 
@@ -225,6 +230,7 @@ RULES: Mapping[str, Rule] = {
     "exp": _node("Exp"),
     "log": _node("Log"),
     "log1p": lambda g, op: g.node("Log", g.node("Add", op.x, g.floats(1))),
+    "logit": _logit,
     "sqrt": _node("Sqrt"),
     "square": lambda g, op: g.node("Mul", op.x, op.x),
     "abs": _node("Abs"),
