@@ -45,10 +45,8 @@ def cases() -> dict[str, Case]:
     compared = {"equal": torch.eq, "not_equal": torch.ne, "greater": torch.gt, "less": torch.lt}
     found = {n: Case("x", getattr(nn, n), named.get(n) or getattr(torch, n)) for n in unary.split()}
     found |= {n: Case("xx", getattr(nn, n), getattr(torch, n)) for n in binary.split()}
-    found |= {
-        n: Case("xx", getattr(nn, n), lambda a, b, f=f: f(a, b).float())
-        for n, f in compared.items()
-    }
+    for name, compare in compared.items():
+        found[name] = Case("xx", getattr(nn, name), lambda a, b, f=compare: f(a, b).float())
     return found | {
         "logit": Case("p", nn.logit, torch.logit),
         "scale": Case("x", lambda x: x * 0.3, lambda x: x * 0.3),

@@ -142,6 +142,7 @@ class Trainer {
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int world_size() const { return plan_.options().trainers / replicas_; }
+  [[nodiscard]] int threads() const;
   // Of the job, as this trainer last heard.
   [[nodiscard]] int64_t steps() const;
   [[nodiscard]] int64_t samples() const;

@@ -10,6 +10,7 @@
 #include "engine/job/task.h"
 #include "framework/base/error.h"
 #include "framework/base/host.h"
+#include "framework/base/thread_pool.h"
 #include "rpc/transport/address.h"
 #include "rpc/wire/limits.h"
 
@@ -30,6 +31,11 @@ Address parse_field(const char* field, const std::string& address) {
 void check_address(const char* field, const std::string& address) {
   if (parse_field(field, address).port != 0) return;
   fail("{}: no one can reach port 0 of '{}'", field, address);
+}
+
+// A process that is told its rank goes on even if an engine's variables make no sense.
+std::optional<Task> task_if_known() try { return find_task(); } catch (const Error&) {
+  return std::nullopt;
 }
 
 bool is_on_loopback(const std::string& text) {
@@ -83,7 +89,7 @@ Cluster Cluster::from_environment() {
 }
 
 int Cluster::default_threads() const {
-  const std::optional<Task> task = find_task();
+  const std::optional<Task> task = task_if_known();
   int neighbours = task ? task->local_size : 1;  // the trainers on this host
   if (!is_local() && is_on_loopback(rendezvous.empty() ? pservers[0] : rendezvous)) {
     neighbours = std::max(neighbours, trainers);
@@ -92,7 +98,9 @@ int Cluster::default_threads() const {
   const int shared = usable_cores(task ? getppid() : 0);
   int threads = std::clamp(shared / neighbours, 1, usable_cores());
   read_number("CLEAVE_THREADS", threads);
-  if (threads < 1) fail("CLEAVE_THREADS must be 1 or more, not {}", threads);
+  if (threads < 1 || threads > ThreadPool::kMostThreads) {
+    fail("CLEAVE_THREADS must be from 1 to {}, not {}", ThreadPool::kMostThreads, threads);
+  }
   return threads;
 }
 

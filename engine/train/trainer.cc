@@ -223,6 +223,8 @@ std::optional<WarmStart> Trainer::initial_warm_start() const {
 
 void Trainer::stop() { shared_->stop_requested = true; }
 
+int Trainer::threads() const { return Turn(*this)->workers.pool()->threads(); }
+
 int64_t Trainer::steps() const { return Turn(*this).progress().step(); }
 
 int64_t Trainer::samples() const { return Turn(*this).progress().samples(); }

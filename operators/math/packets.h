@@ -23,10 +23,17 @@ struct OnPackets {
   static Packet abs(Packet x) { return eigen::pabs(x); }
   static Packet sqrt(Packet x) { return eigen::psqrt(x); }
   static Packet tanh(Packet x) { return x == x ? eigen::ptanh(x) : x; }
-  // Some CPUs are slow to underflow, as the masked scores of a softmax would.
+  // Eigen's reaches neither end of the floats. Some CPUs are slow to underflow, as the masked
+  // scores of a softmax would, so those skip the arithmetic.
   static Packet exp(Packet x) {
-    const auto vanishes = x < -104.0F;
-    return vanishes ? Packet{} : eigen::pexp(vanishes ? Packet{} : x);
+    constexpr float kUp = 78962960182681.0F;  // exp(32)
+    const Packet shift = x < -80.0F  ? (x < -104.0F ? -x : Packet{} + 32)
+                         : x > 80.0F ? Packet{} - 32
+                                     : Packet{};
+    const Packet factor = x < -80.0F  ? Packet{} + (1 / kUp)
+                          : x > 80.0F ? Packet{} + kUp
+                                      : Packet{} + 1;
+    return x < -104.0F ? Packet{} : eigen::pexp(Packet(x + shift)) * factor;
   }
   // Eigen takes a subnormal number for the least normal one.
   static Packet log(Packet x) {
@@ -34,7 +41,7 @@ struct OnPackets {
     const Packet result = eigen::plog(x < kLeast ? x * 0x1p24F : x);
     return x < kLeast ? result - (24 * std::numbers::ln2_v<float>) : result;
   }
-  static Packet log1p(Packet x) { return eigen::plog1p(x); }
+  static Packet log1p(Packet x) { return abs(x) < 1e-8F ? x : eigen::plog1p(x); }
   // Far out, the error of erf would be multiplied by a large x.
   static Packet normal_cdf(Packet x) {
     const Packet near = (eigen::perf(Packet(x * kRootOfHalf)) + 1) * 0.5F;

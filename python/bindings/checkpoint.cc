@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/cluster.h"
 #include "engine/predictor.h"
 #include "framework/base/error.h"
 #include "python/bindings/convert.h"
@@ -52,6 +53,7 @@ void bind_predictor(nb::module_& module) {
 
 void bind_checkpoint(nb::module_& module) {
   bind_predictor(module);
+  module.def("default_threads", [] { return Cluster().default_threads(); });
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "Reads a checkpoint with no trainer. It stays at the save that it opened, "
                          "even when a running job replaces that.")

@@ -370,6 +370,7 @@ void bind_trainer(nb::module_& module) {
            "init_from"_a.none(), "grow"_a, "threads"_a.none())
       .def("rank", &Trainer::rank)
       .def("world_size", &Trainer::world_size)
+      .def("threads", &Trainer::threads, WithoutGil())
       .def("steps", &Trainer::steps, WithoutGil())
       .def("samples", &Trainer::samples, WithoutGil())
       .def("epoch", &Trainer::epoch, WithoutGil())

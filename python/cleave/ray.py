@@ -71,6 +71,7 @@ def run(
         actors = [_start(group, place, *entry) for place, entry in enumerate(bundles.items())]
         rendezvous = _await(actors[0].reserve_address.remote(), "the first actor", settings)
         variables = roles.trainer_variables(rendezvous, trainers, pservers)
+        variables["CLEAVE_THREADS"] = str(max(int(bundles["trainer 0"].get("CPU", 0)), 1))
         variables |= roles.own_variables(*roles.SETTINGS, *roles.TLS_SETTINGS, "TRACE")
         variables["CLEAVE_TOKEN"] = settings.token or secrets.token_hex(16)
         places = [

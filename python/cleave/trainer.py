@@ -12,12 +12,12 @@ from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
 from cleave._membership import Member, job_of
 from cleave._preemption import Guard
+from cleave._profile import OpProfile, Profile
 from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset
 from cleave.data._feeds import read_by
 from cleave.data.batches import whole_of
 from cleave.executor import Feed, Fetch
-from cleave.profile import OpProfile, Profile
 
 Batches = Iterable[Feed] | Dataset
 
@@ -198,6 +198,11 @@ class Trainer(Member):
         return self._core.world_size()
 
     @property
+    def threads(self) -> int:
+        """On how many this process computes."""
+        return self._core.threads()
+
+    @property
     def steps(self) -> int:
         """The job's steps, as this trainer last heard."""
         return self._core.steps()
@@ -274,6 +279,8 @@ class Trainer(Member):
 
     def profile(self, batches: Batches, steps: int | None = None) -> Profile:
         """Trains on the batches, or for so many `steps`, and prints this process's ops by time."""
+        if steps is not None and not (isinstance(steps, int) and steps >= 1):
+            raise ArgumentError(f"profile: steps must be a whole number from 1, not {steps!r}")
         with self._guarded(), self._reading(batches):
             last = None if steps is None else self.steps + steps
             fields = self._core.profile(self._source(batches), last)

@@ -125,6 +125,21 @@ TEST(Factoring, AddsTheGradientFromASecondReaderOfTheRows) {
   expect_same_results(network, network.finish());
 }
 
+TEST(Factoring, GivesTheRowsTheirGradientWhateverElseReadsThem) {
+  Network network(50, 16, {3, kRows});
+  const std::string pooled = network.model.op("reduce_sum", {network.many}, {{"axes", Ints{1}}});
+  const std::string gated =
+      network.model.op("multiply", {network.joined, network.layer(network.joined, 44)});
+  network.output =
+      network.model.op("concat", {network.output, pooled, gated}, {{"axis", int64_t{1}}});
+  const Names fetch = network.finish();
+
+  const Program program = network.optimized(fetch);
+
+  EXPECT_THAT(types_of(program, kBackwardBlock), Not(Contains("matmul")));
+  expect_same_results(network, fetch);
+}
+
 TEST(Factoring, LeavesFrozenRowsWithoutAGradient) {
   Network network(50, 16, {3, kRows});
   network.targets.erase(network.targets.begin());

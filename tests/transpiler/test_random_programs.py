@@ -25,7 +25,7 @@ def random_placement(model):
 def train(model, local, *, step_by_step, **options):
     """Gives the state, the tables' row counts, and the losses as they are evaluated then."""
     try:
-        with cleave.Trainer(model.program, **options) as trainer:
+        with cleave.Trainer(model.tiled, **options) as trainer:
             if step_by_step:
                 for feed in model.feeds:
                     trainer.step(feed)
@@ -44,10 +44,20 @@ def train(model, local, *, step_by_step, **options):
 def check(model):
     """Gives, for each trained parameter, whether it moved."""
     local = LocalRun(model.program, model.feeds)
-    sync = {"mode": "sync", "replicas": model.trainers}
-    first, rows, losses = train(model, local, step_by_step=False, **sync, **random_placement(model))
-    second, same_rows, _ = train(model, local, step_by_step=True, **sync, **random_placement(model))
+    # These batches are far smaller than a tile would be by default.
+    sizes = model.pick([1, 1], [2, 2], [1, 3], [4, 4], [64, 64])
+    text = str(model.program).replace("program {", f"program {{tile_sizes = {sizes}, ", 1)
+    model.tiled = cleave.Program.parse(text)
+    assert model.tiled.attrs["tile_sizes"] == sizes
+
+    def sync(threads, step_by_step):
+        options = {"replicas": model.trainers, "threads": threads, **random_placement(model)}
+        return train(model, local, step_by_step=step_by_step, **options)
+
+    first, rows, losses = sync(1, step_by_step=False)
+    second, same_rows, _ = sync(2, step_by_step=True)
     assert_identical(first, second)
+    assert_identical(first, sync(3, step_by_step=False)[0])
     options = {"mode": "async", "max_lead": model.pick(None, 1), **random_placement(model)}
     _, async_rows, undivided = train(model, local, step_by_step=model.chance(0.5), **options)
     assert rows == same_rows == async_rows
@@ -92,5 +102,7 @@ def test_the_usual_seeds_reach_every_op_that_optimizing_makes():
         programs["other rows"] += any(attrs["trained"] != attrs["gathers"] for attrs in backward)
     factored = ["gather_matmul", "gather_linear", "gather_matmul_grad"]
     fused = ["linear", "gated_matmul", "gather_concat"]
+    fused += ["standardize", "standardize_grad", "softmax_grad", "gather_sum", "gather_sum_grad"]
+    fused += ["pack", "tiles"]
     forms = ["several gathers", "trained rows", "other rows"]
     assert {name: programs[name] for name in factored + fused + forms if programs[name] < 3} == {}

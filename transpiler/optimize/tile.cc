@@ -3,6 +3,7 @@
 #include <map>
 #include <ranges>
 
+#include "framework/base/error.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/optimize/passes.h"
 #include "transpiler/pass.h"
@@ -10,7 +11,8 @@
 namespace cleave::optimize_passes {
 namespace {
 
-constexpr const char* kTileSizes = "tile_sizes";  // an attribute of the program: [least, most]
+// An attribute of the program: [least, most]. One that comes with it stays as it is.
+constexpr const char* kTileSizes = "tile_sizes";
 
 // An unknown length is taken to be that of a short list.
 double floats_per_sample(const Shape& shape) {
@@ -166,6 +168,7 @@ void count_at_start(const Program& program, Block& block) {
 }  // namespace
 
 Program size_tiles(Program program, const Names& /*fetch*/, const OpRegistry& /*registry*/) {
+  if (program.attrs.has(kTileSizes)) return program;
   constexpr double kCacheFloats = 96 << 10;  // which leaves room in a second-level cache of 512 KiB
   constexpr double kCyclesPerOp = 4000;      // ten times what it takes to start one
   constexpr double kCyclesPerTile = 100'000;
@@ -189,6 +192,7 @@ Program tile(Program program, const Names& /*fetch*/, const OpRegistry& registry
     return registry.at(op.type).has(kHasEffect) && op.type != ops::kCheckWeights;
   };
   const Ints sizes = program.attrs.get<Ints>(kTileSizes);
+  if (sizes.size() != 2) fail("{} must be [least, most]", kTileSizes);
   for (Block& block : updates_in_place(program) ? std::span<Block>() : program.blocks) {
     count_at_start(program, block);
     std::vector<Op> ordered;

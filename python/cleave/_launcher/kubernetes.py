@@ -120,9 +120,13 @@ class KubernetesJob:
     def _trainer(self) -> Manifest:
         variables = roles.trainer_variables(self._rendezvous, self.trainers, self.pservers)
         variables["CLEAVE_LOCAL_RANK"] = "0"  # a pod is a host, with devices of its own
+        env = self._variables("CLEAVE_RANK", variables)
+        if not roles.own_variables("THREADS"):  # a pod without a limit sees all its node's cores
+            request = {"resourceFieldRef": {"resource": "requests.cpu"}}
+            env.append({"name": "CLEAVE_THREADS", "valueFrom": request})
         return {
             "command": [_literal(word) for word in self.command],
-            "env": self._variables("CLEAVE_RANK", variables),
+            "env": env,
             "resources": _resources(self.trainer_resources, _MEMORY),
         }
 

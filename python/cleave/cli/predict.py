@@ -1,14 +1,11 @@
 """Print a run's prediction for each sample of some files, in their order."""
 
 import argparse
-import collections
 import csv
 import io
 import json
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cleave
@@ -17,9 +14,8 @@ from cleave.cli import _data
 from cleave.cli._arguments import WrongCall, add_json, add_run, given
 from cleave.cli._run_folder import RunFolder
 
-_BATCH_SIZE = 1024
+_BATCH_SIZE = 4096
 
-Feed = dict[str, Any]
 # A batch's kept columns, and the matrix of its predictions.
 Scored = tuple[list[list[str]], Any]
 
@@ -111,25 +107,6 @@ def _print_json(
     print(f'{{"predictions": [{", ".join(predictions)}], "kept": {by_name}}}')
 
 
-def _on_all_cores(score: Callable[[Feed], Scored], feeds: Iterator[Feed]) -> Iterator[Scored]:
-    """As `map`: in order, and with all that comes before a batch that cannot be read."""
-    threads = len(os.sched_getaffinity(0))
-    pending: collections.deque[Future[Scored]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
-        while True:
-            try:
-                feed = next(feeds, None)
-            except cleave.Error:
-                yield from (each.result() for each in pending)
-                raise
-            if feed is None:
-                break
-            pending.append(pool.submit(score, feed))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
-
-
 def _predict(
     args: argparse.Namespace, folder: RunFolder, schema: cleave.Schema
 ) -> Iterator[Scored]:
@@ -138,7 +115,7 @@ def _predict(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
     program = cleave.Program.load(folder.program)
-    predictor = cleave.Predictor(folder.checkpoint, fetch="prediction")
+    predictor = cleave.Predictor(folder.checkpoint, "prediction", _core.default_threads())
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
     elif schema.task == "multiclass" and args.probabilities:
@@ -147,12 +124,9 @@ def _predict(
         print(
             f"text is read as {encoding}, as in training; --encoding changes that", file=sys.stderr
         )
-
-    def score(feed: Feed) -> Scored:
+    for feed in data.batches(program=program):
         kept = feed.pop("keep", [])
         values = predictor.predict(feed)["prediction"]
-        return kept, values.reshape(len(values), -1)
-
-    yield from _on_all_cores(score, data.batches(program=program))
+        yield kept, values.reshape(len(values), -1)
     if data.skipped:
         print(f"bad lines skipped: {data.skipped:,}", file=sys.stderr)

@@ -35,7 +35,7 @@ _FEW_STEPS = 20
 _JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
 _PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", "memory_limit")
 _TRAINER_OPTIONS = (
-    *("mode", "replicas", "overlap", "max_lead", "device", "precision"),
+    *("mode", "replicas", "threads", "overlap", "max_lead", "device", "precision"),
     *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire"),
 )
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=["float32", "tf32", "bfloat16"],
         default="float32",
-        help="of products on a GPU (default: float32)",
+        help="of matrix products; tf32 needs a GPU (default: float32)",
     )
     add("--skip-non-finite", action="store_true", help="skip batches that give a NaN or infinity")
 
@@ -96,7 +96,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_processes(group)
     add_mode(group)
     group.add_argument(
-        "--replicas", type=whole_number(1), default=1, metavar="N", help="threads per trainer"
+        "--threads",
+        type=whole_number(1),
+        metavar="N",
+        help="per trainer (default: its share of the cores)",
+    )
+    group.add_argument(
+        "--replicas",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="parts of each trainer's batch that count as trainers of their own",
     )
     group.add_argument(
         "--overlap", action="store_true", help="in async mode, compute while the last push travels"
