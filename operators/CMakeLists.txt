@@ -21,6 +21,6 @@ compile_with("${packets};${avx512}" math/packets_avx512.cc)
 # Loaded for the first product in bfloat16.
 add_library(cleave_onednn MODULE onednn/library.cc)
 target_include_directories(cleave_onednn PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(cleave_onednn PRIVATE ${CLEAVE_DNNL} OpenMP::OpenMP_CXX)
+target_link_libraries(cleave_onednn PRIVATE ${CLEAVE_DNNL} ${OpenMP_CXX_LIBRARIES})
 install(TARGETS cleave_onednn LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS cleave_onednn LIBRARY DESTINATION cleave COMPONENT python EXCLUDE_FROM_ALL)

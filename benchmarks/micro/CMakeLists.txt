@@ -10,7 +10,7 @@ find_library(CLEAVE_XSMM xsmm)
 find_library(CLEAVE_XSMM_NO_BLAS xsmmnoblas)
 if(CLEAVE_XSMM)
   add_executable(product_benchmark EXCLUDE_FROM_ALL product_benchmark.cc)
-  target_link_libraries(product_benchmark PRIVATE cleave Eigen3::Eigen OpenMP::OpenMP_CXX
+  target_link_libraries(product_benchmark PRIVATE cleave Eigen3::Eigen ${OpenMP_CXX_LIBRARIES}
                         ${CLEAVE_DNNL} ${CLEAVE_XSMM} ${CLEAVE_XSMM_NO_BLAS})
   # Eigen gets all that this CPU has.
   target_compile_options(product_benchmark PRIVATE -march=native -ffp-contract=fast

@@ -2,7 +2,6 @@
 // The shapes are those of a step of the zoo's models.
 #include <fmt/core.h>
 #include <libxsmm.h>
-#include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <Eigen/Core>
@@ -16,6 +15,7 @@
 #include "framework/base/error.h"
 #include "framework/runtime/tensor.h"
 #include "operators/math/gemm.h"
+#include "operators/onednn/openmp.h"
 
 namespace cleave {
 namespace {

@@ -114,7 +114,7 @@ class TiledOps::Run {
   std::vector<Output> outputs_;
 };
 
-TiledOps::TiledOps(const Program& program, const Attrs& attrs, std::vector<int> inputs)
+TiledOps::TiledOps(const Program& program, const Attrs& attrs, std::span<const int> inputs)
     : program_(&program), most_(attrs.get<int64_t>("most")), least_(attrs.get<int64_t>("least")) {
   for (const int var : inputs)
     (type_of(var).shape.has_batch() ? per_sample_ : shared_).push_back(var);

@@ -24,7 +24,7 @@ struct Frame {
 class TiledOps {
  public:
   // `inputs` are the variables that the ops read and others write.
-  TiledOps(const Program& program, const Attrs& attrs, std::vector<int> inputs);
+  TiledOps(const Program& program, const Attrs& attrs, std::span<const int> inputs);
 
   // These variables of the ops are put together from the tiles.
   void set_outputs(std::vector<int> outputs) { outputs_ = std::move(outputs); }

@@ -1,5 +1,4 @@
 // libcleave_onednn.so: products of bfloat16, with AMX or AVX-512 BF16.
-#include <omp.h>
 
 #include <array>
 #include <map>
@@ -7,6 +6,7 @@
 #include <string>
 
 #include "operators/math/gemm_bfloat16.h"
+#include "operators/onednn/openmp.h"
 
 namespace cleave::math {
 namespace {
