@@ -44,6 +44,15 @@ std::multiset<std::string> names_read(const Program& program, const Names& fetch
   return names;
 }
 
+std::string emit_op(Program& program, std::vector<Op>& ops, std::string_view type, Names inputs,
+                    Attrs attrs, const OpRegistry& registry) {
+  std::string name = program.unique_name(inputs.front() + "@PART");
+  const Op& op =
+      ops.emplace_back(Op{std::string(type), std::move(inputs), {name}, std::move(attrs)});
+  program.add_var({.name = name, .type = registry.infer(program, op).front()});
+  return name;
+}
+
 void replace_ops(Program& program, const Replacements& replacements, const Names& fetch,
                  const OpRegistry& registry) {
   const std::multiset<std::string> were_read = names_read(program, {});

@@ -68,6 +68,10 @@ class Mentions {
 // Each name as often as an op reads it, or `fetch` has it.
 std::multiset<std::string> names_read(const Program& program, const Names& fetch);
 
+// Appends an op to `ops`, declares its one output, and returns the name of that.
+std::string emit_op(Program& program, std::vector<Op>& ops, std::string_view type, Names inputs,
+                    Attrs attrs, const OpRegistry& registry);
+
 // For some ops of a program, those that take their place.
 using Replacements = std::map<const Op*, std::vector<Op>>;
 

@@ -11,6 +11,10 @@
 
 #include "framework/base/owning_process.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 namespace cleave {
 namespace {
 
@@ -26,6 +30,15 @@ bool spin_until(const auto& is_over) {
   return true;
 }
 
+// A thread's way to round, and whether it flushes subnormal numbers, as PyTorch can make it do.
+#ifdef __x86_64__
+unsigned float_mode() { return _mm_getcsr(); }
+void set_float_mode(unsigned mode) { _mm_setcsr(mode); }
+#else
+unsigned float_mode() { return 0; }
+void set_float_mode(unsigned /*mode*/) {}
+#endif
+
 // A helper that comes late may still hold this, but then finds no index and never calls `work`.
 class Loop {
  public:
@@ -34,6 +47,7 @@ class Loop {
 
   void take_part(int slot) {
     const ThreadPool::Use use(inner_pool_);
+    set_float_mode(float_mode_);
     for (int64_t index = 0; (index = next_++) < count_;) {
       try {
         if (index < failed_at_) (*work_)(index, slot);
@@ -58,6 +72,7 @@ class Loop {
   int64_t count_;
   const ParallelWork* work_;
   ThreadPool* inner_pool_;
+  unsigned float_mode_ = float_mode();
   std::atomic<int64_t> next_ = 0;
   std::atomic<int64_t> unfinished_;
   std::atomic<int64_t> failed_at_ = count_;

@@ -162,10 +162,6 @@ void InitialValues::fill_rows(std::span<const Row> rows, size_t offset, size_t w
   drawer.draw();
 }
 
-void InitialValues::fill_row(int64_t id, std::span<float> row) const {
-  fill_rows(std::array{Row{id, row.data()}}, 0, row.size());
-}
-
 void InitialValues::fill_elements(int64_t first, std::span<float> elements) const {
   Drawer drawer(*this);
   drawer.add(key_, first, elements);

@@ -22,7 +22,6 @@ class InitialValues {
 
   // Fills `width` floats of each row, from `offset` on. Many rows at once are much quicker.
   void fill_rows(std::span<const Row> rows, size_t offset, size_t width) const;
-  void fill_row(int64_t id, std::span<float> row) const;
   // Consecutive elements of a dense variable.
   void fill_elements(int64_t first, std::span<float> elements) const;
 

@@ -61,7 +61,12 @@ struct Logit : FromInput {
   static constexpr float kLeast = 1e-30F;  // keeps it finite at 0 and 1
   CLEAVE_FORMULA at_least(T x) { return x < kLeast ? T{} + kLeast : x; }
   CLEAVE_FORMULA slope(T x) { return x < kLeast ? T{} : 1 / x; }
-  CLEAVE_FORMULA value(T x) { return M::log(at_least<M>(x) / at_least<M>(1 - x)); }
+  // Beyond 0 and 1, the quotient by kLeast could overflow, so its logarithm is added.
+  CLEAVE_FORMULA value(T x) {
+    constexpr float kOfLeast = 30 * std::numbers::ln10_v<float>;
+    const T quotient = (x < 0 ? T{} + 1 : at_least<M>(x)) / (x > 1 ? T{} + 1 : at_least<M>(1 - x));
+    return M::log(quotient) + (x < 0 ? T{} - kOfLeast : x > 1 ? T{} + kOfLeast : T{});
+  }
   CLEAVE_FORMULA gradient(T x, T dy) { return dy * (slope<M>(x) + slope<M>(1 - x)); }
 };
 

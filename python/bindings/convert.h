@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <unistd.h>
 
 #include <optional>
 #include <string_view>
@@ -15,11 +16,30 @@ namespace cleave::python {
 
 namespace nb = nanobind;
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+// While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack, which
+// would abort the process here. Such a thread waits for the end instead.
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<ReleasedGil>;
 
 template <typename Call>
 auto without_gil(const Call& call) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return call();
 }
 

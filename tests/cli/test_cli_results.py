@@ -136,6 +136,9 @@ def test_predict_skips_bad_lines_only_where_keys_show_it(cli, run, clicks):
     result = cli(*call, "--skip-bad-lines", "--keep", "C1")
     assert result.stdout == cli("predict", run, "--data", "good.tsv", "--keep", "C1").stdout
     assert result.stderr == "bad lines skipped: 1\n"
+    Path("bad.tsv").write_text(first * 10_000 + "1\t2\t3\n" * 9000 + third)  # whole batches are bad
+    lines = cli(*call, "--skip-bad-lines", "--keep", "C1").stdout.splitlines()
+    assert (len(lines), lines[-2:]) == (10_001, result.stdout.splitlines()[-2:])
 
 
 @pytest.mark.parametrize("name", ["model.cleave", "checkpoint/manifest.json"])

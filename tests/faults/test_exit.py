@@ -41,3 +41,23 @@ def test_no_thread_of_a_job_with_tls_is_left_at_exit(tmp_path, ending, status):
         for trainer in trainers:
             main, *others = trainer.finish(status).stdout.split()
             assert main not in others  # Cleave's threads have its name, and gRPC's idle ones not
+
+
+def test_a_daemon_thread_that_still_trains_does_not_abort_the_exit():
+    script = """
+import threading, time
+import numpy as np
+import cleave
+with cleave.Program() as program:
+    y = cleave.nn.linear(cleave.input("x", [None, 64]), 64)
+    cleave.optim.SGD(0.01).minimize(cleave.nn.mean(y))
+trainer, feed = cleave.Trainer(program), {"x": np.ones((2000, 64), np.float32)}
+def train():
+    while True:
+        trainer.step(feed)
+threading.Thread(target=train, daemon=True).start()
+while trainer.steps < 3:
+    time.sleep(0.01)
+"""
+    for _ in range(3):
+        subprocess.run([sys.executable, "-c", script], timeout=60, check=True)

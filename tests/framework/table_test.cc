@@ -285,7 +285,8 @@ TEST(InitialValues, HaveTheirDistribution) {
   const std::string attrs = R"({init = "normal", init_args = [1.0, 2.0]})";
   const InitialValues rows(program_of("parameter t: table float32[?, 5] " + attrs).vars()[0], 7);
   Floats table(100'000);
-  for (int id = 0; id < 20'000; ++id) rows.fill_row(id, std::span(table).subspan(id * 5, 5));
+  for (int id = 0; id < 20'000; ++id)
+    rows.fill_rows(std::array{InitialValues::Row{id, &table[id * 5]}}, 0, 5);
 
   EXPECT_LT(distance(table, normal), 1.95);
   EXPECT_LT(distance(initial("w: float32[100000] " + attrs), normal), 1.95);

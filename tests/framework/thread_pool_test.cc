@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <numeric>
 #include <thread>
@@ -61,6 +62,21 @@ TEST(ParallelFor, ThrowsTheErrorOfTheLowestIndex) {
   };
 
   EXPECT_THAT([&] { parallel_for(100, work); }, testing::ThrowsMessage<Error>("index 5"));
+}
+
+TEST(ParallelFor, HelpersRoundAsTheCallerDoes) {
+  ThreadPool pool(3);
+  const ThreadPool::Use use(&pool);
+  std::vector<float> sums(60, 1);
+  std::fesetround(FE_UPWARD);
+
+  parallel_for(60, [&](int64_t index, int) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    sums[index] += 1e-10F;
+  });
+
+  std::fesetround(FE_TONEAREST);
+  EXPECT_THAT(sums, testing::Each(testing::Gt(1)));
 }
 
 TEST(ParallelRanges, CoverAllOnceAndNoneIsTooShort) {

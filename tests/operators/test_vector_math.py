@@ -18,6 +18,7 @@ FUNCTIONS = {
     "exp": (np.exp, 1e-44),
     "log": (np.log, 2e-7),
     "log1p": (np.log1p, 1e-44),
+    "logit": (lambda x: np.log(np.maximum(x, 1e-30) / np.maximum(1 - x, 1e-30)), 3e-7),
     "sqrt": (np.sqrt, 0),
     "tanh": (np.tanh, 1e-44),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 1e-38),

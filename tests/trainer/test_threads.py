@@ -133,6 +133,20 @@ def test_a_prediction_depends_on_neither_threads_nor_the_rest_of_its_batch(model
         np.testing.assert_array_equal(one["logit"], expected[699:])
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_fetching_a_product_that_a_slice_would_narrow_changes_no_bit(precision):
+    with cleave.Program(seed=1) as program:
+        weight = cleave.parameter("w", [70, 100], init=cleave.init.normal(0, 1))
+        y = nn.matmul(cleave.input("x", [None, 100]), weight, transpose_b=True, name="y")
+        optim.SGD(0.1).minimize(nn.mean(nn.square(nn.slice(y, 1, 3, 4))))
+    feed = {"x": np.random.default_rng(0).normal(size=(50, 100))}
+    weights = []
+    for fetch in (["w"], ["w", "y"]):
+        with cleave.Trainer(program, precision=precision) as trainer:
+            weights.append(trainer.step(feed, fetch)["w"].tobytes())
+    assert weights[0] == weights[1]
+
+
 def test_an_error_within_a_tile_names_the_sample_of_the_batch():
     with cleave.Program() as program:
         a, b = (cleave.input(name, [None, None], "float32") for name in "ab")

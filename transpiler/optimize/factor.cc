@@ -77,11 +77,7 @@ class Factoring {
   };
 
   std::string emit(std::vector<Op>& ops, std::string_view type, Names inputs, Attrs attrs) {
-    const std::string name = program_->unique_name(inputs[0] + "@PART");
-    const Op& op =
-        ops.emplace_back(Op{std::string(type), std::move(inputs), {name}, std::move(attrs)});
-    program_->add_var({.name = name, .type = registry_->infer(*program_, op).front()});
-    return name;
+    return emit_op(*program_, ops, type, std::move(inputs), std::move(attrs), *registry_);
   }
 
   std::string join(std::vector<Op>& ops, const Names& parts, int64_t axis) {

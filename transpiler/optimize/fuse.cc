@@ -13,19 +13,28 @@ using Readers = std::multiset<std::string>;
 // The ops of a block that have been passed, from which the next op may absorb its producers.
 class Chain {
  public:
-  Chain(Program& program, const Readers& readers, const OpRegistry& registry)
-      : program_(&program), readers_(&readers), registry_(&registry) {}
+  Chain(Program& program, const Readers& readers, const Names& fetch, const OpRegistry& registry)
+      : program_(&program), readers_(&readers), fetch_(&fetch), registry_(&registry) {}
 
   [[nodiscard]] Type type_of(std::string_view name) const { return program_->var(name).type; }
 
-  // The op of this type that writes `name`, if the value has one reader and the op can run later.
-  [[nodiscard]] const Op* producer(const std::string& name, std::string_view type) const {
+  [[nodiscard]] bool is_fetched(const std::string& name) const {
+    return std::ranges::count(*fetch_, name) > 0;
+  }
+
+  // The op of this type that writes `name`, if one op reads the value and the writer can run later.
+  [[nodiscard]] const Op* writer(const std::string& name, std::string_view type) const {
     const auto at = std::ranges::find_if(ops_, [&](const Op& op) { return writes(op, name); });
     if (at == ops_.end() || at->type != type || readers_->count(name) != 1) return nullptr;
     const bool overtaken = std::any_of(at + 1, ops_.end(), [&](const Op& later) {
       return std::ranges::any_of(at->inputs, [&](const auto& in) { return writes(later, in); });
     });
     return overtaken ? nullptr : &*at;
+  }
+
+  // The same, if the value can then be left out.
+  [[nodiscard]] const Op* producer(const std::string& name, std::string_view type) const {
+    return is_fetched(name) ? nullptr : writer(name, type);
   }
 
   // Takes out the op that writes `name`. Pointers to the other ops are then invalid.
@@ -38,11 +47,7 @@ class Chain {
 
   // Adds an op with a new output, and returns that output's name.
   std::string emit(std::string_view type, Names inputs, Attrs attrs) {
-    std::string name = program_->unique_name(inputs.front() + "@PART");
-    Op op{std::string(type), std::move(inputs), {name}, std::move(attrs)};
-    program_->add_var({.name = name, .type = registry_->infer(*program_, op).front()});
-    pass(std::move(op));
-    return name;
+    return emit_op(*program_, ops_, type, std::move(inputs), std::move(attrs), *registry_);
   }
 
   void pass(Op op) { ops_.push_back(std::move(op)); }
@@ -55,6 +60,7 @@ class Chain {
 
   Program* program_;
   const Readers* readers_;
+  const Names* fetch_;
   const OpRegistry* registry_;
   std::vector<Op> ops_;
 };
@@ -100,12 +106,13 @@ void fuse_gate(Chain& chain, Op& op) {
 // gradient of a first layer, of whose inputs only the looked-up rows need one.
 void narrow_product(Chain& chain, Op& op) {
   if (op.type != "slice") return;
-  const Op* product = chain.producer(op.inputs[0], "matmul");
+  const Op* product = chain.writer(op.inputs[0], "matmul");
   if (product == nullptr || !product->attrs.flag("transpose_b") ||
       op.attrs.get<int64_t>("axis") != chain.type_of(op.inputs[0]).shape.rank() - 1) {
     return;
   }
-  Op narrow = chain.absorb(op.inputs[0]);
+  // A narrower product may round differently, so a fetch gets the wide one as well.
+  Op narrow = chain.is_fetched(op.inputs[0]) ? *product : chain.absorb(op.inputs[0]);
   op.attrs.set("axis", int64_t{0});
   narrow.inputs[1] = chain.emit("slice", {narrow.inputs[1]}, op.attrs);
   become(op, "matmul", std::move(narrow));
@@ -139,9 +146,9 @@ constexpr std::array kRules{fuse_bias, fuse_relu, fuse_gate, narrow_product, fus
 }  // namespace
 
 Program fuse(Program program, const Names& fetch, const OpRegistry& registry) {
-  const Readers readers = names_read(program, fetch);
+  const Readers readers = names_read(program, {});
   for (Block& block : program.blocks) {
-    Chain chain(program, readers, registry);
+    Chain chain(program, readers, fetch, registry);
     for (Op& op : block.ops) {
       for (const auto rule : kRules) rule(chain, op);
       chain.pass(std::move(op));

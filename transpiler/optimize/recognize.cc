@@ -10,8 +10,11 @@ namespace {
 class Recognition {
  public:
   // It adds variables to the program, and leaves the ops alone.
-  explicit Recognition(Program& program)
-      : program_(&program), writers_(program, &Op::outputs), readers_(program, &Op::inputs) {
+  Recognition(Program& program, const OpRegistry& registry)
+      : program_(&program),
+        registry_(&registry),
+        writers_(program, &Op::outputs),
+        readers_(program, &Op::inputs) {
     for (const Block& block : program.blocks) {
       for (const Op& op : block.ops) {
         if (op.type == "divide") standardize(op);
@@ -80,12 +83,12 @@ class Recognition {
           !negates(m.op("minus")) || !negates(m.op("against")) || shape_of(m["dy"]) != shape) {
         continue;
       }
-      const std::string both = program_->unique_name(term + "@PART");
-      program_->add_var({.name = both, .type = program_->var(term).type});
-      Op rest = op;
+      std::vector<Op>& ops = replacements[&op];
+      const std::string both = emit_op(*program_, ops, "standardize_grad",
+                                       {m["y"], m["deviation"], m["dy"]}, {}, *registry_);
+      Op& rest = ops.emplace_back(op);
       std::erase(rest.inputs, m["of_centred"]);
       std::ranges::replace(rest.inputs, term, both);
-      replacements[&op] = {{"standardize_grad", {m["y"], m["deviation"], m["dy"]}, {both}}, rest};
       return;
     }
   }
@@ -126,6 +129,7 @@ class Recognition {
   }
 
   Program* program_;
+  const OpRegistry* registry_;
   Mentions writers_;
   Mentions readers_;
 };
@@ -134,7 +138,7 @@ class Recognition {
 
 Program recognize(Program program, const Names& fetch, const OpRegistry& registry) {
   if (!updates_in_place(program))
-    replace_ops(program, Recognition(program).replacements, fetch, registry);
+    replace_ops(program, Recognition(program, registry).replacements, fetch, registry);
   return program;
 }
 

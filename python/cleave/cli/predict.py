@@ -127,6 +127,7 @@ def _predict(
     for feed in data.batches(program=program):
         kept = feed.pop("keep", [])
         values = predictor.predict(feed)["prediction"]
-        yield kept, values.reshape(len(values), -1)
+        if len(values):  # every line of a batch may have been skipped
+            yield kept, values.reshape(len(values), -1)
     if data.skipped:
         print(f"bad lines skipped: {data.skipped:,}", file=sys.stderr)
