@@ -20,10 +20,10 @@ struct Lanes {
 
   void load(const float* from) { std::memcpy(&v, from, sizeof(v)); }
   void store(float* to) const { std::memcpy(to, &v, sizeof(v)); }
-  void add(const float* from) {
+  void add(const float* from, float factor = 1) {
     Lanes other;
     other.load(from);
-    v += other.v;
+    v += other.v * factor;
   }
 };
 
@@ -45,8 +45,8 @@ struct Vectors {
   void load(const float* from) {
     for (int i = 0; i < kCount; ++i) parts[i].load(from + (8 * i));
   }
-  void add(const float* from) {
-    for (int i = 0; i < kCount; ++i) parts[i].add(from + (8 * i));
+  void add(const float* from, float factor = 1) {
+    for (int i = 0; i < kCount; ++i) parts[i].add(from + (8 * i), factor);
   }
   void store(float* to) const {
     for (int i = 0; i < kCount; ++i) parts[i].store(to + (8 * i));

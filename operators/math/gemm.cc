@@ -78,6 +78,15 @@ void multiply(const Matrix& a, const Matrix& b, const Result& out) {
       (a.rows <= kFewRows || b.row_step <= panel_width() || b.rows * b.row_step <= kSmall)) {
     return multiply(a, Panels{b.data, b.rows, b.columns, b.row_step, panel_width(), false}, out);
   }
+  // Each thread then packs a band that stays in its cache.
+  if (constexpr int64_t kBand = 2 * kColumnsTogether; b.columns >= 4 * std::max(kBand, a.rows)) {
+    return parallel_for(ceil_div(b.columns, kBand), [&](int64_t band, int /*slot*/) {
+      const int64_t column = band * kBand;
+      // A last band of one column would be summed in another order.
+      const int64_t end = b.columns - column <= kBand + 1 ? b.columns : column + kBand;
+      if (end - column > 1) multiply(a, b.part(0, column, b.rows, end - column), out.at(0, column));
+    });
+  }
   const int64_t most = even_piece(b.rows, std::max<int64_t>(kMostPacked / b.columns, 256));
   Tensor room(DType::kFloat32, {Panels::size_of(most, b.columns)});
   for (int64_t top = 0; top < b.rows; top += most) {

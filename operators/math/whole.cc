@@ -112,13 +112,24 @@ constexpr OpDef kSoftmaxGrad{
         },
 };
 
-Type pooled_type(const ShapeContext& op) {
-  const Shape shape = gathered_type(op, 0, 1).shape;
-  if (shape.rank() != 3 || !shape.has_batch()) fail("each sample must have a list of positions");
-  return dense({kBatch, shape[2]});
+// Any input from `weights` on has a number for each position.
+Type pooled_type(const ShapeContext& op, int weights) {
+  const Type each = gathered_type(op, 0, 1);
+  if (each.shape.rank() != 3 || !each.shape.has_batch())
+    fail("each sample must have a list of positions");
+  if (op.inputs() > weights) expect_type(op, weights, with_shape(each, with_last(each.shape, 1)));
+  return dense({kBatch, each.shape[2]});
 }
 
-// Calls visit(sample, the positions in its list, width).
+// Checks the positions too. Null if there is no such input.
+const float* weights_of(const KernelContext& op, int input) {
+  check_positions(op.input(1).data.read<int64_t>(), shape_of(op, 0)[0]);
+  if (op.inputs() <= input) return nullptr;
+  expect_like(op, input, op.input(1), appended(shape_of(op, 1), 1));
+  return read(op, input);
+}
+
+// Calls visit(sample, where its list starts, the positions in it, width).
 void for_each_list(const KernelContext& op, auto visit) {
   const Value& lists = op.input(1);
   const auto positions = lists.data.read<int64_t>();
@@ -126,64 +137,74 @@ void for_each_list(const KernelContext& op, auto visit) {
       lists.kind == VarKind::kRagged ? lists.index.read<int64_t>().data() : nullptr;
   vectorized(
       [=, samples = lists.samples(), length = lists.data.row_size(), floats = shape_of(op, 0)[1]] {
+        const auto start = [=](int64_t sample) {
+          return offsets == nullptr ? sample * length : offsets[sample];
+        };
         with_width(floats, [=](auto width) {
           for (int64_t sample = 0; sample < samples; ++sample) {
-            visit(sample,
-                  offsets == nullptr
-                      ? positions.subspan(sample * length, length)
-                      : positions.subspan(offsets[sample], offsets[sample + 1] - offsets[sample]),
-                  width);
+            visit(sample, start(sample),
+                  positions.subspan(start(sample), start(sample + 1) - start(sample)), width);
           }
         });
       });
 }
 
 void gather_sum(KernelContext& op) {
-  check_positions(op.input(1).data.read<int64_t>(), shape_of(op, 0)[0]);
+  const float* weights = weights_of(op, 2);
   const float* rows = read(op, 0);
   float* out = make_output(op, {}, {op.input(1).samples(), shape_of(op, 0)[1]});
-  for_each_list(op, [=](int64_t sample, std::span<const int64_t> positions, auto width) {
+  for_each_list(op, [=](int64_t sample, int64_t first, std::span<const int64_t> positions,
+                        auto width) {
     for_each_wide_piece(width, [=](auto&& sum, int64_t at) {
-      for (const int64_t position : positions) {
-        if (position >= 0) sum.add(rows + (position * width) + at);
+      for (int64_t i = 0; i < std::ssize(positions); ++i) {
+        if (positions[i] < 0) continue;
+        sum.add(rows + (positions[i] * width) + at, weights == nullptr ? 1 : weights[first + i]);
       }
       sum.store(out + (sample * width) + at);
     });
   });
 }
 
-// (rows, a list of positions for each sample) -> the sum of each list's rows.
+// (rows, a list of positions for each sample, their weights?) -> the sum of each list's rows.
 constexpr OpDef kGatherSum{
     .name = "gather_sum",
     .min_inputs = 2,
-    .infer = [](ShapeContext& op) { op.add_output(pooled_type(op)); },
+    .max_inputs = 3,
+    .infer = [](ShapeContext& op) { op.add_output(pooled_type(op, 2)); },
     .kernel = gather_sum,
 };
 
 void gather_sum_grad(KernelContext& op) {
   const Shape& shape = shape_of(op, 0);
   expect_shape(op, 2, {op.input(1).samples(), shape[1]});
-  check_positions(op.input(1).data.read<int64_t>(), shape[0]);
+  const float* weights = weights_of(op, 3);
   const float* dy = read(op, 2);
   float* rows = make_output(op, {}, shape);
   for_each_share(op.input(1).data.size(), shape[1], [&](const RowShare& share) {
     zero_rows(rows, shape[0], shape[1], share);
-    for_each_list(op, [=](int64_t sample, std::span<const int64_t> positions, auto width) {
-      share.for_each_own(positions, [=](int64_t i) {
-        add_row(rows + (positions[i] * width), dy + (sample * width), width);
-      });
-    });
+    for_each_list(
+        op, [=](int64_t sample, int64_t first, std::span<const int64_t> positions, auto width) {
+          share.for_each_own(positions, [=](int64_t i) {
+            float* row = rows + (positions[i] * width);
+            for_each_piece(width, [=](auto&& sum, int64_t at) {
+              sum.load(row + at);
+              sum.add(dy + (sample * width) + at, weights == nullptr ? 1 : weights[first + i]);
+              sum.store(row + at);
+            });
+          });
+        });
   });
 }
 
-// (the inputs of gather_sum, its gradient) -> the gradient of the rows.
+// (rows, positions, the gradient of gather_sum, weights?) -> the gradient of the rows.
 constexpr OpDef kGatherSumGrad{
     .name = "gather_sum_grad",
     .min_inputs = 3,
+    .max_inputs = 4,
     .traits = kSumsBatch,
     .infer =
         [](ShapeContext& op) {
-          expect_type(op, 2, pooled_type(op));
+          expect_type(op, 2, pooled_type(op, 3));
           op.add_output(op.input(0));
         },
     .kernel = gather_sum_grad,

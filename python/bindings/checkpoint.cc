@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -26,16 +27,19 @@ void bind_predictor(nb::module_& module) {
       .def(
           "__init__",
           [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch,
-             int threads) {
+             std::optional<int> given) {
+            const int threads = given ? *given : Cluster().default_threads();
             const Names names = to_names(fetch);
             new (self)
                 Predictor(without_gil([&] { return Predictor(checkpoint, names, threads); }));
           },
-          "checkpoint"_a, "fetch"_a, "threads"_a = 1,
+          "checkpoint"_a, "fetch"_a, "threads"_a.none() = 1,
           nb::sig("def __init__(self, checkpoint: str | os.PathLike[str], fetch: "
-                  "collections.abc.Iterable[str | Variable] | str | Variable, threads: int = 1) -> "
+                  "collections.abc.Iterable[str | Variable] | str | Variable, threads: int | None "
+                  "= 1) -> "
                   "None"),
-          "Loads what these values of the forward pass need. `threads` share a large batch.")
+          "Loads what these values of the forward pass need. `threads` share a large batch; None "
+          "is all cores.")
       .def_prop_ro("step", &Predictor::step, "The steps that had been applied.")
       .def(
           "predict",
@@ -53,7 +57,6 @@ void bind_predictor(nb::module_& module) {
 
 void bind_checkpoint(nb::module_& module) {
   bind_predictor(module);
-  module.def("default_threads", [] { return Cluster().default_threads(); });
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "Reads a checkpoint with no trainer. It stays at the save that it opened, "
                          "even when a running job replaces that.")

@@ -31,14 +31,15 @@ class Profile:
             return f"{1e3 * seconds:9.3f} {seconds / self.seconds:6.1%} {peak:>13}  {what}"
 
         lines = [
-            f"{self.steps:,} steps of {1e3 * self.seconds:.3f} ms, threads: {self.threads}, "
+            f"steps: {self.steps:,} of {1e3 * self.seconds:.3f} ms, threads: {self.threads}, "
             f"peak: {self.peak_flops / 1e9:.0f} GFLOP/s and {self.peak_bytes / 1e9:.0f} GB/s",
             f"{'ms':>9} {'share':>6} {'of the peak':>13}  op",
         ]
-        for op in self.ops[:_SHOWN]:
+        shown = [op for op in self.ops[:_SHOWN] if op.seconds >= self.seconds / 1000]
+        for op in shown:
             peak = f"{op.share_of_peak:.0%} {'FLOP/s' if op.is_product else '   B/s'}"
             lines.append(row(op.seconds, f"{op.output} = {op.op}" if op.output else op.op, peak))
-        if rest := self.ops[_SHOWN:]:
+        if rest := self.ops[len(shown) :]:
             lines.append(row(sum(op.seconds for op in rest), f"{len(rest)} other ops"))
         lines.append(row(self.pserver_seconds, "the pservers: rows and updates"))
         left = self.seconds - self.pserver_seconds - sum(op.seconds for op in self.ops)

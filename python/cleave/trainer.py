@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 from cleave import _core
@@ -150,8 +151,12 @@ class Trainer(Member):
             raise ArgumentError(f"Trainer: expected a Program, got {type(program).__name__}")
         if not isinstance(replicas, int) or replicas < 1:
             raise Error(f"replicas must be a whole number from 1, not {replicas!r}")
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+        if threads is not None and not (
+            isinstance(threads, Integral) and 1 <= int(threads) <= 1024
+        ):
             raise Error(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+        if not isinstance(precision, str):
+            raise ArgumentError(f"precision must be a name such as 'bfloat16', not {precision!r}")
         cluster = or_default(cluster, Cluster.from_environment)
         if cluster.is_local:
             job = _core.Job(cluster.compiled(), replicas if pservers is None else pservers)

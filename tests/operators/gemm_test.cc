@@ -73,6 +73,7 @@ TEST(Product, EqualsAPlainSumAtEveryEdge) {
   }
   for_each_form(101, 261, 70, 1, check);
   for_each_form(1, 70, 133, 1, check);
+  for (const int64_t wide : {1025, 1030}) for_each_form(20, 5, wide, 1, check);
 }
 
 TEST(Product, NeitherThreadsNorOtherRowsChangeABit) {

@@ -44,6 +44,9 @@ def pooling(table, dense):
     history = cleave.input("history", [None, HISTORY], "int64")
     each = nn.tanh(nn.layer_norm(nn.linear(nn.lookup(table, lists), 70)), name="each")
     pooled = [nn.lookup(table, lists, pool="mean"), nn.lookup(table, history, pool="sum")]
+    for ids in (lists, history):
+        weights = nn.sigmoid(nn.cast(ids, "float32") / 1000)
+        pooled.append(nn.lookup(table, ids, pool="sum", weights=weights))
     return nn.tanh(nn.linear(nn.concat([*pooled, nn.sum(each, 1), dense], 1), 200))
 
 
@@ -147,6 +150,15 @@ def test_fetching_a_product_that_a_slice_would_narrow_changes_no_bit(precision):
     assert weights[0] == weights[1]
 
 
+def test_only_a_list_that_is_not_pooled_is_gathered():
+    program = cleave.transpile(build(pooling)).optimized_program(0)
+    types = [op.type for block in program.blocks for op in block.ops]
+    counts = [
+        types.count(name) for name in ("gather", "gather_grad", "gather_sum", "gather_sum_grad")
+    ]
+    assert counts == [1, 1, 4, 4]
+
+
 def test_an_error_within_a_tile_names_the_sample_of_the_batch():
     with cleave.Program() as program:
         a, b = (cleave.input(name, [None, None], "float32") for name in "ab")
@@ -184,12 +196,19 @@ def test_a_profile_trains_and_accounts_for_the_step(capsys):
 
 
 CORES = len(os.sched_getaffinity(0))
+PRINT_THREADS = """
+import cleave
+with cleave.Program() as program:
+    cleave.optim.SGD(0.1).minimize(cleave.nn.sum(cleave.parameter("w", [1])))
+with cleave.Trainer(program) as trainer:
+    print("threads", trainer.threads)
+"""
 
 
 def default_threads(code="", **variables):
-    script = f"{code}\nimport cleave\nprint(cleave._core.default_threads())"
-    environment = os.environ | variables
-    return int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=60))
+    script, environment = code + PRINT_THREADS, os.environ | {"CLEAVE_RANK": "0"} | variables
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=60)
+    return int(output.split()[1])
 
 
 def test_the_default_is_the_share_of_this_process():
@@ -208,16 +227,9 @@ def test_the_default_is_the_share_of_this_process():
         assert default_threads(**srun) == max(alone // size, 1)
 
 
-def test_the_trainers_of_a_launch_divide_the_cores(tmp_path):
-    script = """
-import cleave
-with cleave.Program() as program:
-    cleave.optim.SGD(0.1).minimize(cleave.nn.sum(cleave.parameter("w", [1])))
-with cleave.Trainer(program) as trainer:
-    print("threads", trainer.threads)
-"""
+def test_the_trainers_of_a_launch_divide_the_cores():
     launch = [sys.executable, "-m", "cleave", "launch", "--trainers", "2", "--", sys.executable]
-    output = subprocess.check_output([*launch, "-c", script], text=True, timeout=60)
+    output = subprocess.check_output([*launch, "-c", PRINT_THREADS], text=True, timeout=60)
     assert output.count(f"threads {max(default_threads() // 2, 1)}\n") == 2
 
 

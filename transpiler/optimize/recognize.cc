@@ -109,23 +109,47 @@ class Recognition {
            (op.type.starts_with("pool") || is_along(op, 1, 1, false));
   }
 
+  // Whether `weights` has one number for each position.
+  [[nodiscard]] bool weighs(const std::string& weights, const std::string& positions) const {
+    Type wanted = program_->var(positions).type;
+    wanted.dtype = DType::kFloat32;
+    wanted.shape.push_back(1);
+    return program_->var(weights).type == wanted;
+  }
+
   void gather_sum(const Op& op) {
     Match m(writers_);
-    if (!m(op.inputs[0], "each:gather(rows, positions)") || !pools(op, m["positions"])) return;
-    const auto needs_each = [&](const Op* reader) {
-      return reader != &op && (reader->type != op.type + "_grad" || reader->inputs[0] == m["each"]);
+    const bool is_weighted = m(op.inputs[0], "multiply(each:gather(rows, positions), weights)");
+    if ((!is_weighted && !m(op.inputs[0], "each:gather(rows, positions)")) ||
+        !pools(op, m["positions"]))
+      return;
+    const auto needs_terms = [&](const Op* reader) {
+      return reader != &op &&
+             (reader->type != op.type + "_grad" || reader->inputs[0] == op.inputs[0]);
     };
-    if (std::ranges::any_of(readers_.of(m["each"]).ops, needs_each)) return;
-    replacements[&op] = {{"gather_sum", {m["rows"], m["positions"]}, op.outputs}};
+    if (std::ranges::any_of(readers_.of(op.inputs[0]).ops, needs_terms)) return;
+    Op whole{"gather_sum", {m["rows"], m["positions"]}, op.outputs};
+    if (is_weighted) {
+      if (!weighs(m["weights"], m["positions"]) || readers_.of(m["each"]).ops.size() > 1) return;
+      whole.inputs.push_back(m["weights"]);
+    }
+    replacements[&op] = {whole};
   }
 
   void gather_sum_grad(const Op& op) {
     Match m(writers_);
-    if ((m(op.inputs[2], "spread:reduce_sum_grad(dy, each)") ||
-         m(op.inputs[2], "spread:pool_grad(dy, each)")) &&
-        pools(m.op("spread"), op.inputs[1])) {
-      replacements[&op] = {{"gather_sum_grad", {op.inputs[0], op.inputs[1], m["dy"]}, op.outputs}};
+    const bool is_weighted = m(op.inputs[2], "multiply(spread, weights)");
+    const std::string spread = is_weighted ? m["spread"] : op.inputs[2];
+    if ((!m(spread, "spread:reduce_sum_grad(dy, each)") &&
+         !m(spread, "spread:pool_grad(dy, each)")) ||
+        !pools(m.op("spread"), op.inputs[1]) ||
+        program_->var(spread).type != program_->var(op.inputs[2]).type ||
+        (is_weighted && !weighs(m["weights"], op.inputs[1]))) {
+      return;
     }
+    Op whole{"gather_sum_grad", {op.inputs[0], op.inputs[1], m["dy"]}, op.outputs};
+    if (is_weighted) whole.inputs.push_back(m["weights"]);
+    replacements[&op] = {whole};
   }
 
   Program* program_;

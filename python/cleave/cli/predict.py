@@ -115,7 +115,7 @@ def _predict(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
     program = cleave.Program.load(folder.program)
-    predictor = cleave.Predictor(folder.checkpoint, "prediction", _core.default_threads())
+    predictor = cleave.Predictor(folder.checkpoint, "prediction", threads=None)
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
     elif schema.task == "multiclass" and args.probabilities:

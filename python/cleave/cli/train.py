@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_mode(group)
     group.add_argument(
         "--threads",
-        type=whole_number(1),
+        type=whole_number(1, 1024),
         metavar="N",
         help="per trainer (default: its share of the cores)",
     )
