@@ -86,6 +86,9 @@ def start_pod(hosts, host, pod, secret):
         elif "fieldRef" in source:
             path = re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", source["fieldRef"]["fieldPath"])
             value = pod["metadata"][path[1]][path[2]]
+        elif "resourceFieldRef" in source:
+            kind, resource = source["resourceFieldRef"]["resource"].split(".")
+            value = container["resources"][kind][resource]
         else:
             value = expand(variable["value"], variables)
         variables[variable["name"]] = value
@@ -168,6 +171,8 @@ def test_a_trainers_pod_is_a_host_with_the_resources_that_it_asks_for():
     }
     assert {"name": "CLEAVE_LOCAL_RANK", "value": "0"} in container["env"]
     assert {"name": "CLEAVE_ENCRYPT", "value": "0"} in container["env"]
+    request = {"resourceFieldRef": {"resource": "requests.cpu"}}
+    assert {"name": "CLEAVE_THREADS", "valueFrom": request} in container["env"]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,10 @@ def local_rank():
     import cleave.torch
     return ray.util.get_node_ip_address(), cleave.torch.local_rank()
 
+def threads():
+    with cleave.Trainer(one_script.model()) as trainer:
+        return trainer.threads
+
 def interrupting(driver):
     def batches():
         yield from [one_script.samples()] * 3
@@ -137,3 +141,7 @@ def test_a_job_that_does_not_fit_says_so_and_gives_up(run_on_ray, tmp_path):
 )
 def test_an_exit_or_a_wrong_argument(run_on_ray, tmp_path, call, outcome):
     assert run_on_ray(call, tmp_path)[0] == outcome
+
+
+def test_a_trainer_computes_on_the_cpus_of_its_bundle(run_on_ray, tmp_path):
+    assert run_on_ray("threads, trainers=1, trainer_resources={'CPU': 3}", tmp_path)[0] == [3]
