@@ -16,7 +16,7 @@ bool skip(std::string_view& text, std::string_view start) {
 bool Match::operator()(const std::string& value, std::string_view pattern) {
   Match trial = *this;
   if (!trial.consume(value, pattern)) return false;
-  *this = std::move(trial);
+  bound_.merge(trial.bound_);  // callers hold references to the earlier names
   return true;
 }
 
