@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import os
 import re
 import subprocess
@@ -87,8 +88,10 @@ def start_pod(hosts, host, pod, secret):
             path = re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", source["fieldRef"]["fieldPath"])
             value = pod["metadata"][path[1]][path[2]]
         elif "resourceFieldRef" in source:
-            kind, resource = source["resourceFieldRef"]["resource"].split(".")
-            value = container["resources"][kind][resource]
+            # The API server writes an unset divisor as 0, which means whole cores.
+            assert source["resourceFieldRef"] == {"resource": "requests.cpu", "divisor": "0"}
+            cpus = container["resources"]["requests"]["cpu"].replace("m", "e-3")
+            value = str(math.ceil(float(cpus)))  # Kubernetes rounds up to whole cores
         else:
             value = expand(variable["value"], variables)
         variables[variable["name"]] = value
