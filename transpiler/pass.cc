@@ -59,9 +59,11 @@ void replace_ops(Program& program, const Replacements& replacements, const Names
   for (Block& block : program.blocks) {
     std::vector<Op> ops;
     for (const Op& op : block.ops) {
-      const auto other = replacements.find(&op);
-      other == replacements.end() ? ops.push_back(op)
-                                  : void(std::ranges::copy(other->second, std::back_inserter(ops)));
+      if (const auto other = replacements.find(&op); other != replacements.end()) {
+        std::ranges::copy(other->second, std::back_inserter(ops));
+      } else {
+        ops.push_back(op);
+      }
     }
     block.ops = std::move(ops);
   }

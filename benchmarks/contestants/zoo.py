@@ -104,8 +104,7 @@ def transformer(k: Verbs, inputs: Inputs) -> Tensor:
     query, key, value = (k.linear(history, dim) for _ in range(3))
     x = k.norm(history + k.attend(query, key, value))
     x = k.norm(x + k.linear(k.gelu(k.linear(x, 4 * dim)), dim))
-    joined = k.concat([k.flatten(inputs.rows), k.sum(x, 1), inputs.dense], 1)
-    return k.linear(_layers(k, joined, 128, 64), 1)
+    return k.linear(_layers(k, _joined(k, inputs, k.sum(x, 1)), 128, 64), 1)
 
 
 class Model(NamedTuple):

@@ -95,8 +95,9 @@ int Cluster::default_threads() const {
     neighbours = std::max(neighbours, trainers);
   }
   // An engine that binds each task to cores of its own is not bound itself.
-  const int shared = usable_cores(task ? getppid() : 0);
-  int threads = std::clamp(shared / neighbours, 1, usable_cores());
+  const int own = usable_cores();
+  const int shared = task ? usable_cores(getppid()) : own;
+  int threads = std::clamp(shared / neighbours, 1, own);
   read_number("CLEAVE_THREADS", threads);
   if (threads < 1 || threads > ThreadPool::kMostThreads) {
     fail("CLEAVE_THREADS must be from 1 to {}, not {}", ThreadPool::kMostThreads, threads);

@@ -21,13 +21,10 @@ namespace {
 thread_local ThreadPool* used_pool = nullptr;
 
 // A step is dozens of short loops, and to wake a thread for each would take longer than many do.
-// Yielding leaves the core to any thread that has work. Returns whether `is_over` came true.
-bool spin_until(const auto& is_over) {
+// Yielding leaves the core to any thread that has work.
+void spin_until(const auto& is_over) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
-  for (; !is_over(); std::this_thread::yield()) {
-    if (std::chrono::steady_clock::now() > end) return false;
-  }
-  return true;
+  while (!is_over() && std::chrono::steady_clock::now() <= end) std::this_thread::yield();
 }
 
 // A thread's way to round, and whether it flushes subnormal numbers, as PyTorch can make it do.
