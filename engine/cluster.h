@@ -28,6 +28,8 @@ struct Cluster {
   std::string metrics;
   // Whether to use TLS. By default, everywhere but on loopback.
   std::optional<bool> encrypt;
+  // Whether processes of one host pass tensors through shared memory, and not over gRPC.
+  bool shared_memory = true;
 
   // From the CLEAVE_ variables, and those of MPI, srun or torchrun. An error names the variable.
   static Cluster from_environment();

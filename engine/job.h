@@ -33,7 +33,7 @@ class Job {
   [[nodiscard]] bool is_inherited() const { return owner_.is_another(); }
   // Throws in the child of a fork.
   [[nodiscard]] Session& session() const;
-  // The bytes that this trainer has sent and received over gRPC.
+  // The bytes that this trainer has sent to other processes, and received from them.
   [[nodiscard]] std::pair<int64_t, int64_t> traffic() const;
 
   // That of its cluster.

@@ -3,11 +3,18 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
 
 namespace cleave {
+
+// As for a pserver: see ServeOptions.
+struct PredictorMemory {
+  std::optional<int64_t> limit;  // of the tables, in bytes
+  std::optional<std::filesystem::path> spill;
+};
 
 // Serves a checkpoint from this process's memory. It holds one copy of the parameters and tables
 // that the fetched values need, and no optimizer state. Any number of threads can predict at once.
@@ -15,7 +22,8 @@ class Predictor {
  public:
   // A folder as for Checkpoint, and values of the forward pass. A large batch is shared by up to
   // `threads` threads, of which the caller's is one.
-  Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads = 1);
+  Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads = 1,
+            const PredictorMemory& memory = {});
   Predictor(Predictor&&) noexcept;
   Predictor& operator=(Predictor&&) noexcept;
   ~Predictor();

@@ -23,13 +23,19 @@ struct ServeOptions {
   std::optional<Program> program;
   // The only folder in which checkpoints may be.
   std::optional<std::filesystem::path> storage;
-  // Steps stop once the tables take this many bytes.
+  // Steps stop once the tables take this many bytes, unless they spill.
   std::optional<int64_t> memory_limit;
   std::function<void(const std::string& address)> on_listening;
+  // By default its share of the host's cores. The count changes no bit.
+  std::optional<int> threads;
+  // A folder on a local disk, for the rows beyond the memory limit. With it, that limit is by
+  // default this pserver's share of half of the memory that is free.
+  std::optional<std::filesystem::path> spill;
 };
 
 // Is a pserver until the job's trainers have left, or throws the job's first error.
-// Of the cluster, it uses the token, the time limits, `encrypt`, the certificates and `metrics`.
+// Of the cluster, it uses the token, the time limits, `encrypt`, the certificates,
+// `shared_memory` and `metrics`.
 void serve(const ServeOptions& options,
            const Cluster& cluster = Cluster::settings_from_environment());
 

@@ -38,7 +38,7 @@ struct OptimizePass {
 
 // A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
 // sorting.
-constexpr std::array<OptimizePass, 9> kOptimizePasses{{
+constexpr std::array<OptimizePass, 10> kOptimizePasses{{
     {"size_tiles", optimize_passes::size_tiles, false},
     {"recognize", optimize_passes::recognize, false},
     {"factor", optimize_passes::factor, false, false},
@@ -47,6 +47,7 @@ constexpr std::array<OptimizePass, 9> kOptimizePasses{{
     {"prune_reports", optimize_passes::prune_reports},
     {"pack_weights", optimize_passes::pack_weights, false},
     {"tile", optimize_passes::tile, false},
+    {"send_early", optimize_passes::send_early, false},
     {"schedule", optimize_passes::schedule},
 }};
 

@@ -3,8 +3,8 @@
 
 #include "framework/base/error.h"
 #include "framework/base/file.h"
-#include "rpc/transport/grpc_network.h"
 #include "rpc/transport/in_process.h"
+#include "rpc/transport/socket_network.h"
 #include "rpc/wire/codec.h"
 
 namespace cleave {
@@ -62,8 +62,9 @@ void echo(benchmark::State& state, Network& client, Network& server, const std::
 
 void wire_echo_over_grpc(benchmark::State& state, bool encrypt) {
   const std::string token = unique_suffix();
-  const auto server = make_grpc_network({.listen = "127.0.0.1:0", .token = token});
-  echo(state, *make_grpc_network({.token = token, .encrypt = encrypt}), *server, server->address());
+  const auto server = make_socket_network({.listen = "127.0.0.1:0", .token = token});
+  echo(state, *make_socket_network({.token = token, .encrypt = encrypt}), *server,
+       server->address());
 }
 BENCHMARK_CAPTURE(wire_echo_over_grpc, plain, false)->Apply(sizes);
 BENCHMARK_CAPTURE(wire_echo_over_grpc, tls, true)->Apply(sizes);

@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/runtime/interrupt.h"
 #include "rpc/transport/address.h"
 
@@ -41,6 +42,9 @@ int main(int argc, char** argv) {
   app.add_option("--memory-limit", options.memory_limit, "for the tables, such as 16G")
       ->transform(CLI::AsSizeValue(false))
       ->check(CLI::PositiveNumber);
+  app.add_option("--spill", options.spill, "keep the rows beyond --memory-limit in this folder");
+  app.add_option("--threads", options.threads, "default: its share of the cores")
+      ->check(CLI::Range(1, cleave::ThreadPool::kMostThreads));
   app.add_option("--rendezvous", options.rendezvous, "the address of pserver 0")
       ->check(check_address);
   app.add_option("--index", options.index, "this pserver's, for a rendezvous (default: 0)");

@@ -123,8 +123,8 @@ Variable Builder::parameter(std::string_view name, const Shape& shape,
 
 Variable Builder::table(std::string_view name, int64_t dim, const TableOptions& options) {
   return declare(*this, "table", name, [&] {
-    const auto& [num_rows, init, padding_id, trainable, rate_multiplier, admit_after,
-                 expire_after] = options;
+    const auto& [num_rows, init, padding_id, trainable, rate_multiplier, admit_after, expire_after,
+                 dtype, max_rows] = options;
     if (dim < 1) fail("dim must be at least 1, got {}", dim);
     if (num_rows && *num_rows < 1) fail("num_rows must be at least 1, got {}", *num_rows);
     const Type type{.kind = VarKind::kTable, .shape = {num_rows.value_or(kDynamic), dim}};
@@ -133,6 +133,8 @@ Variable Builder::table(std::string_view name, int64_t dim, const TableOptions& 
     if (padding_id) var.attrs.set("padding_id", *padding_id);
     if (admit_after != 1) var.attrs.set("admit_after", admit_after);
     if (expire_after) var.attrs.set("expire_after", *expire_after);
+    if (dtype != "float32") var.attrs.set("dtype", dtype);
+    if (max_rows) var.attrs.set("max_rows", *max_rows);
     return var;
   });
 }

@@ -38,6 +38,8 @@ struct TableOptions {
   double rate_multiplier = 1;
   int64_t admit_after = 1;              // an id gets its row at this many steps that hold it
   std::optional<int64_t> expire_after;  // a row last updated over this many steps ago is absent
+  std::string dtype = "float32";        // or "bfloat16" or "float16": of the rows as stored
+  std::optional<int64_t> max_rows;      // the least useful rows make room for new ones
 };
 
 // Builds a program, checking each addition as it is made. A call that throws changes nothing.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/job/cores.h"
 #include "engine/job/environment.h"
 #include "engine/job/task.h"
 #include "framework/base/error.h"
@@ -43,6 +44,13 @@ bool is_on_loopback(const std::string& text) {
   return address.host == "localhost" || (address.is_numeric() && address.is_loopback());
 }
 
+std::optional<bool> read_switch(const char* name) {
+  const std::string text = variable(name);
+  if (text.empty()) return std::nullopt;
+  if (text != "0" && text != "1") fail("{} must be 0 or 1, not '{}'", name, text);
+  return text == "1";
+}
+
 void check_seconds(const char* field, double seconds) {
   if (std::isnan(seconds) || seconds < kLeastTimeLimit) {
     fail("{} must be {} or more, not {}", field, kLeastTimeLimit, seconds);
@@ -61,10 +69,8 @@ Cluster Cluster::settings_from_environment() {
   cluster.tls_key = variable("CLEAVE_TLS_KEY");
   cluster.tls_ca = variable("CLEAVE_TLS_CA");
   cluster.metrics = variable("CLEAVE_METRICS");
-  if (const std::string encrypt = variable("CLEAVE_ENCRYPT"); !encrypt.empty()) {
-    if (encrypt != "0" && encrypt != "1") fail("CLEAVE_ENCRYPT must be 0 or 1, not '{}'", encrypt);
-    cluster.encrypt = encrypt == "1";
-  }
+  cluster.encrypt = read_switch("CLEAVE_ENCRYPT");
+  cluster.shared_memory = read_switch("CLEAVE_SHARED_MEMORY").value_or(true);
   return cluster;
 }
 
@@ -89,11 +95,17 @@ Cluster Cluster::from_environment() {
 }
 
 int Cluster::default_threads() const {
+  return share_of_cores(
+      is_local() ? 1 : peers_on_this_host(rendezvous.empty() ? pservers[0] : rendezvous, trainers));
+}
+
+int peers_on_this_host(const std::string& address, int peers) {
+  return !address.empty() && is_on_loopback(address) ? peers : 1;
+}
+
+int share_of_cores(int peers) {
   const std::optional<Task> task = task_if_known();
-  int neighbours = task ? task->local_size : 1;  // the trainers on this host
-  if (!is_local() && is_on_loopback(rendezvous.empty() ? pservers[0] : rendezvous)) {
-    neighbours = std::max(neighbours, trainers);
-  }
+  const int neighbours = std::max(task ? task->local_size : 1, peers);
   // An engine that binds each task to cores of its own is not bound itself.
   const int own = usable_cores();
   const int shared = task ? usable_cores(getppid()) : own;

@@ -8,6 +8,7 @@
 #include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 #include "rpc/client/session.h"
@@ -18,10 +19,12 @@ namespace {
 
 // Gives the trainer's network a shortcut to the pserver.
 std::unique_ptr<PserverThread> colocate_pserver(const Cluster& cluster,
-                                                std::unique_ptr<RealNetwork>& network) {
+                                                std::unique_ptr<RealNetwork>& network,
+                                                ThreadPool& pool) {
   PserverOptions options{.index = cluster.rank,
                          .pservers = cluster.trainers,
                          .rendezvous = cluster.rendezvous,
+                         .threads = pool.threads(),
                          .embedded = true};
   const std::string listed = cluster.pservers.empty() ? "" : cluster.pservers[cluster.rank];
   std::unique_ptr<RealNetwork> listener = listen_as_pserver(listed, cluster, options);
@@ -31,7 +34,8 @@ std::unique_ptr<PserverThread> colocate_pserver(const Cluster& cluster,
   InProcessHub hub;
   listener = hub.attach(given.empty() ? options.address : given, std::move(listener));
   network = hub.attach("trainer", std::move(network));
-  return std::make_unique<PserverThread>(std::move(listener), std::move(options), cluster.metrics);
+  return std::make_unique<PserverThread>(std::move(listener), std::move(options), &pool,
+                                         cluster.metrics);
 }
 
 // The liveness limit ends this wait.
@@ -49,6 +53,7 @@ void deliver_goodbye(RealNetwork& network, int rank, Seconds stall) {
 struct Job::Parts {
   Seconds stall = 0;
   std::once_flag told_of_batches;
+  std::optional<ThreadPool> pool;  // of a colocated pserver
   std::vector<std::unique_ptr<PserverThread>> pservers;
   std::unique_ptr<RealNetwork> network;
   std::unique_ptr<Session> session;
@@ -72,10 +77,13 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
       fail("one process can have 1 to {} pservers, not {}", kMostThreads, local_pservers);
     }
     InProcessHub hub;
+    // The only one works on the trainer's threads.
+    const int threads = local_pservers == 1 ? default_threads_ : 1;
     for (int pserver = 0; pserver < local_pservers; ++pserver) {
       const std::string& name = options.pservers.emplace_back(std::to_string(pserver));
       parts_->pservers.push_back(std::make_unique<PserverThread>(
-          hub.attach(name), PserverOptions{.address = "in this process", .embedded = true}));
+          hub.attach(name),
+          PserverOptions{.address = "in this process", .threads = threads, .embedded = true}));
     }
     InProcessHub::DirectCall direct;
     // Several pservers gain by working side by side, and a trace shows each on its own thread.
@@ -89,7 +97,9 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
       environment::tell_launcher("follows", "trainer", rank);
     };
     parts_->network = make_dialling_network(cluster);
-    if (cluster.colocate) parts_->pservers.push_back(colocate_pserver(cluster, parts_->network));
+    if (cluster.colocate)
+      parts_->pservers.push_back(
+          colocate_pserver(cluster, parts_->network, parts_->pool.emplace(default_threads_)));
   }
   try {
     parts_->session = std::make_unique<Session>(*parts_->network, std::move(options));

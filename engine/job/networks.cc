@@ -14,7 +14,7 @@
 #include "framework/base/error.h"
 #include "framework/runtime/interrupt.h"
 #include "rpc/transport/address.h"
-#include "rpc/transport/grpc_network.h"
+#include "rpc/transport/socket_network.h"
 
 namespace cleave {
 namespace {
@@ -68,21 +68,22 @@ std::string users_token() {
 
 // Reads the cluster's certificates, and finds its token. The user's token file is made on first
 // use, with mode 0600, in $XDG_CONFIG_HOME/cleave or ~/.config/cleave.
-GrpcOptions grpc_options_of(const Cluster& cluster) {
+NetworkOptions network_options_of(const Cluster& cluster) {
   constexpr size_t kMaxTokenBytes = 1024;
-  GrpcOptions options{.token = cluster.token.empty() ? users_token() : cluster.token,
-                      .encrypt = cluster.encrypt,
-                      .certificate = read_text(cluster.tls_cert, "the TLS certificate"),
-                      .key = read_text(cluster.tls_key, "the TLS key"),
-                      .authority = read_text(cluster.tls_ca, "the TLS authority"),
-                      .dead = cluster.dead_seconds};
+  NetworkOptions options{.token = cluster.token.empty() ? users_token() : cluster.token,
+                         .encrypt = cluster.encrypt,
+                         .certificate = read_text(cluster.tls_cert, "the TLS certificate"),
+                         .key = read_text(cluster.tls_key, "the TLS key"),
+                         .authority = read_text(cluster.tls_ca, "the TLS authority"),
+                         .dead = cluster.dead_seconds,
+                         .shared_memory = cluster.shared_memory};
   if (options.token.size() > kMaxTokenBytes) fail("a token has at most {} bytes", kMaxTokenBytes);
   return options;
 }
 
 // The same, with what a pserver adds in a job that mpirun spreads over hosts.
-GrpcOptions grpc_options_of_pserver(const Cluster& cluster, bool is_rendezvous) {
-  GrpcOptions options = grpc_options_of(cluster);
+NetworkOptions network_options_of_pserver(const Cluster& cluster, bool is_rendezvous) {
+  NetworkOptions options = network_options_of(cluster);
   if (options.token != secret_of_mpirun()) return options;
   if (is_rendezvous) options.second_listen = rendezvous_of_mpirun();
   try {
@@ -129,7 +130,7 @@ Address choose_address(const std::string& listen, const PserverOptions& options)
   return options.is_coordinator() ? await_rendezvous(options) : Address{own_host(options), 0};
 }
 
-void announce(const std::string& pserver, const GrpcOptions& grpc) {
+void announce(const std::string& pserver, const NetworkOptions& grpc) {
   constexpr size_t kShortestSafeToken = 16;
   log_line(LogLevel::kInfo,
            fmt::format(
@@ -147,7 +148,7 @@ void announce(const std::string& pserver, const GrpcOptions& grpc) {
 }  // namespace
 
 std::unique_ptr<RealNetwork> make_dialling_network(const Cluster& cluster) {
-  return make_grpc_network(grpc_options_of(cluster));
+  return make_socket_network(network_options_of(cluster));
 }
 
 std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const Cluster& cluster,
@@ -155,10 +156,12 @@ std::unique_ptr<RealNetwork> listen_as_pserver(const std::string& listen, const 
   options.limits = limits_of(cluster);
   // A name stays a name, since a certificate may be made out to it.
   Address known_as = choose_address(listen, options);
-  GrpcOptions grpc =
-      grpc_options_of_pserver(cluster, options.is_coordinator() && !options.rendezvous.empty());
+  NetworkOptions grpc =
+      network_options_of_pserver(cluster, options.is_coordinator() && !options.rendezvous.empty());
+  // To decode and decrypt takes about half as long as the rest of an exchange.
+  grpc.readers = std::max(options.threads / 2, 1);
   grpc.listen = known_as.for_listening().text();
-  std::unique_ptr<RealNetwork> network = make_grpc_network(grpc);
+  std::unique_ptr<RealNetwork> network = make_socket_network(grpc);
   const Address bound = Address::parse(network->address());
   known_as.port = bound.port;
   if (known_as.is_wildcard() && !options.rendezvous.empty()) {

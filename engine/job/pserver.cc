@@ -1,10 +1,12 @@
 #include "engine/pserver.h"
 
 #include "engine/build/all_ops.h"
+#include "engine/job/cores.h"
 #include "engine/job/environment.h"
 #include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/verifier.h"
 #include "rpc/client/session.h"
 #include "rpc/server/block_runner.h"
@@ -34,8 +36,13 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   if (settings.storage && !std::filesystem::is_directory(*settings.storage)) {
     fail("the storage {} is not a folder", settings.storage->native());
   }
+  const int peers = peers_on_this_host(settings.rendezvous, settings.pservers);
+  settings.threads = options.threads ? *options.threads : share_of_cores(peers);
+  ThreadPool pool(settings.threads);
+  if (options.spill)
+    settings.spill = std::make_shared<Spill>(*options.spill, options.memory_limit, peers);
   std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, settings);
-  PserverThread thread(std::move(network), settings, cluster.metrics);
+  PserverThread thread(std::move(network), settings, &pool, cluster.metrics);
   if (options.on_listening) options.on_listening(settings.address);
   if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
 }

@@ -13,8 +13,8 @@ namespace {
 
 constexpr Seconds kPublishEvery = 0.25;
 
-// An exchange's work goes by its size, which that of a save or a load does not. The sender
-// makes a large one itself only if it has threads to share it.
+// An exchange's work goes by its size, which that of a save or a load does not. A thread that does
+// not run the pserver makes a large one itself only if it has threads to share it.
 bool is_quicker_here(const Message& message) {
   if (!message.header.request().has_exchange()) return false;
   if (parallel_threads() > 1) return true;
@@ -31,8 +31,9 @@ bool is_quicker_here(const Message& message) {
 }  // namespace
 
 PserverThread::PserverThread(std::unique_ptr<RealNetwork> network, PserverOptions options,
-                             const std::string& metrics)
-    : publish_(open_metrics(metrics, options)),
+                             ThreadPool* pool, const std::string& metrics)
+    : pool_(pool),
+      publish_(open_metrics(metrics, options)),
       failure_(std::async(std::launch::async, &PserverThread::serve, this, std::move(network),
                           std::move(options))) {}
 
@@ -42,7 +43,21 @@ PserverThread::~PserverThread() {
 }
 
 std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOptions options) {
+  const ThreadPool::Use use(pool_);
+  std::future<void> background;
+  options.in_background = [&](std::function<void()> work) {
+    background = std::async(std::launch::async, [this, &network, work = std::move(work)] {
+      const ThreadPool::Use own_use(pool_);
+      work();
+      network->wake();
+    });
+  };
   Pserver pserver(*network, std::move(options), all_ops());
+  network->offer_to([this](LinkEvent& event) {
+    if (!event.message || !is_quicker_here(*event.message)) return false;
+    const ThreadPool::Use own_use(pool_);
+    return try_to_handle(event, true);
+  });
   std::unique_lock turn(pserver_mutex_);
   pserver_ = &pserver;
   for (Seconds publish_at = 0; !pserver.ended();) {
@@ -63,6 +78,7 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
   }
   pserver_ = nullptr;
   turn.unlock();
+  network->offer_to(nullptr);
   // Only a trainer may have told the pserver its number.
   name_in_trace(pserver.name());
   flush_trace();
@@ -70,15 +86,21 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
   return pserver.failure();
 }
 
-bool PserverThread::handle_here(Link link, Message& message) {
+bool PserverThread::try_to_handle(LinkEvent& event, bool is_in_order) {
   const std::unique_lock turn(pserver_mutex_, std::try_to_lock);
-  if (!turn || pserver_ == nullptr || queued_ != 0 || !is_quicker_here(message)) {
-    ++queued_;
-    return false;
-  }
-  pserver_->handle({link, std::move(message)});
-  pserver_->tick();
+  if (!turn || pserver_ == nullptr || (!is_in_order && queued_ != 0)) return false;
+  pserver_->handle(std::move(event));
   return true;
+}
+
+bool PserverThread::handle_here(Link link, Message& message) {
+  if (is_quicker_here(message)) {
+    LinkEvent event{link, std::move(message)};
+    if (try_to_handle(event, false)) return true;
+    message = std::move(*event.message);
+  }
+  ++queued_;
+  return false;
 }
 
 void PserverThread::stop(const std::string& reason) {
@@ -90,7 +112,7 @@ bool PserverThread::wait_at_most(Seconds patience) {
   if (failure_.wait_for(std::chrono::duration<Seconds>(patience)) != std::future_status::ready)
     return false;
   // This joins the thread. One that has used TLS must not end while the process exits: see
-  // GrpcNetwork::running.
+  // SocketNetwork::running.
   failure_.wait();
   return true;
 }

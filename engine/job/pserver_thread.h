@@ -11,13 +11,14 @@
 namespace cleave {
 
 class Pserver;
+class ThreadPool;
 
 // A pserver at work on a thread of its own.
 class PserverThread {
  public:
-  // `metrics` is as in Cluster.
+  // The pool, which may be null, must outlive it. `metrics` is as in Cluster.
   PserverThread(std::unique_ptr<RealNetwork> network, PserverOptions options,
-                const std::string& metrics = {});
+                ThreadPool* pool = nullptr, const std::string& metrics = {});
   PserverThread(const PserverThread&) = delete;
   PserverThread& operator=(const PserverThread&) = delete;
   // Fails the job if it has not ended.
@@ -36,7 +37,10 @@ class PserverThread {
 
  private:
   std::string serve(std::unique_ptr<RealNetwork> network, PserverOptions options);
+  // Unless the pserver is in use.
+  bool try_to_handle(LinkEvent& event, bool is_in_order);
 
+  ThreadPool* pool_;
   PublishMetrics publish_;
   std::mutex pserver_mutex_;    // held by the thread that runs the pserver, and taken before mutex_
   Pserver* pserver_ = nullptr;  // while it serves

@@ -38,7 +38,8 @@ struct DistinctIds {
 
 Routes routes_of(const KeyPlan& plan, const Tensor& ids) {
   const auto list = ids.read<int64_t>();
-  if (plan.var().is_table()) return Routes::by_hash(list, static_cast<int>(plan.slices().size()));
+  if (plan.var().is_table())
+    return Routes::by_hash(list, static_cast<int>(plan.slices().size()), plan.var().shards());
   Ints rows;
   for (const Slice& slice : plan.slices()) rows.push_back(slice.rows);
   return Routes::by_rows(list, rows);

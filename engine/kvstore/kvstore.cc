@@ -336,7 +336,7 @@ void KVStore::write_rows(const std::string& table, const Tensor& rows,
   own.change(fmt::format("write_rows('{}')", table), *key, [&] {
     const auto [own_ids, own_rows] =
         variables::unite(var, {{rank_, {Tensor::of<int64_t>({std::ssize(ids)}, ids), rows}}});
-    remote::write_rows(key->client(), table, own_ids, own_rows);
+    remote::write_rows(key->client(), var, own_ids, own_rows);
   });
 }
 

@@ -9,6 +9,8 @@
 #include "framework/base/thread_pool.h"
 #include "framework/ir/prune.h"
 #include "framework/runtime/compiled_program.h"
+#include "framework/tables/memory_watch.h"
+#include "framework/tables/spill.h"
 #include "transpiler/pass.h"
 #include "transpiler/plan.h"
 
@@ -52,22 +54,38 @@ Program forward_program(const Program& source, const Names& fetch) {
     if (var.role != Role::kInput && !read.contains(var.name) && !written.contains(var.name)) {
       return std::nullopt;
     }
-    var.attrs.erase("minimizes");
+    // No row is made or dropped any more.
+    for (const char* name : {"minimizes", "admit_after", "expire_after", "max_rows"})
+      var.attrs.erase(name);
     return var;
   });
   program.blocks = {{std::string(kForwardBlock), std::move(ops)}};
   return with_constants_first(optimize(std::move(program), {.fetch = fetch}, all_ops()), fetch);
 }
 
+void check_room(const Checkpoint& checkpoint, const Scope& weights, std::optional<int64_t> limit) {
+  int64_t bytes = 0;
+  for (const Var& var : weights.program().vars()) {
+    if (var.is_table())
+      bytes += weights.at(var.name).table->bytes_for(checkpoint.row_count(var.name));
+  }
+  if (const std::string shortage = MemoryWatch(limit).check(0, bytes); !shortage.empty()) {
+    fail("with {:.1f} MiB of rows, the predictor {}. {}", static_cast<double>(bytes) / (1U << 20U),
+         shortage, kSpillAdvice);
+  }
+}
+
 }  // namespace
 
 struct Predictor::State {
-  State(const Checkpoint& checkpoint, Names wanted, int threads)
+  State(const Checkpoint& checkpoint, Names wanted, int threads, const PredictorMemory& memory)
       : pool(threads),
+        spill(memory.spill ? std::make_unique<Spill>(*memory.spill, memory.limit) : nullptr),
         fetch(std::move(wanted)),
         step(checkpoint.step()),
         compiled(forward_program(checkpoint.program(), fetch), all_ops(), fetch),
-        weights(compiled.program()) {
+        weights(compiled.program(), {.spill = spill.get()}) {
+    check_room(checkpoint, weights, memory.limit);
     checkpoint.load_into(weights);
     compiled.run(0, weights, {.training = false});
     std::set<std::string> read;
@@ -100,6 +118,7 @@ struct Predictor::State {
     const Buffer::Cache::Use buffers(call.buffers);
     compiled.bind(feed, call.scope);
     compiled.run(1, call.scope, {.training = false});
+    if (spill) spill->check();
     Feed results;
     for (const std::string& name : fetch)
       results.try_emplace(name, std::exchange(call.scope.at(name), {}));
@@ -107,6 +126,7 @@ struct Predictor::State {
   }
 
   ThreadPool pool;
+  std::unique_ptr<Spill> spill;
   Names fetch;
   int64_t step;
   CompiledProgram compiled;
@@ -115,8 +135,9 @@ struct Predictor::State {
   std::vector<std::unique_ptr<Call>> idle;
 };
 
-Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads)
-    : state_(std::make_unique<State>(Checkpoint(checkpoint), std::move(fetch), threads)) {}
+Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads,
+                     const PredictorMemory& memory)
+    : state_(std::make_unique<State>(Checkpoint(checkpoint), std::move(fetch), threads, memory)) {}
 
 Predictor::Predictor(Predictor&&) noexcept = default;
 Predictor& Predictor::operator=(Predictor&&) noexcept = default;

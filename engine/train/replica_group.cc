@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "engine/build/all_ops.h"
-#include "framework/base/hash.h"
 #include "framework/ir/roles.h"
 #include "framework/runtime/profile.h"
 #include "framework/runtime/trace.h"
@@ -41,23 +40,25 @@ std::string origin_of(int64_t sample, const Feed& feed, const Origins& origins) 
 
 }  // namespace
 
-uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer) {
-  return mix_bits(mix_bits(mix_bits(seed) + step) + trainer);
-}
-
 ReplicaGroup::ReplicaGroup(std::vector<Program> programs, const Names& kept, bool training,
-                           Workers& workers, PlanClient& client, StepTimes* times)
+                           Workers& workers, PlanClient& client, StepTimes* times,
+                           std::optional<ReplicaMerge> merge)
     : training_(training),
       keeps_values_(!kept.empty()),
       workers_(&workers),
       client_(&client),
       times_(times),
+      merge_(std::move(merge)),
       outboxes_(programs.size()),
       watches_(programs.size()) {
   for (Program& program : programs) {
     const OptimizeOptions options{kept, workers.device(0) != nullptr, workers.is_bfloat16()};
     programs_.emplace_back(optimize(std::move(program), options, all_ops()), all_ops(), kept);
   }
+  // What is merged first cannot leave early.
+  if (merge_ || client.session().is_embedded()) return;
+  for (Outbox& outbox : outboxes_)
+    outbox.send_ahead = std::bind_front(&PlanClient::send_ahead, client_);
 }
 
 ReplicaGroup::Cursors& ReplicaGroup::start(Cursors& cursors) const {
@@ -71,15 +72,24 @@ double* ReplicaGroup::total(double StepTimes::* part) const {
 
 void ReplicaGroup::send(ExchangeOptions options) {
   // A pserver of this process answers on these threads, unless they have a step to overlap.
-  const ThreadPool::Use use(overlaps ? nullptr : workers_->pool());
+  const ThreadPool::Use use(overlaps && client_->session().is_embedded() ? nullptr
+                                                                         : workers_->pool());
   options.huge = std::ranges::any_of(watches_, &UpdateWatch::huge);
   const Span span("send", total(&StepTimes::waiting));
+  if (merge_) merge_->merge_pushes(outboxes_);
   client_->begin_exchange(outboxes_, options);
 }
 
 void ReplicaGroup::await_replies() {
   const Span span("wait", total(&StepTimes::waiting));
+  const ThreadPool::Use use(workers_->pool());
   client_->finish_exchange();
+}
+
+void ReplicaGroup::announce(Batch& batch) {
+  if (!client_->spills()) return;
+  resume(blocks_of(kRunsInStep), batch, start(cursors_));
+  client_->expect(outboxes_);
 }
 
 bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool trace) {

@@ -12,11 +12,9 @@
 #include "engine/train/workers.h"
 #include "framework/runtime/compiled_program.h"
 #include "rpc/client/plan_client.h"
+#include "rpc/client/replica_merge.h"
 
 namespace cleave {
-
-// What a random op draws from, in one trainer's step.
-uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer);
 
 // Where a group's time has gone.
 struct StepTimes {
@@ -55,7 +53,8 @@ class ReplicaGroup {
   // Runs the programs as `optimize` gives them. `kept` names the values that will be read from the
   // scopes.
   ReplicaGroup(std::vector<Program> programs, const Names& kept, bool training, Workers& workers,
-               PlanClient& client, StepTimes* times = nullptr);
+               PlanClient& client, StepTimes* times = nullptr,
+               std::optional<ReplicaMerge> merge = {});
 
   [[nodiscard]] int replicas() const { return static_cast<int>(programs_.size()); }
   [[nodiscard]] const Program& program() const { return programs_[0].program(); }
@@ -68,6 +67,8 @@ class ReplicaGroup {
   void begin_pull(Batch& batch, const ExchangeOptions& options);
   void flush(Batch& batch, const ExchangeOptions& options);
   void await_replies();
+  // Lets pservers that spill read a prepared batch's rows ahead. Nothing may be queued.
+  void announce(Batch& batch);
   // Once the pull is answered: runs the rest of the step's blocks, which queue the gradients. If it
   // throws, nothing is queued. Throws BadBatch for a NaN.
   void compute(Batch& batch);
@@ -102,6 +103,7 @@ class ReplicaGroup {
   Workers* workers_;
   PlanClient* client_;
   StepTimes* times_;
+  std::optional<ReplicaMerge> merge_;
   std::vector<Outbox> outboxes_;
   std::vector<UpdateWatch> watches_;  // of each replica's latest gradients
   bool has_shared_ = false;           // other trainers have used something of the current batch

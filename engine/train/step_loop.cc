@@ -142,6 +142,8 @@ class StepLoop {
         slot.batch.step = step;
         slot.batch.origins = cursor_->origins();
         group_->prepare(slot.batch, std::move(*feed));
+        // With overlap, or for a first batch, the pull itself follows at once.
+        if (!ahead_.empty() && !queued_) group_->announce(slot.batch);
       } catch (...) {
         slot.error = std::current_exception();
       }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "framework/ir/roles.h"
 #include "framework/ir/text.h"
 #include "rpc/cluster/save_schedule.h"
 
@@ -88,8 +89,17 @@ std::unique_ptr<ReplicaGroup> TrainerState::make_group(const Names& kept, bool f
     programs.push_back(for_training ? plan.trainer_program((session().rank() * replicas) + replica)
                                     : plan.inference_program(kept));
   }
+  std::optional<ReplicaMerge> merge;
+  // On a wire that rounds, a merged gradient would round otherwise than its terms.
+  if (for_training && replicas > 1 && plan.analysis().options.merges() &&
+      !session().is_embedded() && !client.rounds_on_wire()) {
+    merge.emplace(session().rank() * replicas,
+                  [&analysis = plan.analysis()](const std::string& sent) {
+                    return analysis.is_weighted(sent.substr(0, sent.rfind(grad_name(""))));
+                  });
+  }
   return std::make_unique<ReplicaGroup>(std::move(programs), kept, for_training, workers, client,
-                                        for_training ? &times : nullptr);
+                                        for_training ? &times : nullptr, std::move(merge));
 }
 
 ReplicaGroup& TrainerState::group_for_pass(const Names& kept, bool training) {

@@ -25,7 +25,7 @@ void write_slices(TrainerState& state, const Var& var, const Tensor& value) {
 
 void set_rows(TrainerState& state, const Var& var, const Tensor& ids, const Tensor& rows) {
   if (var.is_table()) {
-    remote::write_rows(state.client, var.name, ids, rows);
+    remote::write_rows(state.client, var, ids, rows);
     return;
   }
   Tensor whole = remote::read(state.client, var.name);
@@ -139,7 +139,7 @@ void write(TrainerState& state, const std::string& name, const Tensor& value) {
 
 void write_rows(TrainerState& state, const std::string& name, const Tensor& rows,
                 std::span<const int64_t> ids) {
-  const Var var = with_padding(state.source(), persistent(state.source(), name, true));
+  const Var var = like_its_table(state.source(), persistent(state.source(), name, true));
   check_rows(var, rows, ids);
   const std::string call = fmt::format("write('{}', ids)", name);
   const auto task = [&](const PlanClient::Gathered& gathered) {

@@ -5,10 +5,12 @@
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
+#include "framework/base/rows.h"
 #include "framework/ir/binary.h"
 #include "framework/ir/format.h"
 #include "framework/tables/initializer.h"
 #include "framework/tables/row_index.h"
+#include "framework/tables/row_layout.h"
 #include "framework/tables/sharding.h"
 #include "framework/tables/table.h"
 
@@ -35,13 +37,12 @@ std::string read_whole(const fs::path& path, const Extent& extent, size_t max_by
   return bytes;
 }
 
-// Whether some logical shard belongs to both.
-bool overlap(PserverPlace a, PserverPlace b) {
-  const auto first = [](int64_t pserver, int64_t pservers) {
-    return ((pserver * kLogicalShards) + pservers - 1) / pservers;
+// What a pserver owns of a table with so many shards, as a range of the finest shards.
+std::pair<int64_t, int64_t> run_of(PserverPlace place, int64_t shards) {
+  const auto first = [&](int64_t pserver) {
+    return ceil_div(pserver * shards, place.pservers) * (kLogicalShards / shards);
   };
-  return first(a.pserver, a.pservers) < first(b.pserver + 1, b.pservers) &&
-         first(b.pserver, b.pservers) < first(a.pserver + 1, a.pservers);
+  return {first(place.pserver), first(place.pserver + 1)};
 }
 
 int64_t rows_per_piece(int64_t row_bytes) {
@@ -49,10 +50,12 @@ int64_t rows_per_piece(int64_t row_bytes) {
 }
 
 // Gives the places of the ids that this pserver owns.
-void select_owned(std::span<const int64_t> ids, PserverPlace place, std::vector<size_t>& owned) {
+void select_owned(std::span<const int64_t> ids, PserverPlace place, const Table& table,
+                  std::vector<size_t>& owned) {
   owned.clear();
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (owner_of(ids[i], place.pservers) == place.pserver) owned.push_back(i);
+    if (owner_of(ids[i], place.pservers, table.layout().shards) == place.pserver)
+      owned.push_back(i);
   }
 }
 
@@ -375,17 +378,20 @@ void CheckpointReader::read_table(const Names& columns, PserverPlace place, Tabl
   }
   const int64_t share = row_count(columns[0], place);
   table.reserve(share + (share / 32));
+  const uint32_t shards = table.layout().shards;
   for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
-    if (!overlap(manifest_.files[pserver].place, place)) continue;
+    const auto [first, end] = run_of(manifest_.files[pserver].place, variable(columns[0]).shards());
+    const auto [own_first, own_end] = run_of(place, shards);
+    if (std::max(first, own_first) >= std::min(end, own_end)) continue;
     read_table_from(columns, pserver, place, table);
     read_admission(columns[0], pserver, place, table);
   }
+  table.end_restore();
 }
 
 void CheckpointReader::read_table_from(const Names& columns, int pserver, PserverPlace place,
                                        Table& table) const {
   const SavedTensor& saved_ids = *find(columns[0], Part::kIds, pserver);
-  const SavedTensor* saved_ages = find(columns[0], Part::kAges, pserver);
   int64_t row_bytes = sizeof(int64_t);
   for (int column = 0; column < std::ssize(columns); ++column) {
     row_bytes += table.width(column) * static_cast<int64_t>(sizeof(float));
@@ -393,26 +399,27 @@ void CheckpointReader::read_table_from(const Names& columns, int pserver, Pserve
   const int64_t count = rows_per_piece(row_bytes);
   Ints ids;
   Ints ages;
+  Ints uses;
   std::vector<size_t> owned;
   std::vector<float*> rows(count);
   std::vector<float> values;
   for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
     read(pserver, saved_ids, first, count, ids);
-    select_owned(ids, place, owned);
+    select_owned(ids, place, table, owned);
     keep_only(owned, ids);
-    if (saved_ages != nullptr) {
-      read(pserver, *saved_ages, first, count, ages);
-      keep_only(owned, ages);
+    for (const auto& [part, numbers] : {std::pair(Part::kAges, &ages), {Part::kUses, &uses}}) {
+      const SavedTensor* saved = find(columns[0], part, pserver);
+      if (saved == nullptr) continue;
+      read(pserver, *saved, first, count, *numbers);
+      keep_only(owned, *numbers);
     }
-    table.restore(ids, ages, rows);
+    table.restore(ids, ages, uses, rows);
     for (int column = 0; column < std::ssize(columns); ++column) {
       if (columns[column].empty()) continue;
       read(pserver, *find(columns[column], Part::kValues, pserver), first, count, values);
       const int64_t width = table.width(column);
-      const int64_t offset = table.offset(column);
-      for (size_t i = 0; i < owned.size(); ++i) {
-        std::copy_n(&values[owned[i] * width], width, rows[i] + offset);
-      }
+      for (size_t i = 0; i < owned.size(); ++i)
+        table.set(rows[i], column, &values[owned[i] * width]);
     }
   }
 }
@@ -428,7 +435,7 @@ void CheckpointReader::read_admission(const std::string& name, int pserver, Pser
   for (int64_t first = 0; first < saved_steps->shape.rows(); first += count) {
     read(pserver, *find(name, Part::kWaitingIds, pserver), first, count, ids);
     read(pserver, *saved_steps, first, count, steps);
-    select_owned(ids, place, owned);
+    select_owned(ids, place, table, owned);
     keep_only(owned, ids);
     keep_only(owned, steps);
     table.restore_admission(ids, steps);

@@ -22,8 +22,8 @@ constexpr int64_t kMaxCount = int64_t{1} << 60;
 
 // In the order of their enums.
 constexpr std::array<std::string_view, 4> kDTypes{"F32", "I64", "F64", "U8"};
-constexpr std::array<std::string_view, 5> kParts{"values", "ids", "ages", "waiting_ids",
-                                                 "waiting_steps"};
+constexpr std::array<std::string_view, 6> kParts{"values",      "ids",           "ages",
+                                                 "waiting_ids", "waiting_steps", "uses"};
 
 std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
 

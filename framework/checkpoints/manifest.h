@@ -29,7 +29,7 @@ struct Extent {
 };
 
 // What a tensor tells of its variable. All but values belong to tables.
-enum class Part : uint8_t { kValues, kIds, kAges, kWaitingIds, kWaitingSteps };
+enum class Part : uint8_t { kValues, kIds, kAges, kWaitingIds, kWaitingSteps, kUses };
 
 std::string_view to_string(Part part);
 

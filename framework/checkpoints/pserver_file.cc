@@ -10,6 +10,7 @@
 #include "framework/base/hash.h"
 #include "framework/base/magnitude.h"
 #include "framework/tables/admission.h"
+#include "framework/tables/row_layout.h"
 #include "framework/tables/table.h"
 
 namespace cleave {
@@ -87,19 +88,27 @@ struct Source {
   std::function<void(Output&)> produce;
 };
 
+void put_column(const Table& table, int column, Output& out) {
+  const RowLayout::Column& stored = table.layout().columns[column];
+  std::vector<float> widened(stored.width);
+  table.for_each_row([&](const float* row) {
+    // Rows are visited in the order in which they lie in memory.
+    __builtin_prefetch(row + stored.offset + kFloatsAhead);
+    if (stored.dtype == RowDtype::kFloat32) {
+      out.put(std::as_bytes(std::span(row + stored.offset, stored.width)));
+    } else {
+      table.get({&row, 1}, column, widened.data());
+      out.put(std::as_bytes(std::span(widened)));
+    }
+  });
+}
+
 void add_table(const Var& var, const Table& table, int column, std::vector<Source>& sources) {
   const std::string name = var.whole_name();
   const int64_t rows = table.size();
-  const int64_t offset = table.offset(column);
-  const int64_t width = table.width(column);
-  sources.push_back({{.name = name, .variable = name, .shape = {rows, width}},
-                     [&table, offset, width](Output& out) {
-                       table.for_each([&](int64_t, const float* row) {
-                         // Rows are visited in the order in which they lie in memory.
-                         __builtin_prefetch(row + offset + kFloatsAhead);
-                         out.put(std::as_bytes(std::span(row + offset, width)));
-                       });
-                     }});
+  const RowLayout& layout = table.layout();
+  sources.push_back({{.name = name, .variable = name, .shape = {rows, table.width(column)}},
+                     [&table, column](Output& out) { put_column(table, column, out); }});
   if (column != 0) return;
   const auto add = [&](Part part, int64_t length, std::function<void(Output&)> produce) {
     sources.push_back({{.name = fmt::format("{}:{}", name, to_string(part)),
@@ -110,10 +119,16 @@ void add_table(const Var& var, const Table& table, int column, std::vector<Sourc
                        std::move(produce)});
   };
   add(Part::kIds, rows,
-      [&table](Output& out) { table.for_each([&](int64_t id, const float*) { out.put(id); }); });
-  if (table.expires()) {
-    add(Part::kAges, rows,
-        [&table](Output& out) { table.for_each_age([&](int64_t age) { out.put(age); }); });
+      [&table](Output& out) { table.for_each_id([&](int64_t id) { out.put(id); }); });
+  if (layout.expire_after || layout.max_rows) {
+    add(Part::kAges, rows, [&table](Output& out) {
+      table.for_each_row([&](const float* row) { out.put(table.age_of(row)); });
+    });
+  }
+  if (layout.max_rows) {
+    add(Part::kUses, rows, [&](Output& out) {
+      table.for_each_row([&](const float* row) { out.put(int64_t{layout.stamp(row).uses}); });
+    });
   }
   if (const auto waiting = static_cast<int64_t>(table.admission().size()); waiting > 0) {
     add(Part::kWaitingIds, waiting, [&table](Output& out) {

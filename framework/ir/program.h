@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -22,6 +25,9 @@ enum class Role : uint8_t {
   kState,      // an optimizer slot, a counter or a rate
 };
 
+inline constexpr uint32_t kLogicalShards = 65536;
+inline constexpr std::array<std::string_view, 3> kTableDtypes{"float32", "bfloat16", "float16"};
+
 // Attributes of variables. Parameters and state have `init`:
 //   init, init_args   "constant" [value], "normal" [mean, deviation], "uniform" [low, high], or
 //                     "values" [every element]
@@ -29,7 +35,8 @@ enum class Role : uint8_t {
 //   minimizes         the loss whose gradient updates this parameter
 //   rate_multiplier   scales this parameter's learning rate
 //   padding_id        the id that a table reads as zeros and never stores
-//   admit_after, expire_after   bound a table's size: see Table
+//   admit_after, expire_after, max_rows   bound a table's size: see Table
+//   dtype             one of kTableDtypes, in which a table stores its own values
 //   tally             marks a table that counts its lookups, and that no optimizer changes
 //   rate              marks the state that holds an optimizer's base rate
 //   slot_of           the parameter that this optimizer state belongs to; a slot of kind table
@@ -52,11 +59,18 @@ struct Var {
   }
   [[nodiscard]] std::string whole_name() const { return attrs.get_or("slice_of", name); }
   [[nodiscard]] int64_t first_row() const { return attrs.get_or<int64_t>("first_row", 0); }
+  // A table's logical shards: a power of two. Each has its own part of max_rows, and that must be
+  // large for them all to fill at about the same time.
+  [[nodiscard]] uint32_t shards() const {
+    constexpr uint64_t kLeastRows = 1024;
+    const uint64_t rows = attrs.get_or("max_rows", INT64_MAX);
+    return std::clamp<uint64_t>(std::bit_floor(rows / kLeastRows), 1, kLogicalShards);
+  }
 
   bool operator==(const Var&) const = default;
 };
 
-// The most that `admit_after` and `expire_after` can be.
+// The most that `admit_after`, `expire_after` and `max_rows` can be.
 inline constexpr int64_t kMostSteps = int64_t{1} << 60;
 
 // An op updates a persistent variable in place by naming it as both an input and an output.

@@ -45,10 +45,11 @@ inline constexpr const char* kDeduplicate = "deduplicate";
 inline constexpr const char* kGather = "gather";
 // (int64[?] of distinct ids, float32[?, width]) {shape} -> sparse rows of a whole of that shape.
 inline constexpr const char* kAsSparse = "as_sparse";
-// (int64[?] of ids or sparse rows, their owners?) {parts} -> one part per pserver, keeping order.
+// (int64[?] of ids or sparse rows, their owners?) {parts, shards?} -> one part per pserver, keeping
+// order. `shards` is the table's, if that has fewer than kLogicalShards.
 inline constexpr const char* kSplitIds = "split_ids";
-// (int64[?] of ids, float32[?, width] for each part of split_ids) -> the rows in the ids' order.
-// With {by_owner = true} the first input has the ids' owners instead.
+// (int64[?] of ids, float32[?, width] for each part of split_ids) {shards?} -> the rows in the ids'
+// order. With {by_owner = true} the first input has the ids' owners instead.
 inline constexpr const char* kMergeIds = "merge_ids";
 // (static dense, or sparse rows) {rows} -> consecutive blocks of those many rows each.
 // The ids of a sparse block count from its first row.
@@ -58,13 +59,13 @@ inline constexpr const char* kReshape = "reshape";
 // (x, ...) {axis} -> joined along an axis of known length.
 inline constexpr const char* kConcat = "concat";
 
-// (float32 scalar per trainer) -> their total N, and float32[trainers] of n / N.
-// An absent input counts as 0, and all shares are 0 if N is.
+// (float32 scalar per trainer) -> their total, and float32[trainers] of them all. An absent input
+// counts as 0.
 inline constexpr const char* kShares = "shares";
-// (static dense or sparse rows, one per trainer) -> the sum of those present, in order.
-// Sparse inputs can follow dense ones, if one of those is present.
-// With {weighted = true} the first input is the shares, by which the others are multiplied.
-// A sparse row is in the result even if its share is 0. Throws if no input is present.
+// (static dense or sparse rows, one per trainer) -> the sum of those present, in Merger's order.
+// Sparse inputs can follow dense ones. With {weighted = true} the first input has each one's
+// weight, and the result is their weighted mean, or 0 if there is no weight.
+// A sparse row is in the result even if its weight is 0. Throws if no input is present.
 inline constexpr const char* kMerge = "merge";
 
 // () {ops, least, most} -> nothing. The next so many ops can run on tiles of `least` to `most`
@@ -74,6 +75,9 @@ inline constexpr const char* kTiles = "tiles";
 // (x, ...) {pserver, names, phase} -> nothing. Adds values to the next request to that pserver,
 // which takes them as the inputs `names` of its block `phase`.
 inline constexpr const char* kSend = "send";
+// (x, ...) {pservers} -> nothing. Lets each value set out for its pserver now, so that the `send`
+// that follows need only refer to it.
+inline constexpr const char* kSendAhead = "send_ahead";
 // () {pserver, frozen?} -> that pserver's variables of the same names, after the next exchange.
 inline constexpr const char* kRecv = "recv";
 // (ids) {pserver, table} -> their rows, after the next exchange.

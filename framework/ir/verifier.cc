@@ -146,12 +146,22 @@ void check_slot(const Program& program, const Var& var) {
   if (var.attrs.get<std::string>("init") != "constant") fail("a table's slot has a constant init");
 }
 
-void check_table_limit(const Var& var, std::string_view name, int64_t least) {
+void check_table_limit(const Var& var, std::string_view name, int64_t least,
+                       std::string_view unit = "steps") {
   if (!var.attrs.has(name)) return;
   if (!var.is_table() || var.role != Role::kParameter) fail("only a table can have {}", name);
-  const int64_t steps = var.attrs.get<int64_t>(name);
-  if (steps < least || steps > kMostSteps) {
-    fail("{} must be from {} to 2^60 steps, not {}", name, least, steps);
+  const int64_t limit = var.attrs.get<int64_t>(name);
+  if (limit < least || limit > kMostSteps) {
+    fail("{} must be from {} to 2^60 {}, not {}", name, least, unit, limit);
+  }
+}
+
+void check_table_dtype(const Var& var) {
+  const auto dtype = var.attrs.get_if<std::string>("dtype");
+  if (!dtype) return;
+  if (!var.is_table() || var.role != Role::kParameter) fail("only a table can have a dtype");
+  if (std::ranges::count(kTableDtypes, *dtype) == 0) {
+    fail("dtype must be one of {}, not '{}'", fmt::join(kTableDtypes, ", "), *dtype);
   }
 }
 
@@ -178,6 +188,8 @@ void check_var(const Program& program, const Var& var) {
   std::ignore = var.attrs.get_if<int64_t>("padding_id");
   check_table_limit(var, "admit_after", 1);
   check_table_limit(var, "expire_after", 0);
+  check_table_limit(var, "max_rows", 1, "rows");
+  check_table_dtype(var);
   if (!std::isfinite(var.attrs.get_or("rate_multiplier", 1.0))) {
     fail("rate_multiplier must be finite");
   }

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "framework/base/hash.h"
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
 
@@ -28,6 +29,11 @@ struct UpdateWatch {
   bool huge = false;     // a gradient, rate, weight or slot has been
   std::string overflow;  // the first variable that overflowed
 };
+
+// What a random op draws from, in one trainer's step. Updates draw from trainer 0's.
+inline uint64_t random_key(uint64_t seed, int64_t step, int64_t trainer) {
+  return mix_bits(mix_bits(mix_bits(seed) + step) + trainer);
+}
 
 struct RunOptions {
   bool training = true;  // false while evaluating and predicting

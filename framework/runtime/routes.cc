@@ -27,8 +27,8 @@ Routes::Routes(std::span<const int64_t> keys, int parts, PartOf part_of)
   }
 }
 
-Routes Routes::by_hash(std::span<const int64_t> ids, int pservers) {
-  return {ids, pservers, [pservers](int64_t id) { return owner_of(id, pservers); }};
+Routes Routes::by_hash(std::span<const int64_t> ids, int pservers, uint32_t shards) {
+  return {ids, pservers, [=](int64_t id) { return owner_of(id, pservers, shards); }};
 }
 
 Routes Routes::by_rows(std::span<const int64_t> ids, std::span<const int64_t> rows) {

@@ -12,8 +12,8 @@ namespace cleave {
 // this. Within a part the ids keep their order. With one part, nothing is hashed or copied.
 class Routes {
  public:
-  // To the pservers that own these ids of a table.
-  static Routes by_hash(std::span<const int64_t> ids, int pservers);
+  // To the pservers that own these ids of a table with so many shards.
+  static Routes by_hash(std::span<const int64_t> ids, int pservers, uint32_t shards);
   // To consecutive blocks of so many rows each, within which all ids must lie.
   static Routes by_rows(std::span<const int64_t> ids, std::span<const int64_t> rows);
   // To owners that are known already. Throws if there is no such pserver.

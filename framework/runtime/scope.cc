@@ -37,7 +37,8 @@ Tensor initial_value(const Var& var, uint64_t seed) {
   return tensor;
 }
 
-Scope::Scope(const Program& program) : program_(&program), values_(program.vars().size()) {
+Scope::Scope(const Program& program, const TableStorage& storage)
+    : program_(&program), values_(program.vars().size()) {
   auto slots = slots_by_parameter(program);
   for (const Var& var : program.vars()) {
     if (!var.persistent()) continue;
@@ -46,7 +47,8 @@ Scope::Scope(const Program& program) : program_(&program), values_(program.vars(
     } else if (var.role == Role::kParameter) {
       std::vector<const Var*> columns{&var};
       std::ranges::copy_if(slots[var.name], std::back_inserter(columns), &Var::is_table);
-      Table* table = tables_.emplace_back(std::make_unique<Table>(columns, program.seed())).get();
+      Table* table =
+          tables_.emplace_back(std::make_unique<Table>(columns, program.seed(), storage)).get();
       for (int column = 0; column < std::ssize(columns); ++column) {
         Value& value = at(columns[column]->name);
         value.kind = VarKind::kTable;

@@ -14,7 +14,7 @@ namespace cleave {
 // values, and owns the tables. The program must outlive it. Not thread-safe.
 class Scope {
  public:
-  explicit Scope(const Program& program);
+  explicit Scope(const Program& program, const TableStorage& storage = {});
 
   // With this one's values, which neither may then change. This one must outlive it.
   [[nodiscard]] Scope share_state() const;

@@ -44,10 +44,11 @@ const Var& persistent(const Program& program, const std::string& name, bool with
   return var;
 }
 
-Var with_padding(const Program& program, Var var) {
+Var like_its_table(const Program& program, Var var) {
   if (var.is_table() && var.attrs.has("slot_of")) {
     const Var& table = program.var(var.attrs.get<std::string>("slot_of"));
     if (const auto padding = table.padding_id()) var.attrs.set("padding_id", *padding);
+    if (const auto most = table.attrs.get_if<int64_t>("max_rows")) var.attrs.set("max_rows", *most);
   }
   return var;
 }
@@ -96,7 +97,7 @@ std::pair<Tensor, Tensor> unite(const Var& var, const std::map<int, std::vector<
 Tensor read_rows(const Program& program, const std::string& name, std::span<const int64_t> ids,
                  const std::function<Tensor(const Var&)>& fetch) {
   const Var& var = persistent(program, name, true);
-  check_ids(ids, with_padding(program, var));
+  check_ids(ids, like_its_table(program, var));
   Tensor rows = fetch(var);
   if (!var.is_table()) return pick_rows(rows, ids);
   const std::optional<int64_t> padding = var.padding_id();
@@ -124,7 +125,10 @@ void put_rows(Tensor& whole, std::span<const int64_t> ids, const Tensor& rows) {
 
 Tensor pick_rows(const Tensor& whole, std::span<const int64_t> ids) {
   Tensor rows(whole.dtype(), whole.shape().with_rows(std::ssize(ids)));
-  for (int64_t place = 0; const int64_t id : ids) set_row(rows, place++, row_of(whole, id));
+  const size_t bytes = whole.row_size() * size_of(whole.dtype());
+  const std::byte* from = whole.bytes().data();
+  std::byte* to = rows.writable_bytes().data();
+  for (const int64_t id : ids) to = std::copy_n(from + (id * bytes), bytes, to);
   return rows;
 }
 

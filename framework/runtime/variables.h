@@ -26,8 +26,8 @@ namespace cleave::variables {
 
 // Throws unless it is a parameter or state, and can be used with or without ids as said.
 const Var& persistent(const Program& program, const std::string& name, bool with_ids);
-// Gives a table's slot the table's padding id, which may lie outside their bound.
-Var with_padding(const Program& program, Var var);
+// Gives a table's slot the table's padding id, which may lie outside their bound, and its shards.
+Var like_its_table(const Program& program, Var var);
 
 // Throws unless the value is finite and of that type.
 void check_written(const std::string& name, const Tensor& value, const Type& type);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -10,10 +11,13 @@ namespace cleave {
 // Counts the steps that have held each id which has no row yet.
 //
 // Each logical shard remembers a bounded number of ids, and forgets the one that it saw longest
-// ago. So what is forgotten does not depend on how the shards are dealt to pservers.
+// ago. So what is forgotten does not depend on how the shards are dealt to pservers. Threads can
+// work on different shards at once.
 class Admission {
  public:
   static constexpr size_t kIdsPerShard = 128;
+
+  explicit Admission(bool is_used);
 
   // Adds to the id's count, and returns the sum.
   int64_t add(int64_t id, int64_t steps);
@@ -30,12 +34,9 @@ class Admission {
     int64_t steps;
   };
 
-  // Removes the id, and returns its count.
-  int64_t take(int64_t id);
-
   std::vector<std::vector<Counter>> shards_;  // each with the last seen last
-  size_t size_ = 0;
-  size_t bytes_ = 0;
+  std::atomic<size_t> size_ = 0;
+  std::atomic<size_t> bytes_;
 };
 
 }  // namespace cleave

@@ -81,7 +81,7 @@ void make_uniform(const Groups<uint32_t>& bits, Groups<float>& values) {
 }  // namespace
 
 InitialValues::InitialValues(const Var& var, uint64_t seed)
-    : key_(hash_bytes(var.whole_name(), seed)) {
+    : dtype_(dtype_of_rows(var)), key_(hash_bytes(var.whole_name(), seed)) {
   const auto& init = var.attrs.get<std::string>("init");
   const auto& args = var.attrs.get<Reals>("init_args");
   if (init == "constant" && args.size() == 1) {
@@ -96,6 +96,9 @@ InitialValues::InitialValues(const Var& var, uint64_t seed)
     scale_ = static_cast<float>((args[1] - args[0]) / 2);
   } else {
     fail("'{}' cannot start as '{}' with {} arguments", var.name, init, args.size());
+  }
+  if (dtype_ == RowDtype::kFloat16 && std::abs(offset_) + std::abs(scale_) > largest_of(dtype_)) {
+    fail("the initial values of '{}' are beyond the range of float16", var.name);
   }
 }
 
@@ -160,6 +163,8 @@ void InitialValues::fill_rows(std::span<const Row> rows, size_t offset, size_t w
     drawer.add(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, {start + offset, width});
   }
   drawer.draw();
+  if (dtype_ == RowDtype::kFloat32) return;
+  for (const Row& row : rows) round_to_nearest(dtype_, {row.start + offset, width});
 }
 
 void InitialValues::fill_elements(int64_t first, std::span<float> elements) const {

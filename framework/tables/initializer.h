@@ -4,6 +4,7 @@
 #include <span>
 
 #include "framework/ir/program.h"
+#include "framework/tables/row_dtype.h"
 
 namespace cleave {
 
@@ -20,7 +21,8 @@ class InitialValues {
     float* start;
   };
 
-  // Fills `width` floats of each row, from `offset` on. Many rows at once are much quicker.
+  // Fills `width` floats of each row from `offset` on, with numbers that the table can store. Many
+  // rows at once are much quicker.
   void fill_rows(std::span<const Row> rows, size_t offset, size_t width) const;
   // Consecutive elements of a dense variable.
   void fill_elements(int64_t first, std::span<float> elements) const;
@@ -31,6 +33,7 @@ class InitialValues {
   class Drawer;
 
   Kind kind_ = Kind::kConstant;
+  RowDtype dtype_;
   uint64_t key_;
   // A value is offset + scale * a standard normal, or a uniform between -1 and 1.
   float offset_ = 0;

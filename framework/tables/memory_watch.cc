@@ -66,6 +66,13 @@ std::vector<Pool> pools_of_process(const fs::path& root) {
 
 }  // namespace
 
+int64_t MemoryWatch::available() const {
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (const Pool& pool : pools_of_process(root_))
+    least = std::min(least, pool.left - pool.reserve());
+  return std::max<int64_t>(least, 0);
+}
+
 std::string MemoryWatch::check(int64_t table_bytes, int64_t more) {
   if (limit_ && table_bytes + more > *limit_) {
     return fmt::format("{} its memory limit of {} bytes", more > 0 ? "would pass" : "has reached",

@@ -7,6 +7,9 @@
 
 namespace cleave {
 
+inline constexpr const char* kSpillAdvice =
+    "With --spill DIR, rows beyond the memory limit go to disk";
+
 // Says when tables must stop growing: at their limit, or before the kernel would kill for memory.
 class MemoryWatch {
  public:
@@ -18,6 +21,9 @@ class MemoryWatch {
   // Cheap enough for every step: it asks the system only when the tables have grown by some MiB.
   // `more` is what the caller is about to add.
   std::string check(int64_t table_bytes, int64_t more = 0);
+
+  // What the machine and the control groups have left for this process.
+  [[nodiscard]] int64_t available() const;
 
  private:
   std::optional<int64_t> limit_;

@@ -6,35 +6,38 @@
 #include <new>
 
 #include "framework/base/error.h"
+#include "framework/base/rows.h"
 
 namespace cleave {
 namespace {
 
 constexpr std::align_val_t kCacheLine{64};
-constexpr size_t kHugePage = size_t{2} << 20U;
-constexpr size_t kSmallestMapped = kHugePage / 2;
+constexpr int64_t kHugePage = int64_t{2} << 20U;
+constexpr int64_t kAnyPage = int64_t{64} << 10U;  // no system's small pages are larger
+constexpr size_t kSmallestMapped = kAnyPage;
 
-constexpr size_t round_up(size_t bytes) { return (bytes + kHugePage - 1) / kHugePage * kHugePage; }
-
-// Maps more than is needed, and trims that to start on a huge page.
-std::byte* map_huge_pages(size_t bytes) {
-  void* mapped = ::mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+// Maps more than is needed, and trims that to start on a multiple of `page`.
+std::byte* map_pages(size_t bytes, int64_t page) {
+  void* mapped = ::mmap(nullptr, bytes + page, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
-  const auto address = reinterpret_cast<uintptr_t>(mapped);
-  const size_t skipped = round_up(address) - address;
+  const auto address = reinterpret_cast<intptr_t>(mapped);
+  const size_t skipped = page - (address % page);
   std::byte* start = static_cast<std::byte*>(mapped) + skipped;
-  if (skipped > 0) ::munmap(mapped, skipped);
-  ::munmap(start + bytes, kHugePage - skipped);
-  ::madvise(start, bytes, MADV_HUGEPAGE);
+  ::munmap(mapped, skipped);
+  if (std::cmp_less(skipped, page)) ::munmap(start + bytes, page - skipped);
+  ::madvise(start, bytes, page == kHugePage ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   return start;
 }
 
 }  // namespace
 
-Pages::Pages(size_t bytes) : size_(bytes < kSmallestMapped ? bytes : round_up(bytes)) {
-  if (size_ >= kSmallestMapped) {
-    data_ = map_huge_pages(size_);
+Pages::Pages(size_t bytes, PageSize page_size) : size_(bytes) {
+  if (bytes >= kSmallestMapped) {
+    const int64_t page =
+        page_size == PageSize::kHuge && bytes >= kHugePage / 2 ? kHugePage : kAnyPage;
+    size_ = round_up(static_cast<int64_t>(bytes), page);
+    data_ = map_pages(size_, page);
   } else if (void* memory = operator new(size_, kCacheLine, std::nothrow)) {
     data_ = static_cast<std::byte*>(std::memset(memory, 0, size_));
   }
@@ -54,6 +57,12 @@ void Pages::release_front(size_t bytes) {
   if (end <= released_) return;
   ::munmap(data_ + released_, end - released_);
   released_ = end;
+}
+
+void Pages::release_from(size_t first) {
+  const size_t start = round_up(static_cast<int64_t>(first), kAnyPage);
+  if (size_ >= kSmallestMapped && start < size_)
+    ::madvise(data_ + start, size_ - start, MADV_DONTNEED);
 }
 
 }  // namespace cleave

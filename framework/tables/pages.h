@@ -8,12 +8,14 @@
 
 namespace cleave {
 
-// Zeroed memory that starts on a cache line. A large block costs nothing until it is touched, and
-// then comes in huge pages, which spare random lookups most of their TLB misses.
+// Huge pages spare random lookups most of their TLB misses.
+enum class PageSize : uint8_t { kSmall, kHuge };
+
+// Zeroed memory that starts on a cache line. A large block costs nothing until it is touched.
 class Pages {
  public:
   Pages() = default;
-  explicit Pages(size_t bytes);
+  Pages(size_t bytes, PageSize page_size);
   Pages(Pages&& other) noexcept { *this = std::move(other); }
   Pages& operator=(Pages&& other) noexcept {
     std::swap(data_, other.data_);
@@ -29,6 +31,8 @@ class Pages {
   }
   // Hands back to the system what it can of the first `bytes`, which must not be used again.
   void release_front(size_t bytes);
+  // The same for all bytes from `first` on, which can be used again and then have any value.
+  void release_from(size_t first);
 
  private:
   std::byte* data_ = nullptr;
@@ -36,28 +40,41 @@ class Pages {
   size_t released_ = 0;
 };
 
-// Records of `width` zeroed elements that never move: each chunk holds twice as many as the last.
+// Records of `width` elements that never move: each chunk holds twice as many as the last.
 template <typename T>
 class ChunkedArray {
  public:
-  explicit ChunkedArray(size_t width = 1) : width_(width) {}
+  ChunkedArray(size_t width, PageSize page_size) : width_(width), page_size_(page_size) {}
 
   T* operator[](size_t record) const {
-    const size_t chunk = std::bit_width((record + kFirstChunk) / (2 * kFirstChunk));
-    const size_t within = record + kFirstChunk - (kFirstChunk << chunk);
-    return chunks_[chunk].template as<T>() + (within * width_);
+    const size_t chunk = chunk_of(record);
+    return chunks_[chunk].template as<T>() + ((record - first_of(chunk)) * width_);
   }
 
   void reserve(size_t records) {
-    while ((kFirstChunk << chunks_.size()) - kFirstChunk < records) {
-      chunks_.emplace_back((kFirstChunk << chunks_.size()) * width_ * sizeof(T));
+    while (first_of(chunks_.size()) < records) {
+      chunks_.emplace_back((kFirstChunk << chunks_.size()) * width_ * sizeof(T), page_size_);
     }
+  }
+
+  // Hands back the memory of the records from this one on.
+  void release_from(size_t record) {
+    const size_t chunk = chunk_of(record);
+    if (chunk >= chunks_.size()) return;
+    chunks_.resize(chunk + 1);
+    chunks_[chunk].release_from((record - first_of(chunk)) * width_ * sizeof(T));
   }
 
  private:
   static constexpr size_t kFirstChunk = 16;
 
+  static size_t chunk_of(size_t record) {
+    return std::bit_width((record + kFirstChunk) / (2 * kFirstChunk));
+  }
+  static size_t first_of(size_t chunk) { return (kFirstChunk << chunk) - kFirstChunk; }
+
   size_t width_;
+  PageSize page_size_;
   std::vector<Pages> chunks_;
 };
 

@@ -10,7 +10,6 @@ namespace cleave {
 namespace {
 
 constexpr size_t kFirstBuckets = 4;
-constexpr size_t kOverlapped = 512;
 
 // Of the five entries in a bucket, 3.5 are in use on average when growth starts.
 constexpr size_t most_entries(size_t buckets) { return buckets * 7 / 2; }
@@ -38,9 +37,11 @@ size_t index_of(uint64_t hash, size_t buckets) { return ((hash >> 32U) * buckets
 
 // Searches never wrap around. The room after the last home would hold every entry, and in a large
 // array it is address space only.
-RowIndex::Array::Array(size_t count) : buckets(count), pages(2 * count * sizeof(Bucket)) {}
+RowIndex::Array::Array(size_t count, PageSize page_size)
+    : buckets(count), pages(2 * count * sizeof(Bucket), page_size) {}
 
-RowIndex::RowIndex() : salt_(process_salt()), current_(kFirstBuckets) {}
+RowIndex::RowIndex(PageSize page_size)
+    : page_size_(page_size), salt_(process_salt()), current_(kFirstBuckets, page_size) {}
 
 // A copy of what says where an id is, which a loop can keep in registers.
 struct RowIndex::Layout {
@@ -97,19 +98,42 @@ void RowIndex::place(Bucket* bucket, int64_t id, Row row) {
 RowIndex::Row RowIndex::find(int64_t id) const { return search(layout().home(id), id); }
 
 void RowIndex::find(std::span<const int64_t> ids, std::span<Row> rows) const {
-  for (size_t first = 0; first < ids.size(); first += kOverlapped) {
-    find_piece(ids.subspan(first, std::min(kOverlapped, ids.size() - first)), &rows[first]);
+  std::array<const Bucket*, kMostAtOnce> homes;  // NOLINT(*-member-init)
+  for (size_t first = 0; first < ids.size(); first += kMostAtOnce) {
+    const auto piece = ids.subspan(first, std::min(kMostAtOnce, ids.size() - first));
+    vectorized([piece, layout = layout(), to = homes.data()] {
+      for (size_t i = 0; i < piece.size(); ++i) to[i] = layout.home(piece[i]);
+    });
+    search_all(homes.data(), piece, &rows[first]);
   }
 }
 
-void RowIndex::find_piece(std::span<const int64_t> ids, Row* rows) const {
-  std::array<const Bucket*, kOverlapped> homes;  // NOLINT(*-member-init)
-  vectorized([ids, layout = layout(), to = homes.data()] {
-    for (size_t i = 0; i < ids.size(); ++i) to[i] = layout.home(ids[i]);
-  });
+void RowIndex::find_each(const RowIndex* const* indexes, std::span<const int64_t> ids, Row* rows) {
+  std::array<const Bucket*, kMostAtOnce> homes;  // NOLINT(*-member-init)
+  for (size_t i = 0; i < ids.size(); ++i) homes[i] = indexes[i]->layout().home(ids[i]);
+  search_all(homes.data(), ids, rows);
+}
+
+void RowIndex::invert(size_t first, std::span<int64_t> ids) const {
+  int64_t unwanted = 0;
+  const auto scan = [&](const Array& array, size_t from) {
+    const Bucket* buckets = array.pages.as<Bucket>();
+    for (size_t at = from; at < array.buckets || (at > from && buckets[at - 1].overflowed > 0);
+         ++at) {
+      for (int i = 0; i < Bucket::kEntries; ++i) {
+        const size_t place = buckets[at].rows[i] - first;
+        *(place < ids.size() ? &ids[place] : &unwanted) = buckets[at].ids[i];
+      }
+    }
+  };
+  scan(current_, carried_);
+  scan(next_, 0);
+}
+
+void RowIndex::search_all(const Bucket* const* homes, std::span<const int64_t> ids, Row* rows) {
   for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(homes[i]);
   // A search that must go on is put off, since its branch and its second miss would stall the rest.
-  std::array<uint32_t, kOverlapped> unfinished;  // NOLINT(*-member-init)
+  std::array<uint32_t, kMostAtOnce> unfinished;  // NOLINT(*-member-init)
   size_t count = 0;
   for (size_t i = 0; i < ids.size(); ++i) {
     const Bucket& bucket = *homes[i];
@@ -129,7 +153,7 @@ void RowIndex::prefetch(std::span<const int64_t> ids) const {
 
 void RowIndex::reserve(size_t count) {
   if (size_ > 0 || next_.buckets > 0 || count <= most_entries(current_.buckets)) return;
-  current_ = Array((count * 2 / most_entries(2)) + 1);
+  current_ = Array((count * 2 / most_entries(2)) + 1, page_size_);
 }
 
 void RowIndex::insert(int64_t id, Row row) {
@@ -162,7 +186,7 @@ void RowIndex::erase(int64_t id) {
 }
 
 void RowIndex::grow() {
-  if (next_.buckets == 0) next_ = Array(grown(current_.buckets));
+  if (next_.buckets == 0) next_ = Array(grown(current_.buckets), page_size_);
   carry_some();
   if (carried_ < current_.buckets) return;
   current_ = std::exchange(next_, {});

@@ -21,11 +21,17 @@ class RowIndex {
   using Row = uint32_t;
   static constexpr Row kNone = 0;
 
-  RowIndex();
+  static constexpr size_t kMostAtOnce = 512;
+
+  explicit RowIndex(PageSize page_size = PageSize::kHuge);
 
   [[nodiscard]] Row find(int64_t id) const;
   // The same for many, with their cache misses overlapped.
   void find(std::span<const int64_t> ids, std::span<Row> rows) const;
+  // The same for up to kMostAtOnce ids, each in its own index.
+  static void find_each(const RowIndex* const* indexes, std::span<const int64_t> ids, Row* rows);
+  // Gives the ids of the rows from `first` on, in one pass over an index that has erased none.
+  void invert(size_t first, std::span<int64_t> ids) const;
   // For ids that are about to be found or inserted one by one.
   void prefetch(std::span<const int64_t> ids) const;
   // Spares an empty index its growth to that many ids.
@@ -50,7 +56,7 @@ class RowIndex {
 
   struct Array {
     Array() = default;
-    explicit Array(size_t count);
+    Array(size_t count, PageSize page_size);
 
     size_t buckets = 0;
     Pages pages;
@@ -62,10 +68,11 @@ class RowIndex {
   static Row match(const Bucket& bucket, int64_t id);
   static Row search(const Bucket* bucket, int64_t id);
   static void place(Bucket* bucket, int64_t id, Row row);
-  void find_piece(std::span<const int64_t> ids, Row* rows) const;
+  static void search_all(const Bucket* const* homes, std::span<const int64_t> ids, Row* rows);
   void grow();
   void carry_some();
 
+  PageSize page_size_;
   uint64_t salt_;
   size_t size_ = 0;
   Array current_;

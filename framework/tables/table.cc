@@ -1,68 +1,31 @@
 #include "framework/tables/table.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
-#include <limits>
 #include <optional>
 #include <type_traits>
 
 #include "framework/base/error.h"
-#include "framework/base/rows.h"
+#include "framework/base/simd.h"
 #include "framework/base/thread_pool.h"
-#include "framework/tables/admission.h"
-#include "framework/tables/initializer.h"
-#include "framework/tables/pages.h"
-#include "framework/tables/row_index.h"
+#include "framework/tables/sharding.h"
+#include "framework/tables/spill.h"
+#include "framework/tables/stripe.h"
 
 namespace cleave {
 namespace {
 
-using Row = RowIndex::Row;
+using Column = RowLayout::Column;
+using Ids = std::span<const int64_t>;
 
-// Ids are looked up this many at a time, so that their buckets are still in cache when used again.
-constexpr size_t kPiece = 512;
+// Ids are looked up this many at a time, so that their rows are still in cache when used.
+constexpr size_t kPiece = RowIndex::kMostAtOnce;
 constexpr int64_t kLeastShare = 256;  // rows that repay a thread's part
 constexpr size_t kLineFloats = 16;
-
-constexpr int64_t kNever = -1;
-constexpr int64_t kFree = std::numeric_limits<int64_t>::min();  // as the step of a row's update
-
-struct Limits {
-  int64_t admit_after;
-  int64_t expire_after;
-};
-
-Limits limits_of(const Var& table) {
-  return {table.attrs.get_or<int64_t>("admit_after", 1),
-          table.attrs.get_or("expire_after", kNever)};
-}
-
-struct Column {
-  size_t offset;
-  size_t width;
-  InitialValues initializer;
-};
-
-struct Reading {
-  std::vector<int64_t> ids;
-  std::vector<Row> rows;
-
-  void clear() {
-    ids.clear();
-    rows.clear();
-  }
-};
-
-std::vector<Column> lay_out(std::span<const Var* const> vars, uint64_t seed) {
-  std::vector<Column> columns;
-  size_t offset = 0;
-  for (const Var* var : vars) {
-    columns.push_back({offset, static_cast<size_t>(var->type.shape[1]), InitialValues(*var, seed)});
-    offset += columns.back().width;
-  }
-  return columns;
-}
 
 // A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
 void copy_floats(const float* from, size_t count, float* to) {
@@ -74,330 +37,434 @@ void copy_floats(const float* from, size_t count, float* to) {
   }
 }
 
+void copy_column(std::span<const float* const> rows, const Column& column, auto width, float* out) {
+  const bool is_packed = column.dtype != RowDtype::kFloat32;
+  const size_t stored = is_packed ? (width + 1) / 2 : width;
+  // A group's misses overlap, and its rows are still in the first cache when they are copied.
+  const size_t most = std::max<size_t>(kPiece / (1 + (width / 4)), 1);
+  for (size_t first = 0; first < rows.size(); first += most) {
+    const auto group = rows.subspan(first, std::min(most, rows.size() - first));
+    for (const float* row : group) {
+      for (size_t at = 0; at < stored; at += kLineFloats)
+        __builtin_prefetch(row + column.offset + at);
+      if (width > 1) __builtin_prefetch(row + column.offset + stored - 1);
+    }
+    float* to = out + (first * width);
+    if (is_packed) {
+      unpack_rows(column.dtype, group, width, to);
+      continue;
+    }
+    for (const float* row : group)
+      copy_floats(row + column.offset, width, std::exchange(to, to + width));
+  }
+}
+
+// Calls visit(first, piece) on several threads.
+void for_each_piece_of(Ids ids, auto visit) {
+  parallel_ranges(std::ssize(ids), kLeastShare, [&](int64_t first, int64_t end) {
+    for (; first < end; first += kPiece) {
+      visit(first, ids.subspan(first, std::min<size_t>(kPiece, end - first)));
+    }
+  });
+}
+
+// A table that spills moves the rows of one stripe at a time, which must not take long. Huge pages
+// would waste much of a small stripe.
+std::pair<uint32_t, PageSize> stripes_for(const TableStorage& storage) {
+  constexpr uint64_t kMost = 256;
+  const uint64_t for_threads = std::min<uint64_t>(std::bit_ceil<uint32_t>(storage.threads), kMost);
+  if (storage.spill == nullptr) return {for_threads, PageSize::kHuge};
+  const uint64_t large = static_cast<uint64_t>(storage.spill->limit()) >> 24U;
+  return {std::clamp(std::bit_floor(large), std::max<uint64_t>(for_threads, 16), kMost),
+          large >= 2 * kMost ? PageSize::kHuge : PageSize::kSmall};
+}
+
 }  // namespace
 
-class Table::Rows {
+class Table::Rows final : public Spill::Member {
  public:
-  Rows(std::vector<Column> all, Limits limits)
-      : columns(std::move(all)),
-        limits(limits),
-        row_floats(columns.back().offset + columns.back().width),
-        values(row_floats) {
-    values.reserve(1);
+  Rows(RowLayout row_layout, const TableStorage& storage)
+      : storage(storage),
+        shared{.layout = std::move(row_layout),
+               .stripes = stripes_for(storage).first,
+               .pages = stripes_for(storage).second,
+               .disk = storage.spill == nullptr ? nullptr : &storage.spill->disk()},
+        zeros_(shared.layout.floats) {
+    shared.stripes = std::min(shared.stripes, shared.layout.shards);
+    stripes.reserve(shared.stripes);
+    while (stripes.size() < shared.stripes) stripes.emplace_back(shared);
+    newcomers_.resize(stripes.size());
+    if (storage.spill != nullptr) storage.spill->add(*this);
+    note_change();
+  }
+  Rows(const Rows&) = delete;
+  Rows& operator=(const Rows&) = delete;
+  ~Rows() override {
+    if (storage.spill != nullptr) storage.spill->remove(*this);
   }
 
-  [[nodiscard]] bool expires() const { return limits.expire_after != kNever; }
-  [[nodiscard]] size_t row_bytes() const {
-    return (row_floats * sizeof(float)) + (sizeof(int64_t) * (expires() ? 2 : 1));
+  [[nodiscard]] int64_t bytes() const override { return bytes_; }
+  [[nodiscard]] bool has_rows_in_memory() const override {
+    return std::ranges::any_of(stripes, [](const Stripe& one) { return one.index().size() > 0; });
   }
-  [[nodiscard]] bool is_live(Row row) const {
-    return !expires() || *updated[row] >= step - limits.expire_after;
-  }
-
-  void find(std::span<const int64_t> piece, std::span<Row> found) const {
-    index.find(piece, found);
-    if (!expires()) return;
-    for (const Row row : found.first(piece.size())) {
-      if (row != RowIndex::kNone) __builtin_prefetch(updated[row]);
-    }
-    for (Row& row : found.first(piece.size())) {
-      if (row != RowIndex::kNone && !is_live(row)) row = RowIndex::kNone;
-    }
+  bool shed() override {
+    stripes[next_to_shed_].shed();
+    note_change();
+    next_to_shed_ = (next_to_shed_ + 1) % stripes.size();
+    return next_to_shed_ == 0;
   }
 
-  // Calls `visit` with each id's position and row, which is kNone if it had none at the start.
-  template <typename Visit>
-  void find_all(std::span<const int64_t> all, Visit visit) const {
-    std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-    for (size_t first = 0; first < all.size(); first += kPiece) {
-      const auto piece = all.subspan(first, std::min(kPiece, all.size() - first));
-      find(piece, found);
-      for (size_t i = 0; i < piece.size(); ++i) visit(first + i, found[i]);
-    }
+  [[nodiscard]] const RowLayout& layout() const { return shared.layout; }
+  [[nodiscard]] int64_t bytes_for(int64_t rows) const {
+    constexpr size_t kIndexBytes = 20;  // for each row, when the index is about to grow
+    return rows * static_cast<int64_t>((layout().floats * sizeof(float)) + kIndexBytes);
+  }
+  [[nodiscard]] bool is_row(const float* start) const { return start != zeros_.data(); }
+
+  void note_change() {
+    last_read_ids.clear();
+    last_read_rows.clear();
+    size_t bytes = shared.admission.bytes();
+    for (const Stripe& stripe : stripes) bytes += stripe.bytes();
+    bytes_ = static_cast<int64_t>(bytes);
   }
 
-  // The same for a change, with no search if these are the ids of read_for_update.
-  template <typename Visit>
-  void recall_all(std::span<const int64_t> all, Visit visit) {
-    if (std::equal(all.begin(), all.end(), last_read.ids.begin(), last_read.ids.end())) {
-      for (size_t i = 0; i < all.size(); ++i) visit(i, last_read.rows[i]);
-    } else {
-      find_all(all, visit);
-    }
-    last_read.clear();
-  }
-
-  // For an id that find_all gave no row. It may have an expired one, or be a repeat.
-  // The row has no values until initialize().
-  Row create(int64_t id) {
-    Row row = index.find(id);
-    if (row == RowIndex::kNone) {
-      row = allocate();
-      index.insert(id, row);
-      *ids[row] = id;
-    } else if (is_live(row)) {
-      return row;
-    }
-    created.push_back({id, values[row]});
-    admission.forget(id);
-    return row;
-  }
-
-  // The same for an id that is in no entry of the index, and comes once. It gets its entry in
-  // initialize().
-  Row create_new(int64_t id) {
-    const Row row = unlisted_rows.emplace_back(allocate());
-    *ids[row] = unlisted_ids.emplace_back(id);
-    created.push_back({id, values[row]});
-    return row;
-  }
-
-  // One thread adds to the index while the others draw values.
-  void initialize(size_t first_column = 0) {
-    const int64_t count = std::ssize(created);
-    const auto work = [&](int64_t task, int /*slot*/) {
-      if (task == 0) return index.insert(unlisted_ids, unlisted_rows);
-      const int64_t first = (task - 1) * kLeastShare;
-      const auto some = std::span(created).subspan(first, std::min(kLeastShare, count - first));
-      for (const Column& column : std::span(columns).subspan(first_column)) {
-        column.initializer.fill_rows(some, column.offset, column.width);
+  // Gives each id's entry in the index, live or not, or else a row of zeros.
+  void find_entries(Ids piece, float** starts) {
+    std::array<RowIndex::Row, kPiece> rows;  // NOLINT(*-member-init)
+    float* const none = zeros_.data();
+    if (stripes.size() == 1) {
+      stripes[0].index().find(piece, rows);
+      for (size_t i = 0; i < piece.size(); ++i) {
+        float* const start = stripes[0].start_of(rows[i]);
+        starts[i] = rows[i] == RowIndex::kNone ? none : start;
       }
-    };
-    std::optional<ThreadPool::Use> alone;
-    if (count < kLeastShare) alone.emplace(nullptr);
-    parallel_for(1 + ceil_div(count, kLeastShare), work);
-    created.clear();
-    unlisted_ids.clear();
-    unlisted_rows.clear();
-  }
-
-  float* touch(Row row, int64_t when) const {
-    if (expires()) *updated[row] = when;
-    return values[row];
-  }
-
-  // Counts the ids that have no row in order of id, because the order in which they came depends on
-  // the number of trainers.
-  void admit(std::span<float*> rows) {
-    std::ranges::sort(waiting);
-    discarded.assign(row_floats, 0.0F);
-    for (const auto& [id, position] : waiting) {
-      const bool admitted = admission.add(id, 1) >= limits.admit_after;
-      rows[position] = admitted ? touch(create(id), step + 1) : discarded.data();
+      return;
     }
-    waiting.clear();
-  }
-
-  // Looks at the next `count` rows, and takes back those that have expired.
-  void sweep(size_t count) {
-    for (count = std::min<size_t>(count, last); count > 0; --count) {
-      swept = swept >= last ? 1 : swept + 1;
-      if (*updated[swept] == kFree || is_live(swept)) continue;
-      index.erase(*ids[swept]);
-      *updated[swept] = kFree;
-      *ids[swept] = std::exchange(first_free, swept);
+    std::array<const Stripe*, kPiece> of;         // NOLINT(*-member-init)
+    std::array<const RowIndex*, kPiece> indexes;  // NOLINT(*-member-init)
+    vectorized([&of, &indexes, piece, all = stripes.data(), shards = layout().shards,
+                mask = shared.stripes - 1] {
+      for (size_t i = 0; i < piece.size(); ++i) {
+        of[i] = all + (shard_of(piece[i], shards) & mask);
+        indexes[i] = &of[i]->index();
+      }
+    });
+    RowIndex::find_each(indexes.data(), piece, rows.data());
+    for (size_t i = 0; i < piece.size(); ++i) {
+      float* const start = of[i]->start_of(rows[i]);
+      starts[i] = rows[i] == RowIndex::kNone ? none : start;
     }
   }
 
-  template <typename Visit>
-  void for_each_live(Visit visit) const {
-    for (size_t row = 1; row <= last; ++row) {
-      if (is_live(row)) visit(row);
+  // The same for live rows only.
+  void find(Ids piece, float** starts) {
+    find_entries(piece, starts);
+    if (!layout().has_stamps) return;
+    const std::span found(starts, piece.size());
+    for (const float* start : found) __builtin_prefetch(&layout().stamp(start));
+    for (float*& start : found) {
+      if (!layout().is_live(start, shared.step)) start = zeros_.data();
     }
   }
 
-  // `noted`, unless it is null, gets each id's row.
-  void read(std::span<const int64_t> all, const Column& column, Missing missing,
-            std::span<float> out, Row* noted) const {
-    if (out.size() < all.size() * column.width) fail("there is no room for {} rows", all.size());
-    parallel_ranges(std::ssize(all), kLeastShare, [&](int64_t first, int64_t end) {
-      std::array<Row, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-      for (; first < end; first += kPiece) {
-        const auto piece = all.subspan(first, std::min<size_t>(kPiece, end - first));
-        read_piece(piece, column, missing, &out[first * column.width],
-                   {noted == nullptr ? found.data() : noted + first, piece.size()});
+  // With no search if these are the ids of read_for_update. `touch` gets the stamp of each row.
+  void find_for_change(Ids ids, std::span<float*> starts, auto touch) {
+    fetch(ids);
+    const bool was_read = std::ranges::equal(ids, last_read_ids);
+    if (was_read) std::copy_n(last_read_rows.begin(), ids.size(), starts.begin());
+    if (was_read && !layout().has_stamps) return;
+    for_each_piece_of(ids, [&](size_t first, Ids piece) {
+      if (!was_read) find(piece, &starts[first]);
+      for (size_t i = first; layout().has_stamps && i < first + piece.size(); ++i) {
+        if (is_row(starts[i])) touch(layout().stamp(starts[i]));
       }
     });
   }
 
-  std::vector<Column> columns;
-  Limits limits;
-  size_t row_floats;
-  RowIndex index;
-  Row last = RowIndex::kNone;
-  // Ids are kept apart, so that rows of a multiple of 16 floats fill whole cache lines.
-  ChunkedArray<float> values;  // those of kNone stay zero
-  ChunkedArray<int64_t> ids;   // a free row holds the number of the next free one
+  // Calls add(stripe, newcomers) with the ids that have no row, and gives their places.
+  std::span<const size_t> add_missing(Ids ids, std::span<float* const> starts, auto add) {
+    missing_.resize(std::max(missing_.size(), ids.size()));
+    size_t count = 0;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      missing_[count] = i;
+      count += is_row(starts[i]) ? 0 : 1;
+    }
+    const std::span places(missing_.data(), count);
+    for (const size_t i : places) newcomers_[stripe_of(ids[i])].push_back({ids[i], i});
+    std::optional<ThreadPool::Use> alone;
+    if (count < kLeastShare) alone.emplace(nullptr);
+    const absl::Cleanup forget = [&] {
+      for (auto& list : newcomers_) list.clear();
+      note_change();
+    };
+    parallel_for(std::ssize(stripes),
+                 [&](int64_t stripe, int /*slot*/) { add(stripes[stripe], newcomers_[stripe]); });
+    return places;
+  }
 
-  Reading last_read;  // of read_for_update, until the table changes
+  // `noted`, unless it is null, gets each id's row.
+  void read(Ids ids, const Column& column, Missing missing, std::span<float> out, float** noted) {
+    if (out.size() < ids.size() * column.width) fail("there is no room for {} rows", ids.size());
+    for_each_piece_of(ids, [&](size_t first, Ids piece) {
+      std::array<float*, kPiece> found;  // NOLINT(*-member-init): find() fills it.
+      const std::span starts(noted == nullptr ? found.data() : noted + first, piece.size());
+      float* to = &out[first * column.width];
+      find(piece, starts.data());
+      get(starts, column, to);
+      if (missing == Missing::kZeros) return;
+      // Which are missing cannot be predicted, so this does not branch on it.
+      std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
+      size_t count = 0;
+      for (size_t i = 0; i < piece.size(); ++i) {
+        absent[count] = {piece[i], to + (i * column.width)};
+        count += is_row(starts[i]) ? 0 : 1;
+      }
+      column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
+    });
+  }
 
-  int64_t step = 0;
-  ChunkedArray<int64_t> updated;  // each row's last step, if rows expire
-  Row swept = RowIndex::kNone;
-  Row first_free = RowIndex::kNone;
+  static void get(std::span<const float* const> rows, const Column& column, float* out) {
+    column.width == 1 ? copy_column(rows, column, std::integral_constant<size_t, 1>(), out)
+                      : copy_column(rows, column, column.width, out);
+  }
 
-  Admission admission;
-  std::vector<std::pair<int64_t, size_t>> waiting;  // this step's ids with no row, and their places
+  // The ids that have no entry. The others are marked as wanted.
+  std::vector<int64_t> want(Ids ids) {
+    std::vector<int64_t> unknown;
+    std::array<float*, kPiece> starts;  // NOLINT(*-member-init)
+    for (; !ids.empty(); ids = ids.subspan(std::min(kPiece, ids.size()))) {
+      const Ids piece = ids.first(std::min(kPiece, ids.size()));
+      find_entries(piece, starts.data());
+      for (size_t i = 0; i < piece.size(); ++i) __builtin_prefetch(&layout().stamp(starts[i]), 1);
+      for (size_t i = 0; i < piece.size(); ++i) {
+        is_row(starts[i]) ? void(layout().stamp(starts[i]).wanted = 1)
+                          : unknown.push_back(piece[i]);
+      }
+    }
+    return unknown;
+  }
+
+  // Afterwards, none of these ids is on disk.
+  void fetch(Ids ids) {
+    if (storage.spill == nullptr) return;
+    check_is_whole();
+    std::vector<int64_t> unknown = want(ids);
+    if (unknown.empty()) return;
+    if (storage.spill->make_room(bytes_for(std::ssize(unknown)))) unknown = want(ids);
+    std::vector<ColdRows::Place> places;
+    for (const int64_t id : unknown) stripes[stripe_of(id)].expect(id, places);
+    note_change();
+    try {
+      ColdRows::read(places, [&](const float* row, const ColdRows::Place& place) {
+        stripes[stripe_of(layout().stamp(row).id)].take(row, place);
+      });
+    } catch (const Error& error) {
+      damage_ = error.what();
+      throw;
+    }
+  }
+
+  // Rows that could not be read would otherwise pass for absent.
+  void check_is_whole() const {
+    if (!damage_.empty()) throw Error(damage_);
+  }
+
+  TableStorage storage;
+  Stripe::Shared shared;
+  std::vector<Stripe> stripes;
+  // Of read_for_update, until the table changes.
+  std::vector<int64_t> last_read_ids;
+  std::vector<float*> last_read_rows;
   std::vector<float> discarded;
-  std::vector<InitialValues::Row> created;
-  std::vector<int64_t> unlisted_ids;
-  std::vector<Row> unlisted_rows;
 
  private:
-  void read_piece(std::span<const int64_t> piece, const Column& column, Missing missing, float* to,
-                  std::span<Row> rows) const {
-    find(piece, rows);
-    if (column.width == 1) {
-      copy_rows(rows, column.offset, std::integral_constant<size_t, 1>(), to);
-    } else {
-      copy_rows(rows, column.offset, column.width, to);
-    }
-    if (missing == Missing::kZeros) return;
-    // Which are missing cannot be predicted, so this does not branch on it.
-    std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
-    size_t count = 0;
-    for (size_t i = 0; i < piece.size(); ++i) {
-      absent[count] = {piece[i], to + (i * column.width)};
-      count += static_cast<size_t>(rows[i] == RowIndex::kNone);
-    }
-    column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
+  [[nodiscard]] size_t stripe_of(int64_t id) const {
+    return shard_of(id, layout().shards) & (shared.stripes - 1);
   }
 
-  void copy_rows(std::span<const Row> rows, size_t offset, auto width, float* out) const {
-    // A group's misses overlap, and its rows are still in the first cache when they are copied.
-    const size_t group = std::max<size_t>(kPiece / (1 + (width / 4)), 1);
-    std::array<const float*, kPiece> starts;  // NOLINT(*-member-init)
-    for (size_t first = 0; first < rows.size(); first += group) {
-      const size_t count = std::min(group, rows.size() - first);
-      for (size_t i = 0; i < count; ++i) {
-        const float* start = starts[i] = values[rows[first + i]] + offset;
-        for (size_t at = 0; at < width; at += kLineFloats) __builtin_prefetch(start + at);
-        if (width > 1) __builtin_prefetch(start + width - 1);
-      }
-      for (size_t i = 0; i < count; ++i) copy_floats(starts[i], width, out + ((first + i) * width));
-    }
-  }
-
-  Row allocate() {
-    if (first_free != RowIndex::kNone) return std::exchange(first_free, *ids[first_free]);
-    if (last == std::numeric_limits<Row>::max()) {
-      fail("one pserver can hold at most {} rows of a table", last);
-    }
-    const size_t records = size_t{last} + 2;
-    values.reserve(records);
-    ids.reserve(records);
-    if (expires()) updated.reserve(records);
-    return ++last;
-  }
+  std::vector<float> zeros_;
+  int64_t bytes_ = 0;
+  std::vector<size_t> missing_;
+  std::vector<std::vector<Stripe::Newcomer>> newcomers_;
+  size_t next_to_shed_ = 0;
+  std::string damage_;
 };
 
-Table::Table(std::span<const Var* const> columns, uint64_t seed)
-    : rows_(std::make_unique<Rows>(lay_out(columns, seed), limits_of(*columns[0]))) {}
+Table::Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage)
+    : rows_(std::make_unique<Rows>(RowLayout(columns, seed, storage.spill != nullptr), storage)) {}
 
 Table::Table(Table&&) noexcept = default;
 Table& Table::operator=(Table&&) noexcept = default;
 Table::~Table() = default;
 
+const RowLayout& Table::layout() const { return rows_->layout(); }
+
 int64_t Table::width(int column) const {
-  return static_cast<int64_t>(rows_->columns.at(column).width);
+  return static_cast<int64_t>(layout().columns.at(column).width);
 }
 
 int64_t Table::offset(int column) const {
-  return static_cast<int64_t>(rows_->columns.at(column).offset);
+  return static_cast<int64_t>(layout().columns.at(column).offset);
 }
 
-int64_t Table::rows_in_memory() const { return static_cast<int64_t>(rows_->index.size()); }
+int64_t Table::rows_held() const {
+  size_t rows = 0;
+  for (const Stripe& stripe : rows_->stripes) rows += stripe.size();
+  return static_cast<int64_t>(rows);
+}
 
 int64_t Table::size() const {
-  if (!expires()) return rows_in_memory();
+  if (!layout().expire_after) return rows_held();
   int64_t live = 0;
-  rows_->for_each_live([&](Row) { ++live; });
+  for_each_row([&](const float*) { ++live; });
   return live;
 }
 
-int64_t Table::bytes() const {
-  return static_cast<int64_t>((rows_->last * rows_->row_bytes()) + rows_->index.bytes() +
-                              rows_->admission.bytes());
-}
+int64_t Table::bytes() const { return rows_->bytes(); }
 
 int64_t Table::bytes_for(int64_t rows) const {
-  constexpr size_t kIndexBytes = 20;  // for each row, when the index is about to grow
-  return rows * static_cast<int64_t>(rows_->row_bytes() + kIndexBytes);
+  if (rows_->storage.spill != nullptr) return 0;
+  return rows_->bytes_for(layout().max_rows ? std::min(rows, *layout().max_rows - rows_held())
+                                            : rows);
 }
 
-int64_t Table::count_missing(std::span<const int64_t> ids) const {
-  int64_t missing = 0;
-  rows_->find_all(ids, [&](size_t, Row row) { missing += row == RowIndex::kNone ? 1 : 0; });
-  return missing;
+int64_t Table::count_missing(Ids ids) const {
+  std::vector<float*> starts(ids.size());
+  for_each_piece_of(ids, [&](size_t first, Ids piece) { rows_->find(piece, &starts[first]); });
+  return std::ranges::count_if(starts, [&](const float* start) { return !rows_->is_row(start); });
 }
 
-void Table::read(std::span<const int64_t> ids, int column, Missing missing,
-                 std::span<float> out) const {
-  rows_->read(ids, rows_->columns.at(column), missing, out, nullptr);
+bool Table::needs_fetch(Ids ids) const {
+  return rows_->storage.spill != nullptr && !rows_->want(ids).empty();
 }
 
-void Table::read_for_update(std::span<const int64_t> ids, int column, std::span<float> out) {
+void Table::fetch(Ids ids) { rows_->fetch(ids); }
+
+void Table::read(Ids ids, int column, Missing missing, std::span<float> out) const {
+  std::unique_lock<std::mutex> turn;
+  if (Spill* spill = rows_->storage.spill) turn = std::unique_lock(spill->mutex());
+  rows_->fetch(ids);
+  rows_->read(ids, layout().columns.at(column), missing, out, nullptr);
+}
+
+void Table::read_for_update(Ids ids, int column, std::span<float> out) {
   Rows& table = *rows_;
-  table.last_read.clear();
-  table.last_read.rows.resize(ids.size());
-  table.read(ids, table.columns.at(column), Missing::kInitialValue, out,
-             table.last_read.rows.data());
-  table.last_read.ids.assign(ids.begin(), ids.end());
+  table.fetch(ids);
+  table.last_read_ids.clear();
+  table.last_read_rows.resize(ids.size());
+  table.read(ids, layout().columns.at(column), Missing::kInitialValue, out,
+             table.last_read_rows.data());
+  table.last_read_ids.assign(ids.begin(), ids.end());
 }
 
-void Table::find_or_create(std::span<const int64_t> ids, std::span<float*> rows) {
-  rows_->recall_all(ids, [&](size_t i, Row row) {
-    rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step);
-  });
-  rows_->initialize();
-}
-
-void Table::find_for_update(std::span<const int64_t> ids, std::span<float*> rows) {
+void Table::write(Ids ids, int column, std::span<const float> values) {
   Rows& table = *rows_;
-  // Looking at four rows for each that a step can add keeps expired ones under a third of the rest.
-  if (expires()) table.sweep(4 * ids.size());
-  table.recall_all(ids, [&](size_t i, Row row) {
-    if (row == RowIndex::kNone) {
-      if (table.limits.admit_after > 1) return void(table.waiting.emplace_back(ids[i], i));
-      row = table.expires() ? table.create(ids[i]) : table.create_new(ids[i]);
+  check_range(layout().name, layout().columns.at(column).dtype, values);
+  if (table.storage.spill != nullptr) table.storage.spill->check();
+  std::vector<float*> starts;
+  // In parts, so that a table that spills stays within its limit.
+  for (size_t first = 0; first < ids.size(); first += starts.size()) {
+    const Ids part = ids.subspan(first, std::min(ids.size() - first, 16 * kPiece));
+    starts.resize(part.size());
+    table.find_for_change(part, starts, [](Stamp&) {});
+    table.add_missing(part, starts, [&](Stripe& stripe, auto& newcomers) {
+      stripe.create(newcomers, starts, 0);
+    });
+    for (size_t i = 0; i < part.size(); ++i) {
+      set(starts[i], column, &values[(first + i) * width(column)]);
+      if (layout().has_stamps) layout().stamp(starts[i]).updated = table.shared.step;
     }
-    rows[i] = table.touch(row, table.step + 1);
+  }
+  end_restore();
+}
+
+void Table::find_for_update(Ids ids, std::span<float*> rows) {
+  Rows& table = *rows_;
+  table.find_for_change(ids, rows, [now = table.shared.step + 1](Stamp& stamp) {
+    stamp = {stamp.id, now, std::min(stamp.uses + 1U, Stamp::kMostUses) & Stamp::kMostUses, 0};
   });
-  if (!table.waiting.empty()) table.admit(rows);
-  table.initialize();
-  ++table.step;
-}
-
-void Table::for_each(const std::function<void(int64_t id, const float* row)>& visit) const {
-  rows_->for_each_live([&](Row row) { visit(*rows_->ids[row], rows_->values[row]); });
-}
-
-void Table::clear() { rows_ = std::make_unique<Rows>(rows_->columns, rows_->limits); }
-
-bool Table::expires() const { return rows_->expires(); }
-
-void Table::for_each_age(const std::function<void(int64_t age)>& visit) const {
-  rows_->for_each_live([&](Row row) { visit(expires() ? rows_->step - *rows_->updated[row] : 0); });
-}
-
-void Table::reserve(int64_t rows) { rows_->index.reserve(rows); }
-
-void Table::restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
-                    std::span<float*> rows) {
-  rows_->recall_all(ids, [&](size_t i, Row row) {
-    const int64_t age = ages.empty() ? 0 : std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
-    rows[i] = rows_->touch(row == RowIndex::kNone ? rows_->create(ids[i]) : row, rows_->step - age);
+  // The other tables drop their expired rows when they need the room.
+  const bool sweeps = layout().expire_after && !layout().max_rows && table.storage.spill == nullptr;
+  const auto places = table.add_missing(ids, rows, [&](Stripe& stripe, auto& newcomers) {
+    // Looking at four rows for each that is added keeps expired ones under a third of the rest.
+    if (sweeps) stripe.sweep((4 * newcomers.size()) + (ids.size() / table.stripes.size()));
+    stripe.admit(newcomers, rows);
   });
-  rows_->initialize(1);
+  ++table.shared.step;
+  if (layout().admit_after == 1 && !layout().max_rows) return;
+  table.discarded.assign(places.size() * layout().value_floats, 0.0F);
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (!table.is_row(rows[places[i]]))
+      rows[places[i]] = &table.discarded[i * layout().value_floats];
+  }
 }
 
-const Admission& Table::admission() const { return rows_->admission; }
+void Table::clear() { rows_ = std::make_unique<Rows>(layout(), rows_->storage); }
 
-void Table::restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps) {
-  if (rows_->limits.admit_after == 1) return;
+void Table::get(std::span<const float* const> rows, int column, float* out) const {
+  Rows::get(rows, layout().columns.at(column), out);
+}
+
+void Table::set(float* row, int column, const float* values) const {
+  const Column& to = layout().columns[column];
+  if (to.dtype == RowDtype::kFloat32) return copy_floats(values, to.width, row + to.offset);
+  check_range(layout().name, to.dtype, {values, to.width});
+  pack_nearest(to.dtype, {values, to.width}, row + to.offset);
+}
+
+void Table::for_each_row(absl::FunctionRef<void(const float* row)> visit) const {
+  rows_->check_is_whole();
+  for (const Stripe& stripe : rows_->stripes) stripe.for_each_row(visit);
+}
+
+void Table::for_each_id(absl::FunctionRef<void(int64_t id)> visit) const {
+  for (const Stripe& stripe : rows_->stripes) stripe.for_each_id(visit);
+}
+
+int64_t Table::age_of(const float* row) const {
+  return rows_->shared.step - layout().stamp(row).updated;
+}
+
+void Table::reserve(int64_t rows) {
+  if (rows_->storage.spill != nullptr) return;
+  rows = std::min(rows, layout().max_rows.value_or(rows));
+  for (Stripe& stripe : rows_->stripes) stripe.reserve(rows / rows_->stripes.size());
+}
+
+void Table::restore(Ids ids, Ids ages, Ids uses, std::span<float*> rows) {
+  Rows& table = *rows_;
+  // Choosing once for many rows keeps the same ones as choosing for each.
+  constexpr double kTolerance = 0.25;
+  for (Stripe& stripe : table.stripes) stripe.trim(kTolerance);
+  if (Spill* spill = table.storage.spill) {
+    spill->make_room(table.bytes_for(std::ssize(ids)));
+    spill->check();
+  }
+  for_each_piece_of(ids, [&](size_t first, Ids piece) { table.find(piece, &rows[first]); });
+  table.add_missing(ids, rows,
+                    [&](Stripe& stripe, auto& newcomers) { stripe.create(newcomers, rows, 1); });
+  for (size_t i = 0; layout().has_stamps && i < ids.size(); ++i) {
+    Stamp& stamp = layout().stamp(rows[i]);
+    if (!ages.empty())
+      stamp.updated = table.shared.step - std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
+    if (!uses.empty())
+      stamp.uses = std::clamp<int64_t>(uses[i], 1, Stamp::kMostUses) & Stamp::kMostUses;
+  }
+}
+
+void Table::end_restore() {
+  for (Stripe& stripe : rows_->stripes) stripe.trim(0);
+  rows_->note_change();
+}
+
+const Admission& Table::admission() const { return rows_->shared.admission; }
+
+void Table::restore_admission(Ids ids, Ids steps) {
+  if (layout().admit_after == 1) return;
   for (size_t i = 0; i < ids.size(); ++i) {
-    rows_->admission.forget(ids[i]);
-    rows_->admission.add(ids[i], std::clamp<int64_t>(steps[i], 0, kMostSteps));
+    rows_->shared.admission.forget(ids[i]);
+    rows_->shared.admission.add(ids[i], std::clamp<int64_t>(steps[i], 0, kMostSteps));
   }
 }
 

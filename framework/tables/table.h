@@ -1,7 +1,8 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 
@@ -10,59 +11,83 @@
 namespace cleave {
 
 class Admission;
+class Spill;
+struct RowLayout;
+
+// Where a table keeps its rows. None of this changes any result.
+struct TableStorage {
+  int threads = 1;  // that can make rows at once
+  Spill* spill = nullptr;
+};
 
 // Rows keyed by any 64-bit id. A row is the table's values (column 0) followed by those of its
-// optimizer slots. Rows never move. Bounds and padding are the caller's business. Only the const
-// methods can run on several threads at once.
+// optimizer slots. A row stays in its place until the next call that makes rows, or in a table that
+// spills until any next call. Bounds and padding are the caller's business. Only `read` and what
+// takes rows can run on several threads at once.
 //
-// Two attributes of the variable bound its size. With `admit_after` = k, an id gets its row at the
-// k-th step that updates it. With `expire_after` = n, a row that none of the last n + 1 steps
-// updated is absent, whether or not its memory has been taken back yet.
+// Three attributes of the variable bound its size. With `admit_after` = k, an id gets its row at
+// the k-th step that updates it. With `expire_after` = n, a row that none of the last n + 1 steps
+// updated is absent, whether or not its memory has been taken back yet. With `max_rows`, each
+// logical shard has a quota, and a new row takes the place of one that is worth less.
 class Table {
  public:
   // What to read for an id that has no row.
   enum class Missing : uint8_t { kInitialValue, kZeros };
 
   // The table's variable, then its slots'.
-  Table(std::span<const Var* const> columns, uint64_t seed);
+  Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage = {});
   Table(Table&&) noexcept;
   Table& operator=(Table&&) noexcept;
   ~Table();
 
+  [[nodiscard]] const RowLayout& layout() const;
   [[nodiscard]] int64_t width(int column) const;
   // Where a column starts in a row, in floats.
   [[nodiscard]] int64_t offset(int column) const;
   [[nodiscard]] int64_t size() const;
-  // With the expired rows that have not been swept yet, and so with no pass over the table.
-  [[nodiscard]] int64_t rows_in_memory() const;
+  // With the expired rows that have not been dropped yet, and so with no pass over the table.
+  [[nodiscard]] int64_t rows_held() const;
   // The memory in use, the index included.
   [[nodiscard]] int64_t bytes() const;
   // About what so many more rows would add to that.
   [[nodiscard]] int64_t bytes_for(int64_t rows) const;
-  // How many of these ids have no row.
+  // How many of these ids have no row in memory.
   [[nodiscard]] int64_t count_missing(std::span<const int64_t> ids) const;
+
+  // Whether a call with these ids would wait for the disk. `fetch` does that part ahead.
+  [[nodiscard]] bool needs_fetch(std::span<const int64_t> ids) const;
+  void fetch(std::span<const int64_t> ids);
 
   // Copies one column of each id's row into `out`, in order. Makes no row.
   void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;
   // The same with initial values, and spares the next change its search if that has the same ids.
   void read_for_update(std::span<const int64_t> ids, int column, std::span<float> out);
-  // Gives the start of each id's row, making the missing ones with their initial values.
-  void find_or_create(std::span<const int64_t> ids, std::span<float*> rows);
-  // The same for an optimizer. Each call is one step of the table's life: make exactly one for each
-  // applied step, with its distinct ids, even if there are none. Ids that are not admitted yet
-  // share a row that is thrown away. The rows may be out of cache: prefetch a few ahead.
+  // Sets one column of each id's row, and makes the rows that are missing.
+  void write(std::span<const int64_t> ids, int column, std::span<const float> values);
+  // Gives an optimizer the start of each id's row. Each call is one step of the table's life: make
+  // exactly one for each applied step, with its distinct ids, even if there are none. An id that is
+  // not admitted gets a row that is thrown away. The rows may be out of cache.
   void find_for_update(std::span<const int64_t> ids, std::span<float*> rows);
-  // Visits every row, in an order that lasts until the table changes.
-  void for_each(const std::function<void(int64_t id, const float* row)>& visit) const;
   void clear();
 
-  // For checkpoints. A row's age is the number of steps since its last update.
-  [[nodiscard]] bool expires() const;
-  void for_each_age(const std::function<void(int64_t age)>& visit) const;
+  // One column of these rows as floats, whatever its dtype.
+  void get(std::span<const float* const> rows, int column, float* out) const;
+  // Throws if a number is beyond the column's range.
+  void set(float* row, int column, const float* values) const;
+
+  // For checkpoints. These two visit every row, in one order that lasts until the table changes.
+  void for_each_row(absl::FunctionRef<void(const float* row)> visit) const;
+  void for_each_id(absl::FunctionRef<void(int64_t id)> visit) const;
+  // The steps since the row's last update. Only for a table that can drop rows.
+  [[nodiscard]] int64_t age_of(const float* row) const;
   // Makes restoring about that many rows into an empty table quicker.
   void reserve(int64_t rows);
-  // Like find_or_create, but the caller must fill column 0. With no ages, all are 0.
-  void restore(std::span<const int64_t> ids, std::span<const int64_t> ages, std::span<float*> rows);
+  // Makes rows for ids that have none, whose column 0 the caller must set. Without ages all are 0,
+  // and without uses all are 1.
+  void restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
+               std::span<const int64_t> uses, std::span<float*> rows);
+  // After the last of those calls.
+  void end_restore();
   [[nodiscard]] const Admission& admission() const;
   void restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps);
 

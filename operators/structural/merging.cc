@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <vector>
 
 #include "framework/base/error.h"
@@ -8,62 +9,42 @@
 #include "framework/ir/grad_builder.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/runtime/kernel_context.h"
+#include "framework/runtime/merge.h"
 #include "framework/tables/id_index.h"
 #include "operators/structural/structural.h"
 
 namespace cleave {
 namespace {
 
-struct Term {
-  const Value* value;
-  float factor;
-};
-
-void set_scaled(std::span<float> to, std::span<const float> from, float factor) {
+void add_to(std::span<float> to, std::span<const float> from) {
   vectorized([=] {
-    for (size_t i = 0; i < from.size(); ++i) to[i] = factor * from[i];
-  });
-}
-
-void add_scaled(std::span<float> to, std::span<const float> from, float factor) {
-  vectorized([=] {
-    for (size_t i = 0; i < from.size(); ++i) to[i] += factor * from[i];
+    for (size_t i = 0; i < from.size(); ++i) to[i] += from[i];
   });
 }
 
 // Adds each row of the term to the row of `to` at its position.
-void add_rows_at(float* to, std::span<const int64_t> positions, const Term& term) {
-  const float* rows = term.value->data.read<float>().data();
-  const int64_t width = term.value->data.row_size();
-  vectorized([=, factor = term.factor] {
-    const float* from = rows;
-    for (const int64_t position : positions) {
-      float* row = to + (position * width);
-      for_each_piece(width, [=](auto&& piece, int64_t at) {
-        piece.load(from + at);
-        piece.v *= factor;
-        piece.add(row + at);
-        piece.store(row + at);
-      });
-      from += width;
+void add_rows_at(float* to, std::span<const int64_t> positions, const Value& term) {
+  vectorized([=, from = term.data.read<float>().data(), width = term.data.row_size()] {
+    for (int64_t i = 0; i < std::ssize(positions); ++i) {
+      add_row(to + (positions[i] * width), from + (i * width), width);
     }
   });
 }
 
-// The sum of factor * value over some terms, left to right.
+// The sum of some terms, left to right.
 class Adder {
  public:
   void clear() { terms_.clear(); }
-  void add(const KernelContext& op, int input, float factor) {
+  void add(const KernelContext& op, int input) {
     const Value& value = op.input(input);
     if (value.kind == VarKind::kSparseRows) check_value(value, op.input_var(input).type);
-    terms_.push_back({&value, factor});
+    terms_.push_back(&value);
   }
 
   void write_to(Value& out, const Type& type) {
     if (terms_.empty()) fail("no input has a value");
-    if (terms_.size() == 1 && terms_[0].factor == 1 && terms_[0].value->kind == type.kind) {
-      out = *terms_[0].value;
+    if (terms_.size() == 1 && terms_[0]->kind == type.kind) {
+      out = *terms_[0];
     } else if (type.kind == VarKind::kSparseRows) {
       unite_rows(out, type.shape);
     } else if (type.dtype == DType::kInt64) {
@@ -77,7 +58,7 @@ class Adder {
   // Of the terms that are not sparse. `out` gets their offsets, if they have any.
   Shape common_shape(Value& out) const {
     const Value* first = nullptr;
-    for (const auto& [value, factor] : terms_) {
+    for (const Value* value : terms_) {
       if (value->kind == VarKind::kSparseRows) continue;
       if (first == nullptr) first = value;
       if (value->data.shape() != first->data.shape()) {
@@ -96,8 +77,8 @@ class Adder {
 
   void add_integers(std::span<int64_t> out) const {
     std::ranges::fill(out, 0);
-    for (const Term& term : terms_) {
-      const auto values = term.value->data.read<int64_t>();
+    for (const Value* term : terms_) {
+      const auto values = term->data.read<int64_t>();
       for (size_t i = 0; i < out.size(); ++i) {
         if (__builtin_add_overflow(out[i], values[i], &out[i])) fail("the sum overflows int64");
       }
@@ -105,35 +86,36 @@ class Adder {
   }
 
   void add_floats(std::span<float> out) const {
-    const auto is_dense = [](const Term& term) { return term.value->kind != VarKind::kSparseRows; };
-    std::span<const Term> left = terms_;
+    const auto is_dense = [](const Value* term) { return term->kind != VarKind::kSparseRows; };
+    std::span<const Value* const> left = terms_;
     if (left.size() > 1 && is_dense(left[0]) && is_dense(left[1])) {
-      vectorized([out, a = left[0].value->data.read<float>(), of_a = left[0].factor,
-                  b = left[1].value->data.read<float>(), of_b = left[1].factor] {
-        for (size_t i = 0; i < out.size(); ++i) out[i] = (of_a * a[i]) + (of_b * b[i]);
+      vectorized([out, a = left[0]->data.read<float>(), b = left[1]->data.read<float>()] {
+        for (size_t i = 0; i < out.size(); ++i) out[i] = a[i] + b[i];
       });
       left = left.subspan(2);
     }
-    for (const Term& term : left) {
+    for (const Value* const& term : left) {
       const bool first = &term == terms_.data();
-      if (term.value->kind == VarKind::kSparseRows) {
+      if (term->kind == VarKind::kSparseRows) {
         if (first) std::ranges::fill(out, 0.0F);
-        add_rows_at(out.data(), term.value->index.read<int64_t>(), term);
+        add_rows_at(out.data(), term->index.read<int64_t>(), *term);
+      } else if (first) {
+        std::ranges::copy(term->data.read<float>(), out.begin());
       } else {
-        (first ? set_scaled : add_scaled)(out, term.value->data.read<float>(), term.factor);
+        add_to(out, term->data.read<float>());
       }
     }
   }
 
   void unite_rows(Value& out, const Shape& whole) {
     size_t total = 0;
-    for (const Term& term : terms_) total += term.value->index.size();
+    for (const Value* const& term : terms_) total += term->index.size();
     positions_.resize(total);
     index_.reset(index_.size());
     std::span<int64_t> positions = positions_;
     bool first_is_distinct = false;
-    for (const Term& term : terms_) {
-      const auto ids = term.value->index.read<int64_t>();
+    for (const Value* const& term : terms_) {
+      const auto ids = term->index.read<int64_t>();
       index_.insert(ids, positions.first(ids.size()));
       positions = positions.subspan(ids.size());
       if (&term == terms_.data()) first_is_distinct = index_.size() == std::ssize(ids);
@@ -143,20 +125,20 @@ class Adder {
     const std::span<float> rows = out.data.reset<float>(whole.with_rows(index_.size()));
 
     // The first term's rows are the result's first rows, so they need no zeros to be added to.
-    const auto leading = terms_[0].value->data.read<float>();
-    if (first_is_distinct) set_scaled(rows, leading, terms_[0].factor);
+    const auto leading = terms_[0]->data.read<float>();
+    if (first_is_distinct) std::ranges::copy(leading, rows.begin());
     std::ranges::fill(rows.subspan(first_is_distinct ? leading.size() : 0), 0.0F);
     positions = positions_;
-    for (const Term& term : terms_) {
-      const size_t count = term.value->index.size();
+    for (const Value* const& term : terms_) {
+      const size_t count = term->index.size();
       if (&term != terms_.data() || !first_is_distinct) {
-        add_rows_at(rows.data(), positions.first(count), term);
+        add_rows_at(rows.data(), positions.first(count), *term);
       }
       positions = positions.subspan(count);
     }
   }
 
-  std::vector<Term> terms_;
+  std::vector<const Value*> terms_;
   IdIndex index_;
   std::vector<int64_t> positions_;
 };
@@ -196,24 +178,19 @@ constexpr OpDef kSum{
         [](KernelContext& op) {
           auto& adder = op.scratch<Adder>();
           adder.clear();
-          for (int i = 0; i < op.inputs(); ++i) adder.add(op, i, 1);
+          for (int i = 0; i < op.inputs(); ++i) adder.add(op, i);
           adder.write_to(op.output(), op.output_var().type);
         },
 };
 
 void run_shares(KernelContext& op) {
-  const auto part = [&](int i) -> double {
-    return op.input(i).present() ? op.input(i).data.item<float>() : 0;
-  };
-  double total = 0;
-  for (int i = 0; i < op.inputs(); ++i) total += part(i);
-  const auto rounded = static_cast<float>(total);
-  if (!std::isfinite(rounded)) fail("the trainers' weights add up to {}", rounded);
-  op.output(0).data.reset<float>({})[0] = rounded;
   const std::span<float> shares = op.output(1).data.reset<float>({op.inputs()});
   for (int i = 0; i < op.inputs(); ++i) {
-    shares[i] = rounded == 0 ? 0 : static_cast<float>(part(i) / total);
+    shares[i] = op.input(i).present() ? op.input(i).data.item<float>() : 0;
   }
+  const float total = Merger::sum_of(shares);
+  if (!std::isfinite(total)) fail("the trainers' weights add up to {}", total);
+  op.output(0).data.reset<float>({})[0] = total;
 }
 
 constexpr OpDef kShares{
@@ -252,16 +229,34 @@ void infer_merge(ShapeContext& op) {
   op.add_output(type);
 }
 
+// Rows that come along with dense gradients.
+Value written_out(const Value& rows, const Shape& whole) {
+  Tensor dense;
+  const std::span<float> elements = dense.reset<float>(whole);
+  std::ranges::fill(elements, 0.0F);
+  add_rows_at(elements.data(), rows.index.read<int64_t>(), rows);
+  return dense;
+}
+
 void run_merge(KernelContext& op) {
+  const Type& type = op.output_var().type;
   const int first = op.attrs().flag("weighted") ? 1 : 0;
   if (first == 1) check_value(op.input(0), op.input_var(0).type);
-  auto& adder = op.scratch<Adder>();
-  adder.clear();
+  Adder present;
+  std::vector<const Value*> terms(op.inputs() - first);
+  std::deque<Value> dense;
   for (int i = first; i < op.inputs(); ++i) {
-    if (!op.input(i).present()) continue;
-    adder.add(op, i, first == 1 ? op.input(0).data.read<float>()[i - 1] : 1);
+    const Value& term = op.input(i);
+    if (!term.present()) continue;
+    present.add(op, i);
+    terms[i - first] =
+        term.kind == type.kind ? &term : &dense.emplace_back(written_out(term, type.shape));
   }
-  adder.write_to(op.output(), op.output_var().type);
+  if (type.dtype == DType::kInt64 || std::ranges::count(terms, nullptr) == std::ssize(terms)) {
+    return present.write_to(op.output(), type);
+  }
+  const auto shares = first == 1 ? op.input(0).data.read<float>() : std::span<const float>();
+  op.scratch<Merger>().merge(terms, shares, op.output());
 }
 
 constexpr OpDef kMerge{

@@ -26,6 +26,21 @@ void check_part_count(int64_t parts) {
   }
 }
 
+// Of the table whose ids the op routes.
+uint32_t shards_of(const Attrs& attrs) {
+  const auto shards = attrs.get_or<int64_t>("shards", kLogicalShards);
+  if (shards < 1 || shards > kLogicalShards ||
+      !std::has_single_bit(static_cast<uint64_t>(shards))) {
+    fail("a table cannot have {} shards", shards);
+  }
+  return shards;
+}
+
+Routes route(const KernelContext& op, const Tensor& keys, bool by_owner, int parts) {
+  return by_owner ? Routes::to_owners(keys.read<int64_t>(), parts)
+                  : Routes::by_hash(keys.read<int64_t>(), parts, shards_of(op.attrs()));
+}
+
 void infer_deduplicate(ShapeContext& op) {
   std::ignore = op.attrs().get<std::string>("table");
   std::ignore = op.attrs().get_if<int64_t>("padding_id");
@@ -120,8 +135,7 @@ constexpr OpDef kSplitIds{
           check_value(op.input(0), op.input_var(0).type);
           const Value& keys = op.input(op.inputs() - 1);
           const Tensor& list = keys.kind == VarKind::kSparseRows ? keys.index : keys.data;
-          const auto route = op.inputs() == 2 ? Routes::to_owners : Routes::by_hash;
-          deal(op, route(list.read<int64_t>(), op.outputs()));
+          deal(op, route(op, list, op.inputs() == 2, op.outputs()));
         },
 };
 
@@ -141,8 +155,7 @@ void infer_merge_ids(ShapeContext& op) {
 void run_merge_ids(KernelContext& op) {
   std::vector<Tensor> parts(op.inputs() - 1);
   for (int part = 0; part < std::ssize(parts); ++part) parts[part] = op.input(part + 1).data;
-  const auto route = op.attrs().flag("by_owner") ? Routes::to_owners : Routes::by_hash;
-  op.output() = route(op.input(0).data.read<int64_t>(), op.inputs() - 1)
+  op.output() = route(op, op.input(0).data, op.attrs().flag("by_owner"), op.inputs() - 1)
                     .merge(parts, op.output_var().type.shape[1]);
 }
 

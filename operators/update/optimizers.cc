@@ -7,6 +7,7 @@
 #include "framework/base/error.h"
 #include "framework/base/magnitude.h"
 #include "framework/base/simd.h"
+#include "framework/tables/row_dtype.h"
 #include "operators/update/rules.h"
 #include "operators/update/update.h"
 
@@ -88,8 +89,8 @@ void run_optimizer(KernelContext& op) {
       result.slots.add(written.slots);
     });
   });
-  report(op, result, std::is_same_v<R, rules::Replace> ? kLargestValue : kLargestWeight,
-         settings.rate);
+  const float most = std::is_same_v<R, rules::Replace> ? kLargestValue : kLargestWeight;
+  report(op, result, std::min(most, largest_of(dtype_of_rows(op.input_var(0)))), settings.rate);
 }
 
 template <typename R>

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "framework/base/error.h"
+#include "framework/base/hash.h"
+#include "framework/tables/row_layout.h"
 #include "framework/tables/table.h"
 #include "operators/structural/structural.h"
 #include "operators/update/update.h"
@@ -74,17 +76,26 @@ void UpdatedRows::find_in_table(KernelContext& op, int slots) {
         columns_[0], columns_[slot].begin(),
         [offset = table.offset(op.output(slot).column)](float* row) { return row + offset; });
   }
+  if (table.layout().columns[0].dtype == RowDtype::kFloat32) return;
+  packed_.table = &table;
+  packed_.key = hash_bytes(op.input_var(0).name, op.options().random_key);
+  packed_.ids = ids;
+  packed_.rows.swap(columns_[0]);
+  use_copies(0, ids.size(), width_);
+}
+
+void UpdatedRows::use_copies(int column, size_t rows, size_t width) {
+  copies_[column].resize(std::max(copies_[column].size(), rows * width));
+  columns_[column].resize(rows);
+  for (size_t i = 0; i < rows; ++i) columns_[column][i] = &copies_[column][i * width];
 }
 
 void UpdatedRows::copy_from_table(KernelContext& op, int slots) {
   const auto ids = op.input(kGradient).index.read<int64_t>();
   for (int column = 0; column <= slots; ++column) {
     const Value& value = op.output(column);
-    const size_t width = value.table->width(value.column);
-    copies_[column].resize(ids.size() * width);
+    use_copies(column, ids.size(), value.table->width(value.column));
     value.table->read(ids, value.column, Table::Missing::kInitialValue, copies_[column]);
-    columns_[column].resize(ids.size());
-    for (size_t i = 0; i < ids.size(); ++i) columns_[column][i] = &copies_[column][i * width];
   }
 }
 
@@ -102,7 +113,18 @@ void UpdatedRows::share_out(absl::FunctionRef<void(int64_t, int64_t)> work) cons
   constexpr int64_t kPerRow = 32;  // what a cache miss costs, in elements
   const int64_t count = is_whole_ ? width_ : std::ssize(columns_[0]);
   const int64_t least = is_whole_ ? 2 * kLeastElements : kLeastElements / (width_ + kPerRow);
-  parallel_ranges(count, shares_rows_ ? count : least, work);
+  if (packed_.table == nullptr) return parallel_ranges(count, least, work);
+  parallel_ranges(count, least, [&](int64_t first, int64_t end) {
+    // So few that they stay in the first cache.
+    for (int64_t some = 0; first < end; first += some) {
+      some = std::min(end - first, 1 + (kLeastElements / 2 / width_));
+      float* values = columns_[0][first];
+      packed_.table->get(std::span(packed_.rows).subspan(first, some), 0, values);
+      work(first, first + some);
+      pack_at_random(packed_.table->layout().columns[0].dtype, values, width_, packed_.key,
+                     packed_.ids.subspan(first, some), &packed_.rows[first]);
+    }
+  });
 }
 
 void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool listed_only) {
@@ -114,7 +136,7 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
   width_ = shape.row_size();
   slot_width_ = layout.slot_per_row ? 1 : width_;
   is_whole_ = false;
-  shares_rows_ = op.input_var(0).attrs.get_or<int64_t>("admit_after", 1) > 1;
+  packed_.table = nullptr;
   if (op.input_var(0).is_table()) {
     const UpdateWatch* watch = op.options().updates;
     watch != nullptr && watch->trial ? copy_from_table(op, layout.slots)

@@ -100,17 +100,25 @@ class UpdatedRows {
 
   void find_in_table(KernelContext& op, int slots);
   void copy_from_table(KernelContext& op, int slots);
+  // Makes room for copies of that column of so many rows, and points to them.
+  void use_copies(int column, size_t rows, size_t width);
   void write_out(const Value& gradient, int64_t size);
 
   const float* gradient_ = nullptr;
   int64_t width_ = 0;
   int64_t slot_width_ = 0;
-  bool is_whole_ = false;     // a dense parameter is one row, and ranges are of its elements
-  bool shares_rows_ = false;  // as the ids do that a table has yet to admit
+  bool is_whole_ = false;  // a dense parameter is one row, and ranges are of its elements
   std::array<std::vector<float*>, 1 + kMaxSlots> columns_;  // where each row starts
   RepeatFinder repeats_;
   std::vector<float> written_out_;
   std::array<std::vector<float>, 1 + kMaxSlots> copies_;  // of a table's rows, in a trial
+  // A table in 16 bits has its values updated in copies_[0], and rounded back.
+  struct Packed {
+    const Table* table = nullptr;
+    uint64_t key = 0;
+    std::span<const int64_t> ids;
+    std::vector<float*> rows;
+  } packed_;
 };
 
 }  // namespace cleave

@@ -27,19 +27,22 @@ void bind_predictor(nb::module_& module) {
       .def(
           "__init__",
           [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch,
-             std::optional<int> given) {
+             std::optional<int> given, std::optional<int64_t> memory_limit,
+             const std::optional<std::filesystem::path>& spill) {
             const int threads = given ? *given : Cluster().default_threads();
             const Names names = to_names(fetch);
-            new (self)
-                Predictor(without_gil([&] { return Predictor(checkpoint, names, threads); }));
+            new (self) Predictor(without_gil(
+                [&] { return Predictor(checkpoint, names, threads, {memory_limit, spill}); }));
           },
-          "checkpoint"_a, "fetch"_a, "threads"_a.none() = 1,
+          "checkpoint"_a, "fetch"_a, "threads"_a.none() = 1, nb::kw_only(),
+          "memory_limit"_a.none() = nb::none(), "spill"_a.none() = nb::none(),
           nb::sig("def __init__(self, checkpoint: str | os.PathLike[str], fetch: "
                   "collections.abc.Iterable[str | Variable] | str | Variable, threads: int | None "
-                  "= 1) -> "
-                  "None"),
+                  "= 1, *, memory_limit: int | None = None, spill: str | os.PathLike[str] | None = "
+                  "None) -> None"),
           "Loads what these values of the forward pass need. `threads` share a large batch; None "
-          "is all cores.")
+          "is all cores. With a `spill` folder, the rows beyond `memory_limit` bytes stay on its "
+          "disk.")
       .def_prop_ro("step", &Predictor::step, "The steps that had been applied.")
       .def(
           "predict",

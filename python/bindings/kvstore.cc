@@ -86,17 +86,21 @@ void bind_keys(nb::class_<KVStore>& store) {
           "init_table",
           [](KVStore& self, const std::string& key, int64_t dim, const optim::Optimizer* optimizer,
              std::optional<int64_t> num_rows, nb::handle init, std::optional<int64_t> padding_id,
-             int64_t admit_after, std::optional<int64_t> expire_after, int64_t seed) {
+             int64_t admit_after, std::optional<int64_t> expire_after, const std::string& dtype,
+             std::optional<int64_t> max_rows, int64_t seed) {
             const TableOptions options{.num_rows = num_rows,
                                        .init = to_initializer(init, key),
                                        .padding_id = padding_id,
                                        .admit_after = admit_after,
-                                       .expire_after = expire_after};
+                                       .expire_after = expire_after,
+                                       .dtype = dtype,
+                                       .max_rows = max_rows};
             const auto own = optimizer == nullptr ? std::nullopt : std::optional(*optimizer);
             without_gil([&] { self.init_table(key, dim, own, options, seed); });
           },
           "key"_a, "dim"_a, "optimizer"_a.none(), "num_rows"_a.none(), "init"_a.none(),
-          "padding_id"_a.none(), "admit_after"_a, "expire_after"_a.none(), "seed"_a)
+          "padding_id"_a.none(), "admit_after"_a, "expire_after"_a.none(), "dtype"_a,
+          "max_rows"_a.none(), "seed"_a)
       .def("set_optimizer", &KVStore::set_optimizer, "optimizer"_a, WithoutGil())
       .def("set_rate", &KVStore::set_rate, "key"_a, "rate"_a, WithoutGil())
       .def(

@@ -219,13 +219,16 @@ void bind_declarations(nb::module_& module) {
       "table",
       [](std::string_view name, int64_t dim, std::optional<int64_t> num_rows, nb::handle init,
          std::optional<int64_t> padding_id, bool trainable, double rate_multiplier,
-         int64_t admit_after, std::optional<int64_t> expire_after) {
-        return current_builder().table(name, dim,
-                                       {num_rows, to_initializer(init, name), padding_id, trainable,
-                                        rate_multiplier, admit_after, expire_after});
+         int64_t admit_after, std::optional<int64_t> expire_after, const std::string& dtype,
+         std::optional<int64_t> max_rows) {
+        return current_builder().table(
+            name, dim,
+            {num_rows, to_initializer(init, name), padding_id, trainable, rate_multiplier,
+             admit_after, expire_after, dtype, max_rows});
       },
       "name"_a, "dim"_a, "num_rows"_a.none(), "init"_a.none(), "padding_id"_a.none(), "trainable"_a,
-      "rate_multiplier"_a, "admit_after"_a, "expire_after"_a.none());
+      "rate_multiplier"_a, "admit_after"_a, "expire_after"_a.none(), "dtype"_a,
+      "max_rows"_a.none());
 }
 
 }  // namespace

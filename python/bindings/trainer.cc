@@ -190,7 +190,8 @@ void bind_cluster(nb::module_& module) {
       .def_rw("tls_key", &Cluster::tls_key)
       .def_rw("tls_ca", &Cluster::tls_ca)
       .def_rw("metrics", &Cluster::metrics)
-      .def_rw("encrypt", &Cluster::encrypt);
+      .def_rw("encrypt", &Cluster::encrypt)
+      .def_rw("shared_memory", &Cluster::shared_memory);
   nb::class_<Task>(module, "Task")
       .def_ro("engine", &Task::engine)
       .def_ro("size_variable", &Task::size_variable)
@@ -207,13 +208,15 @@ void bind_cluster(nb::module_& module) {
       [](const Cluster& cluster, const std::string& listen, int index, int pservers,
          const std::string& rendezvous, const std::optional<std::filesystem::path>& storage,
          std::optional<int64_t> memory_limit,
-         const std::function<void(const std::string&)>& on_listening) {
+         const std::function<void(const std::string&)>& on_listening, std::optional<int> threads,
+         const std::optional<std::filesystem::path>& spill) {
         serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
-               on_listening},
+               on_listening, threads, spill},
               cluster);
       },
       "cluster"_a, "listen"_a, "index"_a, "pservers"_a, "rendezvous"_a, "storage"_a.none(),
-      "memory_limit"_a.none(), "on_listening"_a, WithoutGil());
+      "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(),
+      WithoutGil());
   module.def("status", &status, "address"_a, "cluster"_a, WithoutGil());
 }
 

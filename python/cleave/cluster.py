@@ -33,7 +33,8 @@ class Cluster:
 
     The token, the time limits, the certificates, `encrypt` and `metrics`, where pservers serve
     Prometheus, default to their `CLEAVE_` variables. Connections have TLS beyond loopback; with
-    `encrypt=True` they all have, and with `encrypt=False` none needs it.
+    `encrypt=True` they all have, and with `encrypt=False` none needs it. Processes of one host
+    that need no TLS use shared memory, unless `shared_memory` is False.
     """
 
     pservers: Sequence[str] = ()
@@ -50,6 +51,7 @@ class Cluster:
     tls_ca: Path | None = _setting("tls_ca")  # noqa: RUF009
     metrics: str | None = _setting("metrics")
     encrypt: bool | None = _setting("encrypt")
+    shared_memory: bool = _setting("shared_memory")
 
     def __post_init__(self) -> None:
         listed = self.pservers.split(",") if isinstance(self.pservers, str) else self.pservers
@@ -102,6 +104,8 @@ def serve(
     rendezvous: str | None = None,
     storage: Path | None = None,
     memory_limit: int | None = None,
+    spill: Path | None = None,
+    threads: int | None = None,
     on_listening: Callable[[str], object] | None = None,
     cluster: Cluster | None = None,
 ) -> None:
@@ -110,7 +114,9 @@ def serve(
     Where the trainers are given only a rendezvous, which is pserver 0's address, each pserver
     needs its `index`, the number of `pservers` and the `rendezvous`, from which it can tell where
     to `listen`. Otherwise that is by default a free port on loopback.
-    Checkpoints can only be in `storage`. Steps stop once the tables take `memory_limit` bytes.
+    Checkpoints can only be in `storage`. Steps stop once the tables take `memory_limit` bytes,
+    unless the rows beyond that can go to a `spill` folder. `threads` is by default its share of the
+    cores.
     """
 
     def tell(address: str) -> None:
@@ -120,7 +126,9 @@ def serve(
     check_memory_limit(memory_limit)
     settings = or_default(cluster).compiled()
     listen, rendezvous = listen or "", rendezvous or ""
-    _core.serve(settings, listen, index, pservers, rendezvous, storage, memory_limit, tell)
+    _core.serve(
+        settings, listen, index, pservers, rendezvous, storage, memory_limit, tell, threads, spill
+    )
 
 
 def status(address: str, cluster: Cluster | None = None) -> str:

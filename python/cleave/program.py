@@ -58,15 +58,31 @@ def table(
     rate_multiplier: float = 1.0,
     admit_after: int = 1,
     expire_after: int | None = None,
+    dtype: str = "float32",
+    max_rows: int | None = None,
 ) -> Variable:
     """Rows of `dim` floats, keyed by any 64-bit id, that take memory from their first update.
 
     With `num_rows`, ids outside 0 to `num_rows - 1` are refused. Rows start normal with deviation
     0.01 by default. `padding_id` reads as zeros and is never updated.
 
-    Two options bound a table's size. An id gets its row only at the `admit_after`-th step that
-    holds it, and a row that was last updated over `expire_after` steps ago is gone.
+    Three options bound a table's size. An id gets its row only at the `admit_after`-th step that
+    holds it. A row that was last updated over `expire_after` steps ago is gone. At `max_rows`, the
+    rows that were updated least often and longest ago make room for new ones.
+
+    With `dtype` "bfloat16" or "float16", rows are stored in half the memory. Arithmetic and the
+    optimizer's slots stay float32.
     """
     return _core.table(
-        name, dim, num_rows, init, padding_id, trainable, rate_multiplier, admit_after, expire_after
+        name,
+        dim,
+        num_rows,
+        init,
+        padding_id,
+        trainable,
+        rate_multiplier,
+        admit_after,
+        expire_after,
+        dtype,
+        max_rows,
     )

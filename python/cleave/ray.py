@@ -38,6 +38,7 @@ def run(
     pserver_resources: Mapping[str, float] | None = None,
     strategy: str = "SPREAD",
     memory_limit: int | None = None,
+    spill: str | None = None,
 ) -> list[_Result]:
     """Calls `function(*args)` in each trainer, and returns the results by rank.
 
@@ -46,8 +47,10 @@ def run(
     of a job that fails names the process that failed first. If the driver is interrupted, the
     trainers get SIGTERM and time for a last checkpoint.
     """
-    if colocate and (pservers is not None or memory_limit is not None):
-        raise Error("colocate puts a pserver in each trainer: give no pservers or memory_limit")
+    if colocate and (pservers is not None or memory_limit is not None or spill):
+        raise Error(
+            "colocate puts a pserver in each trainer: give no pservers, memory_limit or spill"
+        )
     pservers = 1 if pservers is None else pservers
     for name, count in (("trainers", trainers), ("pservers", pservers)):
         if not isinstance(count, int) or count < 1:
@@ -71,18 +74,22 @@ def run(
         actors = [_start(group, place, *entry) for place, entry in enumerate(bundles.items())]
         rendezvous = _await(actors[0].reserve_address.remote(), "the first actor", settings)
         variables = roles.trainer_variables(rendezvous, trainers, pservers)
-        variables["CLEAVE_THREADS"] = str(max(int(bundles["trainer 0"].get("CPU", 0)), 1))
         variables |= roles.own_variables(*roles.SETTINGS, *roles.TLS_SETTINGS, "TRACE")
         variables["CLEAVE_TOKEN"] = settings.token or secrets.token_hex(16)
         places = [
             _await(each.place.remote(), "the trainers", settings) for each in actors[pservers:]
         ]
         serving = [
-            actor.serve.remote(variables, index, pservers, memory_limit)
+            actor.serve.remote(
+                _threads(bundles["pserver 0"]) | variables,
+                index,
+                pservers,
+                roles.Memory(memory_limit, spill),
+            )
             for index, actor in enumerate(actors[:pservers])
         ]
         training = [
-            actor.train.remote(variables | ranks, function, *args)
+            actor.train.remote(_threads(bundles["trainer 0"]) | variables | ranks, function, *args)
             for ranks, actor in zip(_ranks(places), actors[pservers:], strict=True)
         ]
         _survive_sigterm()
@@ -94,6 +101,10 @@ def run(
         return list(ray.get(training))
     finally:
         ray.util.remove_placement_group(group)
+
+
+def _threads(bundle: Mapping[str, float]) -> dict[str, str]:
+    return {"CLEAVE_THREADS": str(max(int(bundle.get("CPU", 0)), 1))}
 
 
 class _Place(NamedTuple):
@@ -169,11 +180,19 @@ class _Actor:
             finally:
                 del os.environ["CLEAVE_ROLL"]
 
-    def serve(self, variables: dict[str, str], index: int, count: int, limit: int | None) -> None:
+    def serve(
+        self, variables: dict[str, str], index: int, count: int, memory: roles.Memory
+    ) -> None:
         _survive_sigterm()
         rendezvous = variables["CLEAVE_RENDEZVOUS"]
         with self._taking_part(variables):
-            serve(index=index, pservers=count, rendezvous=rendezvous, memory_limit=limit)
+            serve(
+                index=index,
+                pservers=count,
+                rendezvous=rendezvous,
+                memory_limit=memory.limit,
+                spill=memory.spill,
+            )
 
     def train(self, variables: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
         # Ray's own handler would end the call at once, and a Trainer leaves a handler alone.

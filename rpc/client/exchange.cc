@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/roles.h"
+#include "framework/runtime/variables.h"
+#include "framework/tables/id_index.h"
 #include "rpc/cluster/coordinator.h"
 
 namespace cleave {
@@ -21,6 +24,7 @@ Replies::Replies(const Session& session, std::span<const Session::Ticket> ticket
     if (halt.empty()) halt = reply.progress().halt();
     if (overflow.empty()) overflow = reply.progress().overflow();
     huge |= reply.progress().huge();
+    spills |= reply.progress().spills();
   }
 }
 
@@ -29,11 +33,16 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     : session_(&session), post_(std::move(post)), frozen_(&frozen) {
   for (const Outbox& outbox : outboxes) add_pushes(outbox);
   for (const Outbox& outbox : outboxes) add_recvs(outbox);
-  for (const Outbox& outbox : outboxes) add_prefetches(outbox);
+  if (outboxes.size() > 1 && !session.is_embedded()) {
+    unite_prefetches(outboxes);
+  } else {
+    for (const Outbox& outbox : outboxes) add_prefetches(outbox);
+  }
   for (Outbox& outbox : outboxes) outbox.clear();
   if (!parts_.empty() && parts_.rbegin()->first >= session.pservers()) {
     fail("the job has no pserver {}", parts_.rbegin()->first);
   }
+  std::vector<std::pair<int, Message>> requests;
   for (auto& [pserver, part] : parts_) {
     wire::Exchange& exchange = part.exchange();
     exchange.set_inference(options.inference);
@@ -43,8 +52,12 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     exchange.set_huge(options.huge);
     part.request.bfloat16 = options.bfloat16 && !options.inference && phase_ != kReducePhase;
     exchange.set_bfloat16(part.request.bfloat16);
-    tickets_.push_back(post_(pserver, std::move(part.request)));
+    requests.emplace_back(pserver, std::move(part.request));
   }
+  tickets_.resize(requests.size());
+  parallel_for(std::ssize(requests), [&](int64_t i, int /*slot*/) {
+    tickets_[i] = post_(requests[i].first, std::move(requests[i].second));
+  });
 }
 
 void Exchange::add_pushes(const Outbox& outbox) {
@@ -89,12 +102,40 @@ void Exchange::add_prefetches(const Outbox& outbox) {
   }
 }
 
+void Exchange::unite_prefetches(std::span<const Outbox> outboxes) {
+  const std::vector<Outbox::Prefetch>& first = outboxes[0].prefetches;
+  std::vector<std::pair<Tensor, Part::Answer>> united(first.size());
+  parallel_for(std::ssize(first), [&](int64_t i, int /*slot*/) {
+    thread_local IdIndex index;
+    index.reset(index.size());
+    auto& [ids, answer] = united[i];
+    answer = {{}, first[i].type, false};
+    for (const Outbox& outbox : outboxes) {
+      const Outbox::Prefetch& own = outbox.prefetches.at(i);
+      answer.places.push_back(own.answer);
+      index.insert(own.ids.read<int64_t>(), answer.positions.emplace_back(own.ids.size()));
+    }
+    ids = Tensor::of<int64_t>({index.size()}, index.ids());
+  });
+  for (size_t i = 0; i < first.size(); ++i) {
+    Part& part = parts_[first[i].pserver];
+    united[i].second.type.shape[0] = united[i].first.size();
+    part.exchange().add_prefetches(*first[i].table);
+    part.request.values.emplace_back(std::move(united[i].first));
+    part.answers.push_back(std::move(united[i].second));
+  }
+}
+
 void Exchange::deliver(const Part& part, const Message& reply) {
   if (reply.values.size() != part.answers.size()) fail("a reply has the wrong number of values");
   for (size_t i = 0; i < part.answers.size(); ++i) {
     const Part::Answer& answer = part.answers[i];
     check_value(reply.values[i], answer.type);
     for (Value* place : answer.places) *place = reply.values[i];
+    parallel_for(std::ssize(answer.positions), [&](int64_t replica, int /*slot*/) {
+      *answer.places[replica] =
+          variables::pick_rows(reply.values[i].data, answer.positions[replica]);
+    });
     if (answer.frozen) (*frozen_)[answer.name] = reply.values[i];
   }
 }

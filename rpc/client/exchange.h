@@ -24,6 +24,7 @@ struct Replies {
   std::string halt;
   std::string overflow;
   bool huge = false;
+  bool spills = false;
 };
 
 struct ExchangeOptions {
@@ -39,6 +40,7 @@ struct ExchangeOptions {
 // name, with all that they have for it.
 class Exchange {
  public:
+  // Threads call it at once, for different pservers.
   using Post = std::function<Session::Ticket(int pserver, Message request)>;
 
   // Empties the outboxes, and posts the requests. Values that never change are asked for only once,
@@ -62,6 +64,8 @@ class Exchange {
       Type type;
       bool frozen;
       std::vector<Value*> places;
+      // If the replicas' ids were united: for each place, the positions of its rows in the answer.
+      std::vector<Ints> positions;
     };
 
     wire::Exchange& exchange() { return *request.as_request().mutable_exchange(); }
@@ -73,6 +77,8 @@ class Exchange {
   void add_pushes(const Outbox& outbox);
   void add_recvs(const Outbox& outbox);
   void add_prefetches(const Outbox& outbox);
+  // Replicas ask the same tables in the same order, and an id then travels once.
+  void unite_prefetches(std::span<const Outbox> outboxes);
   void deliver(const Part& part, const Message& reply);
 
   Session* session_;

@@ -96,6 +96,7 @@ void PlanClient::note(const Replies& replies) {
   if (replies.progress) progress_ = *replies.progress;
   progress_.set_halt(halt);
   huge_ |= replies.huge;
+  spills_ |= replies.spills;
 }
 
 std::vector<Message> PlanClient::ask(Requests requests, const std::string& call,
@@ -129,6 +130,26 @@ void PlanClient::begin_exchange(std::span<Outbox> outboxes, ExchangeOptions opti
   if (exchange.empty()) return;
   ++exchanges_;
   under_way_ = std::move(exchange);
+}
+
+void PlanClient::send_ahead(int pserver, std::vector<Value> values) {
+  Message message{.values = std::move(values), .bfloat16 = bfloat16_};
+  message.header.mutable_ahead();
+  session_->send_ahead(pserver, std::move(message));
+}
+
+void PlanClient::expect(std::span<Outbox> outboxes) {
+  std::map<int, Message> messages;
+  for (Outbox& outbox : outboxes) {
+    for (const Outbox::Prefetch& prefetch : outbox.prefetches) {
+      Message& message = messages[prefetch.pserver];
+      message.header.mutable_expect()->set_plan(plan_);
+      message.header.mutable_expect()->add_tables(*prefetch.table);
+      message.values.emplace_back(prefetch.ids);
+    }
+    outbox.clear();
+  }
+  for (auto& [pserver, message] : messages) session_->tell(pserver, std::move(message));
 }
 
 void PlanClient::finish_exchange() {

@@ -59,6 +59,7 @@ class PlanClient {
   [[nodiscard]] const wire::Progress& progress() const { return progress_; }
   // As of its reply to this trainer's last step.
   [[nodiscard]] const wire::Progress& last_step() const { return last_step_; }
+  [[nodiscard]] bool rounds_on_wire() const { return bfloat16_; }
   [[nodiscard]] int64_t exchanges() const { return exchanges_; }
   // Sent with the next request to the coordinator.
   void set_position(wire::Position position) { position_ = std::move(position); }
@@ -67,6 +68,12 @@ class PlanClient {
 
   // Empties the outboxes into one request for each pserver that they name.
   void begin_exchange(std::span<Outbox> outboxes, ExchangeOptions options);
+  // As in Network, for the next step's push.
+  void send_ahead(int pserver, std::vector<Value> values);
+  // Whether some pserver keeps rows on disk. `expect` tells each which of them the outboxes will
+  // soon ask for, and empties those.
+  [[nodiscard]] bool spills() const { return spills_; }
+  void expect(std::span<Outbox> outboxes);
   // Fills in the answers. Does nothing if no exchange is under way.
   void finish_exchange();
 
@@ -122,6 +129,7 @@ class PlanClient {
   uint64_t calls_ = 0;
   uint64_t calls_made_before_ = 0;  // its return
   bool huge_ = false;               // some pserver holds huge numbers
+  bool spills_ = false;
   std::string own_halt_;
   Feed frozen_;
   std::optional<Exchange> under_way_;

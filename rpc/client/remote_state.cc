@@ -5,6 +5,7 @@
 #include "framework/ir/binary.h"
 #include "framework/runtime/routes.h"
 #include "framework/runtime/variables.h"
+#include "framework/tables/row_dtype.h"
 #include "rpc/cluster/coordinator.h"
 
 namespace cleave::remote {
@@ -57,8 +58,9 @@ Tensor read(PlanClient& client, const std::string& name) {
   return concat_rows(slices);
 }
 
-Tensor read_table(PlanClient& client, const std::string& table, std::span<const int64_t> ids) {
-  const Routes routes = Routes::by_hash(ids, client.session().pservers());
+static Tensor read_table(PlanClient& client, const std::string& table, uint32_t shards,
+                         std::span<const int64_t> ids) {
+  const Routes routes = Routes::by_hash(ids, client.session().pservers(), shards);
   auto requests = client.to_all(command([&](auto& to) { to.set_read_rows(table); }));
   add_parts(requests, routes.split(Tensor::of<int64_t>({std::ssize(ids)}, ids)));
   std::vector<Tensor> parts;
@@ -68,10 +70,18 @@ Tensor read_table(PlanClient& client, const std::string& table, std::span<const 
   return routes.merge(parts, parts[0].row_size());
 }
 
+Tensor read_table(PlanClient& client, const std::string& table, std::span<const int64_t> ids) {
+  const Message reply =
+      client.ask_coordinator(command([&](auto& to) { to.set_count_shards(table); }), "read");
+  const auto shards = std::clamp<int64_t>(reply.header.reply().count(), 1, kLogicalShards);
+  return read_table(client, table, shards, ids);
+}
+
 Tensor read_rows(PlanClient& client, const Program& program, const std::string& name,
                  std::span<const int64_t> ids) {
   return variables::read_rows(program, name, ids, [&](const Var& var) {
-    return var.is_table() ? read_table(client, name, ids) : read(client, name);
+    if (!var.is_table()) return read(client, name);
+    return read_table(client, name, variables::like_its_table(program, var).shards(), ids);
   });
 }
 
@@ -138,15 +148,16 @@ void write(PlanClient& client, const std::string& name, const Tensor& value,
   send_writes(client, std::move(requests));
 }
 
-void write_rows(PlanClient& client, const std::string& table, const Tensor& ids,
-                const Tensor& rows) {
-  const Routes routes = Routes::by_hash(ids.read<int64_t>(), client.session().pservers());
-  auto requests = client.to_all(command([&](auto& to) { to.set_check_room(table); }));
+void write_rows(PlanClient& client, const Var& table, const Tensor& ids, const Tensor& rows) {
+  check_range(table.name, dtype_of_rows(table), rows.read<float>());
+  const Routes routes =
+      Routes::by_hash(ids.read<int64_t>(), client.session().pservers(), table.shards());
+  auto requests = client.to_all(command([&](auto& to) { to.set_check_room(table.name); }));
   add_parts(requests, routes.split(ids));
   client.ask(requests, "write");
   const std::vector<Value> parts = routes.split(Value::sparse(ids, rows));
   for (auto& [pserver, request] : requests) {
-    request.as_request().mutable_command()->set_write_rows(table);
+    request.as_request().mutable_command()->set_write_rows(table.name);
     request.values.emplace_back(parts[pserver].data);
   }
   send_writes(client, std::move(requests));

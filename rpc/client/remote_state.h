@@ -36,9 +36,8 @@ Tensor part_for(const Slice& slice, const Tensor& whole);
 // With no slices, every pserver has a copy.
 void write(PlanClient& client, const std::string& name, const Tensor& value,
            std::span<const Slice> slices);
-// Changes nothing unless every pserver has the memory.
-void write_rows(PlanClient& client, const std::string& table, const Tensor& ids,
-                const Tensor& rows);
+// Changes nothing unless every pserver can take its rows. A slot must be like_its_table.
+void write_rows(PlanClient& client, const Var& table, const Tensor& ids, const Tensor& rows);
 
 // A checkpoint's folder as the pservers need it. Throws if the path is empty.
 std::filesystem::path absolute_folder(const std::filesystem::path& folder);

@@ -1,6 +1,7 @@
 #include "rpc/client/rpc_ops.h"
 
 #include <array>
+#include <map>
 
 #include "framework/base/error.h"
 #include "framework/ir/grad_builder.h"
@@ -62,6 +63,32 @@ constexpr OpDef kSend{
     .traits = kHasEffect,
     .infer = infer_send,
     .kernel = run_send,
+};
+
+void run_send_ahead(KernelContext& op) {
+  const Outbox& outbox = outbox_of(op);
+  if (!outbox.send_ahead) return;
+  std::map<int64_t, std::vector<Value>> values;
+  for (int i = 0; const int64_t pserver : op.attrs().get<Ints>("pservers")) {
+    values[pserver].emplace_back(op.input(i++).data);
+  }
+  for (auto& [pserver, own] : values) outbox.send_ahead(static_cast<int>(pserver), std::move(own));
+}
+
+constexpr OpDef kSendAhead{
+    .name = ops::kSendAhead,
+    .max_inputs = kAnyNumber,
+    .traits = kHasEffect,
+    .infer =
+        [](ShapeContext& op) {
+          if (std::ssize(op.attrs().get<Ints>("pservers")) != op.inputs()) {
+            fail("there must be one pserver for each input");
+          }
+          for (int i = 0; i < op.inputs(); ++i) {
+            if (op.input_var(i).is_table()) fail("a table cannot be sent");
+          }
+        },
+    .kernel = run_send_ahead,
 };
 
 constexpr OpDef kRecv{
@@ -149,7 +176,8 @@ constexpr OpDef kListenAndServe{
 }  // namespace
 
 void add_rpc_ops(OpRegistry& registry) {
-  registry.add(std::array{&kSend, &kRecv, &kPrefetch, &kExchange, &kReduce, &kListenAndServe});
+  registry.add(
+      std::array{&kSend, &kSendAhead, &kRecv, &kPrefetch, &kExchange, &kReduce, &kListenAndServe});
 }
 
 }  // namespace cleave

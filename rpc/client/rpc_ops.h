@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -8,10 +9,10 @@
 
 namespace cleave {
 
-// send, recv, prefetch, exchange, reduce and listen_and_serve.
+// send, send_ahead, recv, prefetch, exchange, reduce and listen_and_serve.
 void add_rpc_ops(OpRegistry& registry);
 
-// What one trainer's ops have queued for the next exchange. They do no I/O themselves: `exchange`
+// What one trainer's ops have queued for the next exchange. They wait for no I/O: `exchange`
 // and `reduce` stop their block, and whoever runs it sends this, fills in the answers and goes on.
 // The pointers lead into the program and the scope.
 class Outbox final : public Endpoint {
@@ -42,7 +43,8 @@ class Outbox final : public Endpoint {
     prefetches.clear();
   }
 
-  std::string phase;  // of the sends
+  std::function<void(int pserver, std::vector<Value> values)> send_ahead;  // if it is of use
+  std::string phase;                                                       // of the sends
   std::vector<Send> sends;
   std::vector<Recv> recvs;
   std::vector<Prefetch> prefetches;

@@ -61,6 +61,7 @@ Session::Session(Network& network, SessionOptions options)
 
 void Session::add_pserver(const std::string& address) {
   pservers_.push_back({.address = address, .link = network_->connect(address)});
+  pserver_on_[pservers_.back().link] = pservers() - 1;
 }
 
 std::string Session::name_of(int pserver) const {
@@ -84,13 +85,24 @@ void Session::throw_if_ended() const {
 }
 
 Session::Ticket Session::post(int pserver, Message request) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   throw_if_ended();
   if (pserver >= pservers())
     fail("the job has {} pservers, and no pserver {}", pservers(), pserver);
-  request.as_request().set_id(++last_id_);
-  network_->send(pservers_[pserver].link, std::move(request));
-  return {pserver, last_id_};
+  const Ticket ticket{pserver, ++last_id_};
+  request.as_request().set_id(ticket.id);
+  const Link link = pservers_[pserver].link;
+  lock.unlock();
+  network_->send(link, std::move(request));
+  return ticket;
+}
+
+void Session::tell(int pserver, Message message) {
+  network_->send(pservers_.at(pserver).link, std::move(message));
+}
+
+void Session::send_ahead(int pserver, Message values) {
+  network_->send_ahead(pservers_.at(pserver).link, std::move(values));
 }
 
 void Session::tell_all(const Message& request) {
@@ -104,13 +116,16 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
   Wait wait{tickets, &call, start, start, start};
   Seconds checked_at = start;
   std::unique_lock lock(mutex_);
-  const auto is_answered = [&](const Ticket& ticket) { return replies_.contains(ticket.id); };
-  while (!std::ranges::all_of(tickets, is_answered)) {
+  auto is_owed_any = [&, answered = size_t{0}]() mutable {
+    while (answered < tickets.size() && replies_.contains(tickets[answered].id)) ++answered;
+    return answered < tickets.size();
+  };
+  while (is_owed_any()) {
     throw_if_ended();
     read_event(lock);
     if (network_->now() < checked_at + kTick) continue;
     checked_at = network_->now();
-    if (!std::ranges::all_of(tickets, is_answered)) watch(wait);
+    if (is_owed_any()) watch(wait);
     if (options_.embedded) continue;
     lock.unlock();
     try {
@@ -155,11 +170,12 @@ void Session::read_event(std::unique_lock<std::mutex>& lock) {
 }
 
 void Session::take(LinkEvent event) {
-  const auto pserver = std::ranges::find(pservers_, event.link, &Peer::link);
-  if (pserver == pservers_.end()) return;
+  const auto found = pserver_on_.find(event.link);
+  if (found == pserver_on_.end()) return;
+  const int number = found->second;
+  Peer* pserver = &pservers_[number];
   if (!event.message || event.message->header.has_failure()) {
     if (ended_.empty()) note_others_failure();
-    const int number = static_cast<int>(pserver - pservers_.begin());
     end(event.message ? event.message->header.failure()
                       : fmt::format("{} {}", name_of(number), event.reason));
     return;

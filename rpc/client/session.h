@@ -51,6 +51,9 @@ class Session {
   uint64_t number_plan();
 
   Ticket post(int pserver, Message request);
+  // These two take a message that has no reply. The second is as in Network.
+  void tell(int pserver, Message message);
+  void send_ahead(int pserver, Message values);
   // Sends the request to every pserver, and ignores the replies. Never throws.
   void tell_all(const Message& request);
   // The replies, in order. A long wait is reported as one in `call`, with who owes what. A wait
@@ -93,6 +96,7 @@ class Session {
   std::condition_variable has_read_;
   bool reading_ = false;
   std::vector<Peer> pservers_;
+  std::map<Link, int> pserver_on_;
   uint64_t last_id_ = 0;
   uint64_t plans_ = 0;
   std::map<uint64_t, Message> replies_;

@@ -2,22 +2,35 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
+#include <utility>
 
 namespace cleave {
 
-int Membership::count(MemberState state) const {
-  return static_cast<int>(std::ranges::count(members_, state, &Member::state));
+void Membership::resize(int size) {
+  counts_[static_cast<size_t>(MemberState::kAwaited)] += size - this->size();
+  members_.resize(size);
 }
 
 std::optional<int> Membership::rank_on(Link link) const {
-  const auto member = std::ranges::find(members_, link, &Member::link);
-  return member == members_.end() ? std::nullopt : std::optional<int>(member - members_.begin());
+  const auto found = ranks_.find(link);
+  return found == ranks_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Membership::set(int rank, const Member& member) {
+  const Member before = std::exchange(members_[rank], member);
+  --counts_[static_cast<size_t>(before.state)];
+  ++counts_[static_cast<size_t>(member.state)];
+  ranks_.erase(before.link);
+  if (member.link != 0) ranks_[member.link] = rank;
+}
+
+void Membership::take(int rank, Link link) {
+  set(rank, {MemberState::kPresent, link, state(rank) == MemberState::kLost});
 }
 
 void Membership::give_up(int rank, MemberState state) {
   network_->close(members_[rank].link);
-  members_[rank] = {.state = state};
+  set(rank, {.state = state});
 }
 
 void Membership::send_to_all(const Message& message) {

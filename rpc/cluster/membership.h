@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "framework/ir/attrs.h"
@@ -18,19 +20,17 @@ class Membership {
 
   // 0 until the first trainer says how many there are.
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
-  void resize(int size) { members_.resize(size); }
+  void resize(int size);
 
   [[nodiscard]] MemberState state(int rank) const { return members_[rank].state; }
-  [[nodiscard]] int count(MemberState state) const;
+  [[nodiscard]] int count(MemberState state) const { return counts_[static_cast<size_t>(state)]; }
   [[nodiscard]] Link link(int rank) const { return members_[rank].link; }
   [[nodiscard]] std::optional<int> rank_on(Link link) const;
 
   // A trainer that has taken a dead one's rank and pushed nothing yet. The job does not need it.
   [[nodiscard]] bool is_newcomer(int rank) const { return members_[rank].newcomer; }
 
-  void take(int rank, Link link) {
-    members_[rank] = {MemberState::kPresent, link, state(rank) == MemberState::kLost};
-  }
+  void take(int rank, Link link);
   void note_push(int rank) { members_[rank].newcomer = false; }
   // Closes the link.
   void give_up(int rank, MemberState state);
@@ -48,8 +48,12 @@ class Membership {
     bool newcomer = false;
   };
 
+  void set(int rank, const Member& member);
+
   Network* network_;
   std::vector<Member> members_;
+  std::array<int, 4> counts_{};  // by state
+  std::unordered_map<Link, int> ranks_;
 };
 
 }  // namespace cleave

@@ -41,6 +41,12 @@ void LinkManager::send(Link link, Message message) {
   enqueue(peer->second, {.message = std::make_shared<Message>(std::move(message))});
 }
 
+void LinkManager::send_ahead(Link link, Message values) {
+  const auto peer = peers_.find(link);
+  if (peer == peers_.end() || !peer->second.up || peer->second.closed_at) return;
+  transmit(peer->second, {.message = std::make_shared<Message>(std::move(values))});
+}
+
 void LinkManager::close(Link link) {
   const auto peer = peers_.find(link);
   if (peer == peers_.end() || peer->second.closed_at) return;

@@ -42,6 +42,7 @@ class LinkManager {
   // As in Network.
   Link connect(const std::string& address);
   void send(Link link, Message message);
+  void send_ahead(Link link, Message values);
   void close(Link link);
   [[nodiscard]] LinkHealth health(Link link) const;
   // Whether a closed link still has something to deliver. That lasts two seconds at most, or for a

@@ -34,6 +34,10 @@ class Network {
   // These do nothing if the link is gone. What was sent before `close` is still delivered.
   virtual void send(Link link, Message message) = 0;
   virtual void close(Link link) = 0;
+  // Starts to send the values of a message whose header is `ahead`, if that gains time. The link's
+  // next exchange then need not carry them. The peer sees only that exchange.
+  virtual void send_ahead(Link /*link*/, Message /*values*/) {
+  }  // NOLINT(performance-unnecessary-value-param)
   [[nodiscard]] virtual LinkHealth health(Link link) = 0;
 
   // Waits at most that long for an event. A link that a peer made first shows in its messages.

@@ -10,24 +10,20 @@
 namespace cleave {
 
 bool ServedPlan::hand_over_to_last_save() {
-  const auto first = std::ranges::find_if(members_, [](const Member& one) {
-    return one.barrier() != nullptr && one.barrier()->last();
-  });
-  if (first == members_.end()) return false;
+  if (roster_[kLastSave].empty()) return false;
+  Member* first = &members_[*roster_[kLastSave].begin()];
   // No sync step can be applied without that trainer. Async ones must come to rest.
-  frozen_ = sync_ || std::ranges::all_of(members_, [](const Member& member) {
-              return !member.counts() || member.barrier() != nullptr;
-            });
+  frozen_ = sync_ ||
+            (roster_[kExchanging].empty() && roster_[kWaiting].size() == roster_[kCounting].size());
   if (frozen_) respond(*first, reply_to(*first));
   return true;
 }
 
 bool ServedPlan::do_without_the_idle() {
-  if (sync_ || !schedule_.is_due()) return false;
+  if (sync_ || !schedule_.is_due() || !roster_[kExchanging].empty()) return false;
   const Seconds long_ago = clock_() - idle_after_;
   if (std::ranges::any_of(members_, [&](const Member& member) {
-        return member.counts() &&
-               (member.request ? member.barrier() == nullptr : member.answered_at > long_ago);
+        return member.counts() && !member.request && member.answered_at > long_ago;
       })) {
     return false;
   }
@@ -37,7 +33,10 @@ bool ServedPlan::do_without_the_idle() {
       })) {
     return false;
   }
-  for (Member& member : members_) member.idle = member.counts() && !member.request;
+  for (Member& member : members_) {
+    member.idle = member.counts() && !member.request;
+    file(member);
+  }
   return true;
 }
 
@@ -70,7 +69,7 @@ bool ServedPlan::wake_for_event() {
   bool woken = false;
   for (Member& member : members_) {
     if (member.barrier() == nullptr || !member.barrier()->ends_pass()) continue;
-    if (std::exchange(member.has_had_event, true)) continue;
+    if (std::exchange(member.had_event_after, applies_) == applies_) continue;
     Message reply = reply_to(member);
     reply.as_reply().mutable_progress()->set_report(true);
     respond(member, std::move(reply));
@@ -102,7 +101,10 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
 }
 
 void ServedPlan::release_barrier() {
-  for (Member& member : members_) member.async_steps = 0;
+  for (Member& member : members_) {
+    member.async_steps = 0;
+    file(member);
+  }
   const std::vector<Member*> present = next_barrier();
   if (present[0]->barrier()->in_callback() && wake_for_event()) return;
   const wire::Barrier barrier = *present[0]->barrier();
@@ -129,7 +131,10 @@ void ServedPlan::release_barrier() {
   if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) {
     leader_.reset();
     schedule_.end_save(clock_());
-    for (Member& member : members_) member.idle = false;
+    for (Member* member : members_in(kIdle)) {
+      member->idle = false;
+      file(*member);
+    }
   }
   if (barrier.saves()) schedule_.begin_save(clock_());
   if (barrier.to_first_only() && !conflict) leader_ = rank_of(*present[0]);

@@ -1,8 +1,11 @@
 #include "rpc/server/block_runner.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 #include "framework/base/error.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 #include "framework/tables/table.h"
@@ -18,6 +21,13 @@ void check_named(const Var& var, const Value& value) {
   }
 }
 
+// A row at a random place costs as much as this many numbers.
+constexpr int64_t kPerRow = 32;
+
+int64_t size_of_work(const Value& gradient) {
+  return gradient.data.size() + (kPerRow * gradient.index.size());
+}
+
 }  // namespace
 
 PserverPlace checked_place(int64_t pserver, int64_t pservers) {
@@ -27,12 +37,13 @@ PserverPlace checked_place(int64_t pserver, int64_t pservers) {
   return {static_cast<int>(pserver), static_cast<int>(pservers)};
 }
 
-BlockRunner::BlockRunner(Program program, const OpRegistry& registry)
+BlockRunner::BlockRunner(Program program, const OpRegistry& registry, const TableStorage& storage)
     : compiled_(std::move(program), registry),
-      scope_(compiled_.program()),
+      scope_(compiled_.program(), storage),
       place_(checked_place(compiled_.program().attrs.get<int64_t>("pserver"),
                            compiled_.program().attrs.get<int64_t>("pservers"))),
-      counter_(compiled_.program().attrs.get_or<std::string>("counter", kStepVar)) {
+      counter_(compiled_.program().attrs.get_or<std::string>("counter", kStepVar)),
+      spills_(storage.spill != nullptr) {
   const Program& own = compiled_.program();
   const Service service(own);
   if (own.has_var(counter_) &&
@@ -42,6 +53,11 @@ BlockRunner::BlockRunner(Program program, const OpRegistry& registry)
   for (const std::string& phase : service.phases) phases_[phase] = compiled_.block_index(phase);
   for (const auto& [gradient, block] : service.optimize_by_gradient) {
     optimizes_.push_back(optimize_for(gradient, compiled_.block_index(block->name)));
+    const std::string whole = gradient.substr(0, gradient.rfind(grad_name("")));
+    if (!own.has_var(whole) || !own.var(whole).is_table()) continue;
+    for (const int part : optimizes_.back().parts) {
+      tables_by_input_[own.vars()[part].name] = scope_.at(whole).table;
+    }
   }
   std::ranges::stable_sort(optimizes_, {}, &Optimize::block);
   for (const auto& [table, block] : service.prefetch_by_table) {
@@ -54,6 +70,36 @@ BlockRunner::BlockRunner(Program program, const OpRegistry& registry)
     if (var.persistent() && !var.is_table())
       dense_bytes_ += std::ssize(scope_.at(var.name).data.bytes());
   }
+  runs_side_by_side_ = !spills_ && has_independent_blocks();
+}
+
+// Whether no optimize or prefetch block writes what another of its kind uses.
+bool BlockRunner::has_independent_blocks() const {
+  const auto are_independent = [&](const std::vector<int>& blocks) {
+    std::map<std::string, int> writers;
+    for (const int block : blocks) {
+      for (const Op& op : program().blocks[block].ops) {
+        for (const std::string& name : op.outputs) writers.emplace(name, block);
+      }
+    }
+    for (const int block : blocks) {
+      for (const Op& op : program().blocks[block].ops) {
+        for (const Names* names : {&op.inputs, &op.outputs}) {
+          for (const std::string& name : *names) {
+            // Even to look rows up leaves a note in their table.
+            if (program().var(name).is_table()) writers.emplace(name, block);
+            if (writers.contains(name) && writers[name] != block) return false;
+          }
+        }
+      }
+    }
+    return std::set(blocks.begin(), blocks.end()).size() == blocks.size();
+  };
+  std::vector<int> optimizes;
+  std::vector<int> prefetches;
+  for (const Optimize& optimize : optimizes_) optimizes.push_back(optimize.block);
+  for (const auto& [table, prefetch] : prefetches_) prefetches.push_back(prefetch.block);
+  return are_independent(optimizes) && are_independent(prefetches);
 }
 
 BlockRunner::Optimize BlockRunner::optimize_for(const std::string& gradient, int block) const {
@@ -117,19 +163,61 @@ void BlockRunner::take(const wire::Push& push, std::span<Value>& values) {
 }
 
 void BlockRunner::run(const std::string& phase) {
+  const uint64_t key = random_key(program().seed(), step(), 0);
   const bool goes_on = compiled_.run(phases_.at(phase), scope_);
   if (phase != kStepPhase) return;
-  if (goes_on) {
-    const RunOptions options{.updates = guard_.watch()};
-    const auto has_arrived = [&](int input) { return scope_.at(input).present(); };
-    for (const auto& [block, triggers, parts] : optimizes_) {
-      if (std::ranges::none_of(triggers, has_arrived)) continue;
-      compiled_.run(block, scope_, options);
-      for (const int part : parts) scope_.at(part) = {};
-    }
-    guard_.check();
-  }
+  if (goes_on) run_optimize_blocks(key);
   drop_inputs();
+}
+
+void BlockRunner::run_optimize_blocks(uint64_t random_key) {
+  const RunOptions options{.random_key = random_key, .updates = guard_.watch()};
+  std::vector<Due> due;
+  for (const auto& [block, triggers, parts] : optimizes_) {
+    if (std::ranges::none_of(triggers, [&](int input) { return scope_.at(input).present(); }))
+      continue;
+    if (runs_side_by_side_) {
+      Due& one = due.emplace_back(Due{block, 0});
+      for (const int part : parts) one.size += size_of_work(scope_.at(part));
+      continue;
+    }
+    compiled_.run(block, scope_, options);
+    for (const int part : parts) scope_.at(part) = {};
+  }
+  run_all(due, options);
+  guard_.check();
+}
+
+void BlockRunner::run_all(std::span<const Due> blocks, const RunOptions& options) {
+  const int64_t threads = runs_side_by_side_ ? parallel_threads() : 1;
+  int64_t total = 0;
+  for (const Due& due : blocks) total += due.size;
+  std::vector<Due> small;
+  std::vector<Due> large;
+  for (const Due& due : blocks)
+    (threads > 1 && 2 * threads * due.size < total ? small : large).push_back(due);
+  std::ranges::stable_sort(small, std::greater(), &Due::size);
+  // In the blocks' own order, so that the same overflow is the first on any number of threads.
+  std::map<int, UpdateWatch> watches;
+  for (const Due& due : options.updates == nullptr ? blocks.first(0) : blocks) {
+    watches[due.block] = {.trial = options.updates->trial};
+  }
+  const auto run_one = [&](const Due& due) {
+    RunOptions own = options;
+    own.training = due.training;
+    if (own.updates != nullptr) own.updates = &watches.at(due.block);
+    compiled_.run(due.block, scope_, own);
+  };
+  std::ranges::for_each(large, run_one);
+  constexpr int64_t kWorthWaking = 16384;
+  parallel_ranges(std::ssize(small), total < kWorthWaking ? std::ssize(small) : 1,
+                  [&](int64_t first, int64_t end) {
+                    std::ranges::for_each(std::span(small).subspan(first, end - first), run_one);
+                  });
+  for (auto& [block, watch] : watches) {
+    options.updates->huge |= watch.huge;
+    if (options.updates->overflow.empty()) options.updates->overflow = std::move(watch.overflow);
+  }
 }
 
 std::string BlockRunner::try_out(const std::function<void()>& step) {
@@ -144,22 +232,86 @@ void BlockRunner::drop_inputs() {
   taken_.clear();
 }
 
-std::vector<Value> BlockRunner::answer(const wire::Exchange& exchange,
-                                       std::span<const Value> values) {
-  std::vector<Value> answers;
-  for (const std::string& name : exchange.recvs()) {
-    if (!answers.emplace_back(scope_.at(name)).present()) fail("'{}' has no value", name);
+std::vector<std::vector<Value>> BlockRunner::answer(std::span<const Message* const> requests) {
+  struct Lookup {
+    std::vector<Tensor> ids;
+    std::vector<Value*> answers;
+  };
+  // For training, and for inference.
+  std::array<std::map<int, std::pair<const Prefetch*, Lookup>>, 2> lookups;
+  std::vector<std::vector<Value>> answers(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const wire::Exchange& exchange = requests[i]->header.request().exchange();
+    answers[i].reserve(exchange.recvs_size() + exchange.prefetches_size());
+    for (const std::string& name : exchange.recvs()) {
+      if (!answers[i].emplace_back(scope_.at(name)).present()) fail("'{}' has no value", name);
+    }
+    auto ids = std::span(requests[i]->values).last(exchange.prefetches_size()).begin();
+    for (const std::string& table : exchange.prefetches()) {
+      const Prefetch& prefetch = prefetch_of(table);
+      auto& [of, lookup] =
+          lookups[exchange.inference() ? 1 : 0][program().position_of(prefetch.ids->name)];
+      of = &prefetch;
+      lookup.ids.push_back((ids++)->data);
+      lookup.answers.push_back(&answers[i].emplace_back());
+    }
   }
-  auto ids = values.last(exchange.prefetches_size()).begin();
-  for (const std::string& table : exchange.prefetches()) {
-    const Prefetch& prefetch = prefetch_of(table);
-    scope_.at(prefetch.ids->name) = *ids++;
-    compiled_.run(prefetch.block, scope_, {.training = !exchange.inference()});
-    Value& rows = scope_.at(prefetch.rows->name);
-    if (prefetch.rows->persistent() || !rows.present()) fail("the block gives no rows");
-    answers.push_back(std::exchange(rows, {}));
+  for (const auto& by_table : lookups) {
+    std::vector<Due> due;
+    for (const auto& [input, entry] : by_table) {
+      const auto& [prefetch, lookup] = entry;
+      scope_.at(input) = lookup.ids.size() == 1 ? lookup.ids[0] : concat_rows(lookup.ids);
+      const int64_t per_id = kPerRow + prefetch->rows->type.shape.row_size();
+      due.push_back(
+          {prefetch->block, scope_.at(input).data.size() * per_id, &by_table == lookups.data()});
+    }
+    if (!due.empty()) run_all(due, {});
+    for (const auto& [input, entry] : by_table) {
+      const auto& [prefetch, lookup] = entry;
+      Value& found = scope_.at(prefetch->rows->name);
+      if (prefetch->rows->persistent() || !found.present() ||
+          found.data.rows() != scope_.at(input).data.size()) {
+        fail("the block gives no rows");
+      }
+      const Tensor rows = std::exchange(found, {}).data;
+      for (int64_t i = 0, first = 0; i < std::ssize(lookup.ids); first += lookup.ids[i++].size()) {
+        *lookup.answers[i] = rows.slice_rows(first, lookup.ids[i].size());
+      }
+    }
   }
   return answers;
+}
+
+void BlockRunner::want_rows(const std::string& table, const Value& ids, Wanted& wanted) {
+  check_named(*prefetch_of(table).ids, ids);
+  if (Table* rows = scope_.at(table).table) wanted.emplace_back(rows, ids.data);
+}
+
+BlockRunner::Wanted BlockRunner::wanted_by(const wire::Exchange& exchange,
+                                           std::span<const Value> values) {
+  check(exchange, values);
+  Wanted wanted;
+  auto value = values.begin();
+  for (const wire::Push& push : exchange.pushes()) {
+    for (const std::string& name : push.names()) {
+      const Value& gradient = *value++;
+      const auto table = tables_by_input_.find(name);
+      if (table != tables_by_input_.end() && gradient.kind == VarKind::kSparseRows) {
+        wanted.emplace_back(table->second, gradient.index);
+      }
+    }
+  }
+  for (const std::string& table : exchange.prefetches()) want_rows(table, *value++, wanted);
+  return wanted;
+}
+
+BlockRunner::Wanted BlockRunner::wanted_by(const wire::Expect& expect,
+                                           std::span<const Value> values) {
+  if (expect.tables_size() != std::ssize(values)) fail("each table needs a list of ids");
+  Wanted wanted;
+  for (size_t i = 0; const std::string& table : expect.tables())
+    want_rows(table, values[i++], wanted);
+  return wanted;
 }
 
 Names BlockRunner::inputs_from(int trainer) const {
@@ -183,7 +335,7 @@ std::vector<TableFigures> BlockRunner::table_figures() const {
   std::vector<TableFigures> figures;
   for (const Var* var : tables_) {
     const Table& table = *scope_.at(var->name).table;
-    figures.push_back({var->name, table.rows_in_memory(), table.bytes()});
+    figures.push_back({var->name, table.rows_held(), table.bytes()});
   }
   return figures;
 }
@@ -196,7 +348,7 @@ Names BlockRunner::describe_tables() const {
   Names phrases;
   for (const Var* table : tables) {
     phrases.push_back(fmt::format("table '{}' has {} rows in {:.1f} MiB", table->name,
-                                  rows_of(table)->size(),
+                                  spills_ ? rows_of(table)->rows_held() : rows_of(table)->size(),
                                   static_cast<double>(rows_of(table)->bytes()) / (1U << 20U)));
   }
   return phrases;

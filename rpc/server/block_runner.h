@@ -21,8 +21,10 @@ PserverPlace checked_place(int64_t pserver, int64_t pservers);
 // One pserver program with its values: runs the blocks that its listen_and_serve names.
 class BlockRunner {
  public:
+  using Wanted = std::vector<std::pair<Table*, Tensor>>;  // ids
+
   // Throws unless it is a well-formed pserver program.
-  BlockRunner(Program program, const OpRegistry& registry);
+  BlockRunner(Program program, const OpRegistry& registry, const TableStorage& storage = {});
 
   [[nodiscard]] const Program& program() const { return compiled_.program(); }
   [[nodiscard]] PserverPlace place() const { return place_; }
@@ -44,8 +46,12 @@ class BlockRunner {
   std::string try_out(const std::function<void()>& step);
   // Forgets what was taken.
   void drop_inputs();
-  // What the exchange asks for.
-  std::vector<Value> answer(const wire::Exchange& exchange, std::span<const Value> values);
+  // What each of these exchanges asks for. Their ids for one table are looked up together.
+  std::vector<std::vector<Value>> answer(std::span<const Message* const> requests);
+  // The rows that it reads or changes. These throw if the message does not fit the program.
+  Wanted wanted_by(const wire::Exchange& exchange, std::span<const Value> values);
+  Wanted wanted_by(const wire::Expect& expect, std::span<const Value> values);
+  [[nodiscard]] bool spills() const { return spills_; }
 
   // The inputs that this trainer of a sync plan sends.
   [[nodiscard]] Names inputs_from(int trainer) const;
@@ -69,6 +75,18 @@ class BlockRunner {
     const Var* rows;
   };
 
+  // A block that is due, and roughly how many numbers it will move.
+  struct Due {
+    int block;
+    int64_t size;
+    bool training = true;
+  };
+
+  // Blocks that are too small to share among the threads run side by side.
+  void run_all(std::span<const Due> blocks, const RunOptions& options);
+  void run_optimize_blocks(uint64_t random_key);
+  [[nodiscard]] bool has_independent_blocks() const;
+  void want_rows(const std::string& table, const Value& ids, Wanted& wanted);
   [[nodiscard]] Optimize optimize_for(const std::string& gradient, int block) const;
   [[nodiscard]] const Prefetch& prefetch_of(const std::string& table) const;
 
@@ -82,7 +100,10 @@ class BlockRunner {
   std::vector<Optimize> optimizes_;
   std::map<std::string, Prefetch, std::less<>> prefetches_;
   std::vector<const Var*> tables_;
+  std::map<std::string, Table*, std::less<>> tables_by_input_;  // of gradients
   std::vector<int> taken_;
+  bool spills_;
+  bool runs_side_by_side_ = false;
 };
 
 }  // namespace cleave

@@ -52,6 +52,7 @@ void Combiner::check(int rank, const Message& request) const {
 void Combiner::post(int rank, Message request) {
   check(rank, request);
   wire::Combine& combine = *request.as_request().mutable_combine();
+  concerned_.insert(rank);
   trainers_[rank].requests.push_back(request.header.request().id());
   for (size_t i = 0; wire::TensorPiece& piece : *combine.mutable_pieces()) {
     const auto at = waiting_.try_emplace(place_of(piece)).first;
@@ -77,6 +78,7 @@ void Combiner::drop(int rank, const std::string& fate) {
   if (!trainers_[rank].fate.empty()) return;
   trainers_[rank].fate = fate;
   gone_.push_back(rank);
+  concerned_.insert(rank);
   for (auto at = waiting_.begin(); at != waiting_.end();) settle(at++);
   answer();
 }
@@ -143,13 +145,14 @@ void Combiner::settle(Waiting::iterator at) {
     piece.header.clear_call();
     piece.header.set_error(error);
     --trainers_[rank].unmatched;
+    concerned_.insert(rank);
     trainers_[rank].results.push_back({std::move(piece.header), has_it ? nothing : result});
   }
   waiting_.erase(at);
 }
 
 void Combiner::answer() {
-  for (int rank = 0; rank < std::ssize(trainers_); ++rank) {
+  for (const int rank : std::exchange(concerned_, {})) {
     auto& [requests, results, unmatched, fate] = trainers_[rank];
     if (!fate.empty()) results.clear();
     for (; !requests.empty() && (!results.empty() || unmatched == 0 || !fate.empty());

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -54,6 +55,7 @@ class Combiner {
   Respond respond_;
   std::vector<Trainer> trainers_;
   std::vector<int> gone_;
+  std::set<int> concerned_;  // the trainers whose requests may have become due
   Waiting waiting_;
 };
 

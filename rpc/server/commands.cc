@@ -5,6 +5,8 @@
 #include "framework/checkpoints/checkpoint_reader.h"
 #include "framework/ir/binary.h"
 #include "framework/runtime/variables.h"
+#include "framework/tables/memory_watch.h"
+#include "framework/tables/row_layout.h"
 #include "framework/tables/sharding.h"
 #include "framework/tables/table.h"
 
@@ -33,15 +35,41 @@ void apply_edited_rates(Scope& scope, const Program& saved) {
   }
 }
 
-class CommandRunner {
+}  // namespace
+
+class CommandRunner::Work {
  public:
-  CommandRunner(const Message& request, const CommandTarget& target, Message& reply)
-      : values_(request.values),
-        target_(&target),
-        blocks_(&target.plan->blocks()),
-        ledger_(&target.plan->ledger()),
-        reply_(&reply.as_reply()),
-        answers_(&reply.values) {}
+  Work(Message given, CommandTarget target)
+      : request(std::move(given)), target_(std::move(target)), plans_{target_.plan} {
+    reply_->set_id(header().id());
+    if (header().has_query() && !target_.plan->is_coordinator())
+      fail("only the coordinator answers queries");
+    if (header().query().has_commit()) target_.plan->check_stayed_idle(header().query().commit());
+    const wire::Command& command = header().command();
+    for (const auto* others : {&command.save().with_plans(), &command.check_load().with_plans(),
+                               &command.load().with_plans()}) {
+      for (const uint64_t plan : *others) plans_.push_back(&target_.other_plan(plan));
+    }
+    for (const uint32_t rank : command.save().idle()) {
+      reply_->mutable_saved()->add_pushes(target_.plan->steps_of(rank));
+    }
+  }
+
+  [[nodiscard]] const wire::Request& header() const { return request.header.request(); }
+
+  Message finish(std::future<void>& outcome) {
+    try {
+      outcome.get();
+      check_room();
+      target_.plan->fill(*reply_->mutable_progress());
+    } catch (const StateLost&) {
+      throw;
+    } catch (const std::exception& error) {
+      answers_->clear();
+      refuse(*reply_, error.what());
+    }
+    return std::move(answer_);
+  }
 
   void run(const wire::Command& command) {
     switch (command.verb_case()) {
@@ -51,11 +79,14 @@ class CommandRunner {
         return read_rows(command.read_rows());
       case wire::Command::kCountRows:
         return reply_->set_count(column(command.count_rows()).table->size());
+      case wire::Command::kCountShards:
+        return reply_->set_count(column(command.count_shards()).table->layout().shards);
       case wire::Command::kWriteSlice:
         return write_slice(command.write_slice());
       case wire::Command::kCheckRoom: {
         const Table& table = *column(command.check_room()).table;
-        return check_room(table.bytes_for(table.count_missing(own_ids())));
+        more_bytes_ = table.bytes_for(table.count_missing(own_ids(table)));
+        return;
       }
       case wire::Command::kWriteRows:
         return write_rows(command.write_rows());
@@ -73,7 +104,6 @@ class CommandRunner {
   }
 
   void run(const wire::Query& query) {
-    if (!target_->plan->is_coordinator()) fail("only the coordinator answers queries");
     PassLedger& passes = ledger_->passes;
     switch (query.verb_case()) {
       case wire::Query::kClaim:
@@ -96,7 +126,7 @@ class CommandRunner {
         return;
       case wire::Query::kDealPass:
         *reply_->mutable_pass() =
-            passes.deal(query.deal_pass(), target_->plan->trainers(), target_->plan->living());
+            passes.deal(query.deal_pass(), target_.plan->trainers(), target_.plan->living());
         return;
       case wire::Query::kLatestEpoch:
         return reply_->set_count(passes.latest_epoch());
@@ -106,6 +136,8 @@ class CommandRunner {
         fail("there is no such query");
     }
   }
+
+  Message request;
 
  private:
   [[nodiscard]] const Tensor& tensor(size_t number, const Type& type) const {
@@ -117,10 +149,10 @@ class CommandRunner {
     return tensor(number, dense({kDynamic}, DType::kByte)).as_bytes_view();
   }
   // The first value. Throws if one of them is another pserver's.
-  [[nodiscard]] std::span<const int64_t> own_ids() const {
+  [[nodiscard]] std::span<const int64_t> own_ids(const Table& table) const {
     const auto ids = tensor(0, dense({kDynamic}, DType::kInt64)).read<int64_t>();
     for (const int64_t id : ids) {
-      const int owner = owner_of(id, blocks_->place().pservers);
+      const int owner = owner_of(id, blocks_->place().pservers, table.layout().shards);
       if (owner != blocks_->place().pserver) fail("id {} belongs to pserver {}", id, owner);
     }
     return ids;
@@ -143,27 +175,25 @@ class CommandRunner {
 
   [[nodiscard]] fs::path folder(const std::string& given) const {
     if (given.find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
-    const std::optional<fs::path>& storage = target_->storage;
+    const std::optional<fs::path>& storage = target_.storage;
     if (!storage) return given;
     fs::path folder = confine(given, *storage);
     for (const fs::path& link : links_in_checkpoint(folder)) confine(link, *storage);
     return folder;
   }
 
-  // Of a save or a load.
-  [[nodiscard]] std::vector<Scope*> scopes(const auto& command) const {
-    std::vector<Scope*> scopes{&blocks_->scope()};
-    for (const uint64_t plan : command.with_plans()) {
-      scopes.push_back(&target_->other_plan(plan).blocks().scope());
-    }
+  [[nodiscard]] std::vector<Scope*> scopes() const {
+    std::vector<Scope*> scopes;
+    scopes.reserve(plans_.size());
+    for (ServedPlan* plan : plans_) scopes.push_back(&plan->blocks().scope());
     return scopes;
   }
 
-  void check_room(int64_t more) const {
-    if (more <= 0) return;
-    if (const std::string shortage = target_->shortage(more); !shortage.empty()) {
-      fail("with {:.1f} MiB of new rows, it {}. Nothing was changed",
-           static_cast<double>(more) / (1U << 20U), shortage);
+  void check_room() const {
+    if (more_bytes_ <= 0) return;
+    if (const std::string shortage = target_.shortage(more_bytes_); !shortage.empty()) {
+      fail("with {:.1f} MiB of new rows, it {}. Nothing was changed. {}",
+           static_cast<double>(more_bytes_) / (1U << 20U), shortage, kSpillAdvice);
     }
   }
 
@@ -198,34 +228,26 @@ class CommandRunner {
   }
 
   void read_rows(const std::string& table) {
-    column(table);
-    answers_->emplace_back(variables::read_rows(blocks_->scope(), table, own_ids()));
+    answers_->emplace_back(
+        variables::read_rows(blocks_->scope(), table, own_ids(*column(table).table)));
   }
 
   void write_rows(const std::string& name) {
     const auto [table, number] = std::pair(column(name).table, column(name).column);
-    const auto ids = own_ids();
+    const auto ids = own_ids(*table);
     check_ids(ids, name, blocks_->program().var(name).type.shape[0], std::nullopt);
     const int64_t width = table->width(number);
     const Tensor& given = tensor(1, dense({std::ssize(ids), width}));
     blocks_->guard().note(given);
-    std::vector<float*> rows(ids.size());
-    table->find_or_create(ids, rows);
-    for (const float* from = given.read<float>().data(); float* row : rows) {
-      std::copy_n(std::exchange(from, from + width), width, row + table->offset(number));
-    }
+    table->write(ids, number, given.read<float>());
   }
 
   void save(const wire::Save& save) {
     answers_->emplace_back(Tensor::of_bytes(save_pserver(
-        scopes(save), blocks_->place(), folder(save.save().folder()), name_of(save.save()))));
-    for (const uint32_t rank : save.idle()) {
-      reply_->mutable_saved()->add_pushes(target_->plan->steps_of(rank));
-    }
+        scopes(), blocks_->place(), folder(save.save().folder()), name_of(save.save()))));
   }
 
   void commit(const wire::Commit& commit) {
-    target_->plan->check_stayed_idle(commit);
     std::vector<std::string> records;
     for (size_t i = 1; i < values_.size(); ++i) records.emplace_back(bytes(i));
     ledger_->commit(folder(commit.save().folder()),
@@ -251,50 +273,73 @@ class CommandRunner {
     const std::optional<Names> names = only(load);
     check_checkpoint(save, parse_binary(bytes(0)), blocks_->place(), names);
     const CheckpointReader reader(save);
-    int64_t more = 0;  // than the tables that are replaced take now
-    for (const Scope* scope : scopes(load)) {
+    for (const Scope* scope : scopes()) {
       for (const Var& var : scope->program().vars()) {
         if (!var.is_table() || var.role != Role::kParameter || !reader.holds(var.name)) continue;
         if (names && std::ranges::count(*names, var.name) == 0) continue;
         const Table& table = *scope->at(var.name).table;
-        more +=
-            table.bytes_for(reader.row_count(var.name, blocks_->place()) - table.rows_in_memory());
+        more_bytes_ +=
+            table.bytes_for(reader.row_count(var.name, blocks_->place()) - table.rows_held());
       }
     }
-    check_room(more);
   }
 
   void load(const wire::Load& load) {
     const fs::path save = folder(load.folder());
     const CheckpointInfo info = read_checkpoint_info(save);
-    const std::vector<Scope*> loaded = scopes(load);
+    const std::vector<Scope*> loaded = scopes();
     try {
       load_pserver(loaded, blocks_->place(), save, only(load));
       if (!load.has_only()) {
         for (Scope* scope : loaded) apply_edited_rates(*scope, info.source);
         ledger_->note_load(save, info);
       }
-      blocks_->survey();
-      for (const uint64_t plan : load.with_plans()) target_->other_plan(plan).blocks().survey();
+      for (ServedPlan* plan : plans_) plan->blocks().survey();
     } catch (const std::exception& error) {
       throw StateLost(fmt::format("loading stopped half-way: {}", error.what()));
     }
   }
 
-  std::span<const Value> values_;
-  const CommandTarget* target_;
-  BlockRunner* blocks_;
-  Ledger* ledger_;
-  wire::Reply* reply_;
-  std::vector<Value>* answers_;
+  std::span<const Value> values_ = request.values;
+  CommandTarget target_;
+  std::vector<ServedPlan*> plans_;  // its own, and the others of a save or a load
+  BlockRunner* blocks_ = &target_.plan->blocks();
+  Ledger* ledger_ = &target_.plan->ledger();
+  Message answer_;
+  wire::Reply* reply_ = &answer_.as_reply();
+  std::vector<Value>* answers_ = &answer_.values;
+  int64_t more_bytes_ = 0;  // that the tables would take after the write or load that is checked
 };
 
-}  // namespace
+CommandRunner::CommandRunner(Message request, CommandTarget target)
+    : work_(std::make_unique<Work>(std::move(request), std::move(target))) {}
 
-void run_command(const Message& request, const CommandTarget& target, Message& reply) {
-  const wire::Request& header = request.header.request();
-  CommandRunner runner(request, target, reply);
-  header.has_query() ? runner.run(header.query()) : runner.run(header.command());
+CommandRunner::~CommandRunner() = default;
+
+bool CommandRunner::uses_files(bool tables_spill) const {
+  const wire::Command& command = work_->header().command();
+  const wire::Query& query = work_->header().query();
+  if (command.has_read_rows() || command.has_write_rows() || command.has_count_rows())
+    return tables_spill;
+  return command.has_save() || command.has_discard() || command.has_check_load() ||
+         command.has_load() || query.has_claim() || query.has_commit() || query.has_find_save() ||
+         query.has_read_saved();
 }
+
+bool CommandRunner::is_save() const { return work_->header().command().has_save(); }
+
+std::string CommandRunner::name() const {
+  const wire::Command& command = work_->header().command();
+  if (is_save() || work_->header().query().has_commit()) return "writing a checkpoint";
+  return command.has_load() || command.has_check_load() ? "loading a checkpoint"
+                                                        : "working with files";
+}
+
+void CommandRunner::run() {
+  const wire::Request& header = work_->header();
+  header.has_query() ? work_->run(header.query()) : work_->run(header.command());
+}
+
+Message CommandRunner::finish(std::future<void>& outcome) { return work_->finish(outcome); }
 
 }  // namespace cleave

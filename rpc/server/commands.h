@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <functional>
+#include <future>
+#include <memory>
 #include <optional>
 
 #include "framework/base/error.h"
@@ -12,14 +14,34 @@ namespace cleave {
 // What a command acts on.
 struct CommandTarget {
   ServedPlan* plan;
-  std::function<ServedPlan&(uint64_t number)> other_plan;  // of the same trainer
-  std::optional<std::filesystem::path> storage;            // no path outside it is touched
+  // Of the same trainer. Only the runner's constructor calls it.
+  std::function<ServedPlan&(uint64_t number)> other_plan;
+  std::optional<std::filesystem::path> storage;  // no path outside it is touched
   // Why the pserver's tables cannot grow by so many bytes, or nothing.
   std::function<std::string(int64_t)> shortage;
 };
 
-// Carries out a wire::Command or a wire::Query, and fills in its reply. Unless it throws StateLost,
-// one that throws has changed no value.
-void run_command(const Message& request, const CommandTarget& target, Message& reply);
+// Carries out a wire::Command or a wire::Query. Unless it ends in StateLost, one that fails has
+// changed no value.
+class CommandRunner {
+ public:
+  CommandRunner(Message request, CommandTarget target);
+  ~CommandRunner();
+
+  // If so, `run` can be on another thread. It touches only the plans' values and ledgers.
+  [[nodiscard]] bool uses_files(bool tables_spill) const;
+  [[nodiscard]] bool is_save() const;
+  // Such as "writing a checkpoint".
+  [[nodiscard]] std::string name() const;
+
+  void run();
+  // Gives the reply, from the outcome of `run`.
+  Message finish(std::future<void>& outcome);
+
+ private:
+  class Work;
+
+  std::unique_ptr<Work> work_;
+};
 
 }  // namespace cleave

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "framework/ir/program.h"
+#include "framework/tables/spill.h"
 #include "rpc/cluster/coordinator.h"
 
 namespace cleave {
@@ -24,8 +26,12 @@ struct PserverOptions {
   std::optional<Program> program;
   // The only folder in which checkpoints may be.
   std::optional<std::filesystem::path> storage;
-  // Steps stop once the tables take this many bytes.
+  // Steps stop once the tables take this many bytes, unless they spill.
   std::optional<int64_t> memory_limit;
+  std::shared_ptr<Spill> spill;
+  int threads = 1;  // that parallel_for will have
+  // Runs work with files on another thread, and then has `tick` called. It may be null.
+  std::function<void(std::function<void()>)> in_background;
   TimeLimits limits;
   // In a trainer's own process, which does the reporting and the timing out.
   bool embedded = false;

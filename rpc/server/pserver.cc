@@ -5,13 +5,10 @@
 #include <algorithm>
 
 #include "framework/ir/binary.h"
-#include "rpc/server/commands.h"
 #include "rpc/wire/description.h"
 
 namespace cleave {
 namespace {
-
-constexpr Seconds kGrace = 3;
 
 // The job cannot go on, and the pserver is not to blame.
 class JobMismatch : public Error {
@@ -41,6 +38,11 @@ Pserver::Pserver(Network& network, PserverOptions options, const OpRegistry& reg
       reported_at_(progress_at_) {}
 
 void Pserver::handle(LinkEvent event) {
+  must_defer(event) ? defer(std::move(event)) : accept(std::move(event));
+  collect_work();
+}
+
+void Pserver::accept(LinkEvent event) {
   if (!event.message) {
     std::erase_if(held_, [&](const Held& held) { return held.event.link == event.link; });
   }
@@ -60,6 +62,7 @@ bool Pserver::must_wait(const Held& held) const {
            network_->now() < held.since + patience;
   }
   if (!request.has_join() && !request.has_leave_if_saved()) return false;
+  if (is_busy(request.plan())) return true;
   const std::optional<int> rank = members_.rank_on(held.event.link);
   const auto found = plans_.find(request.plan());
   if (!rank || found == plans_.end()) return false;
@@ -90,16 +93,19 @@ void Pserver::take(LinkEvent event) {
     if (event.message && event.message->header.request().has_hello()) --latecomers_;
     return;
   }
+  guarded(event.link, [&] {
+    event.message ? dispatch(event.link, std::move(*event.message))
+                  : on_lost(event.link, event.reason);
+  });
+}
+
+void Pserver::guarded(Link link, absl::FunctionRef<void()> action) {
   try {
-    if (event.message) {
-      dispatch(event.link, std::move(*event.message));
-    } else {
-      on_lost(event.link, event.reason);
-    }
+    action();
     advance();
   } catch (const JobMismatch& error) {
-    network_->send(event.link, failure_message(error.what()));
-    network_->close(event.link);
+    network_->send(link, failure_message(error.what()));
+    network_->close(link);
     end(error.what());
     --latecomers_;
   } catch (const std::exception& error) {
@@ -121,8 +127,10 @@ void Pserver::dispatch(Link link, Message message) {
     }
   } else if (header.has_goodbye() && rank) {
     members_.give_up(*rank, MemberState::kLeft);
-    for (const auto& [number, plan] : plans_) plan->leave(*rank);
+    for_each_plan([&](ServedPlan& plan) { plan.leave(*rank); });
     progress_at_ = network_->now();
+  } else if (header.has_expect() && rank) {
+    expect(*rank, message);
   } else if (header.has_registration()) {
     try {
       coordinator_.add(link, header.registration());
@@ -134,39 +142,46 @@ void Pserver::dispatch(Link link, Message message) {
   }
 }
 
-void Pserver::serve(Link link, Message request) {
-  const wire::Request& header = request.header.request();
-  Message message;
-  wire::Reply& reply = message.as_reply();
-  reply.set_id(header.id());
+void Pserver::answer_or_refuse(Link link, uint64_t id,
+                               absl::FunctionRef<bool(Message& reply)> fill) {
+  Message reply;
   try {
-    if (header.has_locate()) {
-      coordinator_.locate(link, header.id());
-      return;
-    }
-    if (header.has_status()) {
-      reply.mutable_report()->set_text(describe_status());
-    } else if (header.has_probe()) {
-      reply.mutable_report()->set_text(describe_wait());
-      reply.mutable_report()->set_idle_seconds(network_->now() - progress_at_);
-    } else if (header.has_hello()) {
-      admit(link, header.hello());
-    } else if (const std::optional<int> rank = members_.rank_on(link)) {
-      const bool answered = serve_trainer(*rank, request, message);
-      progress_at_ = network_->now();
-      if (!answered) return;
-    } else {
-      fail("only a trainer of the job can ask that");
-    }
+    if (!fill(reply)) return;
   } catch (const StateLost&) {
     throw;
   } catch (const JobMismatch&) {
     throw;
   } catch (const std::exception& error) {
-    message.values.clear();
-    refuse(reply, error.what());
+    reply.values.clear();
+    refuse(reply.as_reply(), error.what());
   }
-  network_->send(link, std::move(message));
+  reply.as_reply().set_id(id);
+  network_->send(link, std::move(reply));
+}
+
+void Pserver::serve(Link link, Message request) {
+  const wire::Request& header = request.header.request();
+  answer_or_refuse(link, header.id(), [&](Message& reply) {
+    if (header.has_locate()) {
+      coordinator_.locate(link, header.id());
+      return false;
+    }
+    if (header.has_status()) {
+      reply.as_reply().mutable_report()->set_text(describe_status());
+    } else if (header.has_probe()) {
+      reply.as_reply().mutable_report()->set_text(describe_wait());
+      reply.as_reply().mutable_report()->set_idle_seconds(network_->now() - progress_at_);
+    } else if (header.has_hello()) {
+      admit(link, header.hello());
+    } else if (const std::optional<int> rank = members_.rank_on(link)) {
+      const bool answered = serve_trainer(*rank, request, reply);
+      progress_at_ = network_->now();
+      return answered;
+    } else {
+      fail("only a trainer of the job can ask that");
+    }
+    return true;
+  });
 }
 
 void Pserver::admit(Link link, const wire::Hello& hello) {
@@ -222,6 +237,7 @@ ServedPlan& Pserver::plan_of(int rank, uint64_t number) {
   if (plan == plans_.end() || !plan->second->has_member(rank)) {
     fail("trainer {} has not joined plan {}", rank, number);
   }
+  changed_.insert(number);
   return *plan->second;
 }
 
@@ -239,7 +255,11 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
   }
   if (header.barrier().last()) stop_with(header.barrier().call());
   if (header.has_exchange() || header.has_barrier() || header.has_combine()) {
-    plan.post(rank, std::move(request));
+    post(rank, std::move(request));
+    return false;
+  }
+  if (header.has_command() || header.has_query()) {
+    command(rank, std::move(request));
     return false;
   }
   if (header.has_leave()) {
@@ -250,29 +270,11 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
     reply.as_reply().set_yes(plan.leave_if_saved(rank, header.leave_if_saved()));
   } else if (header.has_halt()) {
     plan.halt(header.halt());
-  } else if (header.has_command() || header.has_query()) {
-    command(rank, request, reply);
   } else {
     fail("the request is of no known kind");
   }
   plan.fill(*reply.as_reply().mutable_progress());
   return true;
-}
-
-void Pserver::command(int rank, const Message& request, Message& reply) {
-  const wire::Request& header = request.header.request();
-  const CommandTarget target{
-      .plan = &plan_of(rank, header.plan()),
-      .other_plan = std::bind_front(&Pserver::plan_of, this, rank),
-      .storage = options_.storage,
-      .shortage = [this](int64_t more) { return memory_.check(table_bytes(), more); }};
-  const Seconds began = network_->now();
-  run_command(request, target, reply);
-  // To end after its own part of a last save would fail the job before a slower pserver is done.
-  if (stop_at_ && header.command().has_save()) {
-    const Seconds now = network_->now();
-    stop_at_ = now + kGrace + options_.limits.dead + (now - began);
-  }
 }
 
 void Pserver::join(int rank, const Message& request, Message& reply) {
@@ -296,14 +298,16 @@ void Pserver::join(int rank, const Message& request, Message& reply) {
   answer.mutable_joined()->set_returning(plan.has_lost(rank));
   answer.mutable_joined()->set_calls_made(plan.calls_made());
   plan.join(rank, header.join());
+  changed_.insert(header.plan());
   plan.fill(*answer.mutable_progress());
 }
 
 void Pserver::add_plan(uint64_t number, Program program, std::string description) {
   auto plan = std::make_unique<ServedPlan>(
       std::move(program), std::move(description), members_.size(), *registry_,
+      TableStorage{options_.threads, spill_},
       [this](int rank, Message reply) { network_->send(members_.link(rank), std::move(reply)); },
-      [this] { return network_->now(); }, [this] { return check_memory(); });
+      [this] { return network_->now(); }, [this, number] { return check_memory(number); });
   const PserverPlace place = plan->blocks().place();
   if (place.pserver != options_.index || place.pservers != options_.pservers) {
     fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
@@ -314,23 +318,30 @@ void Pserver::add_plan(uint64_t number, Program program, std::string description
     if (members_.state(rank) == MemberState::kLost) plan->lose(rank);
   }
   plans_[number] = std::move(plan);
+  count_table_bytes(number);
 }
 
-int64_t Pserver::table_bytes() const {
-  int64_t bytes = 0;
-  for (const auto& [number, plan] : plans_) bytes += plan->blocks().table_bytes();
-  return bytes;
+void Pserver::count_table_bytes(uint64_t plan) {
+  const auto found = plans_.find(plan);
+  const int64_t bytes = found == plans_.end() ? 0 : found->second->blocks().table_bytes();
+  table_bytes_ += bytes - std::exchange(table_bytes_of_[plan], bytes);
 }
 
-std::string Pserver::check_memory() {
-  const std::string shortage = memory_.check(table_bytes());
+std::string Pserver::check_memory(uint64_t plan) {
+  if (const std::string failure = spill_ == nullptr ? "" : spill_->failure(); !failure.empty()) {
+    return fmt::format("{} has no room for more rows: {}. The job can still save", name(), failure);
+  }
+  count_table_bytes(plan);
+  const std::string shortage = memory_.check(table_bytes_);
   if (shortage.empty()) return {};
   Names tables;
-  for (const auto& [number, plan] : plans_) {
-    std::ranges::move(plan->blocks().describe_tables(), std::back_inserter(tables));
+  for (const auto& [number, other] : plans_) {
+    if (!is_busy(number))
+      std::ranges::move(other->blocks().describe_tables(), std::back_inserter(tables));
   }
-  return fmt::format("{} {}: {}. The job can still save", name(), shortage,
-                     fmt::join(tables, ", "));
+  return fmt::format("{} {}: {}. The job can still save. {}", name(), shortage,
+                     fmt::join(tables, ", "),
+                     spill_ == nullptr ? kSpillAdvice : "Give it a lower --memory-limit");
 }
 
 bool Pserver::goes_on_without(int rank) const {
@@ -358,7 +369,7 @@ void Pserver::on_failure(int rank, const std::string& cause) {
     stop_with(cause);
     stop_is_failure_ = true;
     members_.give_up(rank, MemberState::kLeft);
-    for (const auto& [number, plan] : plans_) plan->leave(rank);
+    for_each_plan([&](ServedPlan& plan) { plan.leave(rank); });
   } else {
     follow(cause);
   }
@@ -378,7 +389,7 @@ void Pserver::on_lost(Link link, const std::string& reason) {
 
 void Pserver::lose(int rank, const std::string& reason) {
   members_.give_up(rank, MemberState::kLost);
-  for (const auto& [number, plan] : plans_) plan->lose(rank);
+  for_each_plan([&](ServedPlan& plan) { plan.lose(rank); });
   progress_at_ = network_->now();
   if (!options_.is_coordinator()) return;
   Message warning;
@@ -389,11 +400,28 @@ void Pserver::lose(int rank, const std::string& reason) {
   if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
 }
 
+void Pserver::for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change) {
+  for (const auto& [number, plan] : plans_) {
+    change(*plan);
+    changed_.insert(number);
+  }
+}
+
 void Pserver::advance() {
   if (ended_) return;
-  for (const auto& [number, plan] : plans_) plan->advance();
-  std::erase_if(plans_, [](const auto& entry) { return entry.second->is_over(); });
-  if (members_.size() > 0 &&
+  for (auto at = changed_.begin(); at != changed_.end();) {
+    const uint64_t number = *at;
+    if (is_busy(number)) {
+      ++at;
+      continue;
+    }
+    at = changed_.erase(at);
+    plans_.at(number)->advance();
+    if (!plans_.at(number)->is_over()) continue;
+    plans_.erase(number);
+    count_table_bytes(number);
+  }
+  if (!work_ && members_.size() > 0 &&
       members_.count(MemberState::kAwaited) + members_.count(MemberState::kPresent) == 0) {
     if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->owes_a_save(); })) {
       end("the job's last trainer was lost before it had saved");
@@ -404,16 +432,18 @@ void Pserver::advance() {
 
 // A trainer that waits reports and times out by itself. What is left is a job that never starts.
 void Pserver::tick() {
+  collect_work();
   const Seconds now = network_->now();
-  if (stop_at_ && now >= *stop_at_) end(stop_reason_);
+  // A last save gets more time once it is written.
+  if (stop_at_ && now >= *stop_at_ && !work_) end(stop_reason_);
   release_held();
-  if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->is_save_due(); })) {
-    try {
-      advance();
-    } catch (const std::exception& error) {
-      end(fmt::format("{}: {}", name(), error.what()));
+  if (now < looked_at_ + (kTick / 2)) return;
+  looked_at_ = now;
+  guarded(0, [&] {
+    for (const auto& [number, plan] : plans_) {
+      if (plan->is_save_due()) changed_.insert(number);
     }
-  }
+  });
   const bool starting = members_.size() == 0 || members_.count(MemberState::kAwaited) > 0;
   if (ended_ || !starting || options_.embedded) return;
   const Seconds idle = now - progress_at_;
@@ -444,7 +474,7 @@ void Pserver::stop_with(const std::string& failure) {
 
 // Trainers that are still starting would otherwise wait for a pserver that has been and gone.
 bool Pserver::ended() const {
-  return ended_ && (latecomers_ <= 0 || network_->now() >= stop_at_.value_or(0));
+  return ended_ && !work_ && (latecomers_ <= 0 || network_->now() >= stop_at_.value_or(0));
 }
 
 void Pserver::follow(const std::string& failure) {
@@ -452,11 +482,15 @@ void Pserver::follow(const std::string& failure) {
   end(failure);
 }
 
+// The next job may start while this process still tells the others.
+void Pserver::give_up_folders() {
+  for (const auto& [number, plan] : plans_) plan->ledger().give_up_folder();
+}
+
 void Pserver::end(const std::string& failure) {
   if (std::exchange(ended_, true)) return;
   failure_ = failure;
-  // The next job may start while this process still tells the others.
-  for (const auto& [number, plan] : plans_) plan->ledger().give_up_folder();
+  if (!work_) give_up_folders();
   if (!stop_at_) {
     stop_at_ = network_->now() + kGrace;
     // Before the first trainer has come, their number is not known.

@@ -1,14 +1,18 @@
 #pragma once
 
+#include <deque>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "framework/tables/memory_watch.h"
 #include "rpc/cluster/coordinator.h"
 #include "rpc/cluster/membership.h"
+#include "rpc/server/commands.h"
 #include "rpc/server/figures.h"
 #include "rpc/server/options.h"
 #include "rpc/server/served_plan.h"
@@ -17,6 +21,9 @@ namespace cleave {
 
 // A pserver process, as a state machine: it admits one job's trainers, serves the plans that they
 // bring, and ends when they have left or the job has failed. No message makes it throw.
+//
+// Work with files runs in the background, one piece at a time. The plans that it concerns are busy
+// meanwhile: their messages wait, and nothing looks at their values or ledgers.
 class Pserver {
  public:
   Pserver(Network& network, PserverOptions options, const OpRegistry& registry);
@@ -29,7 +36,7 @@ class Pserver {
 
   [[nodiscard]] bool ended() const;
   [[nodiscard]] std::string name() const { return options_.name(knows_place_); }
-  [[nodiscard]] PserverFigures figures() const;
+  [[nodiscard]] PserverFigures figures();
   // The job's first error, or empty.
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
@@ -40,32 +47,58 @@ class Pserver {
     Seconds since;
   };
 
+  struct FileWork {
+    std::string name;
+    std::vector<uint64_t> plans;
+    std::function<void()> run;
+    std::function<void(std::future<void>& outcome)> finish;
+  };
+
+  static constexpr Seconds kGrace = 3;
+
+  void accept(LinkEvent event);
   [[nodiscard]] bool must_wait(const Held& held) const;
   void release_held();
   void take(LinkEvent event);
+  // Does that for the peer on the link, and then all that can go on. An error ends the job.
+  void guarded(Link link, absl::FunctionRef<void()> action);
 
+  [[nodiscard]] bool is_busy(uint64_t plan) const;
+  [[nodiscard]] bool must_defer(const LinkEvent& event) const;
+  void defer(LinkEvent event);
+  void begin_work(FileWork work);
+  void collect_work();
+  void command(int rank, Message request);
+  void fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::function<void()> then);
+  void expect(int rank, const Message& message);
+  // Gives the plan a request, once the rows that it needs are in memory.
+  void post(int rank, Message request);
+
+  // The plan will be advanced.
   [[nodiscard]] ServedPlan& plan_of(int rank, uint64_t number);
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;
   [[nodiscard]] std::string describe_status() const;
-  [[nodiscard]] int64_t table_bytes() const;
-  [[nodiscard]] std::string check_memory();
+  void count_table_bytes(uint64_t plan);
+  [[nodiscard]] std::string check_memory(uint64_t plan);
   // Whether the job can do without this trainer, and has another.
   [[nodiscard]] bool can_lose(int rank) const;
 
   void dispatch(Link link, Message message);
   void serve(Link link, Message request);
-  // False if the reply is left to someone else.
+  // `fill` and this next one return false if the reply is left to someone else.
+  void answer_or_refuse(Link link, uint64_t id, absl::FunctionRef<bool(Message& reply)> fill);
   bool serve_trainer(int rank, Message& request, Message& reply);
   void admit(Link link, const wire::Hello& hello);
-  void command(int rank, const Message& request, Message& reply);
   void join(int rank, const Message& request, Message& reply);
   void add_plan(uint64_t number, Program program, std::string description);
   void on_failure(int rank, const std::string& cause);
   void on_lost(Link link, const std::string& reason);
   void lose(int rank, const std::string& reason);
   void stop_with(const std::string& failure);
+  void for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change);
   void advance();
+  void give_up_folders();
   void end(const std::string& failure);
   // For a failure that is another process's.
   void follow(const std::string& failure);
@@ -73,12 +106,22 @@ class Pserver {
   Network* network_;
   PserverOptions options_;
   const OpRegistry* registry_;
-  MemoryWatch memory_{options_.memory_limit};
+  Spill* spill_ = options_.spill.get();
+  MemoryWatch memory_{spill_ == nullptr ? options_.memory_limit : std::nullopt};
   bool knows_place_;
   Membership members_;
   Coordinator coordinator_;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
+  std::set<uint64_t> changed_;  // the plans that may be able to go on
+  std::map<uint64_t, int64_t> table_bytes_of_;
+  int64_t table_bytes_ = 0;
+  std::map<uint64_t, PlanFigures> last_figures_;
   std::vector<Held> held_;
+  std::optional<FileWork> work_;
+  std::future<void> outcome_;
+  std::deque<LinkEvent> deferred_;  // until the work is done
+  std::map<Link, int> deferred_by_link_;
+  Seconds looked_at_ = 0;
   Seconds progress_at_;
   Seconds reported_at_;
   std::optional<Seconds> stop_at_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "framework/base/thread_pool.h"
 #include "framework/ir/roles.h"
 
 namespace cleave {
@@ -31,9 +32,9 @@ const wire::Barrier* ServedPlan::Member::barrier() const {
 }
 
 ServedPlan::ServedPlan(Program program, std::string description, int processes,
-                       const OpRegistry& registry, Respond respond, std::function<Seconds()> clock,
-                       std::function<std::string()> over_limit)
-    : blocks_(std::move(program), registry),
+                       const OpRegistry& registry, const TableStorage& storage, Respond respond,
+                       std::function<Seconds()> clock, std::function<std::string()> over_limit)
+    : blocks_(std::move(program), registry, storage),
       fingerprint_(blocks_.program().attrs.get<std::string>("plan")),
       description_(std::move(description)),
       sync_(blocks_.program().attrs.get<std::string>("mode") == "sync"),
@@ -42,18 +43,48 @@ ServedPlan::ServedPlan(Program program, std::string description, int processes,
       clock_(std::move(clock)),
       over_limit_(std::move(over_limit)),
       members_(processes),
+      roster_(processes),
+      ranked_at_(processes),
       combiner_(processes, respond_) {
   // One pserver is enough to hold a trainer back.
   if (blocks_.program().attrs.has("max_lead") && is_coordinator()) {
     max_lead_ = blocks_.program().attrs.get<int64_t>("max_lead");
   }
+  for (const Member& member : members_) file(member);
 }
 
-bool ServedPlan::is_over() const {
-  return std::ranges::all_of(members_, [](const Member& one) { return one.state == State::kLeft; });
+void ServedPlan::file(const Member& member) {
+  const int rank = rank_of(member);
+  Roster<Group>::Groups groups;
+  groups[kExpected] = member.state == State::kExpected;
+  groups[kCounting] = member.counts();
+  groups[kLeft] = member.state == State::kLeft;
+  groups[kNeeded] = member.counts() && !member.request && !member.idle;
+  groups[kIdle] = member.idle;
+  groups[kWaiting] = member.request.has_value();
+  groups[kExchanging] = member.exchange() != nullptr;
+  groups[kUnapplied] = !sync_ && member.exchange() != nullptr && !member.applied_at;
+  groups[kLastSave] = member.barrier() != nullptr && member.barrier()->last();
+  groups[kMovable] = !member.request && (!member.queue.empty() || member.leaves);
+  roster_.file(rank, groups);
+  if (!max_lead_) return;
+  const std::pair before(std::exchange(ranked_at_[rank], member.async_steps), rank);
+  racing_.erase(before);
+  held_.erase(before);
+  if (member.counts() && member.barrier() == nullptr) racing_.emplace(member.async_steps, rank);
+  if (member.applied_at) held_.emplace(member.async_steps, rank);
 }
 
-bool ServedPlan::has_members() const { return std::ranges::any_of(members_, &Member::counts); }
+std::vector<ServedPlan::Member*> ServedPlan::members_in(Group group) {
+  std::vector<Member*> members;
+  members.reserve(roster_[group].size());
+  for (const int rank : roster_[group]) members.push_back(&members_[rank]);
+  return members;
+}
+
+bool ServedPlan::is_over() const { return roster_[kLeft].size() == members_.size(); }
+
+bool ServedPlan::has_members() const { return !roster_[kCounting].empty(); }
 
 bool ServedPlan::has_leader() const { return leader_ && has_members(); }
 
@@ -79,6 +110,7 @@ void ServedPlan::join(int rank, const wire::Join& join) {
     member.async_steps = slowest_steps();
   member.state = State::kActive;
   member.longest_queue = std::min(join.queue(), kLongestQueue);
+  file(member);
   roll_call_ |= join.roll_call();
   if (join.saves() && !std::exchange(saves_, true)) {
     schedule_ = {join.save_steps(), join.save_seconds()};
@@ -86,7 +118,7 @@ void ServedPlan::join(int rank, const wire::Join& join) {
 }
 
 bool ServedPlan::leave_if_saved(int rank, bool ends_well) {
-  const bool is_last = std::ranges::count_if(members_, &Member::counts) == 1;
+  const bool is_last = roster_[kCounting].size() == 1;
   if (is_last && ledger_.unsaved) return false;
   if (is_last && ends_well && halt_.empty()) ledger_.close();
   leave(rank);
@@ -99,6 +131,7 @@ void ServedPlan::leave(int rank) {
   member.leaves = true;
   if (member.longest_queue > 0 && member.request) return;
   member = {.state = State::kLeft, .steps = member.steps};
+  file(member);
 }
 
 void ServedPlan::lose(int rank) {
@@ -106,6 +139,7 @@ void ServedPlan::lose(int rank) {
   combiner_.drop(rank, "was lost");
   if (!member.counts()) return;
   member = {.state = State::kLost, .steps = member.steps};
+  file(member);
 }
 
 void ServedPlan::stop(int rank) {
@@ -134,6 +168,7 @@ void ServedPlan::post(int rank, Message request) {
     wire::Request& push = member.request->as_request();
     push.set_id(request.header.request().id());
     *push.mutable_exchange()->mutable_verdict() = exchange.verdict();
+    file(member);
     return;
   }
   if (exchange.pushes_size() > replicas_) {
@@ -150,7 +185,9 @@ void ServedPlan::post(int rank, Message request) {
 void ServedPlan::begin(Member& member, Message request) {
   member.request = std::move(request);
   if (member.exchange() != nullptr && member.exchange()->pushes().empty()) {
-    answer_exchange(member, false);
+    answer_exchanges(std::array{&member}, false);
+  } else {
+    file(member);
   }
 }
 
@@ -160,11 +197,8 @@ void ServedPlan::fill(wire::Progress& progress) const {
   progress.set_saved_step(ledger_.saved_step);
   progress.set_unsaved(ledger_.unsaved);
   progress.set_save_due(schedule_.is_due());
-  if (leader_) {
-    for (const Member& member : members_) {
-      if (member.idle) progress.add_idle(rank_of(member));
-    }
-  }
+  if (leader_) progress.mutable_idle()->Add(roster_[kIdle].begin(), roster_[kIdle].end());
+  progress.set_spills(blocks_.spills());
   progress.set_huge(blocks_.guard().has_met_huge_values());
   if (!sync_) progress.set_halt(halt_);
 }
@@ -179,30 +213,50 @@ Message ServedPlan::reply_to(const Member& member) const {
   return reply;
 }
 
-void ServedPlan::respond(Member& member, Message reply) {
+void ServedPlan::release(Member& member) {
   if (!sync_ && saves_ && (member.applied_at || member.barrier() != nullptr))
     member.answered_at = clock_();
   member.request.reset();
   member.applied_at.reset();
   member.overflow.clear();
+  file(member);
+}
+
+void ServedPlan::respond(Member& member, Message reply) {
+  release(member);
   respond_(rank_of(member), std::move(reply));
 }
 
-void ServedPlan::answer_exchange(Member& member, bool report) {
-  if (!member.request) return;
-  Message reply = reply_to(member);
-  wire::Progress& progress = *reply.as_reply().mutable_progress();
-  progress.set_applied_at(member.applied_at.value_or(0));
-  progress.set_stop(stopping_ && member.applied_at);
-  progress.set_report(report);
-  progress.set_overflow(member.overflow);
-  reply.bfloat16 = member.exchange()->bfloat16();
-  try {
-    reply.values = blocks_.answer(*member.exchange(), member.request->values);
-  } catch (const std::exception& error) {
-    refuse(reply.as_reply(), error.what());
+void ServedPlan::answer_exchanges(std::span<Member* const> members, bool report) {
+  std::vector<const Message*> requests;
+  std::vector<Message> replies;
+  requests.reserve(members.size());
+  replies.reserve(members.size());
+  for (const Member* member : members) {
+    requests.push_back(&*member->request);
+    Message& reply = replies.emplace_back(reply_to(*member));
+    wire::Progress& progress = *reply.as_reply().mutable_progress();
+    progress.set_applied_at(member->applied_at.value_or(0));
+    progress.set_stop(stopping_ && member->applied_at);
+    progress.set_report(report || (member->applied_at && member->exchange()->report()));
+    progress.set_overflow(member->overflow);
+    reply.bfloat16 = member->exchange()->bfloat16();
   }
-  respond(member, std::move(reply));
+  try {
+    for (size_t i = 0; std::vector<Value>& values : blocks_.answer(requests)) {
+      replies[i++].values = std::move(values);
+    }
+  } catch (const std::exception& error) {
+    if (members.size() > 1) {  // which need not all be at fault
+      for (Member* member : members) answer_exchanges(std::array{member}, report);
+      return;
+    }
+    refuse(replies[0].as_reply(), error.what());
+  }
+  for (Member* member : members) release(*member);
+  parallel_for(std::ssize(members), [&](int64_t i, int /*slot*/) {
+    respond_(rank_of(*members[i]), std::move(replies[i]));
+  });
 }
 
 // In sync mode all the pushes make one step, and in async mode each is one.
@@ -248,7 +302,7 @@ bool ServedPlan::apply(std::span<Member* const> members) {
   } catch (const std::exception& error) {
     throw StateLost(fmt::format("step {} failed: {}", step + 1, error.what()));
   }
-  for (Member& member : members_) member.has_had_event = false;
+  ++applies_;
   for (Member* member : members) {
     member->applied_at = step;
     member->overflow = overflow;
@@ -262,55 +316,48 @@ bool ServedPlan::apply(std::span<Member* const> members) {
     const wire::Request& request = member->request->header.request();
     if (request.has_position()) ledger_.passes.record(request.position());
   }
+  for (const Member* member : members) file(*member);
   if (is_step && saves_) schedule_.note_steps(step, blocks_.step(), blocks_.bytes(), clock_());
   halt(over_limit_());
   return true;
 }
 
+// Only with max_lead does it matter.
 int64_t ServedPlan::slowest_steps() const {
-  int64_t least = std::numeric_limits<int64_t>::max();
-  for (const Member& member : members_) {
-    if (member.counts() && member.barrier() == nullptr) least = std::min(least, member.async_steps);
-  }
-  return least;
+  return racing_.empty() ? std::numeric_limits<int64_t>::max() : racing_.begin()->first;
 }
 
 void ServedPlan::advance_async() {
-  if (roll_call_ && std::ranges::count(members_, State::kExpected, &Member::state) > 0) return;
-  for (Member& member : members_) {
-    if (member.exchange() != nullptr && !member.applied_at) apply(std::array{&member});
+  if (roll_call_ && !roster_[kExpected].empty()) return;
+  std::vector<Member*> due;
+  for (Member* member : members_in(kUnapplied)) {
+    if (apply(std::array{member}) && !max_lead_) due.push_back(member);
   }
-  const int64_t least = max_lead_ ? slowest_steps() : 0;
-  for (Member& member : members_) {
-    if (!member.applied_at || (max_lead_ && member.async_steps - least >= *max_lead_)) continue;
-    answer_exchange(member, member.exchange()->report());
+  for (const auto& [steps, rank] : held_) {
+    if (steps - slowest_steps() >= *max_lead_) break;
+    due.push_back(&members_[rank]);
   }
+  if (!due.empty()) answer_exchanges(due, false);
 }
 
 void ServedPlan::step_together() {
-  std::vector<Member*> stepping;
-  bool report = false;
-  for (Member& member : members_) {
-    if (member.exchange() == nullptr) continue;
-    stepping.push_back(&member);
-    report |= member.exchange()->report();
-  }
-  if (!apply(stepping)) return;
-  for (Member* member : stepping) answer_exchange(*member, report);
+  const std::vector<Member*> stepping = members_in(kExchanging);
+  const bool report =
+      std::ranges::any_of(stepping, [](Member* one) { return one->exchange()->report(); });
+  if (apply(stepping)) answer_exchanges(stepping, report);
 }
 
 bool ServedPlan::advance_queues() {
-  bool moved = false;
-  for (Member& member : members_) {
-    for (; !member.request && !member.queue.empty(); moved = true) {
-      begin(member, std::move(member.queue.front()));
-      member.queue.pop_front();
+  const std::vector<Member*> movable = members_in(kMovable);
+  for (Member* member : movable) {
+    while (!member->request && !member->queue.empty()) {
+      Message request = std::move(member->queue.front());
+      member->queue.pop_front();
+      begin(*member, std::move(request));
     }
-    if (member.request || !member.leaves) continue;
-    leave(rank_of(member));
-    moved = true;
+    if (!member->request && member->leaves) leave(rank_of(*member));
   }
-  return moved;
+  return !movable.empty();
 }
 
 void ServedPlan::advance() {
@@ -323,12 +370,8 @@ void ServedPlan::decide() {
   if (frozen_) return;
   if (!sync_) advance_async();
   if (hand_over_to_last_save()) return;
-  const auto is_awaited = [](const Member& member) { return member.counts() && !member.request; };
-  const auto is_needed = [&](const Member& member) { return is_awaited(member) && !member.idle; };
-  if (std::ranges::none_of(members_, [](const Member& one) { return one.request.has_value(); }))
-    return;
-  if (std::ranges::any_of(members_, is_needed) && !do_without_the_idle()) return;
-  if (std::ranges::none_of(members_, &Member::exchange)) {
+  if (roster_[kWaiting].empty() || (!roster_[kNeeded].empty() && !do_without_the_idle())) return;
+  if (roster_[kExchanging].empty()) {
     release_barrier();
   } else if (sync_) {
     step_together();

@@ -12,6 +12,7 @@
 #include "rpc/cluster/save_schedule.h"
 #include "rpc/server/block_runner.h"
 #include "rpc/server/combiner.h"
+#include "rpc/server/roster.h"
 
 namespace cleave {
 
@@ -28,11 +29,12 @@ class StateLost : public Error {
 // sends those to all pservers in the same order, so all pservers decide alike whatever the timing.
 class ServedPlan {
  public:
+  // Threads call it at once, for different trainers.
   using Respond = std::function<void(int rank, Message reply)>;
 
   // It halts if `over_limit` gives a reason after a step.
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
-             Respond respond, std::function<Seconds()> clock,
+             const TableStorage& storage, Respond respond, std::function<Seconds()> clock,
              std::function<std::string()> over_limit);
 
   [[nodiscard]] BlockRunner& blocks() { return blocks_; }
@@ -91,6 +93,22 @@ class ServedPlan {
  private:
   enum class State : uint8_t { kExpected, kActive, kLeft, kLost };
 
+  enum Group : uint8_t {
+    kExpected,
+    kCounting,
+    kLeft,
+    kNeeded,  // it counts, is not idle, and has no request here
+    kIdle,
+    kWaiting,  // in any request
+    kExchanging,
+    kUnapplied,  // its push
+    kLastSave,
+    kMovable,  // its queue can move on, or it can leave
+    kCount,
+  };
+  // Trainers in order of their async steps.
+  using Ranking = std::set<std::pair<int64_t, int>>;
+
   struct Member {
     State state = State::kExpected;
     std::optional<Message> request;
@@ -104,7 +122,7 @@ class ServedPlan {
     std::string overflow;          // why the request's pushes were not applied
     Seconds answered_at = 0;       // in a step or a joint call
     bool idle = false;             // the save under way does without it
-    bool has_had_event = false;    // since the last step, while it waited at the end of a pass
+    int64_t had_event_after = -1;  // so many applies, while it waited at the end of a pass
 
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
     [[nodiscard]] const wire::Exchange* exchange() const;
@@ -112,17 +130,23 @@ class ServedPlan {
   };
 
   [[nodiscard]] int rank_of(const Member& member) const;
+  // After any change to it.
+  void file(const Member& member);
+  [[nodiscard]] std::vector<Member*> members_in(Group group);
   [[nodiscard]] int64_t slowest_steps() const;
   [[nodiscard]] Message reply_to(const Member& member) const;
   void begin(Member& member, Message request);
   // False if no queue has moved.
   bool advance_queues();
   void decide();
+  // Notes that its request has been answered.
+  void release(Member& member);
   void respond(Member& member, Message reply);
   void run_pushes(std::span<Member* const> members, bool trial);
   // False if the members have been asked for a verdict instead.
   bool apply(std::span<Member* const> members);
-  void answer_exchange(Member& member, bool report);
+  // Each hears of a progress event if it asks for one, or if `report` says so.
+  void answer_exchanges(std::span<Member* const> members, bool report);
   void advance_async();
   void step_together();
   // False if no trainer is about to fail the job.
@@ -146,6 +170,13 @@ class ServedPlan {
   std::function<Seconds()> clock_;
   std::function<std::string()> over_limit_;
   std::vector<Member> members_;
+  Roster<Group> roster_;
+  // With max_lead: those that can still step, those whose reply is held, and each one's entry
+  // there.
+  Ranking racing_;
+  Ranking held_;
+  std::vector<int64_t> ranked_at_;
+  int64_t applies_ = 0;
   Combiner combiner_;
   Ledger ledger_;
   std::optional<int> leader_;

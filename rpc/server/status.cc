@@ -9,12 +9,11 @@
 namespace cleave {
 
 PlanFigures ServedPlan::figures(uint64_t number) const {
-  const auto waits = [](const Member& member) { return member.request.has_value(); };
   return {.number = number,
           .steps = blocks_.step(),
           .samples = ledger_.samples,
           .saved_step = ledger_.saved_step,
-          .waiting = std::ranges::count_if(members_, waits),
+          .waiting = std::ssize(roster_[kWaiting]),
           .tables = blocks_.table_figures()};
 }
 
@@ -57,7 +56,9 @@ std::string ServedPlan::describe_member(int rank) const {
 
 std::string Pserver::describe_wait() const {
   Names waits;
+  if (work_) waits.push_back("it is " + work_->name);
   for (const auto& [number, plan] : plans_) {
+    if (is_busy(number)) continue;
     std::string wait = plan->describe_wait([&](int rank) { return members_.condition(rank); });
     if (!wait.empty()) waits.push_back(std::move(wait));
   }
@@ -77,6 +78,10 @@ std::string Pserver::describe_status() const {
                   wait.empty() ? "nobody waits" : wait);
   text += coordinator_.describe_addresses();
   for (const auto& [number, plan] : plans_) {
+    if (is_busy(number)) {
+      text += fmt::format("plan {} waits for that\n", number);
+      continue;
+    }
     text += fmt::format("plan {} ({}) is at step {}\n", number, plan->is_sync() ? "sync" : "async",
                         plan->blocks().step());
     for (const std::string& table : plan->blocks().describe_tables()) text += "  " + table + "\n";
@@ -87,7 +92,7 @@ std::string Pserver::describe_status() const {
   return text;
 }
 
-PserverFigures Pserver::figures() const {
+PserverFigures Pserver::figures() {
   PserverFigures figures{.index = knows_place_ ? std::optional(options_.index) : std::nullopt,
                          .address = options_.address,
                          .idle = network_->now() - progress_at_,
@@ -95,7 +100,12 @@ PserverFigures Pserver::figures() const {
                                       {"present", members_.count(MemberState::kPresent)},
                                       {"left", members_.count(MemberState::kLeft)},
                                       {"lost", members_.count(MemberState::kLost)}}};
-  for (const auto& [number, plan] : plans_) figures.plans.push_back(plan->figures(number));
+  for (const auto& [number, plan] : plans_) {
+    PlanFigures& known = last_figures_[number];
+    known = is_busy(number) ? known : plan->figures(number);
+    known.number = number;
+    figures.plans.push_back(known);
+  }
   return figures;
 }
 

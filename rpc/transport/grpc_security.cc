@@ -6,7 +6,6 @@
 #include <array>
 
 #include "framework/base/error.h"
-#include "rpc/transport/token_proof.h"
 
 namespace cleave {
 namespace {
@@ -27,13 +26,11 @@ bool has_tls(const grpc::GenericServerContext& call) {
 
 }  // namespace
 
-GrpcSecurity::GrpcSecurity(const GrpcOptions& options)
-    : keys_{key_of_token(options.token)},
-      encrypt_(options.encrypt),
+GrpcSecurity::GrpcSecurity(const NetworkOptions& options)
+    : encrypt_(options.encrypt),
       has_given_identity_(!options.certificate.empty()),
       identity_{options.certificate, options.key},
       authority_(options.authority) {
-  if (!options.second_token.empty()) keys_.push_back(key_of_token(options.second_token));
   if (has_given_identity_) check_identity(identity_);
   if (!authority_.empty()) std::ignore = fingerprint_of(authority_, "the TLS authority");
 }

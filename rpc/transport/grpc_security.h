@@ -4,12 +4,10 @@
 
 #include <memory>
 #include <set>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "rpc/transport/certificate.h"
-#include "rpc/transport/grpc_network.h"
+#include "rpc/transport/network_options.h"
 
 namespace cleave {
 
@@ -18,10 +16,7 @@ namespace cleave {
 class GrpcSecurity {
  public:
   // Throws if a given certificate or key cannot be used.
-  explicit GrpcSecurity(const GrpcOptions& options);
-
-  // For TokenProof.
-  [[nodiscard]] std::span<const std::string> keys() const { return keys_; }
+  explicit GrpcSecurity(const NetworkOptions& options);
 
   std::shared_ptr<grpc::ServerCredentials> tls_for_listening();
   // OK, or why the call cannot be a link.
@@ -41,7 +36,6 @@ class GrpcSecurity {
   [[nodiscard]] bool verifies() const { return has_given_identity_ || !authority_.empty(); }
   const Identity& identity();
 
-  std::vector<std::string> keys_;
   std::optional<bool> encrypt_;
   bool has_given_identity_;
   Identity identity_;

@@ -43,13 +43,23 @@ grpc::Status check_health(GrpcStream& stream) {
 
 }  // namespace
 
-int64_t GrpcStream::queue(const Packet& packet) {
-  auto& buffers = proof.is_done() ? unwritten : withheld;
+int64_t GrpcStream::send(const Packet& packet) {
+  std::vector<grpc::ByteBuffer> buffers;
   size_t bytes = 0;
   for (Piece& piece : encoder.encode(packet)) {
     bytes += buffers.emplace_back(to_buffer(std::move(piece))).Length();
   }
+  const std::scoped_lock lock(mutex);
+  if (ending) return 0;
+  for (grpc::ByteBuffer& buffer : buffers)
+    (proof.is_done() ? unwritten : withheld).emplace_back().Swap(&buffer);
+  write_next();
   return static_cast<int64_t>(bytes);
+}
+
+void GrpcStream::cancel() {
+  const std::scoped_lock lock(mutex);
+  end();
 }
 
 void GrpcStream::write_next() {
@@ -66,8 +76,9 @@ void GrpcStream::read_next() {
   client ? client->Read(&incoming, tag) : server->Read(&incoming, tag);
 }
 
-void GrpcStream::cancel() {
+void GrpcStream::end() {
   ending = true;
+  if (finishing) return;
   if (client) client_context->TryCancel();
   if (server && started) server_context->TryCancel();
 }

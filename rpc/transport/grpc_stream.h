@@ -5,23 +5,25 @@
 
 #include <array>
 #include <deque>
+#include <mutex>
 
-#include "rpc/link/link_manager.h"
+#include "rpc/transport/address.h"
+#include "rpc/transport/carrier.h"
 #include "rpc/transport/token_proof.h"
 #include "rpc/wire/codec.h"
 
 namespace cleave {
 
-// One call, from either end. It lives until gRPC has handed back every tag.
-struct GrpcStream {
+// One call, from either end. It lives until gRPC has handed back every tag. Its mutex covers all
+// but the encoder, which is the sender's, and `incoming` and the decoder, which are the reader's.
+struct GrpcStream final : Channel {
   enum Operation : uint8_t { kStart, kRead, kWrite, kFinish };
   struct Tag {
     GrpcStream* stream;
     Operation operation;
   };
 
-  GrpcStream(Connection number, std::span<const std::string> keys)
-      : proof(keys), connection(number) {}
+  explicit GrpcStream(std::span<const std::string> keys) : proof(keys) {}
 
   Tag* begin(Operation operation) {
     ++unfinished;
@@ -33,18 +35,22 @@ struct GrpcStream {
     unwritten.emplace_back(&slice, 1);
   }
 
-  // Gives the number of its bytes.
-  int64_t queue(const Packet& packet);
+  // These two take the mutex.
+  int64_t send(const Packet& packet) override;
+  void cancel() override;
+
   // Each does nothing unless the stream is ready for it.
   void write_next();
   void read_next();
-  void cancel();
+  void end();
   // gRPC's own health service would add threads that poll the pserver's connections.
   void answer_health_check();
 
+  std::mutex mutex;
   TokenProof proof;
-  Connection connection;
+  Connection connection = 0;
   std::string dialled;  // the address, if this end dials
+  std::vector<Address> addresses;
   bool dialled_with_tls = false;
   std::array<Tag, 4> tags{{{this, kStart}, {this, kRead}, {this, kWrite}, {this, kFinish}}};
   int unfinished = 0;

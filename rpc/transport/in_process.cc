@@ -60,6 +60,10 @@ class InProcessHub::Port final : public RealNetwork {
   std::optional<LinkEvent> next(Seconds patience) override {
     return outer_ ? outer_->next(patience) : RealNetwork::next(patience);
   }
+  void wake() override { outer_ ? outer_->wake() : RealNetwork::wake(); }
+  void offer_to(Handler handler) override {
+    if (outer_) outer_->offer_to(std::move(handler));
+  }
   [[nodiscard]] std::string address() const override { return outer_ ? outer_->address() : name_; }
   Traffic traffic() override { return outer_ ? outer_->traffic() : Traffic(); }
   bool drain(Seconds patience) override { return !outer_ || outer_->drain(patience); }

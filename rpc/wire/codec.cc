@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "framework/base/error.h"
+#include "framework/base/rows.h"
+#include "framework/base/thread_pool.h"
 #include "rpc/wire/bfloat16.h"
 
 namespace cleave {
@@ -22,6 +24,8 @@ constexpr size_t kLengthBytes = sizeof(uint32_t);
 // page than the source is, so a large tensor must not follow a short head.
 constexpr size_t kWorthPadding = size_t{64} << 10U;
 constexpr size_t kPaddingBytes = 256;
+
+size_t whole_lines(size_t bytes) { return round_up(static_cast<int64_t>(bytes), 64); }
 
 bool is_id_list(const Tensor& tensor) {
   constexpr int64_t kWorthNaming = 8;
@@ -58,56 +62,134 @@ void RecentIds::end_message() {
   lists_per_message_.pop_front();
 }
 
-std::vector<Piece> Encoder::encode(const Packet& packet) {
-  wire::Frame frame;
-  *frame.mutable_control() = packet.control;
-  std::vector<Piece> pieces(1);
-  size_t room = kWirePieceBytes;
-  const auto add = [&](const Tensor& tensor, wire::TensorSpec& spec) {
-    if (const auto number = recent_.find(tensor)) {
-      spec.set_same_as(*number);
-      return;
+size_t Encoded::array_bytes() const {
+  size_t bytes = 0;
+  for (const Tensor& array : arrays) bytes += array.bytes().size();
+  return bytes;
+}
+
+size_t Encoded::shared_bytes() const {
+  size_t bytes = 0;
+  for (const Tensor& array : arrays) bytes += whole_lines(array.bytes().size());
+  return bytes;
+}
+
+void Encoded::move_arrays_to(std::span<std::byte> shared) {
+  constexpr size_t kRunBytes = size_t{128} << 10U;
+  const bool is_large = shared_bytes() >= 2 * kRunBytes;
+  std::vector<std::pair<std::span<const std::byte>, std::byte*>> runs;
+  for (std::byte* to = shared.data(); const Tensor& array : arrays) {
+    const std::span<const std::byte> bytes = array.bytes();
+    for (size_t at = 0; at < bytes.size(); at += kRunBytes) {
+      runs.emplace_back(bytes.subspan(at, std::min(kRunBytes, bytes.size() - at)), to + at);
     }
-    recent_.add(tensor);
-    spec.set_dtype(static_cast<uint32_t>(tensor.dtype()));
-    spec.mutable_dims()->Add(tensor.shape().begin(), tensor.shape().end());
-    spec.set_bfloat16(packet.message->bfloat16 && tensor.dtype() == DType::kFloat32 &&
-                      tensor.shape().rank() > 0);
-    const Tensor sent = spec.bfloat16() ? to_bfloat16(tensor) : tensor;
-    for (std::span<const std::byte> left = sent.bytes(); !left.empty();) {
+    to += whole_lines(bytes.size());
+  }
+  parallel_ranges(std::ssize(runs), is_large ? 1 : std::ssize(runs),
+                  [&](int64_t first, int64_t end) {
+                    for (const auto& [from, to] : std::span(runs).subspan(first, end - first)) {
+                      std::memcpy(to, from.data(), from.size());
+                    }
+                  });
+  arrays.clear();
+}
+
+std::vector<Piece> Encoded::to_pieces() && {
+  std::vector<Piece> pieces(1);
+  pieces[0].head = std::move(head);
+  size_t room = kWirePieceBytes;
+  for (const Tensor& array : arrays) {
+    for (std::span<const std::byte> left = array.bytes(); !left.empty();) {
       if (room == 0) {
         pieces.emplace_back();
         room = kWirePieceBytes;
       }
       const size_t size = std::min(room, left.size());
-      pieces.back().chunks.push_back({sent, left.first(size)});
+      pieces.back().chunks.push_back({array, left.first(size)});
       left = left.subspan(size);
       room -= size;
     }
-  };
-  if (packet.message) {
-    *frame.mutable_header() = packet.message->header;
-    for (const Value& value : packet.message->values) {
+  }
+  return pieces;
+}
+
+void Encoder::add(const Tensor& tensor, bool rounds, wire::TensorSpec& spec, Encoded& encoded) {
+  rounds &= tensor.dtype() == DType::kFloat32 && tensor.shape().rank() > 0;
+  const auto sent = std::ranges::find_if(ahead_, [&](const auto& early) {
+    return early.first.bytes().data() == tensor.bytes().data() && early.second == rounds &&
+           early.first.shape() == tensor.shape() && early.first.dtype() == tensor.dtype();
+  });
+  if (sent != ahead_.end()) return spec.set_ahead(sent - ahead_.begin());
+  if (const auto number = recent_.find(tensor)) return spec.set_same_as(*number);
+  recent_.add(tensor);
+  spec.set_dtype(static_cast<uint32_t>(tensor.dtype()));
+  spec.mutable_dims()->Add(tensor.shape().begin(), tensor.shape().end());
+  spec.set_bfloat16(rounds);
+  encoded.arrays.push_back(rounds ? to_bfloat16(tensor) : tensor);
+}
+
+Encoded Encoder::lay_out(const Packet& packet) {
+  wire::Frame frame;
+  *frame.mutable_control() = packet.control;
+  Encoded encoded;
+  const Message* message = packet.message.get();
+  if (message != nullptr && message->header.has_ahead() &&
+      ahead_.size() + message->values.size() > kMaxTensorPieces) {
+    message = nullptr;
+  }
+  if (message != nullptr) {
+    *frame.mutable_header() = message->header;
+    for (const Value& value : message->values) {
       wire::ValueSpec& spec = *frame.add_values();
       spec.set_kind(static_cast<uint32_t>(value.kind));
-      add(value.data, *spec.mutable_data());
-      if (value.kind != VarKind::kDense) add(value.index, *spec.mutable_index());
+      add(value.data, message->bfloat16, *spec.mutable_data(), encoded);
+      if (value.kind != VarKind::kDense)
+        add(value.index, message->bfloat16, *spec.mutable_index(), encoded);
     }
     recent_.end_message();
+    if (message->header.request().has_exchange()) ahead_.clear();
+    for (size_t i = 0; message->header.has_ahead() && i < message->values.size(); ++i) {
+      ahead_.emplace_back(message->values[i].data,
+                          frame.values(static_cast<int>(i)).data().bfloat16());
+    }
   }
-  if (pieces.size() > 1 || kWirePieceBytes - room >= kWorthPadding) {
-    frame.mutable_padding()->resize(kPaddingBytes);
+  if (encoded.array_bytes() >= kWorthPadding) frame.mutable_padding()->resize(kPaddingBytes);
+  encoded.head.resize(kLengthBytes);
+  frame.AppendToString(&encoded.head);
+  const auto length = static_cast<uint32_t>(encoded.head.size() - kLengthBytes);
+  std::memcpy(encoded.head.data(), &length, kLengthBytes);
+  return encoded;
+}
+
+void Decoder::lend(std::span<const std::byte> shared, std::shared_ptr<const void> owner) {
+  if (packet_ || !head_.empty()) fail("shared memory has come in the middle of a packet");
+  lent_ = shared;
+  lender_ = std::move(owner);
+}
+
+// What is small, or is kept as a recent list of ids, is copied, so that it holds no memory back.
+Tensor Decoder::take_lent(DType dtype, const Shape& shape, bool is_rounded) {
+  constexpr size_t kWorthBorrowing = 2048;
+  const size_t bytes = shape.elements() * (is_rounded ? 2 : size_of(dtype));
+  if (whole_lines(bytes) > lent_.size()) fail("an array is larger than its shared memory");
+  const auto own = std::exchange(lent_, lent_.subspan(whole_lines(bytes))).first(bytes);
+  lent_bytes_ += bytes;
+  Tensor tensor(dtype, shape, Buffer::borrow(own.data(), lender_));
+  if (is_rounded) {
+    if (dtype != DType::kFloat32) fail("only float32 can be rounded");
+    from_bfloat16(own, tensor.reset<float>(shape));
+  } else if (bytes < kWorthBorrowing || is_id_list(tensor)) {
+    tensor.writable_bytes();
   }
-  std::string& head = pieces.front().head;
-  head.resize(kLengthBytes);
-  frame.AppendToString(&head);
-  const auto length = static_cast<uint32_t>(head.size() - kLengthBytes);
-  std::memcpy(head.data(), &length, kLengthBytes);
-  return pieces;
+  return tensor;
 }
 
 Tensor Decoder::make_tensor(const wire::TensorSpec& spec, bool keeps, size_t& total_bytes) {
   if (spec.has_same_as()) return recent_.at(spec.same_as());
+  if (spec.has_ahead()) {
+    if (spec.ahead() >= ahead_.size()) fail("no value number {} was sent ahead", spec.ahead());
+    return ahead_[spec.ahead()];
+  }
   if (spec.dtype() > static_cast<uint32_t>(DType::kByte)) fail("no dtype is {}", spec.dtype());
   const auto dtype = static_cast<DType>(spec.dtype());
   const Shape shape(std::span(spec.dims().data(), spec.dims().size()));
@@ -122,6 +204,11 @@ Tensor Decoder::make_tensor(const wire::TensorSpec& spec, bool keeps, size_t& to
   }
   bytes = shape.elements() * size_of(dtype);
   total_bytes += bytes;
+  if (lender_) {
+    Tensor lent = take_lent(dtype, shape, spec.bfloat16());
+    recent_.add(lent);
+    return lent;
+  }
   if (keeps && bytes >= kWorthKeeping && !spec.bfloat16()) {
     auto runs = std::make_shared<ScatteredBytes>();
     unfilled_.push_back({bytes, nullptr, runs.get()});
@@ -197,11 +284,21 @@ void Decoder::decode(std::span<const std::byte> bytes, std::vector<Packet>& pack
       if (!fill_head(kLengthBytes + length)) return;
       start_packet(owner != nullptr);
     }
-    if (!packet_ || !unfilled_.empty()) continue;
-    for (const auto& [halves, floats] : rounded_) from_bfloat16(halves.bytes(), floats);
-    rounded_.clear();
-    packets.push_back(*std::exchange(packet_, std::nullopt));
+    if (packet_ && unfilled_.empty()) end_packet(packets);
   }
+}
+
+void Decoder::end_packet(std::vector<Packet>& packets) {
+  for (const auto& [halves, floats] : std::exchange(rounded_, {}))
+    from_bfloat16(halves.bytes(), floats);
+  lender_.reset();
+  Packet& packet = packets.emplace_back(*std::exchange(packet_, std::nullopt));
+  if (!packet.message) return;
+  if (packet.message->header.request().has_exchange()) ahead_.clear();
+  if (!packet.message->header.has_ahead()) return;
+  for (const Value& value : packet.message->values) ahead_.push_back(value.data);
+  if (ahead_.size() > kMaxTensorPieces) fail("too many values were sent ahead");
+  packet.message.reset();
 }
 
 }  // namespace cleave

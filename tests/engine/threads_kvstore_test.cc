@@ -5,7 +5,7 @@
 
 #include "engine/kvstore.h"
 #include "engine/pserver.h"
-#include "rpc/transport/grpc_network.h"
+#include "rpc/transport/socket_network.h"
 
 namespace cleave {
 namespace {
@@ -74,7 +74,7 @@ void sum_in_place(const Cluster& cluster) {
 
 TEST(StoresOverGrpc, ColocatedPserversSumInTheirWorkersArrays) {
   Cluster cluster{.token = "a test's secret", .timeout_seconds = 60};
-  cluster.rendezvous = make_grpc_network({.listen = "127.0.0.1:0"})->address();  // free again
+  cluster.rendezvous = make_socket_network({.listen = "127.0.0.1:0"})->address();  // free again
   cluster.trainers = 2;
   cluster.colocate = true;
   auto first = std::async(std::launch::async, sum_in_place, cluster);

@@ -74,9 +74,12 @@ class Job {
         state["w"].push_back(element);
       state[fmt::format("step {}", scope.at("step").data.item<int64_t>())];
       const Table& table = *scope.at("emb").table;
-      table.for_each([&](int64_t id, const float* row) {
-        EXPECT_EQ(owner_of(id, at.pservers), at.pserver);
-        state[fmt::format("row {}", id)].assign(row, row + table.offset(1) + 1);
+      Ints ids;
+      table.for_each_id([&](int64_t id) { ids.push_back(id); });
+      auto id = ids.begin();
+      table.for_each_row([&](const float* row) {
+        EXPECT_EQ(owner_of(*id, at.pservers), at.pserver);
+        state[fmt::format("row {}", *id++)].assign(row, row + table.offset(1) + 1);
       });
       table.admission().for_each(
           [&](int64_t id, int64_t steps) { state[fmt::format("{} waits {}", id, steps)]; });

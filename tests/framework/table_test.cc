@@ -64,19 +64,17 @@ TEST(Table, ReadingMakesNoRow) {
 TEST(Table, NoIdIsReservedAndRepeatsShareARow) {
   Table table = make_table();
   const Ints ids{0, -1, INT64_MIN, INT64_MAX, 5, (int64_t{1} << 32) + 5, 0};
-  std::vector<float*> rows(ids.size());
 
-  table.find_or_create(ids, rows);
+  table.write(ids, 1, Floats{1, 2, 3, 4, 5, 6, 7});
 
-  EXPECT_EQ(rows.front(), rows.back());
-  EXPECT_EQ(std::set(rows.begin(), rows.end()).size(), 6);
+  EXPECT_THAT(read(table, ids, Missing::kZeros, 1), ElementsAre(7, 2, 3, 4, 5, 6, 7));
   EXPECT_EQ(table.size(), 6);
   table.clear();
   EXPECT_THAT(read(table, {0}), ElementsAre(0, 0));
 }
 
 TEST(Table, ReadingForAnUpdateChangesNoResult) {
-  for (const char* attrs : {"", "admit_after = 2", "expire_after = 2"}) {
+  for (const char* attrs : {"", "admit_after = 2", "expire_after = 2", "max_rows = 5"}) {
     Table plain = make_table(attrs);
     Table table = make_table(attrs);
     std::mt19937 random(1);
@@ -90,8 +88,8 @@ TEST(Table, ReadingForAnUpdateChangesNoResult) {
       const auto action = random() % 8;
       for (Table* each : {&plain, &table}) {
         if (action < 2) step(*each, ids);
-        if (action == 2) each->find_or_create(ids, rows);
-        if (action == 3) each->restore(ids, Ints{0, 1, 2}, rows);
+        if (action == 2) each->write(ids, 1, Floats{1, 2, 3});
+        if (action == 3) each->restore(ids, Ints{0, 1, 2}, {}, rows);
         if (action == 4 && turn % 5 == 0) each->clear();
       }
       if (action > 4) {
@@ -110,12 +108,12 @@ TEST(Table, RowsStayInPlaceAsItGrows) {
   std::vector<float*> first(ids.size());
   std::vector<float*> again(ids.size());
 
-  table.find_or_create(ids, first);
-  table.find_or_create(ids, again);
+  table.find_for_update(ids, first);
+  table.find_for_update(ids, again);
 
   EXPECT_TRUE(first == again);
   EXPECT_EQ(table.size(), 200'000);
-  EXPECT_GT(table.bytes(), 200'000 * (12 + 8 + 12));  // a row, its id, and an entry of the index
+  EXPECT_GT(table.bytes(), 200'000 * (12 + 12));  // a row, and an entry of the index
 }
 
 TEST(Table, AnIdGetsItsRowAtTheKthStepThatHoldsIt) {

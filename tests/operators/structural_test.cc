@@ -90,10 +90,10 @@ TEST(Merge, UnitesRowsOfAnyWidthAsAMapWouldAndThenAllocatesNothing) {
         ids.push_back(id);
         expected[id].resize(width);
         for (float& total : expected[id]) {
-          total += (trainer == 0 ? 0.5F : 0.25F) * rows.emplace_back(random() % 1000);
+          total += (trainer == 2 ? 0.5F : 0.25F) * rows.emplace_back(random() % 1000);
         }
       }
-      feed[fmt::format("n{}", trainer)] = Tensor::scalar(trainer == 0 ? 2.0F : 1.0F);
+      feed[fmt::format("n{}", trainer)] = Tensor::scalar(trainer == 2 ? 2.0F : 1.0F);
       feed[fmt::format("g{}", trainer)] = sparse_rows(ids, width, rows);
     }
     run(feed);

@@ -28,6 +28,10 @@ struct Analysis {
   // Throws, with the op and the reason, if the program cannot be distributed exactly.
   Analysis(Program program, const PlanOptions& options, const OpRegistry& registry);
 
+  // Whether the trainers' gradients for this parameter make a weighted mean, and not a sum.
+  [[nodiscard]] bool is_weighted(const std::string& parameter) const {
+    return merging.rule == MergeRule::kWeighted && !source.var(parameter).attrs.flag("tally");
+  }
   [[nodiscard]] bool reduces() const {
     return options.merges() && merging.rule == MergeRule::kReduce;
   }

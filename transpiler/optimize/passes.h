@@ -35,6 +35,9 @@ Program pack_weights(Program program, const Names& fetch, const OpRegistry& regi
 // rounding.
 Program tile(Program program, const Names& fetch, const OpRegistry& registry);
 
+// In sync mode, lets each large gradient set out as soon as the backward pass has finished it.
+Program send_early(Program program, const Names& fetch, const OpRegistry& registry);
+
 // Writes into a trainer's program the order in which a step runs its blocks.
 Program schedule(Program program, const Names& fetch, const OpRegistry& registry);
 

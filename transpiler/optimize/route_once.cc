@@ -18,7 +18,8 @@ Program route_once(Program program, const Names& /*fetch*/, const OpRegistry& /*
       const bool splits = op.type == ops::kSplitIds && op.inputs.size() == 1;
       if (!splits && op.type != ops::kMergeIds) continue;
       const int64_t parts = splits ? std::ssize(op.outputs) : std::ssize(op.inputs) - 1;
-      if (parts == 1 || deduplicate.attrs.get_or("parts", parts) != parts) continue;
+      if (parts == 1 || op.attrs.has("shards") || deduplicate.attrs.get_or("parts", parts) != parts)
+        continue;
       if (!deduplicate.attrs.has("parts")) {
         deduplicate.attrs.set("parts", parts);
         deduplicate.outputs.push_back(program.unique_name(deduplicate.outputs[0] + "@OWNERS"));

@@ -47,8 +47,7 @@ void receive_gradient(Program& program, const Target& pserver, const Optimized& 
         add_inputs(program, from_each_trainer(pserver, optimized.gradient + kByRows), rows);
     merge.inputs.insert(merge.inputs.end(), more.begin(), more.end());
   }
-  if (pserver->options.merges() && pserver->merging.rule == MergeRule::kWeighted &&
-      !pserver->source.var(optimized.whole).attrs.flag("tally")) {
+  if (pserver->options.merges() && pserver->is_weighted(optimized.whole)) {
     merge.inputs.insert(merge.inputs.begin(), kSharesVar);
     merge.attrs.set("weighted", true);
   }

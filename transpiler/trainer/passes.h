@@ -22,6 +22,8 @@ Program send_gradients(Program program, const Target& trainer);
 // Moves what no gradient needs into a block that runs only on request.
 Program defer_reports(Program program, const Target& trainer);
 
+// The attributes, with what else an op needs to route the table's ids.
+Attrs routing(const Var& table, Attrs attrs);
 // The gradients of a table that this trainer sends, one to each pserver.
 Names table_grad_list(const Target& trainer, const std::string& table);
 

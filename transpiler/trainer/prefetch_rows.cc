@@ -70,7 +70,8 @@ class Rewriter {
     if (const auto padding = group.table.padding_id()) attrs.set("padding_id", *padding);
     for (const Group& other : routed_) {
       if (other.ids != group.ids || other.table.type.shape[0] != group.table.type.shape[0] ||
-          other.table.padding_id() != group.table.padding_id()) {
+          other.table.padding_id() != group.table.padding_id() ||
+          other.table.shards() != group.table.shards()) {
         continue;
       }
       group.deduplicate = other.deduplicate;
@@ -87,7 +88,7 @@ class Rewriter {
     append(block, {ops::kSplitIds,
                    {distinct},
                    group.id_parts,
-                   {{"parts", int64_t{trainer_->options.pservers}}}});
+                   routing(group.table, {{"parts", int64_t{trainer_->options.pservers}}})});
     routed_.push_back(group);
   }
 
@@ -112,7 +113,7 @@ class Rewriter {
   void join_rows(const Group& group, std::string_view block) {
     Names inputs = trainer_->on_each_pserver(group.rows);
     inputs.insert(inputs.begin(), group.deduplicate.outputs[0]);
-    append(block, {ops::kMergeIds, std::move(inputs), {group.rows}});
+    append(block, {ops::kMergeIds, std::move(inputs), {group.rows}, routing(group.table, {})});
   }
 
   void gather(const Group& group, const Op& lookup) {

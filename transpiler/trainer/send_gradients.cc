@@ -37,7 +37,10 @@ void cut_table_gradient(Program& program, const Target& trainer, const std::stri
                         Sends& sends) {
   const Names parts = table_grad_list(trainer, table);
   trainer.append(program, kPushBlock,
-                 {ops::kSplitIds, {grad_name(table)}, parts, {{"parts", std::ssize(parts)}}});
+                 {ops::kSplitIds,
+                  {grad_name(table)},
+                  parts,
+                  routing(trainer->source.var(table), {{"parts", std::ssize(parts)}})});
   for (int pserver = 0; const std::string& part : parts) sends.add(pserver++, part, part);
 }
 
@@ -72,6 +75,11 @@ void relay_measures(Program& program, const Target& trainer) {
 }
 
 }  // namespace
+
+Attrs routing(const Var& table, Attrs attrs) {
+  if (table.shards() != kLogicalShards) attrs.set("shards", int64_t{table.shards()});
+  return attrs;
+}
 
 Names table_grad_list(const Target& trainer, const std::string& table) {
   std::string stem = grad_name(table);

@@ -47,7 +47,7 @@ def launch(
     pservers: int,
     restarts: int = 0,
     keep_going: bool = False,
-    memory_limit: int | None = None,
+    memory: roles.Memory | None = None,
     stdin: bytes = b"",
     console: Console | None = None,
 ) -> list[int]:
@@ -58,7 +58,7 @@ def launch(
     """
     console = console or Console()
     for restart in itertools.count():
-        attempt = _Attempt(console, keep_going and restart == restarts, memory_limit)
+        attempt = _Attempt(console, keep_going and restart == restarts, memory or roles.Memory())
         failure = attempt.run(command, trainers, pservers, stdin)
         if failure is None:
             break
@@ -71,11 +71,11 @@ def launch(
 
 
 class _Attempt:
-    def __init__(self, console: Console, keep_going: bool, memory_limit: int | None) -> None:
+    def __init__(self, console: Console, keep_going: bool, memory: roles.Memory) -> None:
         self.lost_ranks: list[int] = []
         self._console = console
         self._keep_going = keep_going
-        self._memory_limit = memory_limit
+        self._memory = memory
         self._events = _Events()
         self._trainers: list[Process] = []
         self._pservers: list[Process] = []
@@ -117,7 +117,7 @@ class _Attempt:
         environment |= roles.trainer_variables(address, trainers, pservers) | self._roll.variables
         for index in range(pservers):
             name = f"pserver {index}"
-            arguments = roles.pserver_arguments(address, index, pservers, self._memory_limit)
+            arguments = roles.pserver_arguments(address, index, pservers, self._memory)
             self._pservers.append(
                 Process(
                     name,

@@ -31,7 +31,7 @@ class KubernetesJob:
     pservers: int  # with none, each trainer holds one
     restarts: int = 0
     keep_going: bool = False
-    memory_limit: int | None = None
+    memory: roles.Memory = field(default_factory=roles.Memory)
     volume_path: str = "/checkpoints"
     volume_claim: str | None = None  # one that exists
     volume_size: int = 10 * 2**30
@@ -54,6 +54,8 @@ class KubernetesJob:
             )
         if self.pserver_resources and not self.pservers:
             raise Error("colocated pservers are in the trainers' pods, and have their resources")
+        if self.memory.spill and not self.memory.limit:
+            raise Error("a pod sees all its node's memory, so --spill needs --memory-limit here")
         Cluster()  # a wrong setting is better refused here than in every pod
 
     def manifests(self) -> list[Manifest]:
@@ -92,9 +94,11 @@ class KubernetesJob:
     def _variables(self, index_name: str, plain: dict[str, str]) -> list[Manifest]:
         token = {"secretKeyRef": {"name": self.name, "key": "token"}}
         plain = {"PYTHONUNBUFFERED": "1"} | roles.own_variables(*roles.SETTINGS) | plain
+        found = {index_name: _INDEX, "CLEAVE_TOKEN": token}
+        if "CLEAVE_THREADS" not in plain:  # a pod without a limit sees all its node's cores
+            found["CLEAVE_THREADS"] = {"resourceFieldRef": {"resource": "requests.cpu"}}
         return [
-            {"name": index_name, "valueFrom": _INDEX},
-            {"name": "CLEAVE_TOKEN", "valueFrom": token},
+            *({"name": name, "valueFrom": source} for name, source in found.items()),
             *({"name": name, "value": _literal(value)} for name, value in plain.items()),
         ]
 
@@ -103,14 +107,13 @@ class KubernetesJob:
             # These have no TLS, which a pserver's health check does not ask for.
             return {"grpc": {"port": _PORT}, "timeoutSeconds": 5, **timing}
 
-        place = roles.pserver_arguments(
-            self._rendezvous, "$(PSERVER_INDEX)", self.pservers, self.memory_limit
-        )
+        memory = self.memory._replace(spill=self.memory.spill and _literal(self.memory.spill))
+        place = roles.pserver_arguments(self._rendezvous, "$(PSERVER_INDEX)", self.pservers, memory)
         own = ["--listen", f"0.0.0.0:{_PORT}", "--storage", _literal(self.volume_path)]
         return {
             "command": ["cleave", *place, *own],
             "env": self._variables("PSERVER_INDEX", {}),
-            "resources": _resources(self.pserver_resources, _MEMORY + (self.memory_limit or 0)),
+            "resources": _resources(self.pserver_resources, _MEMORY + (self.memory.limit or 0)),
             "ports": [{"name": "grpc", "containerPort": _PORT}],
             "startupProbe": probe(periodSeconds=2, failureThreshold=60),
             "readinessProbe": probe(periodSeconds=10),
@@ -120,19 +123,19 @@ class KubernetesJob:
     def _trainer(self) -> Manifest:
         variables = roles.trainer_variables(self._rendezvous, self.trainers, self.pservers)
         variables["CLEAVE_LOCAL_RANK"] = "0"  # a pod is a host, with devices of its own
-        env = self._variables("CLEAVE_RANK", variables)
-        if not roles.own_variables("THREADS"):  # a pod without a limit sees all its node's cores
-            request = {"resourceFieldRef": {"resource": "requests.cpu"}}
-            env.append({"name": "CLEAVE_THREADS", "valueFrom": request})
         return {
             "command": [_literal(word) for word in self.command],
-            "env": env,
+            "env": self._variables("CLEAVE_RANK", variables),
             "resources": _resources(self.trainer_resources, _MEMORY),
         }
 
     def _job(self, role: str, count: int, container: Manifest) -> Manifest:
-        mount = {"name": "checkpoints", "mountPath": self.volume_path}
+        mounts = [{"name": "checkpoints", "mountPath": self.volume_path}]
         claim = {"claimName": self.volume_claim or self.name}
+        volumes: list[Manifest] = [{"name": "checkpoints", "persistentVolumeClaim": claim}]
+        if role == "pserver" and self.memory.spill:
+            mounts.append({"name": "spill", "mountPath": self.memory.spill})
+            volumes.append({"name": "spill", "emptyDir": {}})
         pod = {
             "subdomain": self.name,
             "restartPolicy": "Never",
@@ -141,9 +144,9 @@ class KubernetesJob:
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "containers": [
-                {"name": role, "image": self.image, **container, "volumeMounts": [mount]}
+                {"name": role, "image": self.image, **container, "volumeMounts": mounts}
             ],
-            "volumes": [{"name": "checkpoints", "persistentVolumeClaim": claim}],
+            "volumes": volumes,
         }
         labels = self._labels() | {"app.kubernetes.io/component": role}
         spec = {

@@ -1,18 +1,27 @@
 """How each launcher tells a process its role, and finds the one that failed first."""
 
 import contextlib
+import itertools
 import os
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 # After a failure, the other processes have this long to end by themselves and say why.
 SETTLE_SECONDS = 3
 # Where Cleave chooses the time from SIGTERM to SIGKILL, which a last checkpoint may need.
 GRACE_SECONDS = 60
 
-SETTINGS = ("STALL_SECONDS", "DEAD_SECONDS", "TIMEOUT_SECONDS", "METRICS", "ENCRYPT", "THREADS")
+SETTINGS = (
+    "STALL_SECONDS",
+    "DEAD_SECONDS",
+    "TIMEOUT_SECONDS",
+    "METRICS",
+    "ENCRYPT",
+    "SHARED_MEMORY",
+    "THREADS",
+)
 TLS_SETTINGS = ("TLS_CERT", "TLS_KEY", "TLS_CA")
 
 
@@ -31,12 +40,21 @@ def trainer_variables(rendezvous: str, trainers: int, pservers: int) -> dict[str
     }
 
 
+class Memory(NamedTuple):
+    """What each pserver's tables may take, and where the rows beyond that go."""
+
+    limit: int | None = None
+    spill: str | None = None
+
+
 def pserver_arguments(
-    rendezvous: str, index: int | str, pservers: int, memory_limit: int | None
+    rendezvous: str, index: int | str, pservers: int, memory: Memory
 ) -> list[str]:
     """For the `cleave` command."""
-    place = ["--rendezvous", rendezvous, "--index", str(index), "--pservers", str(pservers)]
-    return ["pserver", *place, *(["--memory-limit", str(memory_limit)] if memory_limit else [])]
+    options: dict[str, object] = {"rendezvous": rendezvous, "index": index, "pservers": pservers}
+    options |= {"memory-limit": memory.limit, "spill": memory.spill}
+    given = [(f"--{name}", str(value)) for name, value in options.items() if value is not None]
+    return ["pserver", *itertools.chain(*given)]
 
 
 @contextlib.contextmanager

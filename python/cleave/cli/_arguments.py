@@ -2,10 +2,13 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+MEMORY = ("memory_limit", "spill")
 
 
 class WrongCall(Exception):
@@ -88,22 +91,30 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
         metavar="N",
         help="after a failure, start all processes again, at most this often (default: 0)",
     )
-    add_memory_limit(parser)
+    add_memory(parser)
 
 
 def pserver_count(args: argparse.Namespace) -> int:
     """Of the processes that `add_processes` asks for."""
-    if args.colocate and args.memory_limit:
-        raise WrongCall("--memory-limit is for separate pservers, and cannot go with --colocate")
+    for option in given(args, MEMORY) if args.colocate else ():
+        flag = option.replace("_", "-")
+        raise WrongCall(f"--{flag} is for separate pservers, and cannot go with --colocate")
     return 0 if args.colocate else args.pservers or 1
 
 
-def add_memory_limit(parser: argparse._ActionsContainer) -> None:
+def add_memory(parser: argparse._ActionsContainer, holder: str = "a pserver") -> None:
     parser.add_argument(
         "--memory-limit",
         type=byte_count,
         metavar="SIZE",
-        help="stop the job before a pserver's tables outgrow this size, such as 16G",
+        help=f"the most that the tables of {holder} may take, such as 16G",
+    )
+    parser.add_argument(
+        "--spill",
+        type=os.path.abspath,
+        metavar="DIR",
+        help="keep the rows beyond --memory-limit on this local disk, instead of stopping "
+        "(the limit is then by default half of the free memory)",
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import cleave
 from cleave._launcher.kubernetes import KubernetesJob
+from cleave._launcher.roles import Memory
 from cleave.cli._arguments import WrongCall, byte_count, given, pserver_count
 
 _OPTIONS = (
@@ -55,7 +56,8 @@ def print_manifests(args: argparse.Namespace, command: Sequence[str]) -> None:
             command=command,
             trainers=args.trainers or 1,
             pservers=pserver_count(args),
-            **given(args, (*_OPTIONS, "restarts", "keep_going", "memory_limit")),
+            **given(args, (*_OPTIONS, "restarts", "keep_going")),
+            memory=Memory(args.memory_limit, args.spill),
         )
     except cleave.Error as error:
         raise WrongCall(str(error)) from None

@@ -23,6 +23,14 @@ _OPTIMIZERS: dict[str, tuple[Any, float | None]] = {
 }
 # These decide which variables a model has.
 _SHAPE = ("model", "dim", "hidden", "optimizer")
+# For each option that bounds the tables, its name in `cleave.table` and its default.
+_TABLES = {
+    "admit-after": ("admit_after", 1),
+    "expire-after": ("expire_after", None),
+    "max-rows": ("max_rows", None),
+    "table-dtype": ("dtype", "float32"),
+}
+_MOST_ROWS = 2**60
 
 
 def _widths(text: str) -> list[int]:
@@ -46,6 +54,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=number_between(0),
         metavar="RATE",
         help=f"(default: the model's own for adagrad, {rates})",
+    )
+
+    add = parser.add_argument_group(
+        "tables", "These hold for each of the model's tables."
+    ).add_argument
+    add(
+        "--admit-after",
+        type=whole_number(1),
+        metavar="STEPS",
+        help="give an id a row only once it has been in this many steps (default: 1)",
+    )
+    add(
+        "--expire-after",
+        type=whole_number(0, _MOST_ROWS),
+        metavar="STEPS",
+        help="drop a row that has not been updated for longer",
+    )
+    add(
+        "--max-rows",
+        type=whole_number(1, _MOST_ROWS),
+        metavar="N",
+        help="at this size, the rows updated least often and longest ago make room",
+    )
+    add(
+        "--table-dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of the rows as stored (default: float32)",
     )
 
 
@@ -75,7 +110,9 @@ def choose(
                     f"--{name} {spell(held.get(name))}: leave --{name} out"
                 )
         chosen = {}
-        defaults = {k: v for k, v in held.items() if k in (*_SHAPE, *ROLES, "learning-rate")}
+        defaults = {
+            k: v for k, v in held.items() if k in (*_SHAPE, *ROLES, *_TABLES, "learning-rate")
+        }
     else:
         factorable = schema.categorical and schema.task != "multiclass"
         defaults = {
@@ -86,7 +123,11 @@ def choose(
             "learning-rate": _OPTIMIZERS[args.optimizer or "adagrad"][1],
         }
     rate = args.learning_rate or defaults["learning-rate"]
-    return _without_defaults(defaults | chosen | {"learning-rate": rate})
+    settings = _without_defaults(defaults | chosen | {"learning-rate": rate})
+    for option, (_, default) in _TABLES.items():
+        if (value := getattr(args, option.replace("-", "_"))) is not None:
+            settings[option] = None if value == default else value
+    return settings
 
 
 def _weight_mean(schema: cleave.Schema, args: argparse.Namespace) -> float:
@@ -107,7 +148,12 @@ def build(
         if settings[name] is not None and name not in options:
             raise WrongCall(f"--model {settings['model']} has no --{name}")
     optimizer, rate = _OPTIMIZERS[settings["optimizer"]][0], settings["learning-rate"]
-    features = models.Features.of(schema)
+    tables = {
+        name: settings[option]
+        for option, (name, _) in _TABLES.items()
+        if settings.get(option) is not None
+    }
+    features = dataclasses.replace(models.Features.of(schema), tables=tables)
     if features.weighted and schema.weight_mean is None:
         features = dataclasses.replace(features, weight_mean=_weight_mean(schema, args))
     return models.build(
@@ -121,5 +167,7 @@ def build(
 
 
 def describe(settings: dict[str, Any]) -> str:
-    names = [name for name in (*_SHAPE, "learning-rate") if settings[name] is not None]
+    names = [
+        name for name in (*_SHAPE, "learning-rate", *_TABLES) if settings.get(name) is not None
+    ]
     return ", ".join(f"{name} {spell(settings[name])}" for name in names)

@@ -51,6 +51,7 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
         pservers=pservers,
         rendezvous=tasks.rendezvous,
         memory_limit=args.memory_limit,
+        spill=args.spill,
         cluster=cleave.Cluster(token=tasks.token),
     )
     return False

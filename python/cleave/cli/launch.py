@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import cleave
 from cleave._launcher import launch
+from cleave._launcher.roles import Memory
 from cleave.cli import _kubernetes
 from cleave.cli._arguments import WrongCall, add_processes, pserver_count
 from cleave.cli._task import become_trainer_or_serve, find_task
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
             pservers=pserver_count(args),
             restarts=args.restarts,
             keep_going=args.keep_going,
-            memory_limit=args.memory_limit,
+            memory=Memory(args.memory_limit, args.spill),
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import cleave
 from cleave import _core
 from cleave.cli import _data
-from cleave.cli._arguments import WrongCall, add_json, add_run, given
+from cleave.cli._arguments import MEMORY, WrongCall, add_json, add_memory, add_run, given
 from cleave.cli._run_folder import RunFolder
 
 _BATCH_SIZE = 4096
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with several classes, print the probability of each instead of the likeliest",
     )
     add_json(parser)
+    add_memory(parser, "this process")
     _data.add_reading(parser).add_argument(
         "--skip-bad-lines", action="store_true", default=None, help="count them; needs --keep"
     )
@@ -115,7 +116,9 @@ def _predict(
         args.data, batch_size=_BATCH_SIZE, labelled=False, keep=args.keep, **options
     )
     program = cleave.Program.load(folder.program)
-    predictor = cleave.Predictor(folder.checkpoint, "prediction", threads=None)
+    predictor = cleave.Predictor(
+        folder.checkpoint, "prediction", threads=None, **given(args, MEMORY)
+    )
     if schema.task == "binary" and schema.classes != ("0", "1"):
         print(f"the probability that {schema.label} is {schema.classes[1]}", file=sys.stderr)
     elif schema.task == "multiclass" and args.probabilities:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from cleave.cli._arguments import WrongCall, add_memory_limit, address, whole_number
+from cleave.cli._arguments import WrongCall, add_memory, address, whole_number
 from cleave.cli._serving import serve_until_stopped
 
 
@@ -18,7 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage", type=Path, metavar="DIR", help="read and write checkpoints only in this folder"
     )
-    add_memory_limit(parser)
+    add_memory(parser)
+    parser.add_argument(
+        "--threads",
+        type=whole_number(1, 1024),
+        metavar="N",
+        help="(default: its share of the cores)",
+    )
     group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
     group.add_argument(
         "--index", type=whole_number(0), default=0, metavar="I", help="this pserver's (default: 0)"
@@ -43,5 +49,7 @@ def run(args: argparse.Namespace) -> None:
         rendezvous=args.rendezvous,
         storage=args.storage,
         memory_limit=args.memory_limit,
+        spill=args.spill,
+        threads=args.threads,
         on_listening=lambda where: print(where, flush=True),
     )

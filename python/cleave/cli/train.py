@@ -10,8 +10,10 @@ from typing import Any
 
 import cleave
 from cleave._launcher import launch
+from cleave._launcher.roles import Memory
 from cleave.cli import _data, _model, _schema
 from cleave.cli._arguments import (
+    MEMORY,
     WrongCall,
     add_json,
     add_mode,
@@ -33,7 +35,7 @@ _JOINT_BATCH_SIZE = 256
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
 _JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
-_PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", "memory_limit")
+_PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", *MEMORY)
 _TRAINER_OPTIONS = (
     *("mode", "replicas", "threads", "overlap", "max_lead", "device", "precision"),
     *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire"),
@@ -91,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
 
     group = parser.add_argument_group(
-        "distribution", "Without any of the first five, this process starts no other."
+        "distribution", "Without any of the first six, this process starts no other."
     )
     add_processes(group)
     add_mode(group)
@@ -260,7 +262,7 @@ def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
         _TRAINER_COMMAND,
         trainers=args.trainers or 1,
         pservers=pserver_count(args),
-        memory_limit=args.memory_limit,
+        memory=Memory(args.memory_limit, args.spill),
         restarts=args.restarts,
         keep_going=args.mode == "async" and not args.colocate,
         stdin=json.dumps(dataclasses.asdict(job)).encode(),

@@ -93,6 +93,8 @@ class KVStore(Member):
         padding_id: int | None = None,
         admit_after: int = 1,
         expire_after: int | None = None,
+        dtype: str = "float32",
+        max_rows: int | None = None,
         seed: int = 0,
     ) -> None:
         """A key that is a `cleave.table`, with an optimizer of its own."""
@@ -105,6 +107,8 @@ class KVStore(Member):
             padding_id,
             admit_after,
             expire_after,
+            dtype,
+            max_rows,
             seed,
         )
 

@@ -30,7 +30,7 @@ def din(
         )
     with Program(seed=seed) as program:
         inputs = Inputs(features)
-        table = cleave.table("emb", dim)
+        table = inputs.table("emb", dim)
         columns = nn.lookup(table, inputs.ids)
         parts = [columns]
         for name, ids in inputs.lists.items():
@@ -81,7 +81,7 @@ def two_tower(
 
     with Program(seed=seed, batch_scope="trainer") as program:
         inputs = Inputs(features)
-        table = cleave.table("emb", dim, init=cleave.init.normal(0, 0.1))
+        table = inputs.table("emb", dim, init=cleave.init.normal(0, 0.1))
         last = features.subjects[-1]
         others = [place for place in range(features.categorical) if place != last]
         parts = [nn.lookup(table, nn.take(inputs.ids, 1, others))] if others else []

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import cleave
 from cleave import nn, optim
 from cleave._core import Error, Program
 from cleave.models.features import CRITEO, Features, Inputs, join
@@ -72,7 +71,7 @@ def deepfm(
     require_one_output("deepfm", features)
     with Program(seed=seed) as program:
         inputs = Inputs(features)
-        table = cleave.table("emb", dim)
+        table = inputs.table("emb", dim)
         fields = inputs.embed(table)
         deep = nn.linear(hidden_layers(inputs.with_dense(fields), hidden), 1, name="out")
         output = first_order(inputs) + second_order(inputs, table, fields) + deep
@@ -120,7 +119,7 @@ def dlrm(
         raise Error("dlrm needs two categorical or list columns, or one and a numeric column")
     with Program(seed=seed) as program:
         inputs = Inputs(features)
-        rows = inputs.embed(cleave.table("emb", dim))
+        rows = inputs.embed(inputs.table("emb", dim))
         parts = []
         if inputs.dense is not None:
             parts.append(hidden_layers(inputs.dense, [*bottom, dim], "bottom"))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import cleave
 from cleave import nn
@@ -30,6 +31,7 @@ class Features:
         classes: the number of classes of a multiclass task.
         label_mean, label_deviation: a regression learns its label standardised with these, so
             that one rate suits labels of any size. Its "prediction" is in the label's own units.
+        tables: options of `cleave.table` for every table, such as `max_rows`.
     """
 
     categorical: int = 0
@@ -44,6 +46,7 @@ class Features:
     label_deviation: float = 1
     weight_mean: float = 1
     context: Sequence[int] = ()
+    tables: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(schema: Schema) -> "Features":
@@ -125,6 +128,10 @@ class Inputs:
             raise Error("this model needs a categorical column; name one in --categorical")
         return self._ids
 
+    def table(self, name: str, dim: int, **options: Any) -> Variable:
+        """`cleave.table`, with the options that the features give all tables."""
+        return cleave.table(name, dim, **{**self.features.tables, **options})
+
     def column(self, index: int) -> Variable:
         """One categorical column, [batch]."""
         return nn.reshape(nn.take(self.ids, 1, [index]), [None])
@@ -154,7 +161,7 @@ class Inputs:
         """All features side by side, with rows from a new table "emb" if there are any ids."""
         if not self.features.fields:
             return self.with_dense()
-        return self.with_dense(self.embed(cleave.table("emb", dim)))
+        return self.with_dense(self.embed(self.table("emb", dim)))
 
 
 def join(parts: Sequence[Variable], axis: int) -> Variable:

@@ -17,7 +17,7 @@ def hidden_layers(x: Variable, widths: Sequence[int], name: str = "fc") -> Varia
 
 def first_order(inputs: Inputs) -> Variable:
     """The sum of a weight for each id, from a new table "first": [batch, outputs]."""
-    table = cleave.table("first", inputs.features.outputs, init=0)
+    table = inputs.table("first", inputs.features.outputs, init=0)
     return nn.sum(inputs.embed(table), axis=1)
 
 

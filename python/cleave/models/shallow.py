@@ -49,7 +49,7 @@ def fm(
     require_one_output("fm", features)
     with Program(seed=seed) as program:
         inputs = Inputs(features)
-        table = cleave.table("emb", dim)
+        table = inputs.table("emb", dim)
         output = second_order(inputs, table, inputs.embed(table))
         output += linear_terms(inputs, _bias_rate(features) if features.task == "regression" else 1)
         finish(output, features, optimizer or optim.Adagrad(0.02))
@@ -74,15 +74,15 @@ def matrix_factorization(
     with Program(seed=seed) as program:
         inputs = Inputs(features)
         user, item = map(inputs.column, features.subjects)
-        users = nn.lookup(cleave.table("user", dim), user)
-        items = nn.lookup(cleave.table("item", dim), item)
+        users = nn.lookup(inputs.table("user", dim), user)
+        items = nn.lookup(inputs.table("item", dim), item)
         output = nn.sum(users * items, axis=1, keepdims=True)
-        output += nn.lookup(cleave.table("user_bias", 1, init=0), user)
-        output += nn.lookup(cleave.table("item_bias", 1, init=0), item)
+        output += nn.lookup(inputs.table("user_bias", 1, init=0), user)
+        output += nn.lookup(inputs.table("item_bias", 1, init=0), item)
         output += cleave.parameter("bias", [1], rate_multiplier=_bias_rate(features))
         if features.context:
             context = nn.take(inputs.ids, 1, list(features.context))
-            output += nn.sum(nn.lookup(cleave.table("context", 1, init=0), context), axis=1)
+            output += nn.sum(nn.lookup(inputs.table("context", 1, init=0), context), axis=1)
         if inputs.dense is not None:
             output += nn.linear(inputs.dense, 1, bias=False, init=0, name="linear")
         finish(output, features, optimizer or optim.Adagrad(0.05))

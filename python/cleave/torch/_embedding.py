@@ -70,6 +70,8 @@ class _Rows(torch.nn.Module):
         seed: int = 0,
         admit_after: int = 1,
         expire_after: int | None = None,
+        max_rows: int | None = None,
+        table_dtype: str = "float32",
         sparse: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -93,6 +95,8 @@ class _Rows(torch.nn.Module):
             padding_id=padding_idx,
             admit_after=admit_after,
             expire_after=expire_after,
+            dtype=table_dtype,
+            max_rows=max_rows,
             seed=seed,
         )
         trains = optimizer is not None
@@ -226,7 +230,8 @@ class Embedding(_Rows):
 
     Every worker makes the same tables in the same order. The pservers run `optimizer` on the rows
     at the end of each backward pass; with None the table is frozen. Only the rows that were looked
-    up change, whatever `sparse` says. The other options are those of `cleave.table`.
+    up change, whatever `sparse` says. `dtype` is that of the result, and `table_dtype` that of the
+    rows as stored. The other options are those of `cleave.table`.
     """
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

@@ -157,6 +157,13 @@ class Attempt {
       options.pservers = setup_->pservers;
       if (options.index > 0) options.rendezvous = machine_of({false, 0});
     }
+    options.in_background = [this, &process](const std::function<void()>& work) {
+      timeline_.after(dice_.between(0, 4 * setup_->usual_delay), [this, &process, work] {
+        if (process.has_ended) return;
+        work();
+        serve(process);
+      });
+    };
     process.pserver.emplace(process.node, options, all_ops());
     process.node.on_event = [this, &process] {
       timeline_.after(dice_.between(0, setup_->usual_delay), [this, &process] { serve(process); });

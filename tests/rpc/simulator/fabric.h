@@ -92,6 +92,9 @@ class Node final : public Network, private Wire {
 
   Link connect(const std::string& address) override;
   void send(Link link, Message message) override;
+  void send_ahead(Link link, Message values) override {
+    link_manager_.send_ahead(link, std::move(values));
+  }
   void close(Link link) override;
   LinkHealth health(Link link) override { return link_manager_.health(link); }
   // Only a strand can have patience.

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "rpc/transport/real_network.h"
+#include "rpc/wire/limits.h"
 
 namespace cleave {
 
-struct GrpcOptions {
+struct NetworkOptions {
   std::string listen;         // host:port, or empty to only dial
   std::string second_listen;  // as well, if it is free
   std::string token;
@@ -22,10 +21,10 @@ struct GrpcOptions {
   std::string key;
   std::string authority;
   Seconds dead = 30;
+  // Processes of one host use it, unless either of them asks for TLS or has certificates.
+  bool shared_memory = true;
+  bool grpc = true;  // without it, a sanitizer can follow all threads
+  int readers = 1;   // threads that read from gRPC
 };
-
-// One gRPC stream for each link. Throws if it cannot listen. Its destructor first delivers what
-// closed links still owe, for two seconds at most.
-std::unique_ptr<RealNetwork> make_grpc_network(const GrpcOptions& options);
 
 }  // namespace cleave

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/tables/initializer.h"
+#include "framework/tables/row_dtype.h"
+
+namespace cleave {
+
+// What follows a row's values in a table that can drop rows, or move them to disk.
+struct [[gnu::packed, gnu::may_alias]] Stamp {
+  static constexpr int64_t kAbsent = std::numeric_limits<int64_t>::min();
+  static constexpr uint32_t kMostUses = std::numeric_limits<int32_t>::max();
+
+  int64_t id;           // a free row holds the number of the next free one
+  int64_t updated;      // the last step that did, or kAbsent if this is no row of the table
+  uint32_t uses : 31;   // the steps that have updated it
+  uint32_t wanted : 1;  // it was asked for, and so should stay in memory for now
+
+  // How useful it is to keep. A division rounds alike everywhere.
+  [[nodiscard]] double worth(int64_t step) const {
+    return static_cast<double>(uses) / static_cast<double>(step - updated + 1);
+  }
+};
+
+// Where a table's columns lie in a row, and the attributes that bound its size.
+struct RowLayout {
+  struct Column {
+    size_t offset;  // in floats
+    size_t width;
+    RowDtype dtype;
+    InitialValues initializer;
+  };
+
+  // The table's variable, then its slots'.
+  RowLayout(std::span<const Var* const> vars, uint64_t seed, bool spills);
+
+  [[nodiscard]] Stamp& stamp(const float* row) const {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)
+    return *reinterpret_cast<Stamp*>(const_cast<float*>(row) + value_floats);
+  }
+  // Only for a table with stamps.
+  [[nodiscard]] bool is_live(const float* row, int64_t step) const {
+    const int64_t updated = stamp(row).updated;
+    return expire_after ? updated >= step - *expire_after : updated != Stamp::kAbsent;
+  }
+  // Each shard's part of max_rows.
+  [[nodiscard]] size_t quota(uint32_t shard) const {
+    return (*max_rows / shards) + (shard < *max_rows % shards ? 1 : 0);
+  }
+  // Gives the columns from `first_column` on their initial values.
+  void initialize(std::span<const InitialValues::Row> rows, size_t first_column) const;
+
+  std::string name;
+  std::vector<Column> columns;
+  int64_t admit_after;
+  std::optional<int64_t> expire_after;
+  std::optional<int64_t> max_rows;
+  uint32_t shards;
+  bool has_stamps;
+  size_t value_floats = 0;
+  size_t floats = 0;  // with the stamp
+};
+
+}  // namespace cleave

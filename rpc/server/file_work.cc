@@ -1,0 +1,137 @@
+// How a Pserver keeps serving while it works with files.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rpc/server/pserver.h"
+
+namespace cleave {
+
+bool Pserver::is_busy(uint64_t plan) const {
+  // A table that spills can move the rows of any other.
+  return work_ && (spill_ != nullptr || std::ranges::count(work_->plans, plan) > 0);
+}
+
+bool Pserver::must_defer(const LinkEvent& event) const {
+  if (!work_) return false;
+  if (!event.message) return deferred_by_link_.contains(event.link);
+  const wire::Header& header = event.message->header;
+  const wire::Request& request = header.request();
+  if (request.has_probe() || request.has_status()) return false;
+  if (deferred_by_link_.contains(event.link) || header.has_expect() || header.has_goodbye())
+    return true;
+  return header.has_request() && !request.has_hello() && !request.has_locate() &&
+         (request.has_command() || request.has_query() || is_busy(request.plan()));
+}
+
+void Pserver::defer(LinkEvent event) {
+  ++deferred_by_link_[event.link];
+  deferred_.push_back(std::move(event));
+}
+
+void Pserver::begin_work(FileWork work) {
+  const auto outcome = std::make_shared<std::packaged_task<void()>>(std::exchange(work.run, {}));
+  work_ = std::move(work);
+  outcome_ = outcome->get_future();
+  if (options_.in_background) {
+    options_.in_background([outcome] { (*outcome)(); });
+  } else {
+    (*outcome)();
+  }
+}
+
+void Pserver::collect_work() {
+  while (work_ && outcome_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    const FileWork work = *std::exchange(work_, std::nullopt);
+    if (ended_) {
+      give_up_folders();
+    } else {
+      guarded(0, [&] { work.finish(outcome_); });
+    }
+    release_held();
+    while (!work_ && !deferred_.empty()) {
+      LinkEvent event = std::move(deferred_.front());
+      deferred_.pop_front();
+      if (--deferred_by_link_[event.link] == 0) deferred_by_link_.erase(event.link);
+      accept(std::move(event));
+    }
+  }
+}
+
+void Pserver::command(int rank, Message request) {
+  const uint64_t number = request.header.request().plan();
+  std::vector<uint64_t> plans{number};
+  const auto other_plan = [&](uint64_t other) -> ServedPlan& {
+    plans.push_back(other);
+    return plan_of(rank, other);
+  };
+  const auto runner = std::make_shared<CommandRunner>(
+      std::move(request), CommandTarget{.plan = &plan_of(rank, number),
+                                        .other_plan = other_plan,
+                                        .storage = options_.storage,
+                                        .shortage = [this](int64_t more) {
+                                          return memory_.check(table_bytes_, more);
+                                        }});
+  const auto finish = [this, runner, plans, link = members_.link(rank),
+                       began = network_->now()](std::future<void>& outcome) {
+    Message reply = runner->finish(outcome);
+    for (const uint64_t plan : plans) count_table_bytes(plan);
+    progress_at_ = network_->now();
+    // To end after its own part of a last save would fail the job before a slower pserver is done.
+    if (stop_at_ && runner->is_save()) {
+      stop_at_ = progress_at_ + kGrace + options_.limits.dead + (progress_at_ - began);
+    }
+    network_->send(link, std::move(reply));
+  };
+  if (runner->uses_files(spill_ != nullptr)) {
+    begin_work({runner->name(), plans, [runner] { runner->run(); }, finish});
+    return;
+  }
+  std::future<void> at_once = std::async(std::launch::deferred, [&] { runner->run(); });
+  finish(at_once);
+}
+
+void Pserver::fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::function<void()> then) {
+  const auto fetch = [wanted = std::move(wanted)] {
+    for (const auto& [table, ids] : wanted) table->fetch(ids.read<int64_t>());
+  };
+  const auto finish = [then = std::move(then)](std::future<void>& outcome) {
+    outcome.get();
+    then();
+  };
+  begin_work({"reading rows from its spill folder", {plan}, fetch, finish});
+}
+
+void Pserver::expect(int rank, const Message& message) {
+  const wire::Expect& expect = message.header.expect();
+  const auto plan = plans_.find(expect.plan());
+  if (spill_ == nullptr || plan == plans_.end() || !plan->second->has_member(rank)) return;
+  fetch_rows(expect.plan(), plan->second->blocks().wanted_by(expect, message.values), [] {});
+}
+
+void Pserver::post(int rank, Message request) {
+  const wire::Request& header = request.header.request();
+  ServedPlan& plan = plan_of(rank, header.plan());
+  BlockRunner::Wanted wanted;
+  if (spill_ != nullptr && header.has_exchange())
+    wanted = plan.blocks().wanted_by(header.exchange(), request.values);
+  if (std::ranges::none_of(wanted, [](const auto& one) {
+        return one.first->needs_fetch(one.second.template read<int64_t>());
+      })) {
+    plan.post(rank, std::move(request));
+    return;
+  }
+  const uint64_t number = header.plan();
+  fetch_rows(
+      number, std::move(wanted),
+      [this, rank, number, link = members_.link(rank), request = std::move(request)]() mutable {
+        if (members_.rank_on(link) != rank) return;
+        const uint64_t id = request.header.request().id();
+        answer_or_refuse(link, id, [&](Message&) {
+          plan_of(rank, number).post(rank, std::move(request));
+          return false;
+        });
+      });
+}
+
+}  // namespace cleave
