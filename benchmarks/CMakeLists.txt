@@ -1,4 +1,12 @@
-# The floor is built only on request, and for the machine at hand: it is a peer, not a part of Cleave.
+# All these are built only on request.
+foreach(name row_updates exchanges row_stores)
+  add_executable(${name} EXCLUDE_FROM_ALL contestants/${name}.cc)
+  target_link_libraries(${name} PRIVATE cleave)
+endforeach()
+target_link_libraries(exchanges PRIVATE cleave_grpc)
+target_link_libraries(row_stores PRIVATE rocksdb)
+
+# The floor is built for the machine at hand: it is a peer, not a part of Cleave.
 find_library(CLEAVE_DNNL dnnl)
 find_program(CLEAVE_GRPC_PLUGIN grpc_cpp_plugin)
 if(NOT CLEAVE_DNNL OR NOT CLEAVE_GRPC_PLUGIN)

@@ -20,7 +20,7 @@ import cleave
 from cleave._launcher.process import ProcessGroup
 from cleave.cli._arguments import whole_number
 from contestants import workload as w
-from targets import CONTESTANTS, MEANS, ONLY_IF_NAMED, SPEED, TARGETS, WORKLOADS
+from targets import CONTESTANTS, MEANS, ONLY_IF_NAMED, TARGETS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 SIZES = ["1x1", "2x2"]
@@ -124,8 +124,8 @@ def command_of(entry, args, data):
     python = args.environments / environment / "bin/python" if environment else sys.executable
     script = HERE / "contestants" / contestant.script
     command = [python, script, data, entry.workload, *contestant.settings[entry.setting]]
-    if contestant.script == "floor.py":
-        command.append(args.build / "benchmarks/floor")
+    if contestant.binary:
+        command.append(args.build / "benchmarks" / contestant.binary)
     if contestant.launched:
         trainers, *pservers = re.findall(r"\d+", entry.setting)
         placement = ["--pservers", *pservers] if pservers else ["--colocate"]
@@ -137,8 +137,7 @@ def command_of(entry, args, data):
 def run_once(entry, command, worst_loss):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("CLEAVE_")}
     environment["PYTHONPATH"] = str(Path(cleave.__file__).parents[1])  # for a peer's Python too
-    if CONTESTANTS[entry.name].encrypted:
-        environment["CLEAVE_ENCRYPT"] = "1"
+    environment |= CONTESTANTS[entry.name].variables
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with ProcessGroup() as group:
             process = subprocess.Popen(
@@ -182,7 +181,7 @@ def judge(entries):
         ratio = ours.median / (theirs.median if theirs else 1)
         divisors = theirs.values if theirs else [1] * len(ours.values)
         by_round = [a / b for a, b in zip(ours.values, divisors, strict=True)]
-        at_least = CONTESTANTS[target.ours].unit == SPEED
+        at_least = CONTESTANTS[target.ours].unit.endswith("/s")
         reached = target.bound and (ratio >= target.bound if at_least else ratio <= target.bound)
         # A setting that failed might have been the peer's best.
         fair = not any(
@@ -276,8 +275,8 @@ def main():
     versions = {"cleave": cleave.__version__}
     for name in sorted({each.environment for each in contestants} - {None}):
         versions[name] = install(name, args.environments / name)
-    if any(each.script == "floor.py" for each in contestants):
-        build = ["cmake", "--build", args.build, "--target", "floor"]
+    if binaries := sorted({each.binary for each in contestants} - {None}):
+        build = ["cmake", "--build", args.build, "--target", *binaries]
         subprocess.run(build, stdout=sys.stderr, check=True)
 
     with tempfile.TemporaryDirectory() as data:

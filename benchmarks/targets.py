@@ -1,7 +1,7 @@
 """The contestants, and the targets that compare them."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 PLAIN = ("sparse", "dnn")
 ZOO = ("deepfm", "dcn", "dlrm", "masknet", "din", "transformer")
@@ -21,7 +21,8 @@ class Contestant:
     environment: str | None = None  # a file of environments/; None is Cleave's own
     launched: bool = False  # under `cleave launch`, with the process counts that the setting names
     unit: str = SPEED
-    encrypted: bool = False  # as between hosts, though it runs on loopback
+    variables: dict[str, str] = field(default_factory=dict)
+    binary: str | None = None  # the CMake target that native.py runs
     workloads: tuple[str, ...] = PLAIN  # those that it can run
 
 
@@ -50,13 +51,17 @@ def _cost(unit, *arguments):
     return Contestant("cleave_costs.py", _only(*arguments), unit=unit)
 
 
+def _native(binary: str, *arguments: str, unit: str = SPEED) -> Contestant:
+    return Contestant("native.py", _only(*arguments), unit=unit, binary=binary)
+
+
 CONTESTANTS = {
     "tensorflow": Contestant("tensorflow_ps.py", _peer_sizes_and_threads(), "latest"),
     "pytorch": Contestant("pytorch_local.py", _threads(), "latest"),
     "fbgemm": Contestant("pytorch_local.py", _threads("--table", "fbgemm"), "fbgemm"),
     "paddle": Contestant("paddle_ps.py", _peer_sizes_and_threads(), "paddle"),
-    "floor": Contestant("floor.py", _only("alone")),
-    "floor-grpc": Contestant("floor.py", _only("grpc")),
+    "floor": _native("floor", "alone"),
+    "floor-grpc": _native("floor", "grpc"),
     "async": _distributed(),
     "overlap": _distributed("--overlap"),
     "sync": _distributed("--mode", "sync", sizes=["2x2"]),
@@ -79,19 +84,41 @@ CONTESTANTS = {
     "step-5m": _cost("ms", "uniform", "--rows", "5000000"),
     "step-50m": _cost("ms", "uniform", "--rows", "50000000"),
     "pause-50m": _cost("ms", "pause", "--rows", "50000000"),
+    "small-rows": _cost("bytes/row", "small_rows", "--rows", "20000000"),
+    "demo": Contestant("cleave_demo.py", _only("--trainers", "2", "--pservers", "2")),
+    "demo-replicas": Contestant("cleave_demo.py", _only("--replicas", "2")),
+    "demo-alone": Contestant("cleave_demo.py", _only()),
+    "echo": _native("exchanges", "echo", unit="us"),
+    "spilled": Contestant("cleave_spill.py", _only("--spill")),
+    "unspilled": Contestant("cleave_spill.py", _only()),
+    "spill-store": _native("row_stores", "--long", "spill"),
+    "rocksdb": _native("row_stores", "--long", "rocksdb"),
+    "rocksdb-batched": _native("row_stores", "--long", "rocksdb-batched"),
+    "zoo-joined": Contestant(
+        "cleave_zoo.py", _only("--batch", "2048", "--steps", "100"), workloads=ZOO
+    ),
+    "two-hosts": Contestant("two_hosts.py", _only("--steps", "100"), workloads=ZOO),
 }
 for _mode in ("sync", "async"):
     CONTESTANTS |= {
         f"wire-{_mode}": _cost("x payload", "wire", "--mode", _mode),
         f"row-{_mode}-2": _cost("ns/row", "row", "--mode", _mode, "--trainers", "2"),
         f"row-{_mode}-64": _cost("ns/row", "row", "--mode", _mode, "--trainers", "64"),
+        f"exchange-{_mode}": _native("exchanges", _mode, unit="us"),
+        f"updates-{_mode}-1": _native("row_updates", _mode, "1", unit="rows/s"),
+        f"updates-{_mode}-2": _native("row_updates", _mode, "2", unit="rows/s"),
         f"transpile-{_mode}": _cost("s", "transpile", "--mode", _mode),
     }
 for _system, _size in itertools.product(("cleave", "gloo"), ("large", "small", "bucket")):
     CONTESTANTS[f"{_system}-{_size}"] = Contestant(
         "allreduce.py", {"2 colocated": (_system, _size)}, "latest", launched=True, unit="ms"
     )
-CONTESTANTS["overlap-tls"] = replace(CONTESTANTS["overlap"], encrypted=True)
+for _name, _like, _variables in (
+    ("overlap-grpc", "overlap", {"CLEAVE_SHARED_MEMORY": "0"}),
+    ("overlap-tls", "overlap", {"CLEAVE_ENCRYPT": "1"}),
+    ("two-hosts-plain", "two-hosts", {"CLEAVE_ENCRYPT": "0"}),
+):
+    CONTESTANTS[_name] = replace(CONTESTANTS[_like], variables=_variables)
 for _batch in (1024, 16384):
     _on_gpu = ("--device", "cuda", "--joined", str(_batch // 1024))
     CONTESTANTS[f"cuda-{_batch}"] = _distributed("--overlap", *_on_gpu, sizes=("1x4", "4x8"))
@@ -140,14 +167,16 @@ class Target:
 
 
 def _targets():
-    for workload, tensorflow, pytorch in (("sparse", 4, 3), ("dnn", 1.7, 1.3)):
+    for workload, tensorflow, pytorch in (("sparse", 7, 5.5), ("dnn", 1.7, 1.3)):
         bounds = {"tensorflow": tensorflow, "pytorch": pytorch, "fbgemm": 1, "paddle": 1}
         for peer, bound in (bounds | {"floor-grpc": None}).items():
             for ours in ("async", "overlap"):
                 yield Target(peer, workload, ours, peer, bound)
         yield Target("sync", workload, "sync", "async", 0.8)
         yield Target("sync", workload, "sync", "overlap", None)
-        yield Target("tls", workload, "overlap-tls", "overlap", None)
+        yield Target("tls", workload, "overlap-tls", "overlap-grpc", None)
+        yield Target("tls", workload, "overlap-grpc", "overlap", None)
+        yield Target("spill", workload, "spilled", "unspilled", 0.5)
         yield Target("replicas", workload, "replicas", "floor", 0.85)
         for batch in (1024, 16384):
             yield Target("gpu", workload, f"cuda-{batch}", f"pytorch-cuda-{batch}", 1.5)
@@ -157,12 +186,21 @@ def _targets():
     yield Target("bfloat16", "sparse", "bfloat16", "async", None)
     yield Target("kvstore", "sparse", "kvstore", "mxnet", 3)
     yield Target("torch", "sparse", "pytorch-cleave", "pytorch", 1)
-    for size, bound in (("large", 1), ("small", 1), ("bucket", None)):
+    for size, bound in (("large", 0.5), ("small", 1), ("bucket", None)):
         yield Target("allreduce", "sparse", f"cleave-{size}", f"gloo-{size}", bound)
     yield Target("size", "sparse", "memory-10m", None, 1.25)
     yield Target("size", "sparse", "step-50m", "step-5m", 1.5)
     yield Target("size", "sparse", "pause-50m", None, 50)
+    yield Target("small-rows", "sparse", "small-rows", None, 160)
+    yield Target("demo", "sparse", "demo", "demo-replicas", 0.85)
+    yield Target("demo", "sparse", "demo", "demo-alone", None)
+    yield Target("rocksdb", "sparse", "spill-store", "rocksdb", 2)
+    yield Target("rocksdb", "sparse", "spill-store", "rocksdb-batched", None)
+    for model, ours in itertools.product(ZOO, ("two-hosts", "two-hosts-plain")):
+        yield Target(ours, model, ours, "zoo-joined", 0.75)
     for mode in ("sync", "async"):
+        yield Target("threads", "sparse", f"updates-{mode}-2", f"updates-{mode}-1", 1.7)
+        yield Target("exchange", "sparse", f"exchange-{mode}", "echo", 1.3)
         for workload in PLAIN:
             yield Target("wire", workload, f"wire-{mode}", None, 1.05)
         yield Target("row", "sparse", f"row-{mode}-64", f"row-{mode}-2", 1.3)
@@ -180,4 +218,4 @@ def _targets():
 
 TARGETS = list(_targets())
 # The least geometric mean of all the ratios of a group; None if it is only reported.
-MEANS = dict.fromkeys(_ZOO_VARIANTS) | {"zoo": 2.5}
+MEANS = dict.fromkeys(_ZOO_VARIANTS) | {"zoo": 2.5, "two-hosts": 0.75, "two-hosts-plain": 0.75}

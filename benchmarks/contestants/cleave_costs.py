@@ -1,5 +1,6 @@
 """Cleave's costs other than speed: bytes on the wire, large tables, many trainers."""
 
+import argparse
 import contextlib
 import itertools
 import os
@@ -18,13 +19,12 @@ from cleave import nn, optim
 
 
 @contextlib.contextmanager
-def trainer_and_pserver(args):
-    program = cleave_model.program(args.workload)
-    with (
-        started() as (addresses, (pid,)),
-        cleave.Trainer(program, args.mode, cluster=cleave.Cluster(addresses)) as trainer,
-    ):
-        yield trainer, pid
+def trainer_and_pserver(args, program=None, shared_memory=True):
+    program = program or cleave_model.program(args.workload)
+    with started() as (addresses, (pid,)):
+        cluster = cleave.Cluster(addresses, shared_memory=shared_memory)
+        with cleave.Trainer(program, args.mode, cluster=cluster) as trainer:
+            yield trainer, pid
 
 
 def distinct_ids(batches):
@@ -47,7 +47,7 @@ def tcp_bytes():
 def wire(args):
     """Bytes moved, over the least that ids, rows, dense parameters and their gradients take."""
     timed = w.load(args.folder, "timed0")
-    with trainer_and_pserver(args) as (trainer, _):
+    with trainer_and_pserver(args, shared_memory=False) as (trainer, _):
         trainer.train(cleave_model.feeds(w.load(args.folder, "warm0")))
         before = tcp_bytes()
         trainer.train(cleave_model.feeds(timed))
@@ -66,14 +66,17 @@ def row(args):
     def train(rank):
         """Each is a thread with a connection of its own, as a process would have."""
         program, own = cleave_model.program(args.workload), feeds[rank :: args.trainers]
-        cluster = cleave.Cluster(addresses, args.trainers, rank)
+        cluster = cleave.Cluster(addresses, args.trainers, rank, shared_memory=False)
         with cleave.Trainer(program, args.mode, cluster=cluster) as trainer:
             trainer.train(own)
             before = cpu_seconds(pid)
             trainer.train(own)
             return before, cpu_seconds(pid)
 
-    with started() as (addresses, (pid,)), ThreadPoolExecutor(args.trainers) as pool:
+    with (
+        started(options=["--threads", "1"]) as (addresses, (pid,)),
+        ThreadPoolExecutor(args.trainers) as pool,
+    ):
         before, after = zip(*pool.map(train, range(args.trainers)), strict=True)
     return 1e9 * (max(after) - min(before)) / distinct_ids(batches)
 
@@ -97,6 +100,23 @@ def memory(args):
     with trainer_and_pserver(args) as (trainer, pid):
         fill(trainer, args)
         return peak_bytes(pid) / (args.rows * (8 + 2 * 4 * w.DIM))
+
+
+def small_rows(args: argparse.Namespace) -> float:
+    """The most that a pserver has grown for each row, in the second half of a table's growth."""
+    with cleave.Program() as program:
+        table = cleave.table("table", 64, dtype="bfloat16")
+        rows = nn.lookup(table, cleave.input("ids", [None], "int64"))
+        optim.RowWiseAdagrad(w.RATE).minimize(nn.mean(nn.square(rows)))
+    most = 0.0
+    with trainer_and_pserver(args, program) as (trainer, pid):
+        idle = peak_bytes(pid)
+        for made in range(8192, args.rows, 8192):
+            trainer.step({"ids": np.arange(made - 8192, made)})
+            if made >= args.rows // 2:
+                most = max(most, (peak_bytes(pid) - idle) / made)
+        assert trainer.row_count("table") == made
+    return most
 
 
 def pause(args):
@@ -139,7 +159,9 @@ def transpile(args):
 
 
 if __name__ == "__main__":
-    costs = {cost.__name__: cost for cost in (wire, row, memory, pause, uniform, transpile)}
+    costs = {
+        cost.__name__: cost for cost in (wire, row, memory, small_rows, pause, uniform, transpile)
+    }
     parser = w.argument_parser(__doc__)
     parser.add_argument("cost", choices=costs)
     parser.add_argument("--mode", default="sync")

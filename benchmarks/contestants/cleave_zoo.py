@@ -48,7 +48,7 @@ def main() -> None:
     args = zoo.argument_parser(__doc__).parse_args()
     options = {"precision": "bfloat16"} if args.bfloat16 else {}
     with cleave.Trainer(program_of(args), **options) as trainer:
-        zoo.measure(args, trainer.train)
+        zoo.measure(args, trainer.train, trainer.rank)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def started(count=1):
+def started(count=1, options=()):
     """Gives their addresses and their process ids."""
-    command = [sys.executable, "-m", "cleave", "pserver"]
+    command = [sys.executable, "-m", "cleave", "pserver", *options]
     with contextlib.ExitStack() as stack:
         pservers = []
         for _ in range(count):

@@ -23,6 +23,7 @@ SLOTS, DIM, DENSE, BATCH = len(CARDINALITIES), 16, 13, 1024
 HIDDEN = {"sparse": [64], "dnn": [400, 400, 400]}
 RATE, ROW_DEVIATION = 0.01, 0.01
 WARM_STEPS, TIMED_STEPS, TEST_STEPS = 30, 200, 8
+LONG_WARM_STEPS, LONG_TIMED_STEPS = 900, 600
 
 
 class Batches(NamedTuple):
@@ -90,6 +91,13 @@ def write_arrays(folder, steps, trainers=2):
 def load(folder, name):
     with np.load(folder / f"{name}.npz") as arrays:
         return Batches(*arrays.values())
+
+
+def long_run(folder: Path) -> Batches:
+    """So many steps that a table which spills has its usual rows in memory when the timing starts."""
+    if not (folder / "long.npz").exists():
+        np.savez(folder / "long", *draw(LONG_WARM_STEPS + LONG_TIMED_STEPS, seed=1000)[0])
+    return load(folder, "long")
 
 
 def load_joined(folder, names):

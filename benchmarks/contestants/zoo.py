@@ -127,6 +127,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = w.argument_parser(description, MODELS)
     parser.add_argument("--dim", type=int, default=w.DIM)
     parser.add_argument("--batch", type=int, default=w.BATCH)
+    parser.add_argument("--steps", type=int, help="that are timed")
     parser.add_argument("--uniform", action="store_true", help="ids that seldom repeat")
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16")
     return parser
@@ -146,12 +147,14 @@ def _feeds(args: argparse.Namespace, batches: w.Batches, count: int, seed: int) 
     return [{name: array[step] for name, array in arrays.items()} for step in range(count)]
 
 
-def measure(args: argparse.Namespace, train: Callable[[list[Feed]], object]) -> None:
+def measure(args: argparse.Namespace, train: Callable[[list[Feed]], object], rank: int = 0) -> None:
     """Warms up and times `train`, which must fail if the loss is not finite."""
-    batches = w.load(args.folder, "timed0")
-    steps = min(len(batches.ids), math.ceil(TIMED_PART * batches.label.size / args.batch))
+    batches = w.load(args.folder, f"timed{rank}")
+    steps = args.steps or min(
+        len(batches.ids), math.ceil(TIMED_PART * batches.label.size / args.batch)
+    )
     timed = _feeds(args, batches, steps, seed=1)
-    train(_feeds(args, w.load(args.folder, "warm0"), WARM_STEPS, seed=0))
+    train(_feeds(args, w.load(args.folder, f"warm{rank}"), WARM_STEPS, seed=0))
     start = time.monotonic()
     train(timed)
     w.report(start=start, end=time.monotonic(), samples=steps * args.batch)

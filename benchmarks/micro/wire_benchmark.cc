@@ -60,14 +60,15 @@ void echo(benchmark::State& state, Network& client, Network& server, const std::
   state.SetBytesProcessed(2 * state.iterations() * state.range(0));
 }
 
-void wire_echo_over_grpc(benchmark::State& state, bool encrypt) {
+void wire_echo(benchmark::State& state, bool encrypt, bool shares) {
   const std::string token = unique_suffix();
   const auto server = make_socket_network({.listen = "127.0.0.1:0", .token = token});
-  echo(state, *make_socket_network({.token = token, .encrypt = encrypt}), *server,
-       server->address());
+  echo(state, *make_socket_network({.token = token, .encrypt = encrypt, .shared_memory = shares}),
+       *server, server->address());
 }
-BENCHMARK_CAPTURE(wire_echo_over_grpc, plain, false)->Apply(sizes);
-BENCHMARK_CAPTURE(wire_echo_over_grpc, tls, true)->Apply(sizes);
+BENCHMARK_CAPTURE(wire_echo, shared_memory, false, true)->Apply(sizes);
+BENCHMARK_CAPTURE(wire_echo, grpc, false, false)->Apply(sizes);
+BENCHMARK_CAPTURE(wire_echo, tls, true, false)->Apply(sizes);
 
 void wire_echo_in_process(benchmark::State& state) {
   InProcessHub hub;

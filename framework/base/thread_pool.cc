@@ -21,10 +21,15 @@ namespace {
 thread_local ThreadPool* used_pool = nullptr;
 
 // A step is dozens of short loops, and to wake a thread for each would take longer than many do.
-// Yielding leaves the core to any thread that has work.
+// Yielding leaves the core to any thread that has work, but is too slow for the shortest gaps.
 void spin_until(const auto& is_over) {
-  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
-  while (!is_over() && std::chrono::steady_clock::now() <= end) std::this_thread::yield();
+  using std::chrono::microseconds;
+  const auto start = std::chrono::steady_clock::now();
+  while (!is_over()) {
+    const auto spent = std::chrono::steady_clock::now() - start;
+    if (spent > microseconds(300)) return;
+    if (spent > microseconds(10)) std::this_thread::yield();
+  }
 }
 
 // A thread's way to round, and whether it flushes subnormal numbers, as PyTorch can make it do.

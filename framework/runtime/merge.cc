@@ -132,16 +132,14 @@ void Merger::collect(std::span<const Value* const> terms, int part, int parts, P
     const auto ids = terms[trainer]->index.read<int64_t>();
     const float* const rows = terms[trainer]->data.read<float>().data();
     const int64_t width = terms[trainer]->data.row_size();
-    if (into.ids.size() < count + ids.size()) {
-      into.ids.resize(2 * (count + ids.size()));
+    select_part(ids, part, parts, into.places);
+    if (into.ids.size() < count + into.places.size()) {
+      into.ids.resize(2 * (count + into.places.size()));
       into.entries.resize(into.ids.size());
     }
-    for (size_t i = 0; i < ids.size(); ++i) {
+    for (const uint32_t i : into.places) {
       into.ids[count] = ids[i];
-      into.entries[count] = {rows + (i * width), trainer, 0};
-      // A pserver's shards differ most in their low bits.
-      count +=
-          parts == 1 || std::cmp_equal(((shard_of(ids[i]) & 0xFFU) * parts) >> 8U, part) ? 1 : 0;
+      into.entries[count++] = {rows + (i * width), trainer, 0};
     }
   }
   into.positions.resize(count);
@@ -173,14 +171,29 @@ void Merger::merge_rows(const Tree& tree, std::span<const Value* const> terms, c
   int64_t* const ids = out.index.reset<int64_t>({distinct}).data();
   float* const rows = out.data.reset<float>(shape.with_rows(distinct)).data();
   parallel_for(count, [&](int64_t number, int /*slot*/) {
-    const Part& part = parts_[number];
+    Part& part = parts_[number];
+    part.shared.resize(part.firsts.size());
     std::ranges::copy(part.index.ids(), ids + part.first_row);
     std::vector<float> spare(tree.levels * shape.row_size());
     vectorized([=, &part, spare = spare.data(), row_size = shape.row_size()] {
       with_width(row_size, [&](auto width) {
-        float* row = rows + (part.first_row * width);
-        for (const int32_t first : part.firsts) {
-          tree.reduce(part.entries.data(), first, 0, width, std::exchange(row, row + width), spare);
+        // Most rows are one trainer's, and which are cannot be predicted. So all are first taken
+        // for such, without a branch.
+        constexpr size_t kAhead = 12;
+        const Entry* entries = part.entries.data();
+        const std::span<const int32_t> firsts = part.firsts;
+        float* const own = rows + (part.first_row * width);
+        int32_t* end = part.shared.data();
+        for (size_t i = 0; i < firsts.size(); ++i) {
+          if (i + kAhead < firsts.size()) __builtin_prefetch(entries[firsts[i + kAhead]].values);
+          const Entry& entry = entries[firsts[i]];
+          tree.lift<false>(entry.values, entry.trainer, 0, tree.levels, width, own + (i * width));
+          *end = static_cast<int32_t>(i);
+          end += entry.next >= 0 ? 1 : 0;
+          __builtin_prefetch(entries[std::max(entry.next, 0)].values);
+        }
+        for (const int32_t i : std::span(part.shared.data(), end)) {
+          tree.reduce(entries, firsts[i], 0, width, own + (i * width), spare);
         }
       });
     });

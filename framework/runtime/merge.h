@@ -32,10 +32,12 @@ class Merger {
   // The ids of some logical shards.
   struct alignas(64) Part {
     IdIndex index;
+    std::vector<uint32_t> places;
     std::vector<int64_t> ids;
     std::vector<int64_t> positions;
     std::vector<Entry> entries;
     std::vector<int32_t> firsts;  // of each distinct id
+    std::vector<int32_t> shared;  // the distinct ids that have several entries
     int64_t first_row = 0;
   };
   struct Tree;

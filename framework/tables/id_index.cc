@@ -5,6 +5,7 @@
 
 #include "framework/base/error.h"
 #include "framework/base/simd.h"
+#include "framework/base/thread_pool.h"
 #include "framework/tables/sharding.h"
 
 namespace cleave {
@@ -94,27 +95,42 @@ void IdIndex::insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> 
   size_ = size;
 }
 
-// An id that keeps its slot has no repeat after it. So only the few others need a closer look.
 std::optional<int64_t> RepeatFinder::find(std::span<const int64_t> ids) {
+  constexpr int64_t kLeastPart = 2048;
   if (std::ssize(ids) > kMostIds) fail("a batch can have at most {} distinct ids", kMostIds);
-  const int bits = std::bit_width(ids.size() * kSlotsPerId) + static_cast<int>(ids.empty());
+  const auto count =
+      static_cast<int>(std::clamp<int64_t>(std::ssize(ids) / kLeastPart, 1, parallel_threads()));
+  if (std::ssize(parts_) < count) parts_.resize(count);
+  parallel_for(count, [&](int64_t number, int /*slot*/) {
+    Part& part = parts_[number];
+    select_part(ids, static_cast<int>(number), count, part.places);
+    part.repeat = part.find(ids);
+  });
+  const auto used = std::span(parts_).first(count);
+  const auto found =
+      std::ranges::find_if(used, [](const Part& part) { return part.repeat.has_value(); });
+  return found == used.end() ? std::nullopt : found->repeat;
+}
+
+// An id that keeps its slot has no repeat after it. So only the few others need a closer look.
+std::optional<int64_t> RepeatFinder::Part::find(std::span<const int64_t> ids) {
+  const int bits = std::bit_width(places.size() * kSlotsPerId) + static_cast<int>(places.empty());
   // No slot is read before it is written, so none is cleared.
-  slots_.resize(std::max(slots_.size(), size_t{1} << bits));
-  displaced_.resize(std::max(displaced_.size(), ids.size()));
-  const auto slot_of = [slots = slots_.data(), shift = 64 - bits](int64_t id) -> uint32_t& {
-    return slots[static_cast<uint64_t>(id) * kGoldenRatio >> shift];
+  slots.resize(std::max(slots.size(), size_t{1} << bits));
+  const auto slot_of = [all = slots.data(), shift = 64 - bits](int64_t id) -> uint32_t& {
+    return all[static_cast<uint64_t>(id) * kGoldenRatio >> shift];
   };
-  for (size_t i = 0; i < ids.size(); ++i) slot_of(ids[i]) = i;
-  uint32_t* end = displaced_.data();
-  for (size_t i = 0; i < ids.size(); ++i) {
+  for (const uint32_t i : places) slot_of(ids[i]) = i;
+  uint32_t* end = places.data();
+  for (const uint32_t i : places) {
     *end = i;
     end += static_cast<int>(slot_of(ids[i]) != i);
   }
-  index_.reset(end - displaced_.data());
-  for (const uint32_t i : std::span(displaced_.data(), end)) {
+  index.reset(end - places.data());
+  for (const uint32_t i : std::span(places.data(), end)) {
     const int64_t id = ids[i];
-    const int64_t known = index_.size();
-    if (ids[slot_of(id)] == id || index_.insert(id) < known) return id;
+    const int64_t known = index.size();
+    if (ids[slot_of(id)] == id || index.insert(id) < known) return id;
   }
   return std::nullopt;
 }

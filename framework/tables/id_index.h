@@ -49,9 +49,17 @@ class RepeatFinder {
   std::optional<int64_t> find(std::span<const int64_t> ids);
 
  private:
-  std::vector<uint32_t> slots_;  // the place of the last id with each hash
-  std::vector<uint32_t> displaced_;
-  IdIndex index_;
+  // The ids of some logical shards.
+  struct alignas(64) Part {
+    std::optional<int64_t> find(std::span<const int64_t> ids);
+
+    std::vector<uint32_t> places;
+    std::vector<uint32_t> slots;  // the place of the last id with each hash
+    IdIndex index;
+    std::optional<int64_t> repeat;
+  };
+
+  std::vector<Part> parts_;
 };
 
 }  // namespace cleave

@@ -52,8 +52,8 @@ struct RowIndex::Layout {
   Bucket* start;
   Bucket* next_start;
 
-  [[nodiscard]] Bucket* home(int64_t id) const {
-    const uint64_t hash = hash_of(id, salt);
+  [[nodiscard]] Bucket* home(int64_t id) const { return home_of(hash_of(id, salt)); }
+  [[nodiscard]] Bucket* home_of(uint64_t hash) const {
     const size_t index = index_of(hash, buckets);
     Bucket* const moved = next_start + index_of(hash, next_buckets);
     Bucket* const unmoved = start + index;
@@ -104,13 +104,26 @@ void RowIndex::find(std::span<const int64_t> ids, std::span<Row> rows) const {
     vectorized([piece, layout = layout(), to = homes.data()] {
       for (size_t i = 0; i < piece.size(); ++i) to[i] = layout.home(piece[i]);
     });
+    for (size_t i = 0; i < piece.size(); ++i) __builtin_prefetch(homes[i]);
     search_all(homes.data(), piece, &rows[first]);
   }
 }
 
-void RowIndex::find_each(const RowIndex* const* indexes, std::span<const int64_t> ids, Row* rows) {
+void RowIndex::find_each(std::span<const RowIndex* const> indexes, const uint8_t* which,
+                         std::span<const int64_t> ids, Row* rows) {
+  std::array<Layout, 256> layouts;               // NOLINT(*-member-init)
+  std::array<uint64_t, kMostAtOnce> hashes;      // NOLINT(*-member-init)
   std::array<const Bucket*, kMostAtOnce> homes;  // NOLINT(*-member-init)
-  for (size_t i = 0; i < ids.size(); ++i) homes[i] = indexes[i]->layout().home(ids[i]);
+  std::ranges::transform(indexes, layouts.begin(), &RowIndex::layout);
+  vectorized([ids, salt = process_salt(), to = hashes.data()] {
+    for (size_t i = 0; i < ids.size(); ++i) to[i] = hash_of(ids[i], salt);
+  });
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Layout& layout = layouts[which[i]];
+    homes[i] = layout.carried == 0 ? layout.start + index_of(hashes[i], layout.buckets)
+                                   : layout.home_of(hashes[i]);
+    __builtin_prefetch(homes[i]);
+  }
   search_all(homes.data(), ids, rows);
 }
 
@@ -131,7 +144,6 @@ void RowIndex::invert(size_t first, std::span<int64_t> ids) const {
 }
 
 void RowIndex::search_all(const Bucket* const* homes, std::span<const int64_t> ids, Row* rows) {
-  for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(homes[i]);
   // A search that must go on is put off, since its branch and its second miss would stall the rest.
   std::array<uint32_t, kMostAtOnce> unfinished;  // NOLINT(*-member-init)
   size_t count = 0;

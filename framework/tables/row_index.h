@@ -28,8 +28,9 @@ class RowIndex {
   [[nodiscard]] Row find(int64_t id) const;
   // The same for many, with their cache misses overlapped.
   void find(std::span<const int64_t> ids, std::span<Row> rows) const;
-  // The same for up to kMostAtOnce ids, each in its own index.
-  static void find_each(const RowIndex* const* indexes, std::span<const int64_t> ids, Row* rows);
+  // The same for up to kMostAtOnce ids, each in the one of these indexes that `which` names.
+  static void find_each(std::span<const RowIndex* const> indexes, const uint8_t* which,
+                        std::span<const int64_t> ids, Row* rows);
   // Gives the ids of the rows from `first` on, in one pass over an index that has erased none.
   void invert(size_t first, std::span<int64_t> ids) const;
   // For ids that are about to be found or inserted one by one.

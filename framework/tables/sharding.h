@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "framework/base/hash.h"
 #include "framework/ir/program.h"
@@ -25,5 +27,10 @@ constexpr int owner_of_shard(uint64_t shard, int pservers) {
 constexpr int owner_of(int64_t id, int pservers, uint32_t shards = kLogicalShards) {
   return owner_of_shard(shard_of(id) & -(kLogicalShards / shards), pservers);
 }
+
+// Threads divide ids by these bits, in which a pserver's consecutive shards differ most.
+void low_bytes_of_shards(std::span<const int64_t> ids, uint32_t shards, uint8_t mask, uint8_t* out);
+// Gives the places of the ids that one of so many threads takes.
+void select_part(std::span<const int64_t> ids, int part, int parts, std::vector<uint32_t>& places);
 
 }  // namespace cleave

@@ -92,7 +92,8 @@ class Table::Rows final : public Spill::Member {
         zeros_(shared.layout.floats) {
     shared.stripes = std::min(shared.stripes, shared.layout.shards);
     stripes.reserve(shared.stripes);
-    while (stripes.size() < shared.stripes) stripes.emplace_back(shared);
+    while (stripes.size() < shared.stripes)
+      indexes_.push_back(&stripes.emplace_back(shared).index());
     newcomers_.resize(stripes.size());
     if (storage.spill != nullptr) storage.spill->add(*this);
     note_change();
@@ -141,18 +142,11 @@ class Table::Rows final : public Spill::Member {
       }
       return;
     }
-    std::array<const Stripe*, kPiece> of;         // NOLINT(*-member-init)
-    std::array<const RowIndex*, kPiece> indexes;  // NOLINT(*-member-init)
-    vectorized([&of, &indexes, piece, all = stripes.data(), shards = layout().shards,
-                mask = shared.stripes - 1] {
-      for (size_t i = 0; i < piece.size(); ++i) {
-        of[i] = all + (shard_of(piece[i], shards) & mask);
-        indexes[i] = &of[i]->index();
-      }
-    });
-    RowIndex::find_each(indexes.data(), piece, rows.data());
+    std::array<uint8_t, kPiece> which;  // NOLINT(*-member-init)
+    low_bytes_of_shards(piece, layout().shards, shared.stripes - 1, which.data());
+    RowIndex::find_each(indexes_, which.data(), piece, rows.data());
     for (size_t i = 0; i < piece.size(); ++i) {
-      float* const start = of[i]->start_of(rows[i]);
+      float* const start = stripes[which[i]].start_of(rows[i]);
       starts[i] = rows[i] == RowIndex::kNone ? none : start;
     }
   }
@@ -186,10 +180,20 @@ class Table::Rows final : public Spill::Member {
   std::span<const size_t> add_missing(Ids ids, std::span<float* const> starts, auto add) {
     missing_.resize(std::max(missing_.size(), ids.size()));
     size_t count = 0;
-    for (size_t i = 0; i < ids.size(); ++i) {
-      missing_[count] = i;
-      count += is_row(starts[i]) ? 0 : 1;
-    }
+    constexpr size_t kRun = 64;  // most of which have no new id, once a table has grown
+    vectorized([&count, starts = starts.data(), size = ids.size(), none = zeros_.data(),
+                to = missing_.data()] {
+      size_t found = 0;
+      for (size_t first = 0; first < size; first += kRun) {
+        const size_t end = std::min(first + kRun, size);
+        if (std::count(starts + first, starts + end, none) == 0) continue;
+        for (size_t i = first; i < end; ++i) {
+          to[found] = i;
+          found += starts[i] == none ? 1 : 0;
+        }
+      }
+      count = found;
+    });
     const std::span places(missing_.data(), count);
     for (const size_t i : places) newcomers_[stripe_of(ids[i])].push_back({ids[i], i});
     std::optional<ThreadPool::Use> alone;
@@ -212,7 +216,7 @@ class Table::Rows final : public Spill::Member {
       float* to = &out[first * column.width];
       find(piece, starts.data());
       get(starts, column, to);
-      if (missing == Missing::kZeros) return;
+      if (missing == Missing::kZeros || std::ranges::count(starts, zeros_.data()) == 0) return;
       // Which are missing cannot be predicted, so this does not branch on it.
       std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
       size_t count = 0;
@@ -283,6 +287,7 @@ class Table::Rows final : public Spill::Member {
     return shard_of(id, layout().shards) & (shared.stripes - 1);
   }
 
+  std::vector<const RowIndex*> indexes_;  // of the stripes
   std::vector<float> zeros_;
   int64_t bytes_ = 0;
   std::vector<size_t> missing_;

@@ -49,6 +49,7 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     exchange.set_samples(options.samples);
     exchange.set_stop(options.stop);
     exchange.set_report(options.report);
+    exchange.set_waits(options.waits);
     exchange.set_huge(options.huge);
     part.request.bfloat16 = options.bfloat16 && !options.inference && phase_ != kReducePhase;
     exchange.set_bfloat16(part.request.bfloat16);

@@ -34,6 +34,7 @@ struct ExchangeOptions {
   bool report = false;
   bool huge = false;      // some gradient is
   bool bfloat16 = false;  // for the values and gradients of steps
+  bool waits = false;     // as in wire::Exchange
 };
 
 // One round trip, of a trainer or of a KVStore key: a request to each pserver that the outboxes

@@ -126,6 +126,7 @@ void PlanClient::begin_exchange(std::span<Outbox> outboxes, ExchangeOptions opti
   finish_exchange();
   options.huge |= huge_;
   options.bfloat16 = bfloat16_;
+  options.waits = !spills_;
   Exchange exchange = send(outboxes, options);
   if (exchange.empty()) return;
   ++exchanges_;

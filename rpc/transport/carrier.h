@@ -1,8 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
-#include <vector>
 
 #include "rpc/link/link_manager.h"
 
@@ -27,7 +27,8 @@ class CarrierEvents {
 
   virtual Connection on_accepted(std::shared_ptr<Channel> channel) = 0;
   // So many bytes have arrived, and have completed these packets. A call of `pass_on` must follow.
-  virtual void on_received(Connection connection, std::vector<Packet> packets, size_t bytes) = 0;
+  virtual void on_received(Connection connection, std::span<const Packet> packets,
+                           size_t bytes) = 0;
   // `can_work` says that this thread may be kept for as long as a step takes.
   virtual void pass_on(bool can_work) = 0;
   virtual void on_broken(Connection connection, Breakage breakage, const std::string& reason) = 0;

@@ -150,7 +150,9 @@ class GrpcCarrier::Streams {
   }
 
   void catch_up() {
-    if (working_ == 0) return;
+    for (const Lock lock(mutex_); const auto& [address, stream] : streams_) {
+      if (const Lock own(stream->mutex, std::try_to_lock); own) stream->resume_reading();
+    }
     void* tag = nullptr;
     bool ok = false;
     while (working_ > 0 && queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
@@ -265,11 +267,12 @@ class GrpcCarrier::Streams {
                      fmt::format("got a message that it cannot take: {}", error.what())},
                     fmt::format("sent a message that cannot be taken: {}", error.what()));
     }
-    events_->on_received(stream.connection, std::move(packets), bytes);
+    events_->on_received(stream.connection, packets, bytes);
     // Before any long work, during which this peer's heartbeats must be read.
     Lock own(stream.mutex);
-    stream.read_next();
+    stream.read_after(packets);
     own.unlock();
+    packets.clear();
     events_->pass_on(can_work);
   }
 

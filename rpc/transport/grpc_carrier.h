@@ -31,7 +31,8 @@ class GrpcCarrier {
   void listen(std::vector<Socket> sockets, bool on_loopback);
   std::shared_ptr<Channel> dial(Connection connection, const std::string& name,
                                 std::vector<Address> addresses);
-  // Does what is ready, in case its own threads are all at other work.
+  // For each tick. Starts the reads that were put off, and does what is ready if its own threads
+  // are at other work.
   void catch_up();
 
  private:

@@ -53,7 +53,9 @@ int64_t GrpcStream::send(const Packet& packet) {
   if (ending) return 0;
   for (grpc::ByteBuffer& buffer : buffers)
     (proof.is_done() ? unwritten : withheld).emplace_back().Swap(&buffer);
+  unanswered += packet.message && packet.message->header.has_request() ? 1 : 0;
   write_next();
+  resume_reading();
   return static_cast<int64_t>(bytes);
 }
 
@@ -76,7 +78,22 @@ void GrpcStream::read_next() {
   client ? client->Read(&incoming, tag) : server->Read(&incoming, tag);
 }
 
+void GrpcStream::read_after(std::span<const Packet> packets) {
+  for (const Packet& packet : packets) {
+    if (!packet.message) continue;
+    const wire::Header& header = packet.message->header;
+    unanswered = std::max(unanswered - (header.has_reply() ? 1 : 0), 0);
+    owes_read = header.has_reply() ? unanswered == 0 : header.request().exchange().waits();
+  }
+  if (!owes_read) read_next();
+}
+
+void GrpcStream::resume_reading() {
+  if (std::exchange(owes_read, false)) read_next();
+}
+
 void GrpcStream::end() {
+  resume_reading();  // whose failure finishes the stream
   ending = true;
   if (finishing) return;
   if (client) client_context->TryCancel();

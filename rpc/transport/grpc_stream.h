@@ -42,6 +42,11 @@ struct GrpcStream final : Channel {
   // Each does nothing unless the stream is ready for it.
   void write_next();
   void read_next();
+  // After these packets. To start a read makes gRPC send a window update, which costs as much as a
+  // small message, unless a write has carried that. So if no message is due before this end's next
+  // one, the read waits for that, or for `resume_reading`.
+  void read_after(std::span<const Packet> packets);
+  void resume_reading();
   void end();
   // gRPC's own health service would add threads that poll the pserver's connections.
   void answer_health_check();
@@ -57,6 +62,8 @@ struct GrpcStream final : Channel {
   bool is_health_check = false;
   bool started = false;
   bool writing = false;
+  bool owes_read = false;
+  int unanswered = 0;  // of this end's requests
   bool ending = false;
   bool finishing = false;
 

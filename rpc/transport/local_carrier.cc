@@ -178,7 +178,7 @@ void LocalCarrier::serve(uint64_t key, uint32_t events) {
     is_faulty = true;
   }
   if (arrivals.bytes > 0) {
-    events_->on_received(entry->connection, std::move(arrivals.packets), arrivals.bytes);
+    events_->on_received(entry->connection, std::exchange(arrivals.packets, {}), arrivals.bytes);
     events_->pass_on(false);
   }
   entry->has_ended = is_faulty || arrivals.has_ended;

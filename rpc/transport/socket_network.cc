@@ -271,7 +271,7 @@ class SocketNetwork final : public RealNetwork, private Wire, private CarrierEve
     return connection;
   }
 
-  void on_received(Connection connection, std::vector<Packet> packets, size_t bytes) override {
+  void on_received(Connection connection, std::span<const Packet> packets, size_t bytes) override {
     const Lock lock(mutex_);
     traffic_.received += static_cast<int64_t>(bytes);
     link_manager_.on_heard(connection);
