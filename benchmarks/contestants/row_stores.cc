@@ -52,13 +52,12 @@ double with_spill(std::span<const Tensor> steps, size_t warm_steps, int64_t rows
   Spill spill(folder, rows * kBytesInMemory / 10);
   Table table(std::array{&program.var("t")}, 0, {.spill = &spill});
   std::vector<float> values;
-  std::vector<float*> starts;
   const Step step = [&](Ids ids) {
     values.resize(ids.size() * kRowFloats);
-    starts.resize(ids.size());
     table.read_for_update(ids, 0, values);
-    table.find_for_update(ids, starts);
-    for (float* row : starts) ++*row;
+    table.update(ids, [](const Table::Part& part) {
+      for (float* row : part.rows) ++*row;
+    });
     spill.check();
   };
   return measure(steps, warm_steps, rows, step, step);

@@ -29,12 +29,11 @@ Table make_table(const std::string& options = "") {
 // Makes the rows of ids 0 to count - 1, and returns the seconds of the slowest step.
 double fill(Table& table, int64_t count) {
   Ints ids(kIdsPerStep);
-  std::vector<float*> rows(kIdsPerStep);
   std::chrono::duration<double> slowest{};
   for (int64_t first = 0; first < count; first += kIdsPerStep) {
     std::iota(ids.begin(), ids.end(), first);
     const auto start = std::chrono::steady_clock::now();
-    table.find_for_update(ids, rows);
+    table.update(ids, [](const Table::Part&) {});
     slowest = std::max<decltype(slowest)>(slowest, std::chrono::steady_clock::now() - start);
   }
   return slowest.count();
@@ -69,20 +68,17 @@ void table_read(benchmark::State& state) {
 }
 BENCHMARK(table_read)->Arg(100'000)->Arg(5'000'000)->Arg(50'000'000)->Iterations(1 << 24);
 
-void table_find_for_update(benchmark::State& state, const char* options) {
+void table_update(benchmark::State& state, const char* options) {
   Table table = make_table(options);
   fill(table, state.range(0));
   Steps steps(state.range(0));
-  std::vector<float*> rows(kIdsPerStep);
-  while (state.KeepRunningBatch(kIdsPerStep)) table.find_for_update(steps.next(), rows);
+  while (state.KeepRunningBatch(kIdsPerStep)) table.update(steps.next(), [](const Table::Part&) {});
 }
-BENCHMARK_CAPTURE(table_find_for_update, plain, "")->Arg(5'000'000)->Iterations(1 << 24);
-BENCHMARK_CAPTURE(table_find_for_update, expiring, "expire_after = 100000")
+BENCHMARK_CAPTURE(table_update, plain, "")->Arg(5'000'000)->Iterations(1 << 24);
+BENCHMARK_CAPTURE(table_update, expiring, "expire_after = 100000")
     ->Arg(5'000'000)
     ->Iterations(1 << 24);
-BENCHMARK_CAPTURE(table_find_for_update, waiting, "admit_after = 100")
-    ->Arg(20'000'000)
-    ->Iterations(1 << 22);
+BENCHMARK_CAPTURE(table_update, waiting, "admit_after = 100")->Arg(20'000'000)->Iterations(1 << 22);
 
 void table_growth(benchmark::State& state) {
   Table table = make_table();

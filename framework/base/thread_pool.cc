@@ -8,6 +8,7 @@
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
 #include <utility>
+#include <vector>
 
 #include "framework/base/owning_process.h"
 
@@ -19,6 +20,7 @@ namespace cleave {
 namespace {
 
 thread_local ThreadPool* used_pool = nullptr;
+thread_local int own_part = 0;  // a helper's number in its pool, from 1
 
 // A step is dozens of short loops, and to wake a thread for each would take longer than many do.
 // Yielding leaves the core to any thread that has work, but is too slow for the shortest gaps.
@@ -92,6 +94,7 @@ class ThreadPool::Helpers {
     for (int slot = 1; slot <= std::min<int64_t>(wanted, count_); ++slot) {
       pool_.Schedule([this, loop, slot] {
         --waiting_;
+        own_part = pool_.CurrentThreadId() + 1;
         loop->take_part(slot);
         // A full queue runs the task on the caller's thread.
         if (pool_.CurrentThreadId() >= 0) spin_until([&] { return waiting_ > 0; });
@@ -135,6 +138,16 @@ void parallel_for(int64_t count, const ParallelWork& work) {
   pool->helpers_->call(loop, count - 1);
   loop->take_part(0);
   loop->finish();
+}
+
+void parallel_parts(int parts, const absl::FunctionRef<void(int part)>& work) {
+  if (parts == 1) return work(0);
+  std::vector<std::atomic_flag> taken(parts);
+  parallel_for(parts, [&](int64_t /*index*/, int /*slot*/) {
+    int part = own_part % parts;
+    while (taken[part].test_and_set()) part = (part + 1) % parts;
+    work(part);
+  });
 }
 
 void parallel_ranges(int64_t count, int64_t least,

@@ -25,6 +25,10 @@ int parallel_threads();
 void parallel_ranges(int64_t count, int64_t least,
                      const absl::FunctionRef<void(int64_t first, int64_t end)>& work);
 
+// Calls `work` with each number below `parts`. A thread first takes the same one in every such
+// loop, so that what a part uses stays in one cache. If several throw, any one's error is thrown.
+void parallel_parts(int parts, const absl::FunctionRef<void(int part)>& work);
+
 // Threads for parallel_for. The child of a fork does without.
 class ThreadPool {
  public:

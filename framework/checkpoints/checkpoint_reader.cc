@@ -401,8 +401,7 @@ void CheckpointReader::read_table_from(const Names& columns, int pserver, Pserve
   Ints ages;
   Ints uses;
   std::vector<size_t> owned;
-  std::vector<float*> rows(count);
-  std::vector<float> values;
+  std::vector<std::vector<float>> values(columns.size());
   for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
     read(pserver, saved_ids, first, count, ids);
     select_owned(ids, place, table, owned);
@@ -413,14 +412,18 @@ void CheckpointReader::read_table_from(const Names& columns, int pserver, Pserve
       read(pserver, *saved, first, count, *numbers);
       keep_only(owned, *numbers);
     }
-    table.restore(ids, ages, uses, rows);
-    for (int column = 0; column < std::ssize(columns); ++column) {
+    for (size_t column = 0; column < columns.size(); ++column) {
       if (columns[column].empty()) continue;
-      read(pserver, *find(columns[column], Part::kValues, pserver), first, count, values);
-      const int64_t width = table.width(column);
-      for (size_t i = 0; i < owned.size(); ++i)
-        table.set(rows[i], column, &values[owned[i] * width]);
+      read(pserver, *find(columns[column], Part::kValues, pserver), first, count, values[column]);
     }
+    table.restore(ids, ages, uses, [&](const Table::Part& part) {
+      for (int column = 0; column < std::ssize(columns); ++column) {
+        const int64_t width = table.width(column);
+        for (size_t i = 0; !columns[column].empty() && i < part.rows.size(); ++i) {
+          table.set(part.rows[i], column, &values[column][owned[part.places[i]] * width]);
+        }
+      }
+    });
   }
 }
 

@@ -132,7 +132,7 @@ void Merger::collect(std::span<const Value* const> terms, int part, int parts, P
     const auto ids = terms[trainer]->index.read<int64_t>();
     const float* const rows = terms[trainer]->data.read<float>().data();
     const int64_t width = terms[trainer]->data.row_size();
-    select_part(ids, part, parts, into.places);
+    select_part(ids, {part, parts}, into.places);
     if (into.ids.size() < count + into.places.size()) {
       into.ids.resize(2 * (count + into.places.size()));
       into.entries.resize(into.ids.size());
@@ -157,12 +157,9 @@ void Merger::merge_rows(const Tree& tree, std::span<const Value* const> terms, c
   int64_t total = 0;
   for (const Value* term : terms) total += term == nullptr ? 0 : term->index.size();
   if (total > INT32_MAX) fail("a step can have at most {} rows of a table", INT32_MAX);
-  const auto count =
-      static_cast<int>(std::clamp<int64_t>(total / kLeastPart, 1, parallel_threads()));
+  const int count = parts_for(total / kLeastPart);
   if (std::ssize(parts_) < count) parts_.resize(count);
-  parallel_for(count, [&](int64_t part, int /*slot*/) {
-    collect(terms, static_cast<int>(part), count, parts_[part]);
-  });
+  parallel_parts(count, [&](int part) { collect(terms, part, count, parts_[part]); });
   int64_t distinct = 0;
   for (Part& part : std::span(parts_).first(count)) {
     part.first_row = std::exchange(distinct, distinct + part.index.size());
@@ -170,7 +167,7 @@ void Merger::merge_rows(const Tree& tree, std::span<const Value* const> terms, c
   out.distinct = true;
   int64_t* const ids = out.index.reset<int64_t>({distinct}).data();
   float* const rows = out.data.reset<float>(shape.with_rows(distinct)).data();
-  parallel_for(count, [&](int64_t number, int /*slot*/) {
+  parallel_parts(count, [&](int number) {
     Part& part = parts_[number];
     part.shared.resize(part.firsts.size());
     std::ranges::copy(part.index.ids(), ids + part.first_row);

@@ -98,12 +98,11 @@ void IdIndex::insert_unchecked(std::span<const int64_t> ids, std::span<int64_t> 
 std::optional<int64_t> RepeatFinder::find(std::span<const int64_t> ids) {
   constexpr int64_t kLeastPart = 2048;
   if (std::ssize(ids) > kMostIds) fail("a batch can have at most {} distinct ids", kMostIds);
-  const auto count =
-      static_cast<int>(std::clamp<int64_t>(std::ssize(ids) / kLeastPart, 1, parallel_threads()));
+  const int count = parts_for(std::ssize(ids) / kLeastPart);
   if (std::ssize(parts_) < count) parts_.resize(count);
-  parallel_for(count, [&](int64_t number, int /*slot*/) {
+  parallel_parts(count, [&](int number) {
     Part& part = parts_[number];
-    select_part(ids, static_cast<int>(number), count, part.places);
+    select_part(ids, {number, count}, part.places);
     part.repeat = part.find(ids);
   });
   const auto used = std::span(parts_).first(count);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -22,6 +23,9 @@ struct [[gnu::packed, gnu::may_alias]] Stamp {
   uint32_t uses : 31;   // the steps that have updated it
   uint32_t wanted : 1;  // it was asked for, and so should stay in memory for now
 
+  void note_update(int64_t step) {
+    *this = {id, step, std::min(uses + 1U, kMostUses) & kMostUses, 0};
+  }
   // How useful it is to keep. A division rounds alike everywhere.
   [[nodiscard]] double worth(int64_t step) const {
     return static_cast<double>(uses) / static_cast<double>(step - updated + 1);

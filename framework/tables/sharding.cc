@@ -6,33 +6,40 @@
 #include <numeric>
 
 #include "framework/base/simd.h"
+#include "framework/base/thread_pool.h"
 
 namespace cleave {
 
-void low_bytes_of_shards(std::span<const int64_t> ids, uint32_t shards, uint8_t mask,
-                         uint8_t* out) {
-  vectorized(
-      [=, from = ids.data(), count = ids.size(), shift = kShardBits - std::countr_zero(shards)] {
-        uint8_t* __restrict to = out;
-        for (size_t i = 0; i < count; ++i)
-          to[i] = (mix_bits(from[i]) >> (64U - kShardBits) >> shift) & mask;
-      });
+int parts_for(int64_t portions) {
+  const int threads = std::min<int>(parallel_threads(), kMostStripes);
+  return portions >= threads ? threads
+                             : static_cast<int>(std::bit_floor(std::max<uint64_t>(portions, 1)));
 }
 
-void select_part(std::span<const int64_t> ids, int part, int parts, std::vector<uint32_t>& places) {
+void find_stripes(std::span<const int64_t> ids, uint32_t shards, uint32_t stripes, uint8_t* out) {
+  const uint64_t shift = kShardBits - std::countr_zero(shards);
+  vectorized([=, from = ids.data(), count = ids.size()] {
+    uint8_t* __restrict to = out;
+    for (size_t i = 0; i < count; ++i)
+      to[i] = (mix_bits(from[i]) >> (64U - kShardBits) >> shift) & (stripes - 1);
+  });
+}
+
+void select_part(std::span<const int64_t> ids, const ThreadPart& part,
+                 std::vector<uint32_t>& places) {
   constexpr size_t kAtOnce = 1024;
   places.resize(ids.size());
-  if (parts == 1) return std::iota(places.begin(), places.end(), 0);
-  const unsigned least = part * 256 / parts;
-  const unsigned width = ((part + 1) * 256 / parts) - least;
-  std::array<uint8_t, kAtOnce> bytes;  // NOLINT(*-member-init)
+  if (part.parts == 1) return std::iota(places.begin(), places.end(), 0);
+  std::array<uint8_t, kMostStripes> is_own{};
+  for (size_t stripe = part.number; stripe < part.stripes; stripe += part.parts) is_own[stripe] = 1;
+  std::array<uint8_t, kAtOnce> stripes;  // NOLINT(*-member-init)
   uint32_t* end = places.data();
   for (size_t first = 0; first < ids.size(); first += kAtOnce) {
     const size_t count = std::min(kAtOnce, ids.size() - first);
-    low_bytes_of_shards(ids.subspan(first, count), kLogicalShards, 0xFF, bytes.data());
+    find_stripes(ids.subspan(first, count), part.shards, part.stripes, stripes.data());
     for (size_t i = 0; i < count; ++i) {
       *end = first + i;
-      end += bytes[i] - least < width ? 1 : 0;
+      end += is_own[stripes[i]];
     }
   }
   places.resize(end - places.data());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -28,9 +30,27 @@ constexpr int owner_of(int64_t id, int pservers, uint32_t shards = kLogicalShard
   return owner_of_shard(shard_of(id) & -(kLogicalShards / shards), pservers);
 }
 
-// Threads divide ids by these bits, in which a pserver's consecutive shards differ most.
-void low_bytes_of_shards(std::span<const int64_t> ids, uint32_t shards, uint8_t mask, uint8_t* out);
-// Gives the places of the ids that one of so many threads takes.
-void select_part(std::span<const int64_t> ids, int part, int parts, std::vector<uint32_t>& places);
+// Threads divide a pserver's ids by the low bits of their shards, which give their stripes.
+inline constexpr uint32_t kMostStripes = 256;
+
+// A power of two, of which each thread gets about as many.
+constexpr uint32_t stripes_for_threads(uint32_t threads) {
+  return std::min(std::has_single_bit(threads) ? threads : std::bit_ceil(4 * threads),
+                  kMostStripes);
+}
+// How many threads should share so many portions of work.
+int parts_for(int64_t portions);
+void find_stripes(std::span<const int64_t> ids, uint32_t shards, uint32_t stripes, uint8_t* out);
+
+// One of so many threads. It has the stripes s for which s % parts is its number.
+struct ThreadPart {
+  int number;
+  int parts;
+  uint32_t stripes = stripes_for_threads(parts);
+  uint32_t shards = kLogicalShards;
+};
+// Gives the places of its ids.
+void select_part(std::span<const int64_t> ids, const ThreadPart& part,
+                 std::vector<uint32_t>& places);
 
 }  // namespace cleave

@@ -22,8 +22,8 @@ class alignas(64) Stripe {
 
   // What the stripes of a table have in common. Shard s is in stripe s % stripes.
   struct Shared {
-    RowLayout layout;
     uint32_t stripes;
+    RowLayout layout;
     PageSize pages;
     Disk* disk;  // null unless the table spills
     Admission admission{layout.admit_after > 1};

@@ -1,20 +1,15 @@
 #include "framework/tables/table.h"
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
-#include <optional>
 #include <type_traits>
 
 #include "framework/base/error.h"
+#include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "framework/base/thread_pool.h"
-#include "framework/tables/sharding.h"
-#include "framework/tables/spill.h"
-#include "framework/tables/stripe.h"
+#include "framework/tables/striped_rows.h"
 
 namespace cleave {
 namespace {
@@ -22,9 +17,7 @@ namespace {
 using Column = RowLayout::Column;
 using Ids = std::span<const int64_t>;
 
-// Ids are looked up this many at a time, so that their rows are still in cache when used.
-constexpr size_t kPiece = RowIndex::kMostAtOnce;
-constexpr int64_t kLeastShare = 256;  // rows that repay a thread's part
+constexpr size_t kPiece = StripedRows::kPiece;
 constexpr size_t kLineFloats = 16;
 
 // A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
@@ -59,245 +52,52 @@ void copy_column(std::span<const float* const> rows, const Column& column, auto 
   }
 }
 
-// Calls visit(first, piece) on several threads.
-void for_each_piece_of(Ids ids, auto visit) {
+void get_column(std::span<const float* const> rows, const Column& column, float* out) {
+  column.width == 1 ? copy_column(rows, column, std::integral_constant<size_t, 1>(), out)
+                    : copy_column(rows, column, column.width, out);
+}
+
+// Of up to kPiece ids, some of which may have found `no_row`.
+void fill_in_initial_values(Ids ids, std::span<float* const> rows, const float* no_row,
+                            const Column& column, float* out) {
+  if (std::ranges::count(rows, no_row) == 0) return;
+  // Which are missing cannot be predicted, so this does not branch on it.
+  std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
+  size_t count = 0;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    absent[count] = {ids[i], out + (i * column.width)};
+    count += rows[i] == no_row ? 1 : 0;
+  }
+  column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
+}
+
+void scatter(const float* values, std::span<const uint32_t> places, size_t row_size, float* out) {
+  vectorized([=] {
+    with_width(static_cast<int64_t>(row_size), [=](auto width) {
+      for (size_t i = 0; i < places.size(); ++i)
+        copy_row(out + (places[i] * width), values + (i * width), width);
+    });
+  });
+}
+
+// Calls visit(first, piece, rows) on several threads.
+void find_by_place(StripedRows& table, Ids ids, auto visit) {
+  constexpr int64_t kLeastShare = 256;
   parallel_ranges(std::ssize(ids), kLeastShare, [&](int64_t first, int64_t end) {
+    std::array<float*, kPiece> rows;  // NOLINT(*-member-init)
     for (; first < end; first += kPiece) {
-      visit(first, ids.subspan(first, std::min<size_t>(kPiece, end - first)));
+      const Ids piece = ids.subspan(first, std::min<size_t>(kPiece, end - first));
+      table.find(piece, rows.data());
+      visit(first, piece, std::span(rows).first(piece.size()));
     }
   });
 }
 
-// A table that spills moves the rows of one stripe at a time, which must not take long. Huge pages
-// would waste much of a small stripe.
-std::pair<uint32_t, PageSize> stripes_for(const TableStorage& storage) {
-  constexpr uint64_t kMost = 256;
-  const uint64_t for_threads = std::min<uint64_t>(std::bit_ceil<uint32_t>(storage.threads), kMost);
-  if (storage.spill == nullptr) return {for_threads, PageSize::kHuge};
-  const uint64_t large = static_cast<uint64_t>(storage.spill->limit()) >> 24U;
-  return {std::clamp(std::bit_floor(large), std::max<uint64_t>(for_threads, 16), kMost),
-          large >= 2 * kMost ? PageSize::kHuge : PageSize::kSmall};
-}
-
 }  // namespace
 
-class Table::Rows final : public Spill::Member {
- public:
-  Rows(RowLayout row_layout, const TableStorage& storage)
-      : storage(storage),
-        shared{.layout = std::move(row_layout),
-               .stripes = stripes_for(storage).first,
-               .pages = stripes_for(storage).second,
-               .disk = storage.spill == nullptr ? nullptr : &storage.spill->disk()},
-        zeros_(shared.layout.floats) {
-    shared.stripes = std::min(shared.stripes, shared.layout.shards);
-    stripes.reserve(shared.stripes);
-    while (stripes.size() < shared.stripes)
-      indexes_.push_back(&stripes.emplace_back(shared).index());
-    newcomers_.resize(stripes.size());
-    if (storage.spill != nullptr) storage.spill->add(*this);
-    note_change();
-  }
-  Rows(const Rows&) = delete;
-  Rows& operator=(const Rows&) = delete;
-  ~Rows() override {
-    if (storage.spill != nullptr) storage.spill->remove(*this);
-  }
-
-  [[nodiscard]] int64_t bytes() const override { return bytes_; }
-  [[nodiscard]] bool has_rows_in_memory() const override {
-    return std::ranges::any_of(stripes, [](const Stripe& one) { return one.index().size() > 0; });
-  }
-  bool shed() override {
-    stripes[next_to_shed_].shed();
-    note_change();
-    next_to_shed_ = (next_to_shed_ + 1) % stripes.size();
-    return next_to_shed_ == 0;
-  }
-
-  [[nodiscard]] const RowLayout& layout() const { return shared.layout; }
-  [[nodiscard]] int64_t bytes_for(int64_t rows) const {
-    constexpr size_t kIndexBytes = 20;  // for each row, when the index is about to grow
-    return rows * static_cast<int64_t>((layout().floats * sizeof(float)) + kIndexBytes);
-  }
-  [[nodiscard]] bool is_row(const float* start) const { return start != zeros_.data(); }
-
-  void note_change() {
-    last_read_ids.clear();
-    last_read_rows.clear();
-    size_t bytes = shared.admission.bytes();
-    for (const Stripe& stripe : stripes) bytes += stripe.bytes();
-    bytes_ = static_cast<int64_t>(bytes);
-  }
-
-  // Gives each id's entry in the index, live or not, or else a row of zeros.
-  void find_entries(Ids piece, float** starts) {
-    std::array<RowIndex::Row, kPiece> rows;  // NOLINT(*-member-init)
-    float* const none = zeros_.data();
-    if (stripes.size() == 1) {
-      stripes[0].index().find(piece, rows);
-      for (size_t i = 0; i < piece.size(); ++i) {
-        float* const start = stripes[0].start_of(rows[i]);
-        starts[i] = rows[i] == RowIndex::kNone ? none : start;
-      }
-      return;
-    }
-    std::array<uint8_t, kPiece> which;  // NOLINT(*-member-init)
-    low_bytes_of_shards(piece, layout().shards, shared.stripes - 1, which.data());
-    RowIndex::find_each(indexes_, which.data(), piece, rows.data());
-    for (size_t i = 0; i < piece.size(); ++i) {
-      float* const start = stripes[which[i]].start_of(rows[i]);
-      starts[i] = rows[i] == RowIndex::kNone ? none : start;
-    }
-  }
-
-  // The same for live rows only.
-  void find(Ids piece, float** starts) {
-    find_entries(piece, starts);
-    if (!layout().has_stamps) return;
-    const std::span found(starts, piece.size());
-    for (const float* start : found) __builtin_prefetch(&layout().stamp(start));
-    for (float*& start : found) {
-      if (!layout().is_live(start, shared.step)) start = zeros_.data();
-    }
-  }
-
-  // With no search if these are the ids of read_for_update. `touch` gets the stamp of each row.
-  void find_for_change(Ids ids, std::span<float*> starts, auto touch) {
-    fetch(ids);
-    const bool was_read = std::ranges::equal(ids, last_read_ids);
-    if (was_read) std::copy_n(last_read_rows.begin(), ids.size(), starts.begin());
-    if (was_read && !layout().has_stamps) return;
-    for_each_piece_of(ids, [&](size_t first, Ids piece) {
-      if (!was_read) find(piece, &starts[first]);
-      for (size_t i = first; layout().has_stamps && i < first + piece.size(); ++i) {
-        if (is_row(starts[i])) touch(layout().stamp(starts[i]));
-      }
-    });
-  }
-
-  // Calls add(stripe, newcomers) with the ids that have no row, and gives their places.
-  std::span<const size_t> add_missing(Ids ids, std::span<float* const> starts, auto add) {
-    missing_.resize(std::max(missing_.size(), ids.size()));
-    size_t count = 0;
-    constexpr size_t kRun = 64;  // most of which have no new id, once a table has grown
-    vectorized([&count, starts = starts.data(), size = ids.size(), none = zeros_.data(),
-                to = missing_.data()] {
-      size_t found = 0;
-      for (size_t first = 0; first < size; first += kRun) {
-        const size_t end = std::min(first + kRun, size);
-        if (std::count(starts + first, starts + end, none) == 0) continue;
-        for (size_t i = first; i < end; ++i) {
-          to[found] = i;
-          found += starts[i] == none ? 1 : 0;
-        }
-      }
-      count = found;
-    });
-    const std::span places(missing_.data(), count);
-    for (const size_t i : places) newcomers_[stripe_of(ids[i])].push_back({ids[i], i});
-    std::optional<ThreadPool::Use> alone;
-    if (count < kLeastShare) alone.emplace(nullptr);
-    const absl::Cleanup forget = [&] {
-      for (auto& list : newcomers_) list.clear();
-      note_change();
-    };
-    parallel_for(std::ssize(stripes),
-                 [&](int64_t stripe, int /*slot*/) { add(stripes[stripe], newcomers_[stripe]); });
-    return places;
-  }
-
-  // `noted`, unless it is null, gets each id's row.
-  void read(Ids ids, const Column& column, Missing missing, std::span<float> out, float** noted) {
-    if (out.size() < ids.size() * column.width) fail("there is no room for {} rows", ids.size());
-    for_each_piece_of(ids, [&](size_t first, Ids piece) {
-      std::array<float*, kPiece> found;  // NOLINT(*-member-init): find() fills it.
-      const std::span starts(noted == nullptr ? found.data() : noted + first, piece.size());
-      float* to = &out[first * column.width];
-      find(piece, starts.data());
-      get(starts, column, to);
-      if (missing == Missing::kZeros || std::ranges::count(starts, zeros_.data()) == 0) return;
-      // Which are missing cannot be predicted, so this does not branch on it.
-      std::array<InitialValues::Row, kPiece> absent;  // NOLINT(*-member-init)
-      size_t count = 0;
-      for (size_t i = 0; i < piece.size(); ++i) {
-        absent[count] = {piece[i], to + (i * column.width)};
-        count += is_row(starts[i]) ? 0 : 1;
-      }
-      column.initializer.fill_rows(std::span(absent).first(count), 0, column.width);
-    });
-  }
-
-  static void get(std::span<const float* const> rows, const Column& column, float* out) {
-    column.width == 1 ? copy_column(rows, column, std::integral_constant<size_t, 1>(), out)
-                      : copy_column(rows, column, column.width, out);
-  }
-
-  // The ids that have no entry. The others are marked as wanted.
-  std::vector<int64_t> want(Ids ids) {
-    std::vector<int64_t> unknown;
-    std::array<float*, kPiece> starts;  // NOLINT(*-member-init)
-    for (; !ids.empty(); ids = ids.subspan(std::min(kPiece, ids.size()))) {
-      const Ids piece = ids.first(std::min(kPiece, ids.size()));
-      find_entries(piece, starts.data());
-      for (size_t i = 0; i < piece.size(); ++i) __builtin_prefetch(&layout().stamp(starts[i]), 1);
-      for (size_t i = 0; i < piece.size(); ++i) {
-        is_row(starts[i]) ? void(layout().stamp(starts[i]).wanted = 1)
-                          : unknown.push_back(piece[i]);
-      }
-    }
-    return unknown;
-  }
-
-  // Afterwards, none of these ids is on disk.
-  void fetch(Ids ids) {
-    if (storage.spill == nullptr) return;
-    check_is_whole();
-    std::vector<int64_t> unknown = want(ids);
-    if (unknown.empty()) return;
-    if (storage.spill->make_room(bytes_for(std::ssize(unknown)))) unknown = want(ids);
-    std::vector<ColdRows::Place> places;
-    for (const int64_t id : unknown) stripes[stripe_of(id)].expect(id, places);
-    note_change();
-    try {
-      ColdRows::read(places, [&](const float* row, const ColdRows::Place& place) {
-        stripes[stripe_of(layout().stamp(row).id)].take(row, place);
-      });
-    } catch (const Error& error) {
-      damage_ = error.what();
-      throw;
-    }
-  }
-
-  // Rows that could not be read would otherwise pass for absent.
-  void check_is_whole() const {
-    if (!damage_.empty()) throw Error(damage_);
-  }
-
-  TableStorage storage;
-  Stripe::Shared shared;
-  std::vector<Stripe> stripes;
-  // Of read_for_update, until the table changes.
-  std::vector<int64_t> last_read_ids;
-  std::vector<float*> last_read_rows;
-  std::vector<float> discarded;
-
- private:
-  [[nodiscard]] size_t stripe_of(int64_t id) const {
-    return shard_of(id, layout().shards) & (shared.stripes - 1);
-  }
-
-  std::vector<const RowIndex*> indexes_;  // of the stripes
-  std::vector<float> zeros_;
-  int64_t bytes_ = 0;
-  std::vector<size_t> missing_;
-  std::vector<std::vector<Stripe::Newcomer>> newcomers_;
-  size_t next_to_shed_ = 0;
-  std::string damage_;
-};
-
 Table::Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage)
-    : rows_(std::make_unique<Rows>(RowLayout(columns, seed, storage.spill != nullptr), storage)) {}
+    : rows_(std::make_unique<StripedRows>(RowLayout(columns, seed, storage.spill != nullptr),
+                                          storage)) {}
 
 Table::Table(Table&&) noexcept = default;
 Table& Table::operator=(Table&&) noexcept = default;
@@ -335,9 +135,11 @@ int64_t Table::bytes_for(int64_t rows) const {
 }
 
 int64_t Table::count_missing(Ids ids) const {
-  std::vector<float*> starts(ids.size());
-  for_each_piece_of(ids, [&](size_t first, Ids piece) { rows_->find(piece, &starts[first]); });
-  return std::ranges::count_if(starts, [&](const float* start) { return !rows_->is_row(start); });
+  std::atomic<int64_t> missing = 0;
+  find_by_place(*rows_, ids, [&](size_t, Ids, auto rows) {
+    missing += std::ranges::count(rows, rows_->no_row());
+  });
+  return missing;
 }
 
 bool Table::needs_fetch(Ids ids) const {
@@ -347,68 +149,90 @@ bool Table::needs_fetch(Ids ids) const {
 void Table::fetch(Ids ids) { rows_->fetch(ids); }
 
 void Table::read(Ids ids, int column, Missing missing, std::span<float> out) const {
+  const Column& from = layout().columns.at(column);
+  if (out.size() < ids.size() * from.width) fail("there is no room for {} rows", ids.size());
   std::unique_lock<std::mutex> turn;
   if (Spill* spill = rows_->storage.spill) turn = std::unique_lock(spill->mutex());
   rows_->fetch(ids);
-  rows_->read(ids, layout().columns.at(column), missing, out, nullptr);
+  find_by_place(*rows_, ids, [&](size_t first, Ids piece, std::span<float*> rows) {
+    float* to = &out[first * from.width];
+    get_column(rows, from, to);
+    if (missing == Missing::kInitialValue)
+      fill_in_initial_values(piece, rows, rows_->no_row(), from, to);
+  });
 }
 
 void Table::read_for_update(Ids ids, int column, std::span<float> out) {
-  Rows& table = *rows_;
-  table.fetch(ids);
-  table.last_read_ids.clear();
-  table.last_read_rows.resize(ids.size());
-  table.read(ids, layout().columns.at(column), Missing::kInitialValue, out,
-             table.last_read_rows.data());
-  table.last_read_ids.assign(ids.begin(), ids.end());
+  const Column& from = layout().columns.at(column);
+  if (out.size() < ids.size() * from.width) fail("there is no room for {} rows", ids.size());
+  // Threads that wrote narrow rows to their places would take each cache line from one another.
+  const bool is_narrow = from.width < kLineFloats;
+  rows_->read(ids, [&](StripedRows::Part& part, size_t first, size_t count) {
+    const bool is_alone = rows_->parts().size() == 1;
+    const size_t start = is_narrow ? first * from.width : 0;
+    if (!is_alone) part.spare.resize(std::max(part.spare.size(), start + (count * from.width)));
+    float* to = is_alone ? &out[first * from.width] : &part.spare[start];
+    const auto rows = std::span(part.rows).subspan(first, count);
+    get_column(rows, from, to);
+    fill_in_initial_values(Ids(part.ids).subspan(first, count), rows, rows_->no_row(), from, to);
+    if (!is_alone && !is_narrow)
+      scatter(to, std::span(part.places).subspan(first, count), from.width, out.data());
+  });
+  if (!is_narrow || rows_->parts().size() == 1) return;
+  for (const auto& part : rows_->parts())
+    scatter(part.spare.data(), part.places, from.width, out.data());
 }
 
 void Table::write(Ids ids, int column, std::span<const float> values) {
-  Rows& table = *rows_;
+  StripedRows& table = *rows_;
   check_range(layout().name, layout().columns.at(column).dtype, values);
   if (table.storage.spill != nullptr) table.storage.spill->check();
-  std::vector<float*> starts;
-  // In parts, so that a table that spills stays within its limit.
-  for (size_t first = 0; first < ids.size(); first += starts.size()) {
-    const Ids part = ids.subspan(first, std::min(ids.size() - first, 16 * kPiece));
-    starts.resize(part.size());
-    table.find_for_change(part, starts, [](Stamp&) {});
-    table.add_missing(part, starts, [&](Stripe& stripe, auto& newcomers) {
-      stripe.create(newcomers, starts, 0);
+  // A few at a time, so that a table that spills stays within its limit.
+  for (size_t first = 0; first < ids.size(); first += 16 * kPiece) {
+    const Ids some = ids.subspan(first, std::min(ids.size() - first, 16 * kPiece));
+    table.fetch(some);
+    table.change(some, [&](StripedRows::Part& part) {
+      table.add_missing(part,
+                        [&](Stripe& stripe, auto& added) { stripe.create(added, part.rows, 0); });
+      for (size_t i = 0; i < part.rows.size(); ++i) {
+        set(part.rows[i], column, &values[(first + part.places[i]) * width(column)]);
+        if (layout().has_stamps) layout().stamp(part.rows[i]).updated = table.shared.step;
+      }
     });
-    for (size_t i = 0; i < part.size(); ++i) {
-      set(starts[i], column, &values[(first + i) * width(column)]);
-      if (layout().has_stamps) layout().stamp(starts[i]).updated = table.shared.step;
-    }
   }
   end_restore();
 }
 
-void Table::find_for_update(Ids ids, std::span<float*> rows) {
-  Rows& table = *rows_;
-  table.find_for_change(ids, rows, [now = table.shared.step + 1](Stamp& stamp) {
-    stamp = {stamp.id, now, std::min(stamp.uses + 1U, Stamp::kMostUses) & Stamp::kMostUses, 0};
-  });
+void Table::update(Ids ids, absl::FunctionRef<void(const Part& part)> change) {
+  StripedRows& table = *rows_;
+  const RowLayout& own = layout();
   // The other tables drop their expired rows when they need the room.
-  const bool sweeps = layout().expire_after && !layout().max_rows && table.storage.spill == nullptr;
-  const auto places = table.add_missing(ids, rows, [&](Stripe& stripe, auto& newcomers) {
-    // Looking at four rows for each that is added keeps expired ones under a third of the rest.
-    if (sweeps) stripe.sweep((4 * newcomers.size()) + (ids.size() / table.stripes.size()));
-    stripe.admit(newcomers, rows);
+  const bool sweeps = own.expire_after && !own.max_rows && table.storage.spill == nullptr;
+  table.fetch(ids);
+  table.change(ids, [&](StripedRows::Part& part) {
+    for (const float* row : std::span(part.rows).first(own.has_stamps ? part.rows.size() : 0)) {
+      if (row != table.no_row()) own.stamp(row).note_update(table.shared.step + 1);
+    }
+    table.add_missing(part, [&](Stripe& stripe, auto& added) {
+      // Looking at four rows for each that is added keeps expired ones under a third of the rest.
+      if (sweeps) stripe.sweep((4 * added.size()) + (ids.size() / table.stripes.size()));
+      stripe.admit(added, part.rows);
+    });
+    if (own.admit_after > 1 || own.max_rows) {
+      part.spare.assign(std::ranges::count(part.rows, table.no_row()) * own.value_floats, 0.0F);
+      for (float* spare = part.spare.data(); float*& row : part.rows) {
+        if (row == table.no_row()) row = std::exchange(spare, spare + own.value_floats);
+      }
+    }
+    change({part.places, part.ids, part.rows});
   });
   ++table.shared.step;
-  if (layout().admit_after == 1 && !layout().max_rows) return;
-  table.discarded.assign(places.size() * layout().value_floats, 0.0F);
-  for (size_t i = 0; i < places.size(); ++i) {
-    if (!table.is_row(rows[places[i]]))
-      rows[places[i]] = &table.discarded[i * layout().value_floats];
-  }
 }
 
-void Table::clear() { rows_ = std::make_unique<Rows>(layout(), rows_->storage); }
+void Table::clear() { rows_ = std::make_unique<StripedRows>(layout(), rows_->storage); }
 
 void Table::get(std::span<const float* const> rows, int column, float* out) const {
-  Rows::get(rows, layout().columns.at(column), out);
+  get_column(rows, layout().columns.at(column), out);
 }
 
 void Table::set(float* row, int column, const float* values) const {
@@ -437,25 +261,28 @@ void Table::reserve(int64_t rows) {
   for (Stripe& stripe : rows_->stripes) stripe.reserve(rows / rows_->stripes.size());
 }
 
-void Table::restore(Ids ids, Ids ages, Ids uses, std::span<float*> rows) {
-  Rows& table = *rows_;
-  // Choosing once for many rows keeps the same ones as choosing for each.
-  constexpr double kTolerance = 0.25;
-  for (Stripe& stripe : table.stripes) stripe.trim(kTolerance);
+void Table::restore(Ids ids, Ids ages, Ids uses, absl::FunctionRef<void(const Part& part)> fill) {
+  StripedRows& table = *rows_;
   if (Spill* spill = table.storage.spill) {
     spill->make_room(table.bytes_for(std::ssize(ids)));
     spill->check();
   }
-  for_each_piece_of(ids, [&](size_t first, Ids piece) { table.find(piece, &rows[first]); });
-  table.add_missing(ids, rows,
-                    [&](Stripe& stripe, auto& newcomers) { stripe.create(newcomers, rows, 1); });
-  for (size_t i = 0; layout().has_stamps && i < ids.size(); ++i) {
-    Stamp& stamp = layout().stamp(rows[i]);
-    if (!ages.empty())
-      stamp.updated = table.shared.step - std::clamp<int64_t>(ages[i], 0, kMostSteps + 1);
-    if (!uses.empty())
-      stamp.uses = std::clamp<int64_t>(uses[i], 1, Stamp::kMostUses) & Stamp::kMostUses;
-  }
+  table.change(ids, [&](StripedRows::Part& part) {
+    table.add_missing(part,
+                      [&](Stripe& stripe, auto& added) { stripe.create(added, part.rows, 1); });
+    for (size_t i = 0; layout().has_stamps && i < part.rows.size(); ++i) {
+      Stamp& stamp = layout().stamp(part.rows[i]);
+      const size_t place = part.places[i];
+      if (!ages.empty())
+        stamp.updated = table.shared.step - std::clamp<int64_t>(ages[place], 0, kMostSteps + 1);
+      if (!uses.empty())
+        stamp.uses = std::clamp<int64_t>(uses[place], 1, Stamp::kMostUses) & Stamp::kMostUses;
+    }
+    fill({part.places, part.ids, part.rows});
+  });
+  // Choosing once for many rows keeps the same ones as choosing for each.
+  constexpr double kTolerance = 0.25;
+  for (Stripe& stripe : table.stripes) stripe.trim(kTolerance);
 }
 
 void Table::end_restore() {

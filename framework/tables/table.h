@@ -12,6 +12,7 @@ namespace cleave {
 
 class Admission;
 class Spill;
+class StripedRows;
 struct RowLayout;
 
 // Where a table keeps its rows. None of this changes any result.
@@ -21,9 +22,8 @@ struct TableStorage {
 };
 
 // Rows keyed by any 64-bit id. A row is the table's values (column 0) followed by those of its
-// optimizer slots. A row stays in its place until the next call that makes rows, or in a table that
-// spills until any next call. Bounds and padding are the caller's business. Only `read` and what
-// takes rows can run on several threads at once.
+// optimizer slots. Bounds and padding are the caller's business. Only `read`, `get` and `set` can
+// run on several threads at once.
 //
 // Three attributes of the variable bound its size. With `admit_after` = k, an id gets its row at
 // the k-th step that updates it. With `expire_after` = n, a row that none of the last n + 1 steps
@@ -33,6 +33,13 @@ class Table {
  public:
   // What to read for an id that has no row.
   enum class Missing : uint8_t { kInitialValue, kZeros };
+
+  // Some of the ids of a call: their places among those, and their rows.
+  struct Part {
+    std::span<const uint32_t> places;
+    std::span<const int64_t> ids;
+    std::span<float* const> rows;
+  };
 
   // The table's variable, then its slots'.
   Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage = {});
@@ -64,10 +71,10 @@ class Table {
   void read_for_update(std::span<const int64_t> ids, int column, std::span<float> out);
   // Sets one column of each id's row, and makes the rows that are missing.
   void write(std::span<const int64_t> ids, int column, std::span<const float> values);
-  // Gives an optimizer the start of each id's row. Each call is one step of the table's life: make
-  // exactly one for each applied step, with its distinct ids, even if there are none. An id that is
-  // not admitted gets a row that is thrown away. The rows may be out of cache.
-  void find_for_update(std::span<const int64_t> ids, std::span<float*> rows);
+  // Gives an optimizer each id's row, in parts and on several threads. Each call is one step of the
+  // table's life: make exactly one for each applied step, with its distinct ids, even if there are
+  // none. An id that is not admitted gets a row that is thrown away. The rows may be out of cache.
+  void update(std::span<const int64_t> ids, absl::FunctionRef<void(const Part& part)> change);
   void clear();
 
   // One column of these rows as floats, whatever its dtype.
@@ -82,19 +89,17 @@ class Table {
   [[nodiscard]] int64_t age_of(const float* row) const;
   // Makes restoring about that many rows into an empty table quicker.
   void reserve(int64_t rows);
-  // Makes rows for ids that have none, whose column 0 the caller must set. Without ages all are 0,
-  // and without uses all are 1.
+  // Makes rows for ids that have none, and calls `fill`, which must set column 0, as `update`
+  // would. Without ages all are 0, and without uses all are 1.
   void restore(std::span<const int64_t> ids, std::span<const int64_t> ages,
-               std::span<const int64_t> uses, std::span<float*> rows);
+               std::span<const int64_t> uses, absl::FunctionRef<void(const Part& part)> fill);
   // After the last of those calls.
   void end_restore();
   [[nodiscard]] const Admission& admission() const;
   void restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps);
 
  private:
-  class Rows;
-
-  std::unique_ptr<Rows> rows_;
+  std::unique_ptr<StripedRows> rows_;
 };
 
 }  // namespace cleave

@@ -70,25 +70,24 @@ template <typename R>
 void run_optimizer(KernelContext& op) {
   const rules::Settings settings = rules::settings_of(op, R::kLayout);
   auto& rows = op.scratch<UpdatedRows>();
-  rows.find(op, R::kLayout, rules::changes_listed_rows_only<R>(settings));
-  if constexpr (R::kLayout.counts_steps) {
-    op.output(op.outputs() - 1).data.write<int64_t>()[0] = settings.step;
-  }
   Written result;
   std::mutex mutex;
-  rows.share_out([&, rule = R(settings)](int64_t first, int64_t end) {
+  const bool listed_only = rules::changes_listed_rows_only<R>(settings);
+  rows.share_out(op, R::kLayout, listed_only, [&, rule = R(settings)](const UpdatedRows::Run& run) {
     vectorized([=, &rows, &result, &mutex] {
       Written written;
-      rows.template for_each<R::kLayout>(first, end,
-                                         [rule, &written](const float* gradient, auto... row) {
-                                           rules::update_row(rule, gradient, row...);
-                                           measure_row<R>(written, row...);
-                                         });
+      rows.template for_each<R::kLayout>(run, [rule, &written](const float* gradient, auto... row) {
+        rules::update_row(rule, gradient, row...);
+        measure_row<R>(written, row...);
+      });
       const std::scoped_lock lock(mutex);
       result.weights.add(written.weights);
       result.slots.add(written.slots);
     });
   });
+  if constexpr (R::kLayout.counts_steps) {
+    op.output(op.outputs() - 1).data.write<int64_t>()[0] = settings.step;
+  }
   const float most = std::is_same_v<R, rules::Replace> ? kLargestValue : kLargestWeight;
   report(op, result, std::min(most, largest_of(dtype_of_rows(op.input_var(0)))), settings.rate);
 }

@@ -15,6 +15,7 @@ namespace {
 constexpr int kGradient = 1;
 constexpr int kRate = 2;
 constexpr int kFirstSlot = 3;
+constexpr int64_t kLeastElements = 8192;  // that repay a thread's part
 
 void check_slot(const ShapeContext& op, int input, const Type& wanted) {
   const Var& slot = op.input_var(input);
@@ -65,37 +66,44 @@ void UpdatedRows::check(const KernelContext& op) {
   }
 }
 
-void UpdatedRows::find_in_table(KernelContext& op, int slots) {
-  const auto ids = op.input(kGradient).index.read<int64_t>();
+void UpdatedRows::share_out_table(KernelContext& op, int slots, Work work) const {
   Table& table = *op.output(0).table;
-  columns_[0].resize(ids.size());
-  table.find_for_update(ids, columns_[0]);
-  for (int slot = 1; slot <= slots; ++slot) {
-    columns_[slot].resize(ids.size());
-    std::ranges::transform(
-        columns_[0], columns_[slot].begin(),
-        [offset = table.offset(op.output(slot).column)](float* row) { return row + offset; });
-  }
-  if (table.layout().columns[0].dtype == RowDtype::kFloat32) return;
-  packed_.table = &table;
-  packed_.key = hash_bytes(op.input_var(0).name, op.options().random_key);
-  packed_.ids = ids;
-  packed_.rows.swap(columns_[0]);
-  use_copies(0, ids.size(), width_);
-}
-
-void UpdatedRows::use_copies(int column, size_t rows, size_t width) {
-  copies_[column].resize(std::max(copies_[column].size(), rows * width));
-  columns_[column].resize(rows);
-  for (size_t i = 0; i < rows; ++i) columns_[column][i] = &copies_[column][i * width];
+  const RowDtype dtype = table.layout().columns[0].dtype;
+  table.update(op.input(kGradient).index.read<int64_t>(), [&](const Table::Part& part) {
+    const auto run_from = [&](size_t first, size_t count) {
+      Run run{.places = part.places.data() + first, .count = count};
+      for (int column = 0; column <= slots; ++column) {
+        run.rows[column] = part.rows.data() + first;
+        run.offsets[column] = table.offset(op.output(column).column);
+      }
+      return run;
+    };
+    if (dtype == RowDtype::kFloat32) return work(run_from(0, part.rows.size()));
+    // Values in 16 bits are updated as floats, so few at a time that they stay in the first cache.
+    const uint64_t key = hash_bytes(op.input_var(0).name, op.options().random_key);
+    std::vector<float*> widened(1 + (4096 / width_));
+    std::vector<float> values(widened.size() * width_);
+    for (size_t i = 0; i < widened.size(); ++i) widened[i] = &values[i * width_];
+    for (size_t first = 0; first < part.rows.size(); first += widened.size()) {
+      Run run = run_from(first, std::min(widened.size(), part.rows.size() - first));
+      run.rows[0] = widened.data();
+      table.get(part.rows.subspan(first, run.count), 0, values.data());
+      work(run);
+      pack_at_random(dtype, values.data(), width_, key, part.ids.subspan(first, run.count),
+                     &part.rows[first]);
+    }
+  });
 }
 
 void UpdatedRows::copy_from_table(KernelContext& op, int slots) {
   const auto ids = op.input(kGradient).index.read<int64_t>();
   for (int column = 0; column <= slots; ++column) {
     const Value& value = op.output(column);
-    use_copies(column, ids.size(), value.table->width(value.column));
+    const size_t width = value.table->width(value.column);
+    copies_[column].resize(ids.size() * width);
     value.table->read(ids, value.column, Table::Missing::kInitialValue, copies_[column]);
+    columns_[column].resize(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) columns_[column][i] = &copies_[column][i * width];
   }
 }
 
@@ -108,51 +116,31 @@ void UpdatedRows::write_out(const Value& gradient, int64_t size) {
   gradient_ = written_out_.data();
 }
 
-void UpdatedRows::share_out(absl::FunctionRef<void(int64_t, int64_t)> work) const {
-  constexpr int64_t kLeastElements = 8192;
+void UpdatedRows::share_out_columns(Work work) {
   constexpr int64_t kPerRow = 32;  // what a cache miss costs, in elements
-  const int64_t count = is_whole_ ? width_ : std::ssize(columns_[0]);
-  const int64_t least = is_whole_ ? 2 * kLeastElements : kLeastElements / (width_ + kPerRow);
-  if (packed_.table == nullptr) return parallel_ranges(count, least, work);
-  parallel_ranges(count, least, [&](int64_t first, int64_t end) {
-    // So few that they stay in the first cache.
-    for (int64_t some = 0; first < end; first += some) {
-      some = std::min(end - first, 1 + (kLeastElements / 2 / width_));
-      float* values = columns_[0][first];
-      packed_.table->get(std::span(packed_.rows).subspan(first, some), 0, values);
-      work(first, first + some);
-      pack_at_random(packed_.table->layout().columns[0].dtype, values, width_, packed_.key,
-                     packed_.ids.subspan(first, some), &packed_.rows[first]);
-    }
-  });
+  while (places_.size() < columns_[0].size()) places_.push_back(places_.size());
+  parallel_ranges(std::ssize(columns_[0]), kLeastElements / (width_ + kPerRow),
+                  [&](int64_t first, int64_t end) {
+                    Run run{.places = places_.data() + first,
+                            .count = static_cast<size_t>(end - first)};
+                    for (size_t column = 0; column < columns_.size(); ++column) {
+                      if (!columns_[column].empty())
+                        run.rows[column] = columns_[column].data() + first;
+                    }
+                    work(run);
+                  });
 }
 
-void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool listed_only) {
+void UpdatedRows::share_out_dense(KernelContext& op, const OptimizerLayout& layout,
+                                  bool listed_only, Work work) {
   const Value& gradient = op.input(kGradient);
   const Shape& shape = op.input_var(0).type.shape;
   const bool sparse = gradient.kind == VarKind::kSparseRows;
-  check(op);
-  gradient_ = gradient.data.read<float>().data();
-  width_ = shape.row_size();
-  slot_width_ = layout.slot_per_row ? 1 : width_;
-  is_whole_ = false;
-  packed_.table = nullptr;
-  if (op.input_var(0).is_table()) {
-    const UpdateWatch* watch = op.options().updates;
-    watch != nullptr && watch->trial ? copy_from_table(op, layout.slots)
-                                     : find_in_table(op, layout.slots);
-    return;
-  }
-
   const bool listed = sparse && listed_only;
+  const bool is_whole = !listed && !layout.slot_per_row;
   if (sparse && !listed) write_out(gradient, shape.elements());
   const auto ids = listed ? gradient.index.read<int64_t>() : std::span<const int64_t>();
-  int64_t count = listed ? std::ssize(ids) : shape.rows();
-  if (!listed && !layout.slot_per_row) {
-    is_whole_ = true;
-    count = 1;
-    width_ = shape.elements();
-  }
+  const int64_t count = listed ? std::ssize(ids) : is_whole ? 1 : shape.rows();
   for (int column = 0; column <= layout.slots; ++column) {
     float* start = op.output(column).data.write<float>().data();
     const int64_t stride = column == 0 ? width_ : slot_width_;
@@ -161,6 +149,26 @@ void UpdatedRows::find(KernelContext& op, const OptimizerLayout& layout, bool li
       columns_[column][i] = start + ((listed ? ids[i] : i) * stride);
     }
   }
+  if (!is_whole) return share_out_columns(work);
+  parallel_ranges(shape.elements(), 2 * kLeastElements, [&](int64_t first, int64_t end) {
+    work({.rows = {columns_[0].data(), columns_[1].data(), columns_[2].data()},
+          .offsets = {first, first, first},
+          .count = static_cast<size_t>(end - first),
+          .is_whole = true});
+  });
+}
+
+void UpdatedRows::share_out(KernelContext& op, const OptimizerLayout& layout, bool listed_only,
+                            Work work) {
+  check(op);
+  gradient_ = op.input(kGradient).data.read<float>().data();
+  width_ = op.input_var(0).type.shape.row_size();
+  slot_width_ = layout.slot_per_row ? 1 : width_;
+  if (!op.input_var(0).is_table()) return share_out_dense(op, layout, listed_only, work);
+  const UpdateWatch* watch = op.options().updates;
+  if (watch == nullptr || !watch->trial) return share_out_table(op, layout.slots, work);
+  copy_from_table(op, layout.slots);
+  share_out_columns(work);
 }
 
 }  // namespace cleave

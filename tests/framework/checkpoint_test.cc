@@ -58,10 +58,10 @@ class Job {
       ++scope.at("step").data.write<int64_t>()[0];
       Ints owned = ids;
       std::erase_if(owned, [&](int64_t id) { return owner_of(id, at.pservers) != at.pserver; });
-      std::vector<float*> rows(owned.size());
       Table& table = *scope.at("emb").table;
-      table.find_for_update(owned, rows);
-      for (float* row : rows) row[table.offset(1)] += ++row[0];
+      table.update(owned, [&](const Table::Part& part) {
+        for (float* row : part.rows) row[table.offset(1)] += ++row[0];
+      });
     }
   }
 

@@ -31,9 +31,9 @@ Table make_table(const std::string& attrs = "") {
 
 // One step that adds 1 to the first element of each id's row.
 void step(Table& table, const Ints& ids) {
-  std::vector<float*> rows(ids.size());
-  table.find_for_update(ids, rows);
-  for (float* row : rows) ++*row;
+  table.update(ids, [](const Table::Part& part) {
+    for (float* row : part.rows) ++*row;
+  });
 }
 
 Floats read(const Table& table, const Ints& ids, Missing missing = Missing::kZeros,
@@ -81,7 +81,6 @@ TEST(Table, ReadingForAnUpdateChangesNoResult) {
     Ints all(12);
     std::iota(all.begin(), all.end(), 0);
     Ints ids{0, 1, 2};
-    std::vector<float*> rows(ids.size());
     Floats out(2 * ids.size());
     for (int turn = 0; turn < 3000; ++turn) {
       if (random() % 3 == 0) std::ranges::sample(all, ids.begin(), std::ssize(ids), random);
@@ -89,7 +88,10 @@ TEST(Table, ReadingForAnUpdateChangesNoResult) {
       for (Table* each : {&plain, &table}) {
         if (action < 2) step(*each, ids);
         if (action == 2) each->write(ids, 1, Floats{1, 2, 3});
-        if (action == 3) each->restore(ids, Ints{0, 1, 2}, {}, rows);
+        if (action == 3)
+          each->restore(ids, Ints{0, 1, 2}, {}, [](const Table::Part& part) {
+            for (float* row : part.rows) row[0] = row[1] = 3;
+          });
         if (action == 4 && turn % 5 == 0) each->clear();
       }
       if (action > 4) {
@@ -105,11 +107,13 @@ TEST(Table, RowsStayInPlaceAsItGrows) {
   Table table = make_table();
   Ints ids(200'000);
   std::iota(ids.begin(), ids.end(), -7);
-  std::vector<float*> first(ids.size());
-  std::vector<float*> again(ids.size());
+  std::vector<float*> first;
+  std::vector<float*> again;
 
-  table.find_for_update(ids, first);
-  table.find_for_update(ids, again);
+  for (auto* rows : {&first, &again}) {
+    table.update(
+        ids, [&](const Table::Part& part) { rows->assign(part.rows.begin(), part.rows.end()); });
+  }
 
   EXPECT_TRUE(first == again);
   EXPECT_EQ(table.size(), 200'000);
