@@ -8,7 +8,7 @@ target_precompile_headers(cleave_headers PRIVATE <algorithm> <chrono> <cmath> <f
 cleave_part(cleave_base framework/base PUBLIC absl::function_ref fmt::fmt Threads::Threads
   PRIVATE ${CLEAVE_EIGEN} ${CLEAVE_XXHASH})
 cleave_part(cleave_ir framework/ir USES cleave_base SCALAR)
-cleave_part(cleave_tables framework/tables USES cleave_ir PRIVATE absl::cleanup ${CLEAVE_AIO})
+cleave_part(cleave_tables framework/tables USES cleave_ir PUBLIC absl::btree PRIVATE absl::cleanup ${CLEAVE_AIO})
 cleave_part(cleave_runtime framework/runtime USES cleave_tables PRIVATE ${CMAKE_DL_LIBS} ${CLEAVE_JSON})
 cleave_part(cleave_checkpoints framework/checkpoints USES cleave_runtime PRIVATE ${CLEAVE_JSON})
 target_compile_definitions(cleave_runtime PRIVATE CLEAVE_VERSION="${PROJECT_VERSION}")

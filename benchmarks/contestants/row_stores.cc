@@ -10,6 +10,8 @@
 
 #include "benchmarks/contestants/steps.h"
 #include "framework/base/error.h"
+#include "framework/base/host.h"
+#include "framework/base/thread_pool.h"
 #include "framework/ir/text.h"
 #include "framework/tables/spill.h"
 #include "framework/tables/table.h"
@@ -49,6 +51,8 @@ double with_spill(std::span<const Tensor> steps, size_t warm_steps, int64_t rows
   const Program program = parse_text(fmt::format(
       "cleave 1\nparameter t: table float32[?, {}] {{init = \"constant\", init_args = [0.0]}}\n",
       kRowFloats));
+  ThreadPool pool(usable_cores());
+  const ThreadPool::Use use(&pool);
   Spill spill(folder, rows * kBytesInMemory / 10);
   Table table(std::array{&program.var("t")}, 0, {.spill = &spill});
   std::vector<float> values;

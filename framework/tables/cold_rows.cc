@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kBucketRows = 2048;
 constexpr size_t kBufferBytes = size_t{1} << 20U;
 constexpr size_t kLeastBucketPages = 16;
-constexpr size_t kBytesPerBucket = 96;  // of its node in the map
+constexpr size_t kBytesPerBucket = 72;  // in the map
 
 uint16_t tag_of(uint64_t key) { return std::max<uint16_t>(key, 1); }
 
@@ -24,14 +24,6 @@ uint16_t tag_of(uint64_t key) { return std::max<uint16_t>(key, 1); }
 uint64_t checksum_of(const std::byte* page, size_t bytes, int64_t offset) {
   return hash_bytes(
       {reinterpret_cast<const char*>(page) + sizeof(uint64_t), bytes - sizeof(uint64_t)}, offset);
-}
-
-// As direct I/O needs them.
-auto aligned_bytes(size_t count) {
-  constexpr std::align_val_t kAlignment{Disk::kBlockBytes};
-  const auto free = [](std::byte* bytes) { operator delete(bytes, kAlignment); };
-  return std::unique_ptr<std::byte, decltype(free)>(
-      static_cast<std::byte*>(operator new(count, kAlignment)), free);
 }
 
 }  // namespace
@@ -42,7 +34,7 @@ class ColdRows::Writer {
   explicit Writer(const ColdRows& rows)
       : rows_(&rows),
         capacity_(std::max(kBufferBytes, rows.bucket_bytes())),
-        buffer_(aligned_bytes(capacity_)) {}
+        buffer_(rows.disk_->borrow(capacity_)) {}
 
   // They start on the bucket's next page.
   void append(Bucket& bucket, std::span<const Keyed> rows) {
@@ -79,7 +71,7 @@ class ColdRows::Writer {
  private:
   const ColdRows* rows_;
   size_t capacity_;
-  decltype(aligned_bytes(0)) buffer_;
+  std::shared_ptr<std::byte> buffer_;
   size_t used_ = 0;
   std::vector<Disk::Transfer> transfers_;
 };
@@ -142,8 +134,8 @@ void ColdRows::add_places(int64_t id, std::vector<Place>& places) {
 void ColdRows::read(std::span<const Place> places, Visit visit) {
   if (places.empty()) return;
   const ColdRows& any = *places[0].rows;
-  const size_t most = std::clamp<size_t>(2 * kBufferBytes / any.page_bytes_, 1, places.size());
-  const auto buffer = aligned_bytes(most * any.page_bytes_);
+  const size_t most = std::clamp<size_t>(kBufferBytes / any.page_bytes_, 1, places.size());
+  const auto buffer = any.disk_->borrow(most * any.page_bytes_);
   std::vector<Disk::Transfer> pages;
   for (; !places.empty(); places = places.subspan(pages.size())) {
     pages.resize(std::min(most, places.size()));
@@ -172,7 +164,7 @@ void ColdRows::read_bucket(Bucket& bucket, std::byte* pages, Visit visit) {
 
 void ColdRows::for_each(uint64_t first, uint64_t last, Visit visit) {
   if (size_ == 0) return;
-  const auto pages = aligned_bytes(bucket_bytes());
+  const auto pages = disk_->borrow(bucket_bytes());
   for (auto at = std::prev(buckets_.upper_bound(first)); at != buckets_.end() && at->first <= last;
        ++at) {
     read_bucket(at->second, pages.get(), visit);
@@ -201,7 +193,7 @@ void ColdRows::put(std::span<const float* const> rows, int64_t step) {
   Buckets changed;
   std::span<const Keyed> left = sorted;
   if (buckets_.empty()) deal(0, std::exchange(left, {}), writer, changed);
-  const auto pages = aligned_bytes(bucket_bytes());
+  const auto pages = disk_->borrow(bucket_bytes());
   while (!left.empty()) {
     const auto next = buckets_.upper_bound(left[0].key);
     auto& [first, bucket] = *std::prev(next);

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <absl/container/btree_map.h>
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <vector>
 
@@ -58,7 +58,7 @@ class ColdRows {
     const float* row;
   };
   class Writer;
-  using Buckets = std::map<uint64_t, Bucket>;  // by their least key
+  using Buckets = absl::btree_map<uint64_t, Bucket>;  // by their least key
 
   [[nodiscard]] size_t bucket_bytes() const { return page_bytes_ * bucket_pages_; }
   [[nodiscard]] Place place_of(Bucket& bucket, size_t position);

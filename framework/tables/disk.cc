@@ -1,5 +1,6 @@
 #include "framework/tables/disk.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <libaio.h>
 #include <unistd.h>
@@ -26,21 +27,48 @@ Disk::Disk(std::filesystem::path folder) : folder_(std::move(folder)) {
   descriptor_ = ::mkostemp(path.data(), O_CLOEXEC);
   if (descriptor_ < 0) fail_to("make a file in", errno);
   ::unlink(path.c_str());
+  io_context* context = nullptr;
   const bool is_direct = ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
-  if (const int error = is_direct ? -io_setup(kUnderWay, &context_) : errno; error != 0) {
+  if (const int error = is_direct ? -io_setup(kUnderWay, &context) : errno; error != 0) {
     ::close(descriptor_);
     fail_to("use direct I/O in", error);
   }
+  idle_contexts_.push_back(context);
 }
 
 Disk::~Disk() {
-  io_destroy(context_);
+  for (io_context* context : idle_contexts_) io_destroy(context);
   ::close(descriptor_);
+}
+
+// The system has a limit on them, at which threads take turns.
+io_context* Disk::take_context() {
+  std::unique_lock lock(mutex_);
+  if (io_context* made = nullptr; idle_contexts_.empty() && io_setup(kUnderWay, &made) == 0)
+    return made;
+  has_idle_context_.wait(lock, [&] { return !idle_contexts_.empty(); });
+  io_context* context = idle_contexts_.back();
+  idle_contexts_.pop_back();
+  return context;
 }
 
 void Disk::fail_to(const char* action, int error) const {
   fail("cannot {} the spill folder {}: {}", action, folder_.string(),
        std::generic_category().message(error));
+}
+
+std::shared_ptr<std::byte> Disk::borrow(size_t bytes) {
+  constexpr size_t kUsualBytes = size_t{1} << 20U;
+  bytes = std::max(bytes, kUsualBytes);
+  const std::scoped_lock lock(mutex_);
+  auto idle = idle_memory_.find(bytes);
+  if (idle == idle_memory_.end())
+    idle = idle_memory_.emplace(bytes, Pages(bytes, PageSize::kSmall));
+  auto* const start = idle->second.as<std::byte>();
+  return {start, [this, node = idle_memory_.extract(idle)](std::byte*) mutable {
+            const std::scoped_lock again(mutex_);
+            idle_memory_.insert(std::move(node));
+          }};
 }
 
 // A write that made the file longer would not be asynchronous.
@@ -69,7 +97,12 @@ void Disk::move(std::span<const Transfer> transfers, bool writes) {
     (writes ? io_prep_pwrite : io_prep_pread)(queue[i++], descriptor_, bytes.data(), bytes.size(),
                                               offset);
   }
-  const std::scoped_lock lock(mutex_);
+  io_context* const context = take_context();
+  const absl::Cleanup give_back = [&] {
+    const std::scoped_lock lock(mutex_);
+    idle_contexts_.push_back(context);
+    has_idle_context_.notify_one();
+  };
   std::array<io_event, kUnderWay> events;  // NOLINT(*-member-init)
   int error = 0;
   int under_way = 0;
@@ -77,13 +110,13 @@ void Disk::move(std::span<const Transfer> transfers, bool writes) {
   for (std::span<iocb*> left = queue; under_way > 0 || (error == 0 && !left.empty());) {
     if (error == 0 && !left.empty() && under_way + kSubmittedAtOnce <= kUnderWay) {
       const int taken =
-          io_submit(context_, std::min<int64_t>(std::ssize(left), kSubmittedAtOnce), left.data());
+          io_submit(context, std::min<int64_t>(std::ssize(left), kSubmittedAtOnce), left.data());
       error = std::max(-taken, 0);
       under_way += std::max(taken, 0);
       left = left.subspan(std::max(taken, 0));
       continue;
     }
-    const int done = io_getevents(context_, std::min(under_way, kSubmittedAtOnce), kUnderWay,
+    const int done = io_getevents(context, std::min(under_way, kSubmittedAtOnce), kUnderWay,
                                   events.data(), nullptr);
     if (done < 0 && done != -EINTR) fail_to("wait for", -done);
     for (int i = 0; i < done; ++i, --under_way) {

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "framework/tables/pages.h"
 
 struct io_context;
 
@@ -33,6 +37,8 @@ class Disk {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
+  // Memory for transfers. It is kept for the next caller, since malloc would fragment.
+  std::shared_ptr<std::byte> borrow(size_t bytes);
   // Gives the offset of so many bytes.
   int64_t allocate(size_t bytes);
   void release(int64_t offset, size_t bytes);
@@ -41,13 +47,16 @@ class Disk {
   void write(std::span<const Transfer> transfers) { move(transfers, true); }
 
  private:
+  io_context* take_context();
   void move(std::span<const Transfer> transfers, bool writes);
   [[noreturn]] void fail_to(const char* action, int error) const;
 
   std::filesystem::path folder_;
   int descriptor_ = -1;
-  io_context* context_ = nullptr;
   std::mutex mutex_;
+  std::vector<io_context*> idle_contexts_;  // each thread under way has one
+  std::condition_variable has_idle_context_;
+  std::multimap<size_t, Pages> idle_memory_;  // by size
   int64_t end_ = 0;
   std::map<size_t, std::vector<int64_t>> released_;  // by size
 };

@@ -235,12 +235,15 @@ void Stripe::take(const float* cold_row, const ColdRows::Place& place) {
 }
 
 void Stripe::shed() {
+  // Within the time that a row spends in memory, how often it is used says more than how lately.
+  constexpr int64_t kRoundsOfNoAge = 16;
+  const int64_t later = shared_->step + (kRoundsOfNoAge * (shared_->step - shed_at_));
+  shed_at_ = shared_->step;
   std::vector<std::pair<float, Row>> unwanted;
   std::vector<bool> stays(size_t{last_} + 1);
   for (size_t row = 1; row <= last_; ++row) {
     stays[row] = stamp(row).wanted != 0 || is_live(row);
-    if (stamp(row).wanted == 0 && stays[row])
-      unwanted.emplace_back(stamp(row).worth(shared_->step), row);
+    if (stamp(row).wanted == 0 && stays[row]) unwanted.emplace_back(stamp(row).worth(later), row);
   }
   std::vector<const float*> leaving(std::min(unwanted.size(), (held_ + 3) / 4));
   std::ranges::nth_element(unwanted, unwanted.begin() + std::ssize(leaving));

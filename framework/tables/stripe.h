@@ -94,7 +94,8 @@ class alignas(64) Stripe {
   Row last_ = RowIndex::kNone;
   Row first_free_ = RowIndex::kNone;
   Row swept_ = RowIndex::kNone;
-  size_t held_ = 0;  // of the index's entries, those that are not absent
+  size_t held_ = 0;      // of the index's entries, those that are not absent
+  int64_t shed_at_ = 0;  // a step
   std::vector<Shard> shards_;
   std::vector<uint32_t> overfull_;  // shards, maybe repeated
   std::unique_ptr<ColdRows> cold_;

@@ -54,9 +54,13 @@ bool StripedRows::has_rows_in_memory() const {
 }
 
 bool StripedRows::shed() {
-  stripes[next_to_shed_].shed();
-  note_change();
-  next_to_shed_ = (next_to_shed_ + 1) % stripes.size();
+  // A few at once, but not so many that much memory then lies unused.
+  const size_t count = std::min({static_cast<size_t>(parallel_threads()), 1 + (stripes.size() / 16),
+                                 stripes.size() - next_to_shed_});
+  const absl::Cleanup recount = [&] { note_change(); };
+  parallel_for(static_cast<int64_t>(count),
+               [&](int64_t i, int /*slot*/) { stripes[next_to_shed_ + i].shed(); });
+  next_to_shed_ = (next_to_shed_ + count) % stripes.size();
   return next_to_shed_ == 0;
 }
 
@@ -109,22 +113,31 @@ void StripedRows::find(Ids piece, float** rows, const Stripe* only) {
   }
 }
 
+int StripedRows::parts_for_ids(size_t ids) const {
+  constexpr size_t kLeastPart = 256;
+  if (ids > UINT32_MAX) fail("cannot look up {} rows at once", ids);
+  return std::min(parts_for(static_cast<int64_t>(ids / kLeastPart)),
+                  static_cast<int>(stripes.size()));
+}
+
 void StripedRows::divide(Ids ids) {
-  constexpr int64_t kLeastPart = 256;
-  if (ids.size() > UINT32_MAX) fail("cannot look up {} rows at once", ids.size());
   shared_ids_.clear();
-  part_count_ = std::min(parts_for(std::ssize(ids) / kLeastPart), static_cast<int>(stripes.size()));
+  part_count_ = parts_for_ids(ids.size());
   while (std::ssize(parts_) < part_count_)
     parts_.push_back({.number = static_cast<int>(parts_.size())});
 }
 
-void StripedRows::search(Ids ids, Part& part,
-                         absl::FunctionRef<void(Part&, size_t first, size_t count)> found) {
-  select_part(ids, {part.number, part_count_, shared.stripes, layout().shards}, part.places);
+void StripedRows::select(Ids ids, int parts, Part& part) const {
+  select_part(ids, {part.number, parts, shared.stripes, layout().shards}, part.places);
   part.ids.resize(part.places.size());
   part.rows.resize(part.places.size());
   std::ranges::transform(part.places, part.ids.begin(),
                          [ids](uint32_t place) { return ids[place]; });
+}
+
+void StripedRows::search(Ids ids, Part& part,
+                         absl::FunctionRef<void(Part&, size_t first, size_t count)> found) {
+  select(ids, part_count_, part);
   for (size_t first = 0; first < part.ids.size(); first += kPiece) {
     const Ids piece = Ids(part.ids).subspan(first, std::min(kPiece, part.ids.size() - first));
     find(piece, &part.rows[first], only_stripe(part.number, part_count_));
@@ -163,38 +176,49 @@ void StripedRows::add_missing(
   }
 }
 
-std::vector<int64_t> StripedRows::want(Ids ids) {
-  std::vector<int64_t> unknown;
-  std::array<float*, kPiece> rows;  // NOLINT(*-member-init)
-  for (; !ids.empty(); ids = ids.subspan(std::min(kPiece, ids.size()))) {
-    const Ids piece = ids.first(std::min(kPiece, ids.size()));
-    find_entries(piece, rows.data(), nullptr);
-    for (size_t i = 0; i < piece.size(); ++i) __builtin_prefetch(&layout().stamp(rows[i]));
-    for (size_t i = 0; i < piece.size(); ++i) {
-      Stamp& stamp = layout().stamp(rows[i]);
-      if (rows[i] == no_row()) {
-        unknown.push_back(piece[i]);
-      } else if (stamp.wanted == 0) {
-        stamp.wanted = 1;
+size_t StripedRows::want(Ids ids) {
+  const int count = parts_for_ids(ids.size());
+  unknown_.resize(count);
+  parallel_parts(count, [&](int number) {
+    Part& part = unknown_[number];
+    part.number = number;
+    select(ids, count, part);
+    size_t unknown = 0;
+    for (size_t first = 0; first < part.ids.size(); first += kPiece) {
+      const auto rows =
+          std::span(part.rows).subspan(first, std::min(kPiece, part.ids.size() - first));
+      find_entries(Ids(part.ids).subspan(first, rows.size()), rows.data(), nullptr);
+      for (const float* row : rows) __builtin_prefetch(&layout().stamp(row));
+      for (size_t i = 0; i < rows.size(); ++i) {
+        if (rows[i] == no_row()) {
+          part.ids[unknown++] = part.ids[first + i];
+        } else if (Stamp& stamp = layout().stamp(rows[i]); stamp.wanted == 0) {
+          stamp.wanted = 1;
+        }
       }
     }
-  }
-  return unknown;
+    part.ids.resize(unknown);
+  });
+  size_t total = 0;
+  for (const Part& part : unknown_) total += part.ids.size();
+  return total;
 }
 
 void StripedRows::fetch(Ids ids) {
   if (storage.spill == nullptr) return;
   check_is_whole();
   if (std::ranges::equal(ids, shared_ids_)) return;
-  std::vector<int64_t> unknown = want(ids);
-  if (unknown.empty()) return;
-  if (storage.spill->make_room(bytes_for(std::ssize(unknown)))) unknown = want(ids);
-  std::vector<ColdRows::Place> places;
-  for (const int64_t id : unknown) stripes[stripe_of(id)].expect(id, places);
-  note_change();
+  const size_t unknown = want(ids);
+  if (unknown == 0) return;
+  if (storage.spill->make_room(bytes_for(static_cast<int64_t>(unknown)))) want(ids);
+  const absl::Cleanup recount = [&] { note_change(); };
   try {
-    ColdRows::read(places, [&](const float* row, const ColdRows::Place& place) {
-      stripes[stripe_of(layout().stamp(row).id)].take(row, place);
+    parallel_parts(static_cast<int>(unknown_.size()), [&](int part) {
+      std::vector<ColdRows::Place> places;
+      for (const int64_t id : unknown_[part].ids) stripes[stripe_of(id)].expect(id, places);
+      ColdRows::read(places, [&](const float* row, const ColdRows::Place& place) {
+        stripes[stripe_of(layout().stamp(row).id)].take(row, place);
+      });
     });
   } catch (const Error& error) {
     damage_ = error.what();

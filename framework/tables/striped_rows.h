@@ -57,8 +57,8 @@ class StripedRows final : public Spill::Member {
                    absl::FunctionRef<void(Stripe&, std::vector<Stripe::Newcomer>&)> add);
   void note_change();
 
-  // For a table that spills: the ids that may be on disk. The others are marked as wanted.
-  std::vector<int64_t> want(Ids ids);
+  // For a table that spills: how many of the ids may be on disk. The others are marked as wanted.
+  size_t want(Ids ids);
   // Afterwards, none of these ids is on disk.
   void fetch(Ids ids);
   // Rows that could not be read would otherwise pass for absent.
@@ -70,7 +70,9 @@ class StripedRows final : public Spill::Member {
 
  private:
   [[nodiscard]] size_t stripe_of(int64_t id) const;
+  [[nodiscard]] int parts_for_ids(size_t ids) const;
   void divide(Ids ids);
+  void select(Ids ids, int parts, Part& part) const;
   void search(Ids ids, Part& part,
               absl::FunctionRef<void(Part&, size_t first, size_t count)> found);
   // Null if that part has several.
@@ -85,6 +87,7 @@ class StripedRows final : public Spill::Member {
   std::vector<Part> parts_;
   int part_count_ = 0;
   std::vector<int64_t> shared_ids_;  // of the parts, while their rows hold
+  std::vector<Part> unknown_;        // the ids that `want` has counted
   size_t next_to_shed_ = 0;
   std::string damage_;
 };

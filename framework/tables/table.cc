@@ -143,7 +143,7 @@ int64_t Table::count_missing(Ids ids) const {
 }
 
 bool Table::needs_fetch(Ids ids) const {
-  return rows_->storage.spill != nullptr && !rows_->want(ids).empty();
+  return rows_->storage.spill != nullptr && rows_->want(ids) > 0;
 }
 
 void Table::fetch(Ids ids) { rows_->fetch(ids); }

@@ -316,9 +316,9 @@ CommandRunner::CommandRunner(Message request, CommandTarget target)
 
 CommandRunner::~CommandRunner() = default;
 
-bool CommandRunner::uses_files(bool tables_spill) const {
-  const wire::Command& command = work_->header().command();
-  const wire::Query& query = work_->header().query();
+bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) {
+  const wire::Command& command = request.command();
+  const wire::Query& query = request.query();
   if (command.has_read_rows() || command.has_write_rows() || command.has_count_rows())
     return tables_spill;
   return command.has_save() || command.has_discard() || command.has_check_load() ||

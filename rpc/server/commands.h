@@ -29,7 +29,7 @@ class CommandRunner {
   ~CommandRunner();
 
   // If so, `run` can be on another thread. It touches only the plans' values and ledgers.
-  [[nodiscard]] bool uses_files(bool tables_spill) const;
+  [[nodiscard]] static bool uses_files(const wire::Request& request, bool tables_spill);
   [[nodiscard]] bool is_save() const;
   // Such as "writing a checkpoint".
   [[nodiscard]] std::string name() const;

@@ -21,7 +21,7 @@ bool Pserver::must_defer(const LinkEvent& event) const {
   if (deferred_by_link_.contains(event.link) || header.has_expect() || header.has_goodbye())
     return true;
   return header.has_request() && !request.has_hello() && !request.has_locate() &&
-         (request.has_command() || request.has_query() || is_busy(request.plan()));
+         (CommandRunner::uses_files(request, spill_ != nullptr) || is_busy(request.plan()));
 }
 
 void Pserver::defer(LinkEvent event) {
@@ -60,6 +60,7 @@ void Pserver::collect_work() {
 
 void Pserver::command(int rank, Message request) {
   const uint64_t number = request.header.request().plan();
+  const bool uses_files = CommandRunner::uses_files(request.header.request(), spill_ != nullptr);
   std::vector<uint64_t> plans{number};
   const auto other_plan = [&](uint64_t other) -> ServedPlan& {
     plans.push_back(other);
@@ -83,7 +84,7 @@ void Pserver::command(int rank, Message request) {
     }
     network_->send(link, std::move(reply));
   };
-  if (runner->uses_files(spill_ != nullptr)) {
+  if (uses_files) {
     begin_work({runner->name(), plans, [runner] { runner->run(); }, finish});
     return;
   }

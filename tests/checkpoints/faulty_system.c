@@ -2,6 +2,7 @@
 // file $FAULTY_ORDER says "kill N", "full N" or "slow N", the Nth such call from then on kills the
 // process, reports a full disk or takes 4 s, and the order is replaced by the name of that call.
 // With $FAULTY_MEMINFO, the process reads that file in place of /proc/meminfo.
+// With $FAULTY_ROOM, no file can be allocated beyond so many bytes.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -71,6 +72,12 @@ int rename(const char* from, const char* to) {
 }
 
 int remove(const char* path) { return fails("remove", path) ? -1 : REAL(remove)(path); }
+
+int posix_fallocate(int descriptor, off_t offset, off_t size) {
+  const char* room = getenv("FAULTY_ROOM");
+  if (room != NULL && offset + size > atoll(room)) return ENOSPC;
+  return REAL(posix_fallocate)(descriptor, offset, size);
+}
 
 FILE* fopen64(const char* path, const char* mode) {
   const char* other = strcmp(path, "/proc/meminfo") == 0 ? getenv("FAULTY_MEMINFO") : NULL;

@@ -6,6 +6,7 @@ import pytest
 
 import cleave
 from support.clicks import SLICED, batches
+from support.command import wait_until
 from support.exactness import assert_identical
 from support.jobs import ProcessJob, ThreadJob, in_thread
 from support.saving import adam_model, saved_state, saves_in, state
@@ -125,6 +126,26 @@ def test_ckpt_4_a_full_disk_at_each_stage_fails_only_the_save(faulty_system, tmp
             undisturbed.train(feeds[:stage])
             assert_identical(state(trainer, program), state(undisturbed, program))
     assert calls >= {"write", "sync", "close"}
+
+
+def test_a_slow_save_holds_up_neither_status_nor_other_plans(faulty_system, tmp_path):
+    with ProcessJob(tmp_path, trainers=1, pservers=1) as job:
+        job.environment |= faulty_disk(faulty_system, tmp_path)
+        job.pserver(0)
+        cluster = cleave.Cluster(job.addresses, timeout_seconds=60)
+        with (
+            cleave.Trainer(adam_model(), cluster=cluster) as saving,
+            cleave.Trainer(adam_model(), cluster=cluster) as other,
+        ):
+            (tmp_path / "order").write_text("slow 1")
+            saved = in_thread(saving.save, tmp_path / "run")
+            wait_until(lambda: (tmp_path / "order").read_text().startswith("write"))
+            other.train(batches(0, 3))
+            status = cleave.status(job.addresses[0])
+            assert "it is writing a checkpoint" in status
+            assert "plan 1 (sync) is at step 3" in status
+            saved.result(30)
+        cleave.disconnect(cluster)
 
 
 def test_a_pserver_that_is_told_to_stop_waits_for_a_slower_disk(faulty_system, tmp_path):

@@ -25,6 +25,8 @@ from support.command import wait_until
 from support.jobs import ProcessJob
 from support.relay import Relay
 
+pytestmark = pytest.mark.usefixtures("each_transport")
+
 QUICK = {"CLEAVE_DEAD_SECONDS": 3}
 
 

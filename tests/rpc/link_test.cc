@@ -44,6 +44,33 @@ bool is_same(const Tensor& a, const Tensor& b) {
          std::ranges::equal(a.bytes(), b.bytes());
 }
 
+TEST(Codec, AValueThatWasSentAheadTravelsOnceUnlessItHasChanged) {
+  Tensor kept;
+  Tensor changed;
+  for (Tensor* tensor : {&kept, &changed}) std::ranges::fill(tensor->reset<float>({1000}), 1.0F);
+  Message ahead{.values = {kept, changed}};
+  ahead.header.mutable_ahead();
+  Encoder encoder;
+  const auto encode = [&](Message message) {
+    return sim::join_pieces(
+        encoder.encode({.message = std::make_shared<Message>(std::move(message))}));
+  };
+  const std::string early = encode(std::move(ahead));
+  changed.write<float>()[0] = 2;
+  Message push{.values = {changed, kept}};
+  push.as_request().mutable_exchange();
+  const std::string first = encode(push);
+  const std::string second = encode(push);
+
+  EXPECT_NEAR(first.size(), 4000, 100);
+  EXPECT_NEAR(second.size(), 8000, 100);
+  const std::vector<Packet> packets = decode({early, first, second});
+  EXPECT_EQ(packets.at(0).message, nullptr);
+  EXPECT_TRUE(is_same(packets.at(1).message->values.at(0).data, changed));
+  EXPECT_TRUE(is_same(packets.at(1).message->values.at(1).data, kept));
+  EXPECT_THROW(decode({first}), Error);
+}
+
 bool is_same_value(const Value& a, const Value& b) {
   return a.kind == b.kind && is_same(a.data, b.data) && is_same(a.index, b.index);
 }

@@ -53,8 +53,8 @@ BUGS = {
     ),
     "a step or a joint call does not wait for a late trainer": (
         "rpc/server/served_plan.cc",
-        "return member.counts() && !member.request;",
-        "return member.state == State::kActive && !member.request;",
+        "= member.counts() && !member.request && !member.idle;",
+        "= member.state == State::kActive && !member.request && !member.idle;",
     ),
     "sync trainers halt at different steps": (
         "rpc/server/served_plan.cc",
@@ -70,6 +70,11 @@ BUGS = {
         "rpc/client/plan_client.cc",
         "std::move(outcome))[leader];",
         'std::move(outcome))[leader]; if (outcome.empty()) fail("trainer {} is lost", leader);',
+    ),
+    "a plan goes on while its checkpoint is written": (
+        "rpc/server/file_work.cc",
+        "  if (!work_) return false;\n",
+        "  if (!work_ || (event.message && event.message->header.has_request())) return false;\n",
     ),
     "a position counts the batches read ahead": (
         "engine/train/step_loop.cc",

@@ -1,4 +1,4 @@
-"""Jobs over gRPC on loopback: as threads of the test, or as processes that it can signal."""
+"""Jobs on loopback: as threads of the test, or as processes that it can signal."""
 
 import contextlib
 import inspect

@@ -149,6 +149,13 @@ class Attempt {
     if (process.pserver) process.pserver.emplace(process.node, PserverOptions(), all_ops());
   }
 
+  // One for all, since the system is slow to make and end them.
+  static const std::shared_ptr<Spill>& spill() {
+    static const auto shared =
+        std::make_shared<Spill>(std::filesystem::temp_directory_path(), 1 << 30);
+    return shared;
+  }
+
   void start_pserver(Process& process) {
     PserverOptions options{
         .address = process.node.machine(), .limits = kLimits, .embedded = setup_->colocated};
@@ -157,6 +164,8 @@ class Attempt {
       options.pservers = setup_->pservers;
       if (options.index > 0) options.rendezvous = machine_of({false, 0});
     }
+    options.threads = setup_->threads;
+    if (setup_->spills) options.spill = spill();
     options.in_background = [this, &process](const std::function<void()>& work) {
       timeline_.after(dice_.between(0, 4 * setup_->usual_delay), [this, &process, work] {
         if (process.has_ended) return;
@@ -180,6 +189,7 @@ class Attempt {
   void serve(Process& process) {
     if (process.has_ended || timeline_.now() < process.busy_until) return;
     Pserver& pserver = *process.pserver;
+    if (setup_->spills && dice_.chance(0.05)) spill()->make_room(spill()->limit());
     // A colocated pserver has no error of its own to show once its trainer has failed.
     const std::string mates_error = process.mate != nullptr ? process.mate->ending.error : "";
     if (!mates_error.empty() && !process.mate->node.is_up())

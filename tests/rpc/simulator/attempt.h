@@ -55,6 +55,8 @@ struct Setup {
   int pservers = 1;
   bool has_rendezvous = false;
   bool colocated = false;  // each pserver lives and dies with the trainer of its number
+  int threads = 1;         // for which the tables are striped
+  bool spills = false;     // all rows go to disk at random moments
   Seconds usual_delay = 0;
   Seconds start_spread = 0;
   std::vector<Fault> faults;

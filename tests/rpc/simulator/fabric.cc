@@ -32,7 +32,14 @@ void Fabric::transmit(Connection connection, const Packet& packet) {
   End& own = end(connection);
   if (own.node == nullptr) return;
   if (packet.message && on_message) on_message(*own.node, *packet.message);
-  std::string bytes = join_pieces(own.encoder.encode(packet));
+  Encoded encoded = own.encoder.lay_out(packet);
+  if (dice_.chance(0.3)) {
+    const auto memory = std::make_shared<std::vector<std::byte>>(encoded.shared_bytes());
+    encoded.move_arrays_to(*memory);
+    post(opposite(connection), {Item::kBytes, std::move(encoded.head), memory});
+    return;
+  }
+  std::string bytes = join_pieces(std::move(encoded).to_pieces());
   if (dice_.chance(0.1)) {
     const size_t first = dice_.bits() % bytes.size();
     post(opposite(connection), {Item::kBytes, bytes.substr(0, first)});
@@ -89,6 +96,7 @@ void Fabric::arrive(Connection to) {
             item.content);
   } else if (Node* node = own.node) {
     std::vector<Packet> packets;
+    if (item.shared_memory) own.decoder.lend(*item.shared_memory, item.shared_memory);
     own.decoder.decode(std::as_bytes(std::span(item.content)), packets);
     node->link_manager_.on_heard(to);
     for (const Packet& packet : packets) node->link_manager_.on_packet(to, packet);

@@ -44,6 +44,7 @@ class Fabric {
 
     Kind kind;
     std::string content;  // for kEnd, the reason
+    std::shared_ptr<std::vector<std::byte>> shared_memory;
   };
   struct End {
     std::string machine;

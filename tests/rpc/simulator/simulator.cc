@@ -32,6 +32,9 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
               .usual_delay = dice.chance(0.5) ? 0.001 : 0.01,
               .start_spread = dice.chance(0.8) ? 0.01 : 2};
   setup.colocated = dice.chance(0.1);
+  Dice storage(setup.seed + 1);
+  setup.threads = storage.from(1, 3);
+  setup.spills = storage.chance(0.05);
   if (setup.colocated) setup.pservers = reference.workload.trainers();
   const int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
   const auto draw_role = [&](bool is_trainer) {

@@ -63,6 +63,7 @@ Workload::Workload(uint64_t seed) : seed(seed) {
   Dice dice(seed);
   options.mode = dice.chance(0.55) ? Mode::kSync : Mode::kAsync;
   options.replicas = dice.chance(0.1) ? 2 : 1;
+  options.threads = 1;  // more would send in an order of their own
   options.min_block_size = 1;
   options.placement = static_cast<Placement>(dice.from(0, 2));
   options.overlap = !is_sync() && dice.chance(0.4);
