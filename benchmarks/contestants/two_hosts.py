@@ -1,4 +1,4 @@
-"""A model of the zoo in sync mode, with a trainer and its pserver in each of two network namespaces.
+"""A model of the zoo in sync mode, with a trainer and a pserver in each of two network namespaces.
 
 The namespaces are joined to each other and to nothing else, and each has half of the cores.
 """

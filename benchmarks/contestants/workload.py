@@ -94,7 +94,7 @@ def load(folder, name):
 
 
 def long_run(folder: Path) -> Batches:
-    """So many steps that a table which spills has its usual rows in memory when the timing starts."""
+    """So many steps that a spilling table has its usual rows in memory when the timing starts."""
     if not (folder / "long.npz").exists():
         np.savez(folder / "long", *draw(LONG_WARM_STEPS + LONG_TIMED_STEPS, seed=1000)[0])
     return load(folder, "long")

@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "framework/tables/id_index.h"
 #include "python/bindings/convert.h"
 
 namespace cleave::python {
@@ -143,6 +144,20 @@ void bind_keys(nb::class_<KVStore>& store) {
 }  // namespace
 
 void bind_kvstore(nb::module_& module) {
+  nb::class_<IdIndex>(module, "IdIndex")
+      .def(nb::init<>())
+      .def(
+          "add",
+          [](IdIndex& self, const Ids& ids) {
+            const int64_t known = self.size();
+            Tensor numbers(DType::kInt64, {static_cast<int64_t>(ids.size())});
+            if (known == 0) self.reset(numbers.size() / 2);
+            self.insert(list_of(ids), numbers.write<int64_t>());
+            const auto added = self.ids().subspan(known);
+            return nb::make_tuple(to_python(Tensor::of<int64_t>({std::ssize(added)}, added)),
+                                  to_python(std::move(numbers)));
+          },
+          "Gives the ids that are new, and the number of each listed one.");
   nb::class_<Handle>(module, "Handle")
       .def(
           "wait", [](const Handle& self, const Output& out) { self.wait(bytes_of(out)); },

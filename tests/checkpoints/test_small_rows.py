@@ -103,7 +103,7 @@ def test_rounding_depends_on_the_seed_and_not_on_placement_or_restarts(tmp_path,
 
 def test_what_float16_cannot_hold_is_an_error():
     with cleave.Trainer(drifting_model("float16", 2, 7e4), pservers=2) as trainer:
-        with pytest.raises(cleave.Error, match="'t' is stored as float16.* beyond 65504"):
+        with pytest.raises(cleave.Error, match=r"'t' is stored as float16.* beyond 65504"):
             trainer.write("t", np.array([[1, 2]] * 9 + [[1, 1e5]]), ids=range(10))
         assert trainer.row_count("t") == 0
     with (

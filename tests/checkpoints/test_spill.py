@@ -89,9 +89,9 @@ def test_a_store_and_async_trainers_lose_no_push(tmp_path):
 def test_without_spill_the_errors_at_the_limit_name_it(tmp_path):
     def work(cluster):
         with cleave.Trainer(counting_model(dim=256), cluster=cluster) as trainer:
-            with pytest.raises(cleave.Error, match="would pass its memory limit .* --spill DIR"):
+            with pytest.raises(cleave.Error, match=r"would pass its memory limit .* --spill DIR"):
                 trainer.write("uses", np.ones((5000, 256)), ids=range(5000))
-            with pytest.raises(cleave.Error, match="reached its memory limit .* --spill DIR"):
+            with pytest.raises(cleave.Error, match=r"reached its memory limit .* --spill DIR"):
                 trainer.train(numbered_samples(5000, 100))
             trainer.save(tmp_path)
 
@@ -101,7 +101,7 @@ def test_without_spill_the_errors_at_the_limit_name_it(tmp_path):
     with cleave.Trainer(program) as trainer:
         trainer.warm_start(tmp_path)
         trainer.save(tmp_path / "served")
-    with pytest.raises(cleave.Error, match="the predictor would pass .* --spill DIR"):
+    with pytest.raises(cleave.Error, match=r"the predictor would pass .* --spill DIR"):
         cleave.Predictor(tmp_path / "served", "rows", memory_limit=MIB)
 
 

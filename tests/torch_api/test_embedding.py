@@ -54,6 +54,57 @@ def test_several_lookups_in_a_pass_make_one_update(name):
     assert_same(remote, local, optimizer, OPTIMIZERS[name][2])
 
 
+@pytest.fixture
+def pulled(monkeypatch):
+    """The ids of every pull so far."""
+    ids, pull = [], cleave.KVStore.pull_rows_async
+
+    def record(store, key, row_ids, *arguments, **options):
+        ids.extend(row_ids.ravel().tolist())
+        return pull(store, key, row_ids, *arguments, **options)
+
+    monkeypatch.setattr(cleave.KVStore, "pull_rows_async", record)
+    return ids
+
+
+def test_the_lookups_of_a_step_fetch_each_row_once(pulled):
+    remote, local, optimizer = pair()
+    for _ in range(3):
+        lists = [torch.randint(ROWS, shape) for shape in ((3,), (9, 4), (0,), (), (60,))]
+        pulled.clear()
+        for table in (remote, local):
+            sum(table(ids).sin().sum() for ids in lists).backward()
+        assert sorted(pulled) == torch.cat([ids.ravel() for ids in lists]).unique().tolist()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(remote, local, optimizer)
+
+
+def test_a_lookup_never_gets_rows_that_have_changed_since_an_earlier_one():
+    remote, local, _ = pair()
+    ids = torch.tensor([4, 7])
+    kept = [remote(ids)]
+    with pytest.raises(cleave.Error, match=str(ROWS)):
+        remote(torch.tensor([9, ROWS]))
+    kept.append(remote(EVERY_ID))
+    assert_close(kept[-1], local.weight)
+    remote.write(ids, torch.ones(2, DIM))
+    kept.append(remote(ids))
+    assert_close(kept[-1], torch.ones(2, DIM))
+    store = ct.store()
+    kept.append(remote(ids))
+    store.push(remote.name, torch.ones(2, DIM), row_ids=ids)
+    assert_close(remote(ids), torch.full((2, DIM), 0.9))
+
+
+def test_passes_without_a_backward_pass_do_not_gather_rows(pulled):
+    remote, _, _ = pair()
+    for _ in range(6):
+        output = remote(EVERY_ID)
+    assert output.requires_grad
+    assert len(pulled) >= 3 * ROWS
+
+
 @pytest.mark.parametrize("padding_idx", [None, 3])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags(mode, padding_idx):

@@ -37,7 +37,7 @@ class _Lookup(torch.autograd.Function):
     def forward(context: Any, anchor: torch.Tensor, module: "_Rows", ids: torch.Tensor) -> Any:
         context.module = module
         context.save_for_backward(on_host := ids.cpu())
-        rows = _as(module._read(on_host), ids.device, anchor.dtype)
+        rows = _as(module._read(on_host, context), ids.device, anchor.dtype)
         module._table.awaits_backward.add(context)
         return rows
 
@@ -46,6 +46,7 @@ class _Lookup(torch.autograd.Function):
         module = context.module
         table, anchor = module._table, module.anchor
         table.awaits_backward.discard(context)
+        context.fetched = None
         if _accumulates_into(context.next_functions[0][0]):
             table.anchor = anchor  # which `to` may have replaced
             rows = _as(
@@ -157,8 +158,8 @@ class _Rows(torch.nn.Module):
             raise Error(f"the ids for '{self.name}' must be a tensor of integers, not {kind}")
         return ids
 
-    def _read(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._tables.read(self._table, ids, self._infers())
+    def _read(self, ids: torch.Tensor, node: object = None) -> torch.Tensor:
+        return self._tables.read(self._table, ids, self._infers(), node)
 
     def _trains(self) -> bool:
         return self._table.trains and bool(self.anchor.requires_grad)

@@ -47,6 +47,7 @@ def tables() -> Tables:
 
 def store() -> KVStore:
     """Holds each table as the key of its name."""
+    tables().sees_all_changes = False
     return tables().settled_store()
 
 
@@ -75,7 +76,7 @@ def save(folder: Path) -> None:
     """Saves all tables with their slots, which no `state_dict` has. Every worker calls it."""
     for table in tables().all:
         table.check_has_rows()
-    store().save(folder)
+    tables().settled_store().save(folder)
 
 
 def load(folder: Path) -> None:

@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cleave._core import Error
-from cleave.kvstore import Handle, KVStore
+from cleave.kvstore import Handle, KVStore, _arrays
 from cleave.torch import _scaling
 from cleave.torch._backward import Pass, current_pass, in_hook
+from cleave.torch._fetched import Fetched
 
 _MOST_PREFETCHED = 4
 _BYTES_PER_CALL = 64 << 20  # when all of a table's rows move
@@ -34,13 +36,14 @@ class Table:
     anchor: torch.Tensor  # the parameter that stands for the rows
     prefetches: list[_Prefetch] = field(default_factory=list)
     awaits_backward: "weakref.WeakSet[object]" = field(default_factory=weakref.WeakSet)
+    fetched: "weakref.ref[Fetched] | None" = None  # since the last change
     stamp: int | None = 0  # of the rows as they are; None until a state_dict needs one
     is_restored: bool = False  # the last change was a load or a write
     lacks_rows: bool = False  # a state_dict without them was loaded
     loaded: torch.Tensor | None = None  # rows of a state_dict, which are yet to be written
 
     def note_change(self, *, restores: bool) -> None:
-        self.stamp, self.is_restored = None, restores
+        self.stamp, self.is_restored, self.fetched = None, restores, None
         if restores:
             self.lacks_rows, self.loaded = False, None
             for prefetch in self.prefetches:
@@ -88,6 +91,8 @@ class Tables:
         self.accumulating = False
         self.shares_dense = False  # a DistributedOptimizer keeps the workers in step
         self.pushes = 0
+        # Whether rows change only by calls that pass through here.
+        self.sees_all_changes = store.type == "dist_sync"
         self._held: list[_Gradient] = []  # of earlier passes
         self._due: list[_Gradient] | None = None  # of a step that awaits its scaler
         self._scaler: torch.amp.GradScaler | None = None  # of the step under way
@@ -131,7 +136,10 @@ class Tables:
             prefetch.rows = self._pull(table, prefetch)
         table.prefetches = [*table.prefetches[1 - _MOST_PREFETCHED :], prefetch]
 
-    def read(self, table: Table, ids: torch.Tensor, inference: bool) -> torch.Tensor:
+    def read(
+        self, table: Table, ids: torch.Tensor, inference: bool, node: Any = None
+    ) -> torch.Tensor:
+        """`node` is the lookup's place in the autograd graph, if it has one."""
         table.check_has_rows()
         self.settled_store()
         wanted = _Prefetch(ids, inference)
@@ -139,7 +147,19 @@ class Tables:
             if prefetch.inference == inference and torch.equal(prefetch.ids, ids):
                 wanted = table.prefetches.pop(place)
                 break
+        if wanted.rows is None and node is not None and self.sees_all_changes and not inference:
+            return self._read_with_others(table, ids, node)
         return torch.from_numpy((wanted.rows or self._pull(table, wanted)).wait())
+
+    def _read_with_others(self, table: Table, ids: torch.Tensor, node: Any) -> torch.Tensor:
+        fetched = None if table.fetched is None else table.fetched()
+        if fetched is None:
+            # Only the first lookup holds them, so passes with no backward do not gather the table.
+            fetched = node.fetched = Fetched(table.dim, partial(self.store.pull_rows, table.name))
+        table.fetched = None
+        rows = fetched.look_up(_arrays.ids(ids))
+        table.fetched = weakref.ref(fetched)
+        return rows
 
     def read_all(self, table: Table) -> torch.Tensor:
         """Of a bounded table. One worker can call it alone."""

@@ -29,6 +29,8 @@ std::string describe(const Message& message) {
   if (header.has_warning()) return "warning";
   if (header.has_goodbye()) return "goodbye";
   if (header.has_registration()) return "registration";
+  if (header.has_expect()) return "the ids to expect";
+  if (header.has_ahead()) return "gradients ahead";
   if (header.has_reply()) {
     return fmt::format("reply {} at step {} {}", header.reply().id(),
                        header.reply().progress().step(), header.reply().error());
