@@ -10,7 +10,7 @@ if __name__ == "__main__":
     parser.add_argument("--long", action="store_true", help="with ids for a table that spills")
     parser.add_argument("arguments", nargs="*")
     parser.add_argument("binary")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     ids = args.folder / "ids"
     if args.long:
         w.long_run(args.folder).ids.tofile(ids)
