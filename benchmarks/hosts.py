@@ -125,6 +125,10 @@ def main() -> None:
         for job, real, count in zip(jobs, seconds, counts, strict=True)
     ]
     show(checks, *Job._fields, "Trainer, ms", "Pservers, ms", "Over the model", "Over the model")
+    # With more processes each exchange finds the caches colder, so the largest job counts.
+    unexplained = (seconds - counts @ costs.T) / counts[:, :1]
+    costs[:, 0] += unexplained[np.argmax([job.trainers * job.pservers for job in jobs])]
+    show([[*1e6 * costs[:, 0]]], "An exchange in the largest job: a trainer's", "A pserver's")
     rows = []
     for hosts, replicas in ((100, 1), (1000, 1), (100, 16), (1000, 16)):
         parts = np.array(extrapolate(hosts, replicas, costs, samples, args.gigabits))

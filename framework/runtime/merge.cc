@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "framework/base/error.h"
 #include "framework/base/rows.h"
@@ -12,6 +13,9 @@
 
 namespace cleave {
 namespace {
+
+// So many entries are merged while the rows of as many more come from memory.
+constexpr int32_t kGroup = 32;
 
 // The weight of each node, with the leaves in the second half.
 std::vector<float> weights_of_nodes(std::span<const float> weights) {
@@ -44,17 +48,17 @@ struct Merger::Tree {
     });
   }
 
-  // Of the entries from `first` on, in order of trainer. `spare` has a row for each level.
-  void reduce(const Entry* entries, int32_t first, int64_t offset, auto width, float* out,
+  // Of entries in order of trainer. `spare` has a row for each level.
+  void reduce(std::span<const Entry> entries, int64_t offset, auto width, float* out,
               float* spare) const {
-    std::array<int, kMostLevels>
-        meets;  // NOLINT(*-member-init): where each waiting value's sibling is
+    // Where each waiting value's sibling is.
+    std::array<int, kMostLevels> meets;  // NOLINT(*-member-init)
     int waiting = 0;
     const auto row = [=](int depth) { return depth == 0 ? out : spare + ((depth - 1) * width); };
-    for (int32_t at = first; at >= 0; at = entries[at].next) {
-      const auto [values, trainer, next] = entries[at];
+    for (const Entry *at = entries.data(), *end = at + entries.size(); at < end; ++at) {
+      const auto [values, trainer] = *at;
       const int meets_next =
-          next < 0 ? levels : static_cast<int>(std::bit_width(trainer ^ entries[next].trainer));
+          at + 1 == end ? levels : static_cast<int>(std::bit_width(trainer ^ at[1].trainer));
       const float* value = values + offset;
       int level = 0;
       for (; waiting > 0 && meets[waiting - 1] <= meets_next; value = row(waiting)) {
@@ -110,16 +114,14 @@ void Merger::merge_dense(const Tree& tree, std::span<const Value* const> terms, 
     if (term.shape() != out.shape()) {
       fail("cannot add {} and {}", to_string(out.shape()), to_string(term.shape()));
     }
-    entries.push_back(
-        {term.read<float>().data(), trainer, static_cast<int32_t>(entries.size() + 1)});
+    entries.push_back({term.read<float>().data(), trainer});
   }
-  entries.back().next = -1;
   float* const result = out.write<float>().data();
   parallel_ranges(out.size(), 32768 / std::ssize(entries), [&](int64_t first, int64_t end) {
     std::vector<float> spare(tree.levels * std::min(kRun, end - first));
-    vectorized([=, entries = entries.data(), spare = spare.data()] {
+    vectorized([=, own = std::span(entries), spare = spare.data()] {
       for (int64_t at = first; at < end; at += kRun) {
-        tree.reduce(entries, 0, at, std::min(kRun, end - at), result + at, spare);
+        tree.reduce(own, at, std::min(kRun, end - at), result + at, spare);
       }
     });
   });
@@ -135,20 +137,22 @@ void Merger::collect(std::span<const Value* const> terms, int part, int parts, P
     select_part(ids, {part, parts}, into.places);
     if (into.ids.size() < count + into.places.size()) {
       into.ids.resize(2 * (count + into.places.size()));
+      into.unsorted.resize(into.ids.size());
       into.entries.resize(into.ids.size());
     }
     for (const uint32_t i : into.places) {
       into.ids[count] = ids[i];
-      into.entries[count++] = {rows + (i * width), trainer, 0};
+      into.unsorted[count++] = {rows + (i * width), trainer};
     }
   }
   into.positions.resize(count);
   into.index.reset(into.index.size());
   into.index.insert(std::span(into.ids).first(count), into.positions);
-  into.firsts.assign(into.index.size(), -1);
-  for (auto entry = static_cast<int32_t>(count); entry-- > 0;) {
-    into.entries[entry].next = std::exchange(into.firsts[into.positions[entry]], entry);
-  }
+  into.firsts.assign(into.index.size() + 1, 0);
+  for (const int64_t position : into.positions) ++into.firsts[position];
+  std::partial_sum(into.firsts.begin(), into.firsts.end(), into.firsts.begin());
+  for (size_t i = count; i-- > 0;)
+    into.entries[--into.firsts[into.positions[i]]] = into.unsorted[i];
 }
 
 void Merger::merge_rows(const Tree& tree, std::span<const Value* const> terms, const Shape& shape,
@@ -169,28 +173,31 @@ void Merger::merge_rows(const Tree& tree, std::span<const Value* const> terms, c
   float* const rows = out.data.reset<float>(shape.with_rows(distinct)).data();
   parallel_parts(count, [&](int number) {
     Part& part = parts_[number];
-    part.shared.resize(part.firsts.size());
     std::ranges::copy(part.index.ids(), ids + part.first_row);
     std::vector<float> spare(tree.levels * shape.row_size());
     vectorized([=, &part, spare = spare.data(), row_size = shape.row_size()] {
       with_width(row_size, [&](auto width) {
-        // Most rows are one trainer's, and which are cannot be predicted. So all are first taken
-        // for such, without a branch.
-        constexpr size_t kAhead = 12;
         const Entry* entries = part.entries.data();
-        const std::span<const int32_t> firsts = part.firsts;
+        const int32_t* firsts = part.firsts.data();
         float* const own = rows + (part.first_row * width);
-        int32_t* end = part.shared.data();
-        for (size_t i = 0; i < firsts.size(); ++i) {
-          if (i + kAhead < firsts.size()) __builtin_prefetch(entries[firsts[i + kAhead]].values);
-          const Entry& entry = entries[firsts[i]];
-          tree.lift<false>(entry.values, entry.trainer, 0, tree.levels, width, own + (i * width));
-          *end = static_cast<int32_t>(i);
-          end += entry.next >= 0 ? 1 : 0;
-          __builtin_prefetch(entries[std::max(entry.next, 0)].values);
-        }
-        for (const int32_t i : std::span(part.shared.data(), end)) {
-          tree.reduce(entries, firsts[i], 0, width, own + (i * width), spare);
+        std::array<int32_t, kGroup> shared;  // NOLINT(*-member-init)
+        for (int32_t i = 0, fetched = 0, size = part.index.size(); i < size;) {
+          for (const int32_t far = std::min(firsts[i] + (2 * kGroup), firsts[size]); fetched < far;)
+            __builtin_prefetch(entries[fetched++].values);
+          // Most rows are one trainer's, and which are cannot be predicted. So all are first taken
+          // for such, without a branch.
+          int32_t* end = shared.data();
+          for (const int32_t near = std::min(firsts[i] + kGroup, firsts[size]); firsts[i] < near;
+               ++i) {
+            const Entry& entry = entries[firsts[i]];
+            tree.lift<false>(entry.values, entry.trainer, 0, tree.levels, width, own + (i * width));
+            *end = i;
+            end += firsts[i + 1] - firsts[i] > 1 ? 1 : 0;
+          }
+          for (const int32_t at : std::span(shared.data(), end)) {
+            tree.reduce({entries + firsts[at], entries + firsts[at + 1]}, 0, width,
+                        own + (at * width), spare);
+          }
         }
       });
     });

@@ -27,7 +27,6 @@ class Merger {
   struct Entry {
     const float* values;
     uint32_t trainer;
-    int32_t next;  // of the same row, or -1
   };
   // The ids of some logical shards.
   struct alignas(64) Part {
@@ -35,9 +34,9 @@ class Merger {
     std::vector<uint32_t> places;
     std::vector<int64_t> ids;
     std::vector<int64_t> positions;
-    std::vector<Entry> entries;
-    std::vector<int32_t> firsts;  // of each distinct id
-    std::vector<int32_t> shared;  // the distinct ids that have several entries
+    std::vector<Entry> unsorted;
+    std::vector<Entry> entries;   // by id, then by trainer
+    std::vector<int32_t> firsts;  // of each distinct id, and one past the last
     int64_t first_row = 0;
   };
   struct Tree;
