@@ -182,6 +182,7 @@ Program local_program(Program source, const OpRegistry& registry) {
   for (const Var& var : source.vars()) {
     if (source.trains(var.name)) check.inputs.push_back(grad_name(var.name));
   }
+  if (std::ranges::any_of(source.vars(), &Var::is_float16)) check.attrs.set("float16", true);
   append_op(source, kBackwardBlock, std::move(check), registry);
   append_op(source, kBackwardBlock, {ops::kSkipIfZero, {kWeightVar}}, registry);
   return source;

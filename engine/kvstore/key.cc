@@ -180,7 +180,9 @@ Handle Key::send_push(std::vector<Value> gradients, float largest) {
     ++i;
   }
   const auto call = std::make_shared<Call>(*this, "push");
-  exchange(call, outbox, {.huge = largest >= UpdateWatch::kHuge});
+  const float huge =
+      plan_.var().is_float16() ? UpdateWatch::kHugeFactorOfFloat16 : UpdateWatch::kHuge;
+  exchange(call, outbox, {.huge = largest >= huge});
   return {std::bind_front(&Call::finish, call), dense({0})};
 }
 

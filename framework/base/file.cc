@@ -150,7 +150,7 @@ void File::write(int64_t offset, std::span<const std::byte> bytes) {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to("write");
     // Lets the disk work while the caller prepares more. Any failure shows again when syncing.
-    ::sync_file_range(descriptor_, offset, count, SYNC_FILE_RANGE_WRITE);
+    if (count >= 65536) ::sync_file_range(descriptor_, offset, count, SYNC_FILE_RANGE_WRITE);
     bytes = bytes.subspan(count);
     offset += count;
   }

@@ -368,6 +368,19 @@ void CheckpointReader::read(int pserver, const SavedTensor& tensor, int64_t firs
                        std::as_writable_bytes(std::span(out)));
 }
 
+void CheckpointReader::check_fits_float16(const std::string& table, PserverPlace place) const {
+  if (variable(table).is_float16()) return;
+  std::vector<float> values;
+  for (int pserver = place.pserver; pserver < std::ssize(files_); pserver += place.pservers) {
+    const SavedTensor& saved = *find(table, Part::kValues, pserver);
+    const int64_t count = rows_per_piece(saved.shape.row_size() * int64_t{sizeof(float)});
+    for (int64_t first = 0; first < saved.shape.rows(); first += count) {
+      read(pserver, saved, first, count, values);
+      check_range(table, RowDtype::kFloat16, values);
+    }
+  }
+}
+
 void CheckpointReader::read_table(const Names& columns, PserverPlace place, Table& table) const {
   for (int column = 0; column < std::ssize(columns); ++column) {
     const std::string& name = columns[column];

@@ -38,6 +38,8 @@ class CheckpointReader {
 
   // All pservers' shares together cover every byte, or every byte of `only`.
   void check_share(PserverPlace place, const std::optional<Names>& only) const;
+  // Throws unless float16 can hold the table's numbers in that share.
+  void check_fits_float16(const std::string& table, PserverPlace place) const;
 
   // Fills `out` with the rows of a dense variable from `first_row` on.
   void read_dense(const std::string& name, int64_t first_row, Tensor& out) const;

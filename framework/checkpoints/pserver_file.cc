@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <set>
 
 #include "framework/base/error.h"
@@ -18,134 +19,137 @@ namespace {
 
 constexpr int64_t kFloatsAhead = 1024;
 
-// Appends to a file in whole pieces, and checksums each run of bytes on its way.
+// Writes one extent of a file in whole pieces, and checksums it on its way.
 class Output {
  public:
-  explicit Output(File& file) : file_(&file), piece_(kPieceBytes) {}
+  // The floats of a variable must be finite.
+  Output(File& file, Extent& extent, std::string floats_of = {})
+      : file_(&file),
+        extent_(&extent),
+        floats_of_(std::move(floats_of)),
+        piece_(std::min<int64_t>(extent.bytes, kPieceBytes)),
+        at_(extent.offset) {}
 
   void put(std::span<const std::byte> bytes) {
-    while (bytes.size() >= piece_.size() - filled_) {
-      const auto head = bytes.first(piece_.size() - filled_);
+    while (!bytes.empty()) {
+      // Pieces end where the file's pages do.
+      const size_t size = std::min<int64_t>(kPieceBytes - (at_ % kPieceBytes), end() - at_);
+      if (size == 0) fail("a table has more rows than it has counted");
+      const auto head = bytes.first(std::min(size - filled_, bytes.size()));
       bytes = bytes.subspan(head.size());
-      if (filled_ == 0) {
+      if (head.size() == size) {
         write(head);
-      } else {
-        std::copy_n(head.data(), head.size(), &piece_[filled_]);
-        write(piece_);
+        continue;
       }
+      std::copy_n(head.data(), head.size(), &piece_[filled_]);
+      filled_ += head.size();
+      if (filled_ == size) write(std::span(piece_).first(size));
     }
-    std::ranges::copy(bytes, &piece_[filled_]);
-    filled_ += bytes.size();
   }
 
   void put(int64_t number) { put(std::as_bytes(std::span(&number, 1))); }
 
-  // Covers what was put since the last call.
-  Extent end_extent() {
-    hash(std::span(piece_).first(filled_));
-    hashed_ = filled_;
-    const int64_t end = written_ + static_cast<int64_t>(filled_);
-    const int64_t start = std::exchange(start_, end);
-    return {start, end - start, std::exchange(checksum_, {}).value()};
+  void finish() {
+    if (at_ != end()) fail("a table has fewer rows than it has counted");
+    *extent_ = {extent_->offset, extent_->bytes, checksum_.value()};
   }
-
-  // What is put from now on is this variable's, and must be finite if it is of floats.
-  void begin_extent(const SavedTensor& tensor) { tensor_ = &tensor; }
-
-  void flush() { write(std::span(piece_).first(filled_)); }
 
  private:
-  void hash(std::span<const std::byte> piece) {
-    const auto fresh = piece.subspan(hashed_);
-    checksum_.add(fresh);
-    if (tensor_ == nullptr || tensor_->dtype != DType::kFloat32) return;
-    // A finite gradient can still overflow in the update. Such a save must not replace a good one.
-    if (!all_finite({reinterpret_cast<const float*>(fresh.data()), fresh.size() / sizeof(float)})) {
-      fail("'{}' holds NaN or infinity: an update has overflowed, so try a lower learning rate",
-           tensor_->variable);
-    }
-  }
+  [[nodiscard]] int64_t end() const { return extent_->offset + extent_->bytes; }
 
   void write(std::span<const std::byte> piece) {
-    hash(piece);
-    file_->write(written_, piece);
-    written_ += std::ssize(piece);
-    filled_ = hashed_ = 0;
+    checksum_.add(piece);
+    // A finite gradient can still overflow in the update. Such a save must not replace a good one.
+    if (!floats_of_.empty() &&
+        !all_finite({reinterpret_cast<const float*>(piece.data()), piece.size() / sizeof(float)})) {
+      fail("'{}' holds NaN or infinity: an update has overflowed, so try a lower learning rate",
+           floats_of_);
+    }
+    file_->write(at_, piece);
+    at_ += std::ssize(piece);
+    filled_ = 0;
   }
 
   File* file_;
-  const SavedTensor* tensor_ = nullptr;
+  Extent* extent_;
+  std::string floats_of_;
   std::vector<std::byte> piece_;
   size_t filled_ = 0;
-  size_t hashed_ = 0;  // of those, the bytes of earlier extents
-  int64_t written_ = 0;
-  int64_t start_ = 0;
+  int64_t at_;
   Checksum checksum_;
 };
 
+// A tensor that is made all at once, or else of a part of each of a table's rows.
 struct Source {
   SavedTensor tensor;
   std::function<void(Output&)> produce;
+  const Table* table = nullptr;
+  std::function<void(const float* row, Output&)> produce_row;
 };
 
-void put_column(const Table& table, int column, Output& out) {
-  const RowLayout::Column& stored = table.layout().columns[column];
-  std::vector<float> widened(stored.width);
-  table.for_each_row([&](const float* row) {
+void add_table(const Var& var, const Table& table, int column, int64_t rows,
+               std::vector<Source>& sources) {
+  const std::string name = var.whole_name();
+  const RowLayout& layout = table.layout();
+  const RowLayout::Column& stored = layout.columns[column];
+  const auto put_column = [&, column, widened = std::vector<float>(stored.width)](
+                              const float* row, Output& out) mutable {
     // Rows are visited in the order in which they lie in memory.
     __builtin_prefetch(row + stored.offset + kFloatsAhead);
-    if (stored.dtype == RowDtype::kFloat32) {
-      out.put(std::as_bytes(std::span(row + stored.offset, stored.width)));
-    } else {
-      table.get({&row, 1}, column, widened.data());
-      out.put(std::as_bytes(std::span(widened)));
-    }
-  });
-}
-
-void add_table(const Var& var, const Table& table, int column, std::vector<Source>& sources) {
-  const std::string name = var.whole_name();
-  const int64_t rows = table.size();
-  const RowLayout& layout = table.layout();
-  sources.push_back({{.name = name, .variable = name, .shape = {rows, table.width(column)}},
-                     [&table, column](Output& out) { put_column(table, column, out); }});
-  if (column != 0) return;
-  const auto add = [&](Part part, int64_t length, std::function<void(Output&)> produce) {
-    sources.push_back({{.name = fmt::format("{}:{}", name, to_string(part)),
-                        .variable = name,
-                        .part = part,
-                        .dtype = DType::kInt64,
-                        .shape = {length}},
-                       std::move(produce)});
+    const bool is_wide = stored.dtype == RowDtype::kFloat32;
+    if (!is_wide) table.get({&row, 1}, column, widened.data());
+    out.put(std::as_bytes(std::span(is_wide ? row + stored.offset : widened.data(), stored.width)));
   };
-  add(Part::kIds, rows,
-      [&table](Output& out) { table.for_each_id([&](int64_t id) { out.put(id); }); });
+  sources.push_back(
+      {.tensor = {.name = name, .variable = name, .shape = {rows, table.width(column)}},
+       .table = &table,
+       .produce_row = put_column});
+  if (column != 0) return;
+  const auto numbers = [&](Part part, int64_t length) {
+    return SavedTensor{.name = fmt::format("{}:{}", name, to_string(part)),
+                       .variable = name,
+                       .part = part,
+                       .dtype = DType::kInt64,
+                       .shape = {length}};
+  };
+  const auto add_by_row = [&](Part part, auto number_of) {
+    sources.push_back(
+        {.tensor = numbers(part, rows),
+         .table = &table,
+         .produce_row = [=](const float* row, Output& out) { out.put(number_of(row)); }});
+  };
+  if (layout.has_stamps) {
+    add_by_row(Part::kIds, [&](const float* row) { return int64_t{layout.stamp(row).id}; });
+  } else {
+    sources.push_back({numbers(Part::kIds, rows),
+                       [&](Output& out) { table.for_each_id([&](int64_t id) { out.put(id); }); }});
+  }
   if (layout.expire_after || layout.max_rows) {
-    add(Part::kAges, rows, [&table](Output& out) {
-      table.for_each_row([&](const float* row) { out.put(table.age_of(row)); });
-    });
+    add_by_row(Part::kAges, [&](const float* row) { return table.age_of(row); });
   }
   if (layout.max_rows) {
-    add(Part::kUses, rows, [&](Output& out) {
-      table.for_each_row([&](const float* row) { out.put(int64_t{layout.stamp(row).uses}); });
-    });
+    add_by_row(Part::kUses, [&](const float* row) { return int64_t{layout.stamp(row).uses}; });
   }
   if (const auto waiting = static_cast<int64_t>(table.admission().size()); waiting > 0) {
-    add(Part::kWaitingIds, waiting, [&table](Output& out) {
-      table.admission().for_each([&](int64_t id, int64_t) { out.put(id); });
-    });
-    add(Part::kWaitingSteps, waiting, [&table](Output& out) {
-      table.admission().for_each([&](int64_t, int64_t steps) { out.put(steps); });
-    });
+    sources.push_back({numbers(Part::kWaitingIds, waiting), [&](Output& out) {
+                         table.admission().for_each([&](int64_t id, int64_t) { out.put(id); });
+                       }});
+    sources.push_back({numbers(Part::kWaitingSteps, waiting), [&](Output& out) {
+                         table.admission().for_each(
+                             [&](int64_t, int64_t steps) { out.put(steps); });
+                       }});
   }
 }
 
 void add_scope(const Scope& scope, std::vector<Source>& sources) {
+  std::map<const Table*, int64_t> rows;  // to count them can take a pass over the disk
   for (const Var& var : scope.program().vars()) {
     if (!var.persistent()) continue;
     const Value& value = scope.at(var.name);
     if (var.is_table()) {
-      add_table(var, *value.table, value.column, sources);
+      const Table& table = *value.table;
+      if (!rows.contains(&table)) rows[&table] = table.size();
+      add_table(var, table, value.column, rows[&table], sources);
       continue;
     }
     sources.push_back({{.name = var.name,
@@ -166,6 +170,33 @@ std::vector<Source> sources_of(std::span<Scope* const> scopes) {
   return sources;
 }
 
+// One pass over a table's rows makes all its tensors, since those rows may be on a disk.
+void write_tensors(std::span<const Source> sources, std::span<SavedTensor> tensors, File& file) {
+  const auto output_for = [&](size_t i) {
+    const bool has_floats = tensors[i].dtype == DType::kFloat32;
+    return Output(file, tensors[i].extent, has_floats ? tensors[i].variable : "");
+  };
+  std::map<const Table*, std::vector<size_t>> of_table;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i].table != nullptr) of_table[sources[i].table].push_back(i);
+  }
+  for (size_t first = 0; first < sources.size(); ++first) {
+    const Table* table = sources[first].table;
+    if (table == nullptr) {
+      Output out = output_for(first);
+      sources[first].produce(out);
+      out.finish();
+    } else if (const std::vector<size_t>& own = of_table[table]; own[0] == first) {
+      std::vector<Output> outs;
+      std::ranges::transform(own, std::back_inserter(outs), output_for);
+      table->for_each_row([&](const float* row) {
+        for (size_t i = 0; i < own.size(); ++i) sources[own[i]].produce_row(row, outs[i]);
+      });
+      std::ranges::for_each(outs, &Output::finish);
+    }
+  }
+}
+
 }  // namespace
 
 SavedFile write_pserver_file(std::span<Scope* const> scopes, PserverPlace place,
@@ -179,17 +210,15 @@ SavedFile write_pserver_file(std::span<Scope* const> scopes, PserverPlace place,
     tensor.extent.bytes = tensor.shape.elements() * static_cast<int64_t>(size_of(tensor.dtype));
   }
   const std::string header = safetensors_header(saved.tensors);
+  int64_t end = saved.header.bytes = std::ssize(header);
+  for (SavedTensor& tensor : saved.tensors)
+    tensor.extent.offset = std::exchange(end, end + tensor.extent.bytes);
   File file = File::create(save / saved.file_name());
   try {
-    Output out(file);
+    Output out(file, saved.header);
     out.put(std::as_bytes(std::span(header)));
-    saved.header = out.end_extent();
-    for (size_t i = 0; i < sources.size(); ++i) {
-      out.begin_extent(sources[i].tensor);
-      sources[i].produce(out);
-      saved.tensors[i].extent = out.end_extent();
-    }
-    out.flush();
+    out.finish();
+    write_tensors(sources, saved.tensors, file);
     file.sync_and_close();
     sync_folder(save);
   } catch (const Error&) {

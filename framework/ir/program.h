@@ -51,6 +51,9 @@ struct Var {
 
   [[nodiscard]] bool persistent() const { return role == Role::kParameter || role == Role::kState; }
   [[nodiscard]] bool is_table() const { return type.kind == VarKind::kTable; }
+  [[nodiscard]] bool is_float16() const {
+    return attrs.get_or<std::string>("dtype", "") == "float16";
+  }
   [[nodiscard]] bool trainable() const {
     return role == Role::kParameter && attrs.get_or("trainable", true);
   }

@@ -1,5 +1,7 @@
 #include "framework/ir/verifier.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <unordered_set>

@@ -24,6 +24,9 @@ class Endpoint {
 struct UpdateWatch {
   // The square of a sum of thousands of smaller numbers still fits a float.
   static constexpr float kHuge = 1e15F;
+  // For a float16 table: a smaller gradient times a smaller rate leaves a smaller weight in range.
+  static constexpr float kHugeFactorOfFloat16 = 64;
+  static constexpr float kHugeFloat16 = 16384;
 
   bool trial = false;    // tables stay as they are, and copies of their rows are updated
   bool huge = false;     // a gradient, rate, weight or slot has been
@@ -75,6 +78,12 @@ class KernelContext {
 
   [[nodiscard]] int inputs() const { return static_cast<int>(operands_->inputs.size()); }
   [[nodiscard]] const Value& input(int i) const { return values_[operands_->inputs[i]]; }
+  // Of an input of check_finite.
+  [[nodiscard]] float huge_gradient(int i) const {
+    return input_var(i).type.kind == VarKind::kSparseRows && attrs().flag("float16")
+               ? UpdateWatch::kHugeFactorOfFloat16
+               : UpdateWatch::kHuge;
+  }
   [[nodiscard]] const Var& input_var(int i) const { return program_->vars()[operands_->inputs[i]]; }
 
   // For a device, which puts the same value back with its own memory behind it.

@@ -1,28 +1,41 @@
 #include "framework/runtime/overflow_guard.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "framework/base/error.h"
 #include "framework/base/magnitude.h"
 
 namespace cleave {
-namespace {
 
-std::string describe(const std::string& name) {
-  return fmt::format(
-      "the update overflows '{}' or its slots: try a lower learning rate, or clipping", name);
+OverflowGuard::OverflowGuard(const Scope& scope) {
+  for (const Var& var : scope.program().vars()) {
+    if (!var.is_float16()) continue;
+    float16_tables_.push_back(var.name);
+    for (const double scale : var.attrs.get<Reals>("init_args"))
+      watch_.huge |= std::abs(scale) >= UpdateWatch::kHugeFactorOfFloat16;
+  }
+  survey(scope);
 }
 
-}  // namespace
+std::string OverflowGuard::describe(const std::string& name) const {
+  const bool is_float16 = std::ranges::count(float16_tables_, name) > 0;
+  return fmt::format(
+      "the update overflows '{}'{} or its slots: try a lower learning rate, or clipping", name,
+      is_float16 ? ", whose float16 ends at 65504," : "");
+}
 
-void OverflowGuard::note(const Tensor& values) {
-  watch_.huge |= values.dtype() == DType::kFloat32 &&
-                 largest_magnitude(values.read<float>()) >= UpdateWatch::kHuge;
+void OverflowGuard::note(const Var& var, const Tensor& values) {
+  float huge = var.is_float16() ? UpdateWatch::kHugeFloat16 : UpdateWatch::kHuge;
+  if (var.attrs.flag("rate") && !float16_tables_.empty()) huge = UpdateWatch::kHugeFactorOfFloat16;
+  watch_.huge |=
+      values.dtype() == DType::kFloat32 && largest_magnitude(values.read<float>()) >= huge;
 }
 
 void OverflowGuard::survey(const Scope& scope) {
   for (const Var& var : scope.program().vars()) {
-    if (var.persistent() && !var.is_table()) note(scope.at(var.name).data);
+    if (var.persistent() && !var.is_table()) note(var, scope.at(var.name).data);
   }
 }
 

@@ -12,12 +12,12 @@ namespace cleave {
 // cannot overflow, so only a step that meets a huge one is tried out first, on copies.
 class OverflowGuard {
  public:
-  explicit OverflowGuard(const Scope& scope) { survey(scope); }
+  explicit OverflowGuard(const Scope& scope);
 
   [[nodiscard]] bool has_met_huge_values() const { return watch_.huge; }
 
   // For values that were set from outside: these, or all the dense ones of the scope.
-  void note(const Tensor& values);
+  void note(const Var& var, const Tensor& values);
   void survey(const Scope& scope);
 
   // For the RunOptions of every update.
@@ -28,6 +28,9 @@ class OverflowGuard {
   void check() const;
 
  private:
+  [[nodiscard]] std::string describe(const std::string& name) const;
+
+  Names float16_tables_;
   UpdateWatch watch_;
 };
 

@@ -34,8 +34,7 @@ std::byte* map_pages(size_t bytes, int64_t page) {
 
 Pages::Pages(size_t bytes, PageSize page_size) : size_(bytes) {
   if (bytes >= kSmallestMapped) {
-    const int64_t page =
-        page_size == PageSize::kHuge && bytes >= kHugePage / 2 ? kHugePage : kAnyPage;
+    const int64_t page = bytes >= static_cast<size_t>(page_size) ? kHugePage : kAnyPage;
     size_ = round_up(static_cast<int64_t>(bytes), page);
     data_ = map_pages(size_, page);
   } else if (void* memory = operator new(size_, kCacheLine, std::nothrow)) {

@@ -8,8 +8,9 @@
 
 namespace cleave {
 
-// Huge pages spare random lookups most of their TLB misses.
-enum class PageSize : uint8_t { kSmall, kHuge };
+// Huge pages spare random lookups most of their TLB misses. Each is the size of the least block
+// that gets them.
+enum class PageSize : size_t { kHuge = 1U << 20U, kHugeIfLarge = 16U << 20U, kSmall = SIZE_MAX };
 
 // Zeroed memory that starts on a cache line. A large block costs nothing until it is touched.
 class Pages {

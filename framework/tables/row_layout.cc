@@ -1,5 +1,7 @@
 #include "framework/tables/row_layout.h"
 
+#include <numeric>
+
 #include "framework/base/rows.h"
 
 namespace cleave {
@@ -18,6 +20,14 @@ RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool spill
     value_floats += dtype == RowDtype::kFloat32 ? width : ceil_div(width, 2);
   }
   floats = value_floats + (has_stamps ? sizeof(Stamp) / sizeof(float) : 0);
+}
+
+float RowLayout::size_of_values(const float* row) const {
+  const Column& values = columns[0];
+  std::vector<float> widened(values.dtype == RowDtype::kFloat32 ? 0 : values.width);
+  if (!widened.empty()) unpack_rows(values.dtype, {&row, 1}, values.width, widened.data());
+  const float* first = widened.empty() ? row : widened.data();
+  return std::inner_product(first, first + values.width, first, 0.0F);
 }
 
 void RowLayout::initialize(std::span<const InitialValues::Row> rows, size_t first_column) const {

@@ -10,6 +10,7 @@
 
 #include "framework/tables/initializer.h"
 #include "framework/tables/row_dtype.h"
+#include "framework/tables/sharding.h"
 
 namespace cleave {
 
@@ -53,10 +54,9 @@ struct RowLayout {
     const int64_t updated = stamp(row).updated;
     return expire_after ? updated >= step - *expire_after : updated != Stamp::kAbsent;
   }
-  // Each shard's part of max_rows.
-  [[nodiscard]] size_t quota(uint32_t shard) const {
-    return (*max_rows / shards) + (shard < *max_rows % shards ? 1 : 0);
-  }
+  [[nodiscard]] size_t quota(uint32_t shard) const { return quota_of(shard, shards, *max_rows); }
+  // The sum of the squares of column 0.
+  [[nodiscard]] float size_of_values(const float* row) const;
   // Gives the columns from `first_column` on their initial values.
   void initialize(std::span<const InitialValues::Row> rows, size_t first_column) const;
 

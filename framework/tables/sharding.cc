@@ -5,10 +5,26 @@
 #include <bit>
 #include <numeric>
 
+#include "framework/base/error.h"
 #include "framework/base/simd.h"
 #include "framework/base/thread_pool.h"
 
 namespace cleave {
+
+void check_quotas(const Var& table, std::span<const int64_t> ids) {
+  const auto max_rows = table.attrs.get_if<int64_t>("max_rows");
+  if (!max_rows) return;
+  const uint32_t shards = table.shards();
+  std::vector<size_t> counts(shards);
+  for (const int64_t id : ids) {
+    const uint32_t shard = shard_of(id, shards);
+    if (++counts[shard] <= quota_of(shard, shards, *max_rows)) continue;
+    fail(
+        "cannot write {} rows to '{}': with max_rows {}, it has room for {} rows whose ids hash to "
+        "one range, and they have more. Give it a larger max_rows",
+        ids.size(), table.name, *max_rows, quota_of(shard, shards, *max_rows));
+  }
+}
 
 int parts_for(int64_t portions) {
   const int threads = std::min<int>(parallel_threads(), kMostStripes);

@@ -30,6 +30,13 @@ constexpr int owner_of(int64_t id, int pservers, uint32_t shards = kLogicalShard
   return owner_of_shard(shard_of(id) & -(kLogicalShards / shards), pservers);
 }
 
+// A shard's part of max_rows.
+constexpr size_t quota_of(uint32_t shard, uint32_t shards, int64_t max_rows) {
+  return (max_rows / shards) + (shard < max_rows % shards ? 1 : 0);
+}
+// Throws unless the table can hold rows for all these distinct ids at once.
+void check_quotas(const Var& table, std::span<const int64_t> ids);
+
 // Threads divide a pserver's ids by the low bits of their shards, which give their stripes.
 inline constexpr uint32_t kMostStripes = 256;
 

@@ -24,8 +24,11 @@ bool Spill::make_room(int64_t more) {
       if (members_[turn_ % members_.size()]->shed()) ++turn_;
     }
     if (bytes() > limit_) {
-      fail("with all rows on disk, the tables still take {} bytes, and the memory limit is {}",
-           bytes(), limit_);
+      fail(
+          "with all rows on disk, the tables still take {} bytes, and the memory limit is {}. "
+          "Raise it: "
+          "it must hold the index of those rows, and the counts of admit_after",
+          bytes(), limit_);
     }
   } catch (const Error& error) {
     failure_ = error.what();

@@ -18,14 +18,16 @@ constexpr size_t kEvictedPart = 32;
 }  // namespace
 
 struct Stripe::Candidate {
-  bool is_current;  // of the latest step, or written since
+  bool is_kept;
   double worth;
+  float size;  // tells which have been trained most, if a checkpoint has not counted their uses
   int64_t id;
   Row row;  // or else it is on disk
   ColdRows::Place place;
 
   bool operator<(const Candidate& other) const {
-    return std::tie(is_current, worth, id) < std::tie(other.is_current, other.worth, other.id);
+    return std::tie(is_kept, worth, size, id) <
+           std::tie(other.is_kept, other.worth, other.size, other.id);
   }
 };
 
@@ -123,7 +125,7 @@ void Stripe::make_room(std::vector<Newcomer>& newcomers) {
     const size_t quota = layout_->quota(shard);
     const size_t& count = shard_at(shard).count;
     if (count + coming > quota) {
-      std::vector<Candidate> rows = survey(shard, shared_->step + 1);
+      std::vector<Candidate> rows = survey(shard, shared_->step + 1, false);
       // A new row would be worth 1.
       std::erase_if(rows, [](const Candidate& row) { return row.worth >= 1; });
       if (count + coming > quota) {
@@ -137,17 +139,19 @@ void Stripe::make_room(std::vector<Newcomer>& newcomers) {
   newcomers.erase(kept, newcomers.end());
 }
 
-std::vector<Stripe::Candidate> Stripe::survey(uint32_t shard, int64_t step) {
+std::vector<Stripe::Candidate> Stripe::survey(uint32_t shard, int64_t step, bool weighs) {
   std::vector<Candidate> live;
-  const auto add = [&](const Stamp& stamp, Row row, const ColdRows::Place& place) {
-    live.push_back({stamp.updated == step, stamp.worth(step), stamp.id, row, place});
+  const auto add = [&](const float* start, Row row, const ColdRows::Place& place) {
+    const Stamp& stamp = layout_->stamp(start);
+    live.push_back({false, stamp.worth(step), weighs ? layout_->size_of_values(start) : 0, stamp.id,
+                    row, place});
   };
   std::vector<Row>& rows = shard_at(shard).rows;
   live.reserve(rows.size());
   for (const Row row : rows) __builtin_prefetch(&stamp(row));
   std::erase_if(rows, [&](Row row) {
     const bool stays = is_live(row);
-    stays ? add(stamp(row), row, {}) : drop(row);
+    stays ? add(rows_[row], row, {}) : drop(row);
     return !stays;
   });
   if (cold_) {
@@ -155,8 +159,7 @@ std::vector<Stripe::Candidate> Stripe::survey(uint32_t shard, int64_t step) {
     const uint64_t first = shard * (span + 1);
     cold_->for_each(first, first + span, [&](const float* row, const ColdRows::Place& place) {
       if (shard_of(layout_->stamp(row).id, layout_->shards) != shard) return;
-      layout_->is_live(row, shared_->step) ? add(layout_->stamp(row), RowIndex::kNone, place)
-                                           : place.remove();
+      layout_->is_live(row, shared_->step) ? add(row, RowIndex::kNone, place) : place.remove();
     });
   }
   shard_at(shard).count = live.size();
@@ -173,23 +176,35 @@ void Stripe::evict(uint32_t shard, std::span<Candidate> candidates, size_t count
   shard_at(shard).count -= count;
 }
 
-void Stripe::trim(double tolerance) {
+void Stripe::trim(double tolerance, std::span<const int64_t> kept) {
   std::erase_if(overfull_, [&](uint32_t shard) {
     const size_t quota = layout_->quota(shard);
     const size_t count = shard_at(shard).count;
     if (static_cast<double>(count) <= (1 + tolerance) * static_cast<double>(quota)) {
       return count <= quota;
     }
-    std::vector<Candidate> rows = survey(shard, shared_->step);
+    std::vector<Candidate> rows = survey(shard, shared_->step, true);
+    for (Candidate& row : rows) row.is_kept = std::ranges::binary_search(kept, row.id);
     evict(shard, rows, rows.size() - std::min(rows.size(), quota));
     return true;
   });
 }
 
 void Stripe::sweep(size_t count) {
-  for (count = std::min<size_t>(count, last_); count > 0; --count) {
-    swept_ = swept_ >= last_ ? 1 : swept_ + 1;
-    if (stamp(swept_).updated != Stamp::kAbsent && !is_live(swept_)) drop(swept_);
+  const auto drop_if_expired = [&](Row row) {
+    const bool has_expired = stamp(row).updated != Stamp::kAbsent && !is_live(row);
+    if (has_expired) drop(row);
+    return has_expired;
+  };
+  count = std::min<size_t>(count, last_ + shards_.size());
+  if (shards_.empty()) {
+    for (; count > 0; --count) drop_if_expired(swept_ = swept_ >= last_ ? 1 : swept_ + 1);
+    return;
+  }
+  for (sweep_due_ += static_cast<int64_t>(count); sweep_due_ > 0;) {
+    std::vector<Row>& rows = shards_[swept_shard_++ % shards_.size()].rows;
+    sweep_due_ -= std::max<int64_t>(std::ssize(rows), 1);
+    std::erase_if(rows, drop_if_expired);
   }
 }
 

@@ -40,7 +40,8 @@ class alignas(64) Stripe {
   [[nodiscard]] const RowIndex& index() const { return index_; }
   [[nodiscard]] float* start_of(Row row) const { return rows_[row]; }
   // With those on disk, and the expired ones that have not been dropped yet.
-  [[nodiscard]] size_t size() const { return held_ + (cold_ ? cold_->size() : 0); }
+  [[nodiscard]] size_t size() const { return held_ + rows_on_disk(); }
+  [[nodiscard]] size_t rows_on_disk() const { return cold_ ? cold_->size() : 0; }
   [[nodiscard]] size_t bytes() const;
   void reserve(size_t rows) { index_.reserve(rows); }
 
@@ -51,7 +52,8 @@ class alignas(64) Stripe {
   // Looks at the next `count` rows, and drops those that have expired.
   void sweep(size_t count);
   // Drops rows until each shard that has passed its quota by more than that fraction is within it.
-  void trim(double tolerance);
+  // Those of the sorted ids `kept` go last.
+  void trim(double tolerance, std::span<const int64_t> kept);
 
   // These visit the live rows in one order, which lasts until the stripe changes.
   void for_each_row(absl::FunctionRef<void(const float* row)> visit) const;
@@ -83,7 +85,8 @@ class alignas(64) Stripe {
   // Keeps those for which their shards have room, after dropping rows that are worth less.
   void make_room(std::vector<Newcomer>& newcomers);
   // The shard's live rows, with their worth at that step. It drops the others.
-  std::vector<Candidate> survey(uint32_t shard, int64_t step);
+  // With `weighs`, it gives their sizes too.
+  std::vector<Candidate> survey(uint32_t shard, int64_t step, bool weighs);
   // Drops the first `count` in order of worth, out of some that `survey` gave.
   void evict(uint32_t shard, std::span<Candidate> candidates, size_t count);
 
@@ -94,8 +97,10 @@ class alignas(64) Stripe {
   Row last_ = RowIndex::kNone;
   Row first_free_ = RowIndex::kNone;
   Row swept_ = RowIndex::kNone;
-  size_t held_ = 0;      // of the index's entries, those that are not absent
-  int64_t shed_at_ = 0;  // a step
+  size_t swept_shard_ = 0;
+  int64_t sweep_due_ = 0;  // rows, of a table that is swept by whole shards
+  size_t held_ = 0;        // of the index's entries, those that are not absent
+  int64_t shed_at_ = 0;    // a step
   std::vector<Shard> shards_;
   std::vector<uint32_t> overfull_;  // shards, maybe repeated
   std::unique_ptr<ColdRows> cold_;

@@ -23,11 +23,11 @@ uint32_t stripes_for(const TableStorage& storage, const RowLayout& layout) {
   return std::min<uint64_t>({stripes, kMostStripes, layout.shards});
 }
 
-// Huge pages would waste much of a small stripe, which a limit must count.
+// Each stripe wastes part of its last huge pages, which no limit counts.
 PageSize pages_for(const TableStorage& storage) {
-  constexpr int64_t kLarge = int64_t{8} << 30U;
-  return storage.spill == nullptr || storage.spill->limit() >= kLarge ? PageSize::kHuge
-                                                                      : PageSize::kSmall;
+  if (storage.spill != nullptr && storage.spill->limit() < int64_t{8} << 30U)
+    return PageSize::kSmall;
+  return storage.spill != nullptr || storage.threads > 2 ? PageSize::kHugeIfLarge : PageSize::kHuge;
 }
 
 }  // namespace
@@ -74,6 +74,11 @@ void StripedRows::note_change() {
   size_t bytes = shared.admission.bytes();
   for (const Stripe& stripe : stripes) bytes += stripe.bytes();
   bytes_ = static_cast<int64_t>(bytes);
+}
+
+void StripedRows::trim(double tolerance, Ids kept) {
+  for (Stripe& stripe : stripes) stripe.trim(tolerance, kept);
+  note_change();
 }
 
 size_t StripedRows::stripe_of(int64_t id) const {

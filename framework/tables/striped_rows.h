@@ -56,6 +56,8 @@ class StripedRows final : public Spill::Member {
   void add_missing(Part& part,
                    absl::FunctionRef<void(Stripe&, std::vector<Stripe::Newcomer>&)> add);
   void note_change();
+  // See Stripe::trim.
+  void trim(double tolerance, Ids kept = {});
 
   // For a table that spills: how many of the ids may be on disk. The others are marked as wanted.
   size_t want(Ids ids);

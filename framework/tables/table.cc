@@ -19,6 +19,8 @@ using Ids = std::span<const int64_t>;
 
 constexpr size_t kPiece = StripedRows::kPiece;
 constexpr size_t kLineFloats = 16;
+// Of a quota, until the last row has come. Choosing once for many keeps the same rows as for each.
+constexpr double kTolerance = 0.25;
 
 // A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
 void copy_floats(const float* from, size_t count, float* to) {
@@ -119,6 +121,12 @@ int64_t Table::rows_held() const {
   return static_cast<int64_t>(rows);
 }
 
+int64_t Table::rows_on_disk() const {
+  size_t rows = 0;
+  for (const Stripe& stripe : rows_->stripes) rows += stripe.rows_on_disk();
+  return static_cast<int64_t>(rows);
+}
+
 int64_t Table::size() const {
   if (!layout().expire_after) return rows_held();
   int64_t live = 0;
@@ -187,7 +195,9 @@ void Table::write(Ids ids, int column, std::span<const float> values) {
   StripedRows& table = *rows_;
   check_range(layout().name, layout().columns.at(column).dtype, values);
   if (table.storage.spill != nullptr) table.storage.spill->check();
-  // A few at a time, so that a table that spills stays within its limit.
+  std::vector<int64_t> kept(ids.begin(), layout().max_rows ? ids.end() : ids.begin());
+  std::ranges::sort(kept);
+  // A few at a time, so that the table stays within its limits.
   for (size_t first = 0; first < ids.size(); first += 16 * kPiece) {
     const Ids some = ids.subspan(first, std::min(ids.size() - first, 16 * kPiece));
     table.fetch(some);
@@ -199,15 +209,13 @@ void Table::write(Ids ids, int column, std::span<const float> values) {
         if (layout().has_stamps) layout().stamp(part.rows[i]).updated = table.shared.step;
       }
     });
+    table.trim(first + some.size() == ids.size() ? 0 : kTolerance, kept);
   }
-  end_restore();
 }
 
 void Table::update(Ids ids, absl::FunctionRef<void(const Part& part)> change) {
   StripedRows& table = *rows_;
   const RowLayout& own = layout();
-  // The other tables drop their expired rows when they need the room.
-  const bool sweeps = own.expire_after && !own.max_rows && table.storage.spill == nullptr;
   table.fetch(ids);
   table.change(ids, [&](StripedRows::Part& part) {
     for (const float* row : std::span(part.rows).first(own.has_stamps ? part.rows.size() : 0)) {
@@ -215,7 +223,7 @@ void Table::update(Ids ids, absl::FunctionRef<void(const Part& part)> change) {
     }
     table.add_missing(part, [&](Stripe& stripe, auto& added) {
       // Looking at four rows for each that is added keeps expired ones under a third of the rest.
-      if (sweeps) stripe.sweep((4 * added.size()) + (ids.size() / table.stripes.size()));
+      if (own.expire_after) stripe.sweep((4 * added.size()) + (ids.size() / table.stripes.size()));
       stripe.admit(added, part.rows);
     });
     if (own.admit_after > 1 || own.max_rows) {
@@ -280,15 +288,10 @@ void Table::restore(Ids ids, Ids ages, Ids uses, absl::FunctionRef<void(const Pa
     }
     fill({part.places, part.ids, part.rows});
   });
-  // Choosing once for many rows keeps the same ones as choosing for each.
-  constexpr double kTolerance = 0.25;
-  for (Stripe& stripe : table.stripes) stripe.trim(kTolerance);
+  table.trim(kTolerance);
 }
 
-void Table::end_restore() {
-  for (Stripe& stripe : rows_->stripes) stripe.trim(0);
-  rows_->note_change();
-}
+void Table::end_restore() { rows_->trim(0); }
 
 const Admission& Table::admission() const { return rows_->shared.admission; }
 

@@ -54,6 +54,7 @@ class Table {
   [[nodiscard]] int64_t size() const;
   // With the expired rows that have not been dropped yet, and so with no pass over the table.
   [[nodiscard]] int64_t rows_held() const;
+  [[nodiscard]] int64_t rows_on_disk() const;  // of those
   // The memory in use, the index included.
   [[nodiscard]] int64_t bytes() const;
   // About what so many more rows would add to that.
@@ -69,7 +70,8 @@ class Table {
   void read(std::span<const int64_t> ids, int column, Missing missing, std::span<float> out) const;
   // The same with initial values, and spares the next change its search if that has the same ids.
   void read_for_update(std::span<const int64_t> ids, int column, std::span<float> out);
-  // Sets one column of each id's row, and makes the rows that are missing.
+  // Sets one column of each id's row, and makes the rows that are missing. With `max_rows`, other
+  // rows make room: see check_quotas.
   void write(std::span<const int64_t> ids, int column, std::span<const float> values);
   // Gives an optimizer each id's row, in parts and on several threads. Each call is one step of the
   // table's life: make exactly one for each applied step, with its distinct ids, even if there are

@@ -165,7 +165,9 @@ void in_batch_offsets(GpuOp& op) {
 
 // Also true of NaN.
 struct IsHuge {
-  __device__ bool operator()(float x) const { return !(std::abs(x) < UpdateWatch::kHuge); }
+  float huge;
+
+  __device__ bool operator()(float x) const { return !(std::abs(x) < huge); }
 };
 
 struct IsNegative {
@@ -174,7 +176,8 @@ struct IsNegative {
 
 void check_finite(GpuOp& op) {
   const Flag flag(op.queue);
-  for (int i = 0; i < op.inputs(); ++i) raise_if_any<float>(op, i, IsHuge(), flag);
+  for (int i = 0; i < op.inputs(); ++i)
+    raise_if_any<float>(op, i, IsHuge{op.huge_gradient(i)}, flag);
   // A trainer goes on to send these, so they come down within the same wait.
   if (op.options().endpoint != nullptr) op.start_downloads();
   if (flag.is_raised()) op.on_host();

@@ -80,7 +80,7 @@ constexpr OpDef kCheckFinite{
           for (int i = 0; i < op.inputs(); ++i) {
             const float largest = largest_magnitude(op.input(i).data.read<float>());
             if (UpdateWatch* watch = op.options().updates)
-              watch->huge |= largest >= UpdateWatch::kHuge;
+              watch->huge |= largest >= op.huge_gradient(i);
             if (std::isfinite(largest)) continue;
             throw NotFinite(fmt::format("'{}' is not finite: it holds {}", op.input_var(i).name,
                                         std::isnan(largest) ? "a NaN" : "an infinity"));

@@ -60,6 +60,9 @@ void report(const KernelContext& op, const Written& written, float most_weight, 
   const int32_t slot = written.slots.bits();
   watch->huge |=
       std::max(weight, slot) >= magnitude_bits(UpdateWatch::kHuge) || rate >= UpdateWatch::kHuge;
+  watch->huge |=
+      op.input_var(0).is_float16() && (weight >= magnitude_bits(UpdateWatch::kHugeFloat16) ||
+                                       rate >= UpdateWatch::kHugeFactorOfFloat16);
   if (!watch->overflow.empty()) return;
   if (weight > magnitude_bits(most_weight) || slot > magnitude_bits(kLargestValue)) {
     watch->overflow = op.input_var(0).whole_name();

@@ -6,6 +6,7 @@
 #include "framework/runtime/routes.h"
 #include "framework/runtime/variables.h"
 #include "framework/tables/row_dtype.h"
+#include "framework/tables/sharding.h"
 #include "rpc/cluster/coordinator.h"
 
 namespace cleave::remote {
@@ -150,6 +151,7 @@ void write(PlanClient& client, const std::string& name, const Tensor& value,
 
 void write_rows(PlanClient& client, const Var& table, const Tensor& ids, const Tensor& rows) {
   check_range(table.name, dtype_of_rows(table), rows.read<float>());
+  check_quotas(table, ids.read<int64_t>());
   const Routes routes =
       Routes::by_hash(ids.read<int64_t>(), client.session().pservers(), table.shards());
   auto requests = client.to_all(command([&](auto& to) { to.set_check_room(table.name); }));

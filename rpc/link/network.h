@@ -36,8 +36,8 @@ class Network {
   virtual void close(Link link) = 0;
   // Starts to send the values of a message whose header is `ahead`, if that gains time. The link's
   // next exchange then need not carry them. The peer sees only that exchange.
-  virtual void send_ahead(Link /*link*/, Message /*values*/) {
-  }  // NOLINT(performance-unnecessary-value-param)
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
+  virtual void send_ahead(Link /*link*/, Message /*values*/) {}
   [[nodiscard]] virtual LinkHealth health(Link link) = 0;
 
   // Waits at most that long for an event. A link that a peer made first shows in its messages.

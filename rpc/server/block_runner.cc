@@ -95,10 +95,11 @@ bool BlockRunner::has_independent_blocks() const {
     }
     return std::set(blocks.begin(), blocks.end()).size() == blocks.size();
   };
-  std::vector<int> optimizes;
-  std::vector<int> prefetches;
-  for (const Optimize& optimize : optimizes_) optimizes.push_back(optimize.block);
-  for (const auto& [table, prefetch] : prefetches_) prefetches.push_back(prefetch.block);
+  std::vector<int> optimizes(optimizes_.size());
+  std::vector<int> prefetches(prefetches_.size());
+  std::ranges::transform(optimizes_, optimizes.begin(), &Optimize::block);
+  std::ranges::transform(prefetches_, prefetches.begin(),
+                         [](const auto& one) { return one.second.block; });
   return are_independent(optimizes) && are_independent(prefetches);
 }
 
@@ -350,6 +351,7 @@ Names BlockRunner::describe_tables() const {
     phrases.push_back(fmt::format("table '{}' has {} rows in {:.1f} MiB", table->name,
                                   spills_ ? rows_of(table)->rows_held() : rows_of(table)->size(),
                                   static_cast<double>(rows_of(table)->bytes()) / (1U << 20U)));
+    if (spills_) phrases.back() += fmt::format(", with {} on disk", rows_of(table)->rows_on_disk());
   }
   return phrases;
 }

@@ -223,7 +223,7 @@ class CommandRunner::Work {
     for (const Var* slice : slices) {
       const Tensor& value = tensor(0, slice->type);
       blocks_->scope().at(slice->name) = value;
-      blocks_->guard().note(value);
+      blocks_->guard().note(*slice, value);
     }
   }
 
@@ -238,7 +238,7 @@ class CommandRunner::Work {
     check_ids(ids, name, blocks_->program().var(name).type.shape[0], std::nullopt);
     const int64_t width = table->width(number);
     const Tensor& given = tensor(1, dense({std::ssize(ids), width}));
-    blocks_->guard().note(given);
+    blocks_->guard().note(blocks_->program().var(name), given);
     table->write(ids, number, given.read<float>());
   }
 
@@ -277,6 +277,7 @@ class CommandRunner::Work {
       for (const Var& var : scope->program().vars()) {
         if (!var.is_table() || var.role != Role::kParameter || !reader.holds(var.name)) continue;
         if (names && std::ranges::count(*names, var.name) == 0) continue;
+        if (var.is_float16()) reader.check_fits_float16(var.name, blocks_->place());
         const Table& table = *scope->at(var.name).table;
         more_bytes_ +=
             table.bytes_for(reader.row_count(var.name, blocks_->place()) - table.rows_held());
@@ -328,7 +329,7 @@ bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) 
 
 bool CommandRunner::is_save() const { return work_->header().command().has_save(); }
 
-std::string CommandRunner::name() const {
+const char* CommandRunner::name() const {
   const wire::Command& command = work_->header().command();
   if (is_save() || work_->header().query().has_commit()) return "writing a checkpoint";
   return command.has_load() || command.has_check_load() ? "loading a checkpoint"

@@ -32,7 +32,7 @@ class CommandRunner {
   [[nodiscard]] static bool uses_files(const wire::Request& request, bool tables_spill);
   [[nodiscard]] bool is_save() const;
   // Such as "writing a checkpoint".
-  [[nodiscard]] std::string name() const;
+  [[nodiscard]] const char* name() const;
 
   void run();
   // Gives the reply, from the outcome of `run`.

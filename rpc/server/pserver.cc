@@ -61,6 +61,8 @@ bool Pserver::must_wait(const Held& held) const {
            network_->health(members_.link(rank)).connected &&
            network_->now() < held.since + patience;
   }
+  // Most file work is brief, and the report is whole after it.
+  if (request.has_status()) return work_ && network_->now() < held.since + (2 * kTick);
   if (!request.has_join() && !request.has_leave_if_saved()) return false;
   if (is_busy(request.plan())) return true;
   const std::optional<int> rank = members_.rank_on(held.event.link);

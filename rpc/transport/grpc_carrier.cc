@@ -249,6 +249,7 @@ class GrpcCarrier::Streams {
       if (stream.is_health_check) return stream.answer_health_check();
       if (stream.ending) return;
       if (!stream.proof.is_done()) return take_proof(stream);
+      stream.has_sent = false;
     } catch (const Error& error) {
       return refuse(stream, {grpc::StatusCode::UNAUTHENTICATED, error.what()}, error.what());
     }

@@ -54,6 +54,7 @@ int64_t GrpcStream::send(const Packet& packet) {
   for (grpc::ByteBuffer& buffer : buffers)
     (proof.is_done() ? unwritten : withheld).emplace_back().Swap(&buffer);
   unanswered += packet.message && packet.message->header.has_request() ? 1 : 0;
+  has_sent = true;
   write_next();
   resume_reading();
   return static_cast<int64_t>(bytes);
@@ -85,6 +86,8 @@ void GrpcStream::read_after(std::span<const Packet> packets) {
     unanswered = std::max(unanswered - (header.has_reply() ? 1 : 0), 0);
     owes_read = header.has_reply() ? unanswered == 0 : header.request().exchange().waits();
   }
+  // Another thread may have taken those packets, and sent what the read would wait for.
+  owes_read &= !has_sent;
   if (!owes_read) read_next();
 }
 

@@ -63,7 +63,8 @@ struct GrpcStream final : Channel {
   bool started = false;
   bool writing = false;
   bool owes_read = false;
-  int unanswered = 0;  // of this end's requests
+  bool has_sent = false;  // since its last read ended
+  int unanswered = 0;     // of this end's requests
   bool ending = false;
   bool finishing = false;
 

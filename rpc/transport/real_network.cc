@@ -11,7 +11,8 @@ std::optional<LinkEvent> RealNetwork::next(Seconds patience) {
     const Seconds end = now() + patience;
     while (events_.empty() && !is_woken_) {
       await(lock, patience);
-      if ((patience = end - now()) <= 0) break;
+      patience = end - now();
+      if (patience <= 0) break;
     }
     waiter_ = {};
     is_woken_ = false;

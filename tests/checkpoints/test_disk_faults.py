@@ -91,7 +91,7 @@ def test_ckpt_3_a_pserver_is_killed_at_each_stage_of_a_second_save(faulty_system
 @pytest.mark.parametrize("victim", [0, 1])
 def test_ckpt_4_a_full_disk_at_each_stage_fails_only_the_save(faulty_system, tmp_path, victim):
     program, folder, order = adam_model(), tmp_path / "run", tmp_path / "order"
-    feeds, calls = batches(0, 50), set()
+    feeds, calls = batches(0, 100), set()
     with trainer_with_a_faulty_pserver(faulty_system, tmp_path, victim) as (trainer, _, _):
         for stage, feed in enumerate(feeds, 1):
             trainer.save(folder)

@@ -101,16 +101,47 @@ def test_rounding_depends_on_the_seed_and_not_on_placement_or_restarts(tmp_path,
     np.testing.assert_array_equal(executor.read(program, "t", ids), whole[0])
 
 
-def test_what_float16_cannot_hold_is_an_error():
-    with cleave.Trainer(drifting_model("float16", 2, 7e4), pservers=2) as trainer:
+def test_what_float16_cannot_hold_is_neither_written_nor_loaded(tmp_path):
+    rows = np.array([[1, 2]] * 9 + [[1, 1e5]])
+    with cleave.Trainer(drifting_model("float32", 2, 1.0), pservers=3) as trainer:
+        trainer.write("t", rows, ids=range(10))
+        trainer.save(tmp_path)
+    with cleave.Trainer(drifting_model("float16", 2, 1.0), pservers=2) as trainer:
         with pytest.raises(cleave.Error, match=r"'t' is stored as float16.* beyond 65504"):
-            trainer.write("t", np.array([[1, 2]] * 9 + [[1, 1e5]]), ids=range(10))
+            trainer.write("t", rows, ids=range(10))
+        with pytest.raises(cleave.Error, match=r"'t' is stored as float16.* beyond 65504"):
+            trainer.warm_start(tmp_path)
         assert trainer.row_count("t") == 0
-    with (
-        pytest.raises(cleave.Error, match="the update overflows 't'"),
-        cleave.Trainer(drifting_model("float16", 2, 7e4)) as trainer,
-    ):
-        trainer.step({"id": [1]})
+
+
+@pytest.mark.parametrize(
+    ("init", "rate", "gradient", "steps"),
+    [(0, 7e4, 1, 0), (0, 1, 7e4, 0), (0, 32, 32, 63), (-65504, 32, 32, 0)],
+)
+def test_a_step_beyond_float16_changes_nothing_and_training_goes_on(init, rate, gradient, steps):
+    with cleave.Program() as program:
+        table = cleave.table("t", 1, init=init, dtype="float16")
+        rows = nn.lookup(table, cleave.input("id", [None], "int64"))
+        optim.SGD(rate).minimize(nn.sum(rows * cleave.input("gradient", [None, 1])))
+    feed = {"id": range(20), "gradient": [[gradient]] + [[2**-10]] * 19}
+    with cleave.Trainer(program, pservers=3) as trainer:
+        for _ in range(steps):
+            trainer.step(feed)
+        with pytest.raises(cleave.NotFinite, match="overflows 't', whose float16 ends at 65504"):
+            trainer.step(feed)
+        expected = init - steps * rate * np.array(feed["gradient"])
+        np.testing.assert_array_equal(trainer.read("t", range(20)), expected)
+        trainer.step(feed | {"gradient": np.zeros((20, 1))})
+        assert trainer.steps == steps + 1
+
+
+def test_a_store_outlives_a_push_beyond_float16():
+    with cleave.KVStore() as store:
+        store.init_table("t", 1, optim.SGD(1.0), init=0.0, dtype="float16")
+        with pytest.raises(cleave.NotFinite, match="float16"):
+            store.push_async("t", np.full((1, 1), 1e5, np.float32), row_ids=[1]).wait()
+        store.push("t", np.full((1, 1), 2, np.float32), row_ids=[1])
+        assert store.pull_rows("t", [1]) == -2
 
 
 @pytest.mark.parametrize(
@@ -201,6 +232,30 @@ def test_a_larger_table_loads_as_the_same_rows_on_any_pservers(tmp_path):
             trainer.load(tmp_path / "few")
             np.testing.assert_array_equal(uses_in(trainer, 30_000), kept[0])
     assert np.count_nonzero(kept[0]) == 5000
+
+
+def test_a_table_that_never_counted_uses_keeps_its_most_trained_rows(tmp_path):
+    often = np.arange(0, 20_000, 20)
+    with cleave.Trainer(counting_model()) as trainer:
+        trainer.train([{"sample": np.arange(20_000)}, {"sample": often}])
+        trainer.save(tmp_path)
+    with cleave.Trainer(counting_model(max_rows=3000), pservers=2) as trainer:
+        trainer.warm_start(tmp_path)
+        assert trainer.row_count("uses") == 3000
+        assert (uses_in(trainer, 20_000)[often] == 2).all()
+
+
+def test_a_write_stores_all_its_rows_or_is_refused():
+    with cleave.Trainer(counting_model(max_rows=100)) as trainer:
+        trainer.train([{"sample": np.arange(100)}] * 5 + [{"sample": np.arange(90)}])
+        trainer.write("uses", np.full((10, 1), 0.5), ids=range(100, 110))
+        expected = [6] * 90 + [0] * 10 + [0.5] * 10
+        assert uses_in(trainer, 110).tolist() == expected
+        with pytest.raises(
+            cleave.Error, match="cannot write 101 rows to 'uses': with max_rows 100"
+        ):
+            trainer.write("uses", np.ones((101, 1)), ids=range(101))
+        assert uses_in(trainer, 110).tolist() == expected
 
 
 def test_a_store_has_both_options():

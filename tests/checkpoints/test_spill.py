@@ -105,6 +105,31 @@ def test_without_spill_the_errors_at_the_limit_name_it(tmp_path):
         cleave.Predictor(tmp_path / "served", "rows", memory_limit=MIB)
 
 
+def status_after_pushes(serving, steps, **options):
+    """Of a table that gets 2,000 new ids in each step."""
+
+    def work(cluster):
+        with cleave.KVStore("dist_sync", cluster=cluster) as store:
+            store.init_table("t", 64, optim.SGD(1.0), **options)
+            for ids in np.arange(2000 * steps).reshape(steps, -1):
+                store.push_async("t", np.ones((2000, 64), np.float32), row_ids=ids).wait()
+            return cleave.status(cluster.pservers[0])
+
+    return ThreadJob(trainers=1, pservers=1, serving=serving).run(work)[0]
+
+
+@pytest.mark.parametrize(("spills", "max_rows"), [(False, 10**7), (True, None), (True, 10**7)])
+def test_expired_rows_give_their_memory_back_far_below_any_limit(tmp_path, spills, max_rows):
+    serving = spilling(tmp_path, 1000 * MIB) if spills else {}
+    status = status_after_pushes(serving, 60, expire_after=1, max_rows=max_rows)
+    assert float(re.search(r"rows in (\S+) MiB", status)[1]) < 6  # of 30 that were made
+
+
+def test_status_counts_the_rows_on_disk(tmp_path):
+    status = status_after_pushes(spilling(tmp_path), 10)
+    assert int(re.search(r"has 20000 rows in \S+ MiB, with (\d+) on disk", status)[1]) > 16_000
+
+
 def test_a_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     stderr = cleave_command("pserver", "--spill", tmp_path / "file", status=1).stderr
@@ -237,3 +262,6 @@ def test_the_command_line_spills_and_bounds_tables(tmp_path):
     stderr = cleave_command("train", *data, *smaller, "--out", tmp_path / "next").stderr
     assert "admit-after 2, expire-after 1000, max-rows 500, table-dtype bfloat16" in stderr
     assert cleave.Checkpoint(tmp_path / "next" / "checkpoint").row_count("first") <= 500
+    lifted = ["--init-from", tmp_path / "next", "--max-rows", "none", "--admit-after", 1]
+    cleave_command("train", *data, *lifted, "--out", tmp_path / "last")
+    assert cleave.Checkpoint(tmp_path / "last" / "checkpoint").row_count("first") > 30_000

@@ -10,6 +10,7 @@
 #include "engine/job.h"
 #include "engine/job/pserver_thread.h"
 #include "engine/trainer.h"
+#include "framework/base/file.h"
 #include "framework/base/thread_pool.h"
 #include "rpc/client/session.h"
 #include "rpc/transport/segments.h"

@@ -40,7 +40,7 @@ Program send_early(Program program, const Names& /*fetch*/, const OpRegistry& /*
     if (is_work) last_end = std::max(last_end, end);
   }
 
-  std::map<size_t, std::vector<Op>> added;  // after so many ops
+  std::map<size_t, std::vector<Op>, std::greater<>> added;  // after so many ops
   std::map<size_t, Op> sends;
   std::map<std::string, const Op*> cuts;
   for (const Op& op : push) {
@@ -64,8 +64,7 @@ Program send_early(Program program, const Names& /*fetch*/, const OpRegistry& /*
       send.inputs.push_back(name);
     }
   }
-  for (auto at = added.rbegin(); at != added.rend(); ++at) {
-    auto& [end, here] = *at;
+  for (auto& [end, here] : added) {
     for (const Op& cut : here) std::erase(push, cut);
     here.push_back(sends.at(end));
     compute.insert(compute.begin() + static_cast<ptrdiff_t>(end), here.begin(), here.end());

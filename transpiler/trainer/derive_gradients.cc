@@ -34,6 +34,8 @@ Program derive_gradients(Program program, const Target& trainer) {
 
   Op check{ops::kCheckFinite, {kWeightVar}};
   for (const std::string& name : trainer->updates.trained) check.inputs.push_back(grad_name(name));
+  if (std::ranges::any_of(trainer->source.vars(), &Var::is_float16))
+    check.attrs.set("float16", true);
   append(std::move(check));
   for (const Objective& objective : objectives) {
     for (const std::string& target : objective.targets) {

@@ -102,6 +102,12 @@ def pserver_count(args: argparse.Namespace) -> int:
     return 0 if args.colocate else args.pservers or 1
 
 
+def _folder(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a folder, got an empty path")
+    return os.path.abspath(text)  # noqa: PTH100
+
+
 def add_memory(parser: argparse._ActionsContainer, holder: str = "a pserver") -> None:
     parser.add_argument(
         "--memory-limit",
@@ -111,7 +117,7 @@ def add_memory(parser: argparse._ActionsContainer, holder: str = "a pserver") ->
     )
     parser.add_argument(
         "--spill",
-        type=os.path.abspath,
+        type=_folder,
         metavar="DIR",
         help="keep the rows beyond --memory-limit on this local disk, instead of stopping "
         "(the limit is then by default half of the free memory)",

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import cleave
@@ -16,6 +17,7 @@ from cleave.cli._schema import has_role
 # Each with its default rate. Every model brings an Adagrad at the rate that suits it.
 _OPTIMIZERS: dict[str, tuple[Any, float | None]] = {
     "adagrad": (optim.Adagrad, None),
+    "rowwise-adagrad": (optim.RowWiseAdagrad, 0.01),
     "adam": (optim.Adam, 0.001),
     "sgd": (optim.SGD, 0.01),
     "momentum": (optim.Momentum, 0.01),
@@ -35,6 +37,10 @@ _MOST_ROWS = 2**60
 
 def _widths(text: str) -> list[int]:
     return [whole_number(1)(width.strip()) for width in text.split(",")]
+
+
+def _or_none(parse: Callable[[str], int]) -> Callable[[str], int | str]:
+    return lambda text: text if text == "none" else parse(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group(
-        "tables", "These hold for each of the model's tables."
+        "tables", "These hold for each table. --init-from keeps them, and `none` lifts a bound."
     ).add_argument
     add(
         "--admit-after",
@@ -67,13 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--expire-after",
-        type=whole_number(0, _MOST_ROWS),
+        type=_or_none(whole_number(0, _MOST_ROWS)),
         metavar="STEPS",
         help="drop a row that has not been updated for longer",
     )
     add(
         "--max-rows",
-        type=whole_number(1, _MOST_ROWS),
+        type=_or_none(whole_number(1, _MOST_ROWS)),
         metavar="N",
         help="at this size, the rows updated least often and longest ago make room",
     )
@@ -126,7 +132,7 @@ def choose(
     settings = _without_defaults(defaults | chosen | {"learning-rate": rate})
     for option, (_, default) in _TABLES.items():
         if (value := getattr(args, option.replace("-", "_"))) is not None:
-            settings[option] = None if value == default else value
+            settings[option] = None if value in (default, "none") else value
     return settings
 
 

@@ -72,7 +72,7 @@ class _Rows(torch.nn.Module):
         admit_after: int = 1,
         expire_after: int | None = None,
         max_rows: int | None = None,
-        table_dtype: str = "float32",
+        table_dtype: str | torch.dtype = "float32",
         sparse: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -96,7 +96,7 @@ class _Rows(torch.nn.Module):
             padding_id=padding_idx,
             admit_after=admit_after,
             expire_after=expire_after,
-            dtype=table_dtype,
+            dtype=str(table_dtype).removeprefix("torch."),
             max_rows=max_rows,
             seed=seed,
         )
