@@ -283,8 +283,12 @@ class GrpcCarrier::Streams {
     if (ok && tag.operation == GrpcStream::kRead) on_read(stream, can_work);
     Lock own(stream.mutex);
     --stream.unfinished;
-    stream.ending |= !ok;
-    if (tag.operation == GrpcStream::kWrite) {
+    if (tag.operation == GrpcStream::kWrite && !ok && stream.client) {
+      // The status comes only after all that the peer has sent, so a read must end the stream.
+      stream.resume_reading();
+    } else if (!ok) {
+      stream.ending = true;
+    } else if (tag.operation == GrpcStream::kWrite) {
       stream.writing = false;
       stream.write_next();
     }

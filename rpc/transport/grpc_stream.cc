@@ -98,9 +98,8 @@ void GrpcStream::resume_reading() {
 void GrpcStream::end() {
   resume_reading();  // whose failure finishes the stream
   ending = true;
-  if (finishing) return;
   if (client) client_context->TryCancel();
-  if (server && started) server_context->TryCancel();
+  if (server && started && !finishing) server_context->TryCancel();
 }
 
 void GrpcStream::answer_health_check() {
