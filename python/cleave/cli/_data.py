@@ -22,6 +22,15 @@ class Names(argparse.Action):
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + names)
 
 
+class Once(argparse.Action):
+    """Refuses a second column, since the first would silently become a feature."""
+
+    def __call__(self, _: Any, namespace: Any, column: Any, option: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest)) not in (None, column):
+            raise argparse.ArgumentError(self, f"takes one column, got {earlier} and {column}")
+        setattr(namespace, self.dest, column)
+
+
 def _separator(text: str) -> str:
     if re.fullmatch(r"\\(t|[0-7]{1,3}|x[0-9a-fA-F]{2}|u00[0-9a-fA-F]{2})", text):
         return text.encode().decode("unicode_escape")
@@ -70,8 +79,8 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "column roles", "The others are inferred. Without a header, columns are 1, 2, ... or last."
     )
-    group.add_argument("--label", metavar="COLUMN", help="what to predict")
-    group.add_argument("--weight", metavar="COLUMN", help="each sample's weight")
+    group.add_argument("--label", action=Once, metavar="COLUMN", help="what to predict")
+    group.add_argument("--weight", action=Once, metavar="COLUMN", help="each sample's weight")
     for option, meaning in (
         ("--categorical", "categories, which are hashed to ids"),
         ("--numeric", "numbers"),
