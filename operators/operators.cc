@@ -15,6 +15,8 @@ void add_operators(OpRegistry& registry) {
   registry.add(math::product_ops());
   registry.add(math::embedding_ops());
   registry.add(math::list_ops());
+  registry.add(math::along_ops());
+  registry.add(math::joining_ops());
   registry.add(math::softmax_ops());
   registry.add(math::source_ops());
   registry.add(math::metric_ops());

@@ -16,8 +16,9 @@
 namespace cleave {
 namespace {
 
-constexpr std::array<NamedPass, 8> kTrainerPasses{{
+constexpr std::array<NamedPass, 9> kTrainerPasses{{
     {"drop_updates", trainer_passes::drop_updates},
+    {"join_batches", trainer_passes::join_batches},
     {"count_weight", trainer_passes::count_weight},
     {"prefetch_rows", trainer_passes::prefetch_rows},
     {"receive_parameters", trainer_passes::receive_parameters},
@@ -27,7 +28,7 @@ constexpr std::array<NamedPass, 8> kTrainerPasses{{
     {"defer_reports", trainer_passes::defer_reports},
 }};
 
-constexpr std::array kInferencePasses{kTrainerPasses[0], kTrainerPasses[2], kTrainerPasses[3]};
+constexpr std::array kInferencePasses{kTrainerPasses[0], kTrainerPasses[3], kTrainerPasses[4]};
 
 struct OptimizePass {
   std::string_view name;
@@ -38,7 +39,8 @@ struct OptimizePass {
 
 // A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
 // sorting.
-constexpr std::array<OptimizePass, 10> kOptimizePasses{{
+constexpr std::array<OptimizePass, 11> kOptimizePasses{{
+    {"join_slices", optimize_passes::join_slices},
     {"size_tiles", optimize_passes::size_tiles, false},
     {"recognize", optimize_passes::recognize, false},
     {"factor", optimize_passes::factor, false, false},
@@ -119,8 +121,8 @@ Program Plan::inference_program(const Names& fetch) const {
     var.attrs.erase("minimizes");
     return var;
   });
-  pruned.blocks = {
-      {std::string(kForwardBlock), ops_needed_for(source().ops(kForwardBlock), fetch)}};
+  pruned.blocks = {{std::string(kForwardBlock),
+                    ops_needed_for(in_mode(source().ops(kForwardBlock), false), fetch)}};
   // A trainer receives only what an op reads, and binds only such inputs.
   for (const std::string& name : fetch) {
     if (source().var(name).role == Role::kTemporary) continue;

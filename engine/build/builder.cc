@@ -148,6 +148,7 @@ Variable Builder::clone_variable(const Variable& variable, std::string_view name
   }
   var.attrs.erase("minimizes");
   var.attrs.erase("tally");
+  var.attrs.erase("tracks");
   return this->variable(program_->clone_variable(var, name).name);
 }
 

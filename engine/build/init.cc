@@ -25,8 +25,10 @@ Attrs init_attrs(const std::string& name, Reals args) {
 }
 
 Attrs from_values(const Tensor& values, const Type& type) {
-  if (type.kind == VarKind::kTable) {
-    fail("a table starts from a number or an initializer; put rows in with Trainer.write");
+  if (!type.shape.is_static()) {
+    fail(
+        "without num_rows, a table starts from a number or an initializer; put rows in with "
+        "Trainer.write");
   }
   if (values.shape() != type.shape) {
     fail("expected initial values of shape {}, got {}", to_string(type.shape),

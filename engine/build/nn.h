@@ -64,6 +64,17 @@ Variable sqrt(const Variable& x, Name name = {});
 Variable square(const Variable& x, Name name = {});
 Variable abs(const Variable& x, Name name = {});
 
+Variable power(const Variable& x, double exponent, Name name = {});
+Variable silu(const Variable& x, Name name = {});
+Variable leaky_relu(const Variable& x, double slope = 0.01, Name name = {});
+// A missing or infinite bound is none.
+Variable clip(const Variable& x, std::optional<double> low, std::optional<double> high,
+              Name name = {});
+// a where the condition is not 0, and otherwise b. What is not chosen need not be finite.
+Variable where(const Variable& condition, const Operand& a, const Operand& b, Name name = {});
+// The first in a step, and the second while evaluating and predicting.
+Variable if_training(const Variable& training, const Variable& otherwise, Name name = {});
+
 Variable add(const Operand& a, const Operand& b, Name name = {});
 Variable subtract(const Operand& a, const Operand& b, Name name = {});
 Variable multiply(const Operand& a, const Operand& b, Name name = {});
@@ -91,6 +102,13 @@ Variable concat(const std::vector<Variable>& parts, int64_t axis = -1, Name name
 Variable slice(const Variable& x, int64_t axis, int64_t start, std::optional<int64_t> stop = {},
                Name name = {});
 Variable take(const Variable& x, int64_t axis, const Ints& indices, Name name = {});
+// Along a new axis.
+Variable stack(const std::vector<Variable>& parts, int64_t axis = 1, Name name = {});
+// Into so many equal parts, or into parts of these sizes. They are named NAME.0, NAME.1, ...
+std::vector<Variable> split(const Variable& x, const std::variant<int64_t, Ints>& sizes,
+                            int64_t axis = -1, Name name = {});
+// As NumPy's take_along_axis. The indices are from 0.
+Variable gather(const Variable& x, int64_t axis, const Variable& indices, Name name = {});
 
 // Sums and products.
 
@@ -105,6 +123,19 @@ struct ReduceOptions {
 Variable sum(const Variable& x, const ReduceOptions& options = {});
 // The mean of nothing, or with weights that add up to 0, is 0.
 Variable mean(const Variable& x, const ReduceOptions& options = {});
+
+struct ExtremeOptions {
+  Ints axes;  // of known length, or that of a list
+  bool keepdims = false;
+  Name name;
+};
+
+// The first of equals gets the gradient. An empty list gives 0.
+Variable max(const Variable& x, const ExtremeOptions& options);
+Variable min(const Variable& x, const ExtremeOptions& options);
+Variable cumsum(const Variable& x, int64_t axis, Name name = {});
+// As NumPy's, without a letter twice in one operand. Operands are multiplied from left to right.
+Variable einsum(std::string_view equation, const std::vector<Variable>& operands, Name name = {});
 
 struct MatmulOptions {
   // With two [batch, k] values, this pairs each sample with every other: [batch, ?].
@@ -129,6 +160,34 @@ struct LinearOptions {
 Variable linear(const Variable& x, int64_t units, const LinearOptions& options = {});
 // Over the last axis. Makes the parameters NAME.weight and NAME.bias.
 Variable layer_norm(const Variable& x, double epsilon = 1e-5, Name name = {});
+// Over the last axis. Makes the parameter NAME.weight.
+Variable rms_norm(const Variable& x, double epsilon = 1e-6, Name name = {});
+// Divides by the length along the axis, or by epsilon if that is more.
+Variable normalize(const Variable& x, int64_t axis = -1, double epsilon = 1e-12, Name name = {});
+// Standardises each place of the last axis over the batch and the other axes. Makes NAME.weight and
+// NAME.bias, and NAME.running_mean and NAME.running_var, which evaluating and predicting use.
+Variable batch_norm(const Variable& x, double momentum = 0.1, double epsilon = 1e-5,
+                    Name name = {});
+// Makes NAME.weight, a slope below 0 for each place of the last axis.
+Variable prelu(const Variable& x, Name name = {});
+// DIN's activation. Makes NAME.alpha, and the running figures of a batch_norm.
+Variable dice(const Variable& x, Name name = {});
+
+struct AttentionOptions {
+  int64_t heads = 1;
+  std::optional<Variable> mask;  // [batch, keys] or [batch, queries, keys]; 0 hides a key
+  bool causal = false;           // the last query is at the last key, and none sees a later one
+  double dropout = 0;
+  Name name;
+};
+
+// Scaled dot-product attention on [batch, length, width]. A query can be [batch, width] too.
+Variable attention(const Variable& query, const Variable& key, const Variable& value,
+                   const AttentionOptions& options = {});
+// PyTorch's: the state after each step of [batch, length, width]. Where the mask is 0, the state
+// stays. Makes NAME.weight_ih, NAME.weight_hh, NAME.bias_ih and NAME.bias_hh.
+Variable gru(const Variable& x, int64_t units, const std::optional<Variable>& mask = {},
+             Name name = {});
 // Does nothing while evaluating and predicting.
 Variable dropout(const Variable& x, double rate, Name name = {});
 // Over the last axis. Where the mask is 0 the result is 0, even if that is a whole row.
@@ -138,10 +197,10 @@ Variable argmax(const Variable& x, Name name = {});
 
 // Ids and lists.
 
-enum class Pool : uint8_t { kNone, kSum, kMean };
+enum class Pool : uint8_t { kNone, kSum, kMean, kMax };
 
 struct LookupOptions {
-  // Over the last axis of the ids. A mean leaves padding out, and divides by the sum of the
+  // Over the last axis of the ids. Padding is left out, and a mean divides by the sum of the
   // weights.
   Pool pool = Pool::kNone;
   std::optional<Variable> weights;  // one for each id
@@ -181,12 +240,19 @@ Variable sigmoid_cross_entropy(const Variable& logit, const Variable& label, Nam
 // The label is a class, with or without a last axis of length 1, and the result has its shape.
 // Or it is probabilities in the shape of the logits, and the result lacks the last axis.
 Variable softmax_cross_entropy(const Variable& logits, const Variable& label, Name name = {});
+Variable binary_cross_entropy(const Variable& probability, const Variable& label, Name name = {});
 Variable squared_error(const Variable& prediction, const Variable& label, Name name = {});
 // [batch]: the cross entropy of each query, [batch, k], with its own item among the items of its
 // batch. `ids` names each item, and copies of a sample's own are not its negatives. For the log Q
 // correction, training counts the ids in the table NAME.seen. It mixes samples.
 Variable in_batch_softmax(const Variable& query, const Variable& item, const Variable& ids,
                           Name name = {});
+// The cross entropy of each query, [batch, ..., k], with the row of its id among so many rows that
+// are drawn from the batch's ids. It is 0 for the table's padding id. The log Q correction and
+// NAME.seen are as above.
+Variable sampled_softmax_cross_entropy(const Variable& query, const Variable& table,
+                                       const Variable& ids, int64_t negatives = 1024,
+                                       Name name = {});
 
 // Metrics, which are reported over all batches and trainers. Each is named after its function if no
 // name is given and that one is free. One whose samples have no weight is NaN.
@@ -200,6 +266,18 @@ struct MetricOptions {
 Variable metric(const Variable& x, Name name = {});
 // The score may be a logit or a probability. NaN unless both classes occur.
 Variable auc(const Variable& score, const Variable& label, const MetricOptions& options = {});
+// The mean AUC of the groups that have both classes, weighted by their samples. It keeps every
+// score, so only `evaluate` reports it.
+Variable group_auc(const Variable& score, const Variable& label, const Variable& group,
+                   const MetricOptions& options = {});
+// The log loss over that of always predicting the mean label.
+Variable normalized_entropy(const Variable& logit, const Variable& label,
+                            const MetricOptions& options = {});
+// Of the label's class among the k of highest score. Of equal scores, the earlier is higher.
+Variable recall_at(const Variable& scores, const Variable& label, int64_t k,
+                   const MetricOptions& options = {});
+Variable ndcg_at(const Variable& scores, const Variable& label, int64_t k,
+                 const MetricOptions& options = {});
 // For these two, one logit a sample is binary, and more are classes.
 Variable log_loss(const Variable& logit, const Variable& label, const MetricOptions& options = {});
 Variable accuracy(const Variable& logit, const Variable& label, const MetricOptions& options = {});

@@ -1,6 +1,7 @@
 // The part of nn.h on sums, products, layers, ids and lists.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "engine/build/nn_support.h"
@@ -9,6 +10,7 @@
 namespace cleave::nn {
 
 using detail::compose;
+using detail::last_length;
 using detail::op;
 using detail::shaped;
 
@@ -84,20 +86,12 @@ Variable matrix_product(const Variable& a, const Variable& b, bool transpose_b, 
   if (transpose_b) attrs.set("transpose_b", true);
   if (right.rank() == 2 && right.is_static()) return op("matmul", {a, b}, attrs, name);
   if (right.rank() == 2 && left.rank() == 2 && left.has_batch() && transpose_b) {
-    return op("pairwise_dot", {a, b}, {}, name);
+    return op(ops::kPairwiseDot, {a, b}, {}, name);
   }
   if (left.rank() == 2 && left.has_batch() && right.rank() > 2) {
     fail("this would cross two batch axes; give the first value {} axes", right.rank());
   }
   return op("batch_matmul", {a, b}, attrs, name);
-}
-
-int64_t last_length(const Variable& x) {
-  const Shape shape = x.shape();
-  if (shape.rank() == 0 || shape.back() < 0) {
-    fail("the last axis must have a known length; nn.expand_dims adds one of length 1");
-  }
-  return shape.back();
 }
 
 // 1 for each id that is not padding, or its weight. Nothing if that is all ones.
@@ -109,7 +103,24 @@ std::optional<Variable> id_weights(const Variable& table, const Variable& ids,
   return weights ? present * *weights : present;
 }
 
+Variable greatest_row(const Variable& table, const Variable& ids, const Variable& rows) {
+  const ExtremeOptions of_ids{.axes = {ids.shape().rank() - 1}};
+  const std::optional<Variable> present = id_weights(table, ids, {});
+  if (!present) return max(rows, of_ids);
+  const Variable mask = expand_dims(*present, -1);
+  return where(max(mask, of_ids),
+               max(where(mask, rows, std::numeric_limits<float>::lowest()), of_ids), 0);
+}
+
 }  // namespace
+
+int64_t detail::last_length(const Variable& x) {
+  const Shape shape = x.shape();
+  if (shape.rank() == 0 || shape.back() < 0) {
+    fail("the last axis must have a known length; nn.expand_dims adds one of length 1");
+  }
+  return shape.back();
+}
 
 Variable sum(const Variable& x, const ReduceOptions& options) {
   return compose("sum", with_weight(x, options.weight), [&] {
@@ -168,20 +179,6 @@ Variable linear(const Variable& x, int64_t units, const LinearOptions& options) 
   });
 }
 
-Variable layer_norm(const Variable& x, double epsilon, Name name) {
-  return compose("layer_norm", {x}, [&] {
-    if (std::isnan(epsilon) || epsilon <= 0) fail("epsilon must be above 0, got {}", epsilon);
-    Builder builder = x.builder();
-    const std::string own = builder.new_name(name, "layer_norm");
-    const Variable weight = builder.parameter(own + ".weight", {last_length(x)}, {.init = 1.0});
-    const Variable bias = builder.parameter(own + ".bias", {last_length(x)});
-    const ReduceOptions last{.axes = Ints{-1}, .keepdims = true};
-    const Variable centred = x - mean(x, last);
-    const Variable deviation = sqrt(mean(square(centred), last) + epsilon);
-    return add(centred / deviation * weight, bias, own);
-  });
-}
-
 Variable dropout(const Variable& x, double rate, Name name) {
   return compose("dropout", {x},
                  [&] { return multiply(x, op("dropout_mask", {x}, {{"rate", rate}}), name); });
@@ -220,6 +217,8 @@ Variable lookup(const Variable& table, const Variable& ids, const LookupOptions&
     }
     const Ints axes{ids.shape().rank() - 1};
     if (options.pool == Pool::kSum) return total(rows, axes, false, 1, options.name);
+    if (options.pool == Pool::kMax)
+      return detail::named(greatest_row(table, ids, rows), options.name);
     const std::optional<Variable> counted = id_weights(table, ids, options.weights);
     const Variable count = total(expand_dims(counted ? *counted : ones_like(ids), -1), axes, false);
     return op(ops::kNormalize, {total(rows, axes, false), count}, {}, options.name);
@@ -263,6 +262,6 @@ Variable bucketize(const Variable& x, const Reals& boundaries, Name name) {
   return op("bucketize", {x}, {{"boundaries", boundaries}}, name);
 }
 
-Variable sample_index(const Variable& x, Name name) { return op("sample_index", {x}, {}, name); }
+Variable sample_index(const Variable& x, Name name) { return op(ops::kSampleIndex, {x}, {}, name); }
 
 }  // namespace cleave::nn

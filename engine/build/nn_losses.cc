@@ -1,5 +1,6 @@
 // The part of nn.h on losses and metrics.
 #include <algorithm>
+#include <numbers>
 
 #include "engine/build/all_ops.h"
 #include "engine/build/nn_support.h"
@@ -96,6 +97,22 @@ Variable item_ids(const Variable& ids) {
   return shaped(ids, {kBatch});
 }
 
+Variable weight_of_each(const Variable& weight, const Variable& x) {
+  const Variable aligned = detail::aligned_weight(weight, x);
+  return aligned.type() == x.type() ? aligned : ones_like(x) * aligned;
+}
+
+// How many classes come before the label's.
+Variable rank_of(const Variable& scores, const Variable& label, int64_t k) {
+  if (k < 1) fail("k must be at least 1, got {}", k);
+  const Variable classes = classes_for(scores, label);
+  const Variable own = expand_dims(op("pick", {scores, classes}), -1);
+  const Variable places = cumsum(ones_like(scores), -1) - 1;
+  const Variable earlier = less(places, expand_dims(as_float(classes), -1));
+  // A score that is NaN comes last.
+  return sum(1 - less(scores, own) - (equal(scores, own) * (1 - earlier)), {.axes = Ints{-1}});
+}
+
 // `build` gets the name for its result.
 Variable report(std::string_view function, const std::vector<Variable>& arguments, Name name,
                 const std::function<Variable(Name)>& build) {
@@ -140,6 +157,13 @@ Variable softmax_cross_entropy(const Variable& logits, const Variable& label, Na
   });
 }
 
+Variable binary_cross_entropy(const Variable& probability, const Variable& label, Name name) {
+  return compose("binary_cross_entropy", {probability, label}, [&] {
+    return op("sigmoid_cross_entropy", {logit(probability), label_for(probability, label)}, {},
+              name);
+  });
+}
+
 Variable squared_error(const Variable& prediction, const Variable& label, Name name) {
   return compose("squared_error", {prediction, label},
                  [&] { return square(prediction - label_for(prediction, label), name); });
@@ -154,10 +178,42 @@ Variable in_batch_softmax(const Variable& query, const Variable& item, const Var
     const Variable table = builder.table(own + ".seen", 1, {.init = 0.0});
     const Variable seen = lookup(table, items);
     const Variable logits =
-        op("pairwise_dot", {query, item}) + op("in_batch_offsets", {items, seen});
+        op(ops::kPairwiseDot, {query, item}) + op(ops::kInBatchOffsets, {items, seen});
     const Variable loss = softmax_cross_entropy(logits, sample_index(query), own);
     optim::tally(table, seen);
     return loss;
+  });
+}
+
+Variable sampled_softmax_cross_entropy(const Variable& query, const Variable& table,
+                                       const Variable& ids, int64_t negatives, Name name) {
+  return compose("sampled_softmax_cross_entropy", {query, table, ids}, [&] {
+    if (negatives < 1) fail("negatives must be at least 1, got {}", negatives);
+    const Shape shape = without_last(query.shape());
+    if (!shape.has_batch() || !shape.is_static(1))
+      fail("the query must have a known shape for each sample");
+    if (ids.shape() != shape && ids.shape() != math::appended(shape, 1))
+      fail("there must be one id for each query");
+    Builder builder = query.builder();
+    const std::string own = builder.new_name(name, "sampled_softmax_cross_entropy");
+    const auto padding = table.var().padding_id();
+    const Variable counts = builder.table(own + ".seen", 1, {.init = 0.0, .padding_id = padding});
+    const Variable matches = shaped(ids, shape);
+    Attrs draw{{"count", negatives}};
+    if (padding) draw.set("padding_id", *padding);
+    const Variable others = op(ops::kDrawIds, {matches}, draw);
+    const Variable seen = lookup(counts, matches);
+    const ReduceOptions last{.axes = Ints{-1}, .keepdims = true};
+    const Variable of_match = sum(query * lookup(table, matches), last) - log1p(seen);
+    const Variable of_others = matmul(query, lookup(table, others), {.transpose_b = true}) -
+                               log1p(reshape(lookup(counts, others), {negatives}));
+    // A draw of the match itself stays. Hiding it would overrate the most frequent ids.
+    const Variable logs = log_softmax(concat({of_match, of_others}));
+    const Variable loss = -shaped(slice(logs, -1, 0, 1), ids.shape());
+    const Variable result =
+        padding ? where(not_equal(ids, *padding), loss, 0, own) : identity(loss, own);
+    optim::tally(counts, seen);
+    return result;
   });
 }
 
@@ -173,11 +229,48 @@ Variable metric(const Variable& x, Name name) {
 Variable auc(const Variable& score, const Variable& label, const MetricOptions& options) {
   return report("auc", {score, label}, options.name, [&](Name name) {
     std::vector inputs{score, label_for(score, label)};
-    if (options.weight) {
-      const Variable weight = detail::aligned_weight(*options.weight, score);
-      inputs.push_back(weight.type() == score.type() ? weight : ones_like(score) * weight);
-    }
+    if (options.weight) inputs.push_back(weight_of_each(*options.weight, score));
     return op("auc", {op(ops::kAucHistogram, inputs)}, {}, name);
+  });
+}
+
+Variable group_auc(const Variable& score, const Variable& label, const Variable& group,
+                   const MetricOptions& options) {
+  const Variable result = report("group_auc", {score, label, group}, options.name, [&](Name name) {
+    const Variable one = shaped(score, {kBatch});
+    std::vector inputs{one, label_for(one, label), item_ids(group)};
+    if (options.weight) inputs.push_back(weight_of_each(*options.weight, one));
+    return op("group_auc", {op(ops::kGroupScores, inputs)}, {}, name);
+  });
+  score.builder().edit().var_attrs(result.name()).set("only_evaluated", true);
+  return result;
+}
+
+Variable normalized_entropy(const Variable& logit, const Variable& label,
+                            const MetricOptions& options) {
+  return report("normalized_entropy", {logit, label}, options.name, [&](Name name) {
+    const ReduceOptions weighted{.weight = options.weight};
+    const Variable rate = mean(label_for(logit, label), weighted);
+    const Variable entropy = -(rate * log(rate)) - ((1 - rate) * log(1 - rate));
+    const Variable loss = mean(sigmoid_cross_entropy(logit, label), weighted);
+    return of_logits(logit, name, [&](Name own) { return divide(loss, entropy, own); });
+  });
+}
+
+Variable recall_at(const Variable& scores, const Variable& label, int64_t k,
+                   const MetricOptions& options) {
+  return report(fmt::format("recall_at_{}", k), {scores, label}, options.name, [&](Name name) {
+    return where_weighted(mean(less(rank_of(scores, label, k), k), {.weight = options.weight}),
+                          name);
+  });
+}
+
+Variable ndcg_at(const Variable& scores, const Variable& label, int64_t k,
+                 const MetricOptions& options) {
+  return report(fmt::format("ndcg_at_{}", k), {scores, label}, options.name, [&](Name name) {
+    const Variable rank = rank_of(scores, label, k);
+    const Variable gain = less(rank, k) * std::numbers::ln2 / log(rank + 2);
+    return where_weighted(mean(gain, {.weight = options.weight}), name);
   });
 }
 
@@ -221,7 +314,7 @@ Variable in_batch_accuracy(const Variable& query, const Variable& item, const Va
                            const MetricOptions& options) {
   return report("in_batch_accuracy", {query, item, ids}, options.name, [&](Name name) {
     const Variable scores =
-        op("pairwise_dot", {query, item}) + op("in_batch_offsets", {item_ids(ids)});
+        op(ops::kPairwiseDot, {query, item}) + op(ops::kInBatchOffsets, {item_ids(ids)});
     const Variable hits = equal(argmax(scores), sample_index(query));
     return where_weighted(mean(hits, {.weight = options.weight}), name);
   });

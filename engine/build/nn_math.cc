@@ -53,6 +53,7 @@ Variable aligned_weight(const Variable& weight, const Variable& x) {
 using detail::compose;
 using detail::op;
 using detail::to_axis;
+using detail::to_variable;
 
 namespace {
 
@@ -63,15 +64,6 @@ const Variable* variable_of(const Operand& operand) {
 double real_of(const Operand& number) {
   const auto* integer = std::get_if<int64_t>(&number.value());
   return integer != nullptr ? static_cast<double>(*integer) : std::get<double>(number.value());
-}
-
-Variable to_variable(const Operand& operand, const Variable& beside) {
-  if (const Variable* variable = variable_of(operand)) return *variable;
-  const auto* integer = std::get_if<int64_t>(&operand.value());
-  if (beside.type().dtype == DType::kInt64 && integer != nullptr) {
-    return constant(beside.builder(), Tensor::scalar(*integer));
-  }
-  return beside.builder().op(ops::kFill, {}, {{"shape", Ints{}}, {"value", real_of(operand)}});
 }
 
 Variable binary(std::string_view type, const Operand& a, const Operand& b, Name name) {
@@ -98,6 +90,15 @@ int64_t from_start(int64_t place, int64_t length) {
 }
 
 }  // namespace
+
+Variable detail::to_variable(const Operand& operand, const Variable& beside) {
+  if (const Variable* variable = variable_of(operand)) return *variable;
+  const auto* integer = std::get_if<int64_t>(&operand.value());
+  if (beside.type().dtype == DType::kInt64 && integer != nullptr) {
+    return constant(beside.builder(), Tensor::scalar(*integer));
+  }
+  return beside.builder().op(ops::kFill, {}, {{"shape", Ints{}}, {"value", real_of(operand)}});
+}
 
 Variable constant(Builder builder, const Tensor& value, Name name) {
   Attrs attrs{{"shape", math::to_ints(value.shape())}};

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "engine/build/nn.h"
+#include "engine/build/nn_parts.h"
 #include "operators/math/operands.h"
 
 // What the files that implement nn.h share.
@@ -16,6 +16,13 @@ Variable op(std::string_view type, const std::vector<Variable>& inputs, Attrs at
 Variable compose(std::string_view function, const std::vector<Variable>& arguments,
                  const std::function<Variable()>& build);
 
+Variable to_variable(const Operand& operand, const Variable& beside);
+// x itself if there is no name.
+Variable named(const Variable& x, Name name);
+// Repeats x along the axes that only `like` has, or has longer.
+Variable broadcast_to(const Variable& x, const Variable& like);
+// Throws unless it is known.
+int64_t last_length(const Variable& x);
 Variable as_float(const Variable& x);
 // x itself if it has that shape.
 Variable shaped(const Variable& x, const Shape& shape);

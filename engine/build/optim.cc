@@ -1,8 +1,10 @@
 #include "engine/build/optim.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "engine/build/all_ops.h"
+#include "engine/build/nn.h"
 #include "engine/build/tally.h"
 #include "framework/base/error.h"
 #include "framework/ir/autodiff.h"
@@ -59,7 +61,7 @@ Names candidates(const Builder& builder, const std::optional<std::vector<Variabl
   for (const Variable& param : params.value_or(std::vector<Variable>())) {
     const Var& var = builder.program().var(chosen.emplace_back(builder.name_of(param)));
     if (var.role != Role::kParameter) fail("'{}' is not a parameter or a table", var.name);
-    if (var.attrs.has("minimizes") && !var.attrs.flag("tally")) {
+    if (var.attrs.has("minimizes") && !var.attrs.flag("tally") && !var.attrs.flag("tracks")) {
       fail("'{}' already has an optimizer", var.name);
     }
   }
@@ -108,22 +110,46 @@ void carry_updates(const Program& old, Program& program, const AddScalars& add_s
   std::for_each(scalars_end, earlier.end(), [&](const Op& op) { append_update(program, op); });
 }
 
-}  // namespace
-
-// The gradient of minus the rows' sum is minus the counts, which plain SGD at the rate 1 subtracts.
-void tally(const Variable& table, const Variable& rows) {
-  Builder builder = table.builder();
-  const Variable objective =
-      builder.op("reduce_sum", {rows}, {{"axes", Ints{0, 1}}, {"scale", -1.0}});
-  Names counted{table.name()};
-  Program program = with_gradients(builder.program(), objective.name(), counted);
-  program.var_attrs(table.name()).set("tally", true);
+// Makes each step subtract from the parameters their gradients, as plain SGD at the rate 1 does.
+void subtract_gradients(const Variable& objective, Names params, const char* mark) {
+  Builder builder = objective.builder();
+  Program program = with_gradients(builder.program(), objective.name(), params);
+  std::erase_if(params,
+                [&](const std::string& name) { return program.var(name).attrs.flag(mark); });
   std::string one;
   carry_updates(builder.program(), program, [&] {
     one = compute(program, "@ONE", ops::kFill, {}, {{"shape", Ints{}}, {"value", 1.0}});
   });
-  append_update(program, {"sgd", {table.name(), grad_name(table.name()), one}, {table.name()}});
+  for (const std::string& name : params) {
+    program.var_attrs(name).set(mark, true);
+    append_update(program, {"sgd", {name, grad_name(name), one}, {name}});
+  }
   builder.edit() = std::move(program);
+}
+
+}  // namespace
+
+// The gradient of minus the rows' sum is minus the counts.
+void tally(const Variable& table, const Variable& rows) {
+  Ints axes(rows.shape().rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  subtract_gradients(table.builder().op("reduce_sum", {rows}, {{"axes", axes}, {"scale", -1.0}}),
+                     {table.name()}, "tally");
+}
+
+void track(const std::vector<std::pair<Variable, Variable>>& figures, double momentum) {
+  const Builder builder = figures.at(0).first.builder();
+  std::optional<Variable> objective;
+  // A second use in one step follows the first, of whose move it leaves only a part.
+  if (const auto earlier = figures[0].first.var().attrs.get_if<std::string>("minimizes"))
+    objective = builder.variable(*earlier) * (1 - momentum);
+  Names params;
+  for (const auto& [parameter, figure] : figures) {
+    const Variable term = nn::sum(parameter * nn::stop_gradient((parameter - figure) * momentum));
+    objective = objective ? *objective + term : term;
+    params.push_back(parameter.name());
+  }
+  subtract_gradients(nn::identity(*objective, builder.new_name({}, "_tracking")), params, "tracks");
 }
 
 Schedule warmup(int64_t steps) { return make_schedule("warmup", {{"steps", steps}}); }

@@ -39,6 +39,8 @@ Facts sum(const Facts& a, const Facts& b) { return between(a.low + b.low, a.high
 Facts of_two(const std::string& type, const Facts& a, const Facts& b) {
   if (type == "add") return sum(a, b);
   if (type == "subtract") return sum(a, scaled(b, -1));
+  if (type == "mask") return between(std::min(a.low, 0.0), std::max(a.high, 0.0), a);
+  if (type == "if_training") return between(std::min(a.low, b.low), std::max(a.high, b.high), a, b);
   if (type == "multiply") return product(a, b);
   if (type == "maximum") return between(std::max(a.low, b.low), std::max(a.high, b.high), a, b);
   if (type == "minimum") return between(std::min(a.low, b.low), std::min(a.high, b.high), a, b);
@@ -63,8 +65,9 @@ class Knowledge {
 
  private:
   [[nodiscard]] Facts follow(const Op& op) const {
-    static const std::set<std::string> views{"identity", "stop_gradient", "reshape", "transpose",
-                                             "slice",    "take",          "pick"};
+    static const std::set<std::string> views{"identity",  "stop_gradient", "reshape",
+                                             "transpose", "slice",         "take",
+                                             "pick",      "take_along",    "reduce_max"};
     const std::string& type = op.type;
     if (type == "fill") return scaled({1, 1}, op.attrs.get<double>("value"));
     if (type == "constant" && op.attrs.has("values")) {

@@ -39,7 +39,7 @@ Program with_constants_first(Program program, const Names& fetch) {
 
 Program forward_program(const Program& source, const Names& fetch) {
   if (fetch.empty()) fail("a predictor needs the name of at least one value to fetch");
-  std::vector<Op> ops = ops_needed_for(source.ops(kForwardBlock), fetch);
+  std::vector<Op> ops = ops_needed_for(in_mode(source.ops(kForwardBlock), false), fetch);
   std::set<std::string> read;
   std::set<std::string> written;
   for (const Op& op : ops) {

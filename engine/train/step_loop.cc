@@ -29,7 +29,7 @@ class StepLoop {
         options_(&options),
         stop_requested_(&stop_requested),
         max_steps_(options.max_steps.value_or(std::numeric_limits<int64_t>::max())),
-        totals_(state.plan.analysis(), state.measured),
+        totals_(state.plan.analysis(), state.measured_in_steps),
         first_(client_->progress()),
         cursor_(DataCursor::open(state, batches, options)) {
     // Only a callback hears of the loss and the metrics.
@@ -267,7 +267,7 @@ class StepLoop {
                       epoch,
                       samples(),
                       seconds_since(started_),
-                      to_metrics(totals, state_->measured)};
+                      to_metrics(totals, state_->measured_in_steps)};
     state_->inside_pass = kind == Event::kProgress;
     options_->on_event(event);
     state_->inside_pass = false;

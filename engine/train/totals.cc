@@ -39,10 +39,10 @@ Totals::Totals(const Analysis& analysis, Names results) : results_(std::move(res
       const Var& var = program.add_var(
           {.name = name, .role = Role::kInput, .type = analysis.source.var(name).type});
       totals_.push_back({.var = var, .flow = analysis.flow.of(name)});
-      if (totals_.back().flow == Flow::kBatchSum &&
-          analysis.flow.writer(name)->type == ops::kAucHistogram) {
-        totals_.back().sketch.emplace();
-      }
+      if (totals_.back().flow != Flow::kBatchSum) continue;
+      const std::string& type = analysis.flow.writer(name)->type;
+      if (type == ops::kAucHistogram) totals_.back().sketch.emplace();
+      if (type == ops::kGroupScores) totals_.back().listed.emplace();
     }
   }
   for (const Op& op : summary.finishing) append_op(program, kForwardBlock, op, *analysis.registry);
@@ -67,11 +67,14 @@ void Totals::clear() {
     total.ids.reset(0);
     total.sums.clear();
     if (total.sketch) total.sketch.emplace();
+    if (total.listed) total.listed.emplace();
   }
 }
 
 void Totals::Total::add(const Value& value, double factor) {
   if (sketch) return sketch->add(value);
+  if (listed)
+    return void(std::ranges::copy(value.data.read<int64_t>(), std::back_inserter(*listed)));
   const Shape given = sparse() ? value.data.shape().with_rows(1) : value.data.shape();
   if (flow == Flow::kShared) sums.clear();
   if (!sums.empty() && given != shape) fail("'{}' differs in shape between batches", var.name);
@@ -91,6 +94,8 @@ void Totals::Total::add(const Value& value, double factor) {
 
 Value Totals::Total::value(DType dtype, double factor) const {
   if (sketch) return sketch->histogram(dtype);
+  if (const int64_t width = var.type.shape.row_size(); listed)
+    return Tensor::of<int64_t>({std::ssize(*listed) / width, width}, *listed);
   Value result;
   result.kind = var.type.kind;
   if (sparse()) result.index = Tensor::of<int64_t>({ids.size()}, ids.ids());
@@ -129,7 +134,7 @@ void Totals::add_packed(std::span<const Value> packed) {
   if (packed.size() != totals_.size() + 1) fail("the trainers disagree on what they measure");
   for (size_t i = 0; i < totals_.size(); ++i) {
     Type type = totals_[i].var.type;
-    type.dtype = DType::kFloat64;
+    if (!totals_[i].listed) type.dtype = DType::kFloat64;
     check_value(packed[i + 1], type);
     totals_[i].add(packed[i + 1], 1);
   }

@@ -44,6 +44,7 @@ class Totals {
     IdIndex ids;
     std::vector<double> sums;
     std::optional<ScoreSketch> sketch;  // in their place, for the histogram of an AUC
+    std::optional<Ints> listed;         // in their place, for rows that are joined
 
     [[nodiscard]] bool sparse() const { return var.type.kind == VarKind::kSparseRows; }
     void add(const Value& value, double factor);

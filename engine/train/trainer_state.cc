@@ -16,6 +16,13 @@ std::string preemption_of(const Session& session) {
   return fmt::format("trainer {} was told to stop", session.rank());
 }
 
+Names without_evaluated(Names names, const Program& source) {
+  std::erase_if(names, [&](const std::string& name) {
+    return source.var(name).attrs.flag("only_evaluated");
+  });
+  return names;
+}
+
 Names find_measured(const Analysis& analysis) {
   Names names = analysis.merging.losses;
   std::erase_if(names, [](const std::string& name) { return name.starts_with('_'); });
@@ -71,6 +78,7 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
                   options.checkpoint_every ? SaveSchedule::kNever : 0),
               .bfloat16 = options.bfloat16_wire}),
       measured(find_measured(plan.analysis())),
+      measured_in_steps(without_evaluated(measured, plan.source())),
       preempted_(&preempted) {
   client.while_waiting([this](Seconds in_step) {
     halt();

@@ -59,6 +59,7 @@ struct TrainerState {
   PlanClient client;
   // The losses and the metrics.
   Names measured;
+  Names measured_in_steps;
   std::list<Fetcher> fetchers;  // the most recently used first
   // Rises whenever values that a pass has pulled ahead may be out of date.
   int64_t changes = 0;

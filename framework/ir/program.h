@@ -38,6 +38,7 @@ inline constexpr std::array<std::string_view, 3> kTableDtypes{"float32", "bfloat
 //   admit_after, expire_after, max_rows   bound a table's size: see Table
 //   dtype             one of kTableDtypes, in which a table stores its own values
 //   tally             marks a table that counts its lookups, and that no optimizer changes
+//   tracks            marks a parameter that follows a figure of the batches, and no optimizer
 //   rate              marks the state that holds an optimizer's base rate
 //   slot_of           the parameter that this optimizer state belongs to; a slot of kind table
 //                     lives beside that table's rows and has a constant init

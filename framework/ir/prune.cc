@@ -4,6 +4,8 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "framework/ir/structural_ops.h"
+
 namespace cleave {
 
 std::vector<Op> ops_needed_for(std::span<const Op> ops, const Names& wanted, const Names& known) {
@@ -20,6 +22,15 @@ std::vector<Op> ops_needed_for(std::span<const Op> ops, const Names& wanted, con
   }
   std::ranges::reverse(kept);
   return kept;
+}
+
+std::vector<Op> in_mode(std::span<const Op> ops, bool training) {
+  std::vector<Op> chosen(ops.begin(), ops.end());
+  for (Op& op : chosen) {
+    if (op.type == ops::kIfTraining)
+      op = {ops::kIdentity, {op.inputs[training ? 0 : 1]}, op.outputs};
+  }
+  return chosen;
 }
 
 }  // namespace cleave

@@ -11,4 +11,7 @@ namespace cleave {
 std::vector<Op> ops_needed_for(std::span<const Op> ops, const Names& wanted,
                                const Names& known = {});
 
+// The ops, with each if_training as the identity of the input that it chooses.
+std::vector<Op> in_mode(std::span<const Op> ops, bool training);
+
 }  // namespace cleave

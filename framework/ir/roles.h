@@ -29,6 +29,20 @@ inline constexpr std::string_view kReducePhase = "reduce";
 inline constexpr std::string_view kMeasurePhase = "measure";
 inline constexpr std::string_view kStepPhase = "step";
 
+// The names that belong to a round of all_reduce. Its phase begins as the reduce phase does.
+struct Round {
+  explicit Round(int64_t number)
+      : phase(std::string(kReducePhase) + '.' + std::to_string(number)),
+        total("@JOINED." + std::to_string(number)) {}
+
+  [[nodiscard]] std::string part_of(int64_t trainer) const {
+    return total + ".trainer_" + std::to_string(trainer);
+  }
+
+  std::string phase;
+  std::string total;
+};
+
 // Consecutive rows of a dense parameter, which one pserver owns together with their slots.
 struct Slice {
   std::string parameter;

@@ -22,6 +22,11 @@ inline constexpr const char* kNanIfZero = "nan_if_zero";
 // (score, label, weight?) -> sparse rows: for each distinct score, under a 32-bit id that rises
 // with it, the weight of its negatives and that of its positives.
 inline constexpr const char* kAucHistogram = "auc_histogram";
+// (score, label, group, weight?) -> int64[?, 3]: each sample's group, the bin of its score, and its
+// weights as a negative and as a positive. Over several batches, the rows are joined.
+inline constexpr const char* kGroupScores = "group_scores";
+// (a, b) -> a in a step, and b while evaluating and predicting.
+inline constexpr const char* kIfTraining = "if_training";
 // (x, share) -> x. Its gradient for x is multiplied by the scalar share, which gets none.
 inline constexpr const char* kScaleGradient = "scale_gradient";
 // (x, ...) -> nothing. Throws NotFinite, naming the variable, if a dense or sparse input is not.
@@ -59,10 +64,25 @@ inline constexpr const char* kReshape = "reshape";
 // (x, ...) {axis} -> joined along an axis of known length.
 inline constexpr const char* kConcat = "concat";
 
+// The ops that mix samples. An input of [?, ...] has those of all trainers.
+// ([batch, k], [batch or ?, k]) -> [batch, ?]: each sample of the first with every one of the
+// second.
+inline constexpr const char* kPairwiseDot = "pairwise_dot";
+// (int64[batch] of items, [batch, 1] of how often each was seen before?) -> [batch, ?], to be added
+// to a pairwise_dot. It hides the copies of each sample's own item and, with the second input,
+// makes the log Q correction. If those are of all trainers, a last input has this one's places.
+inline constexpr const char* kInBatchOffsets = "in_batch_offsets";
+// (x) -> int64[batch] of 0, 1, 2, ...
+inline constexpr const char* kSampleIndex = "sample_index";
+// (ids) {count, padding_id?} -> int64[count] of those that are not padding, drawn with replacement.
+inline constexpr const char* kDrawIds = "draw_ids";
+// (x, float32[trainers] of their samples) {trainer} -> [?, ...]: x at its place, among zeros.
+inline constexpr const char* kPlaceSamples = "place_samples";
+
 // (float32 scalar per trainer) -> their total, and float32[trainers] of them all. An absent input
 // counts as 0.
 inline constexpr const char* kShares = "shares";
-// (static dense or sparse rows, one per trainer) -> the sum of those present, in Merger's order.
+// (dense or sparse rows, one per trainer) -> the sum of those present, in Merger's order.
 // Sparse inputs can follow dense ones. With {weighted = true} the first input has each one's
 // weight, and the result is their weighted mean, or 0 if there is no weight.
 // A sparse row is in the result even if its weight is 0. Throws if no input is present.
@@ -87,6 +107,9 @@ inline constexpr const char* kExchange = "exchange";
 // (x, ...) {pserver, names, phase} -> each summed over the trainers in this step: a send, a recv
 // and an exchange in one op, so that the gradient can pass through.
 inline constexpr const char* kReduce = "reduce";
+// (x) {round, trainer} -> x summed over the trainers in this step, by pserver 0. Its gradient is
+// summed too, in the same round's phase.
+inline constexpr const char* kAllReduce = "all_reduce";
 // () {phases, grad_to_block, prefetch} -> nothing. Attaches the program's blocks to the pserver.
 inline constexpr const char* kListenAndServe = "listen_and_serve";
 

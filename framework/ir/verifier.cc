@@ -83,7 +83,7 @@ bool is_value_of(DType dtype, double value) {
 
 // A slice may list the whole's elements, or only its own.
 void check_listed_values(const Var& var, int64_t count) {
-  if (var.is_table()) fail("a table cannot start from listed values");
+  if (!var.type.shape.is_static()) fail("only a table with num_rows can start from listed values");
   const Shape& shape = var.type.shape;
   const int64_t needed = shape.elements();
   if (count == needed) return;

@@ -94,6 +94,9 @@ InitialValues::InitialValues(const Var& var, uint64_t seed)
     kind_ = Kind::kUniform;
     offset_ = static_cast<float>((args[0] + args[1]) / 2);
     scale_ = static_cast<float>((args[1] - args[0]) / 2);
+  } else if (init == "values" && var.is_table()) {
+    listed_ = std::make_shared<std::vector<float>>(args.begin(), args.end());
+    check_range(var.name, dtype_, *listed_);
   } else {
     fail("'{}' cannot start as '{}' with {} arguments", var.name, init, args.size());
   }
@@ -126,12 +129,13 @@ class InitialValues::Drawer {
   void draw() {
     if (lanes_ == 0) return;
     Groups<float> drawn;
-    vectorized([&drawn, seeds = seeds_, from = *values_] {
+    vectorized([&drawn, seeds = seeds_, kind = values_->kind_, offset = values_->offset_,
+                scale = values_->scale_] {
       Groups<uint32_t> bits;
       draw_bits(seeds, bits);
-      from.kind_ == Kind::kNormal ? make_normal(bits, drawn) : make_uniform(bits, drawn);
+      kind == Kind::kNormal ? make_normal(bits, drawn) : make_uniform(bits, drawn);
       for (auto& lanes : drawn) {
-        for (float& value : lanes) value = from.offset_ + (from.scale_ * value);
+        for (float& value : lanes) value = offset + (scale * value);
       }
     });
     for (size_t lane = 0; lane < lanes_; ++lane) {
@@ -160,6 +164,10 @@ class InitialValues::Drawer {
 void InitialValues::fill_rows(std::span<const Row> rows, size_t offset, size_t width) const {
   Drawer drawer(*this);
   for (const auto& [id, start] : rows) {
+    if (listed_ && id >= 0 && std::cmp_less(id, listed_->size() / width)) {
+      std::copy_n(&(*listed_)[id * width], width, start + offset);
+      continue;
+    }
     drawer.add(mix_bits(key_ + mix_bits(static_cast<uint64_t>(id))), 0, {start + offset, width});
   }
   drawer.draw();

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "framework/ir/program.h"
 #include "framework/tables/row_dtype.h"
@@ -13,7 +15,7 @@ namespace cleave {
 
 class InitialValues {
  public:
-  // For a variable that is constant, normal or uniform.
+  // For a variable that is constant, normal or uniform, or a table of listed values.
   InitialValues(const Var& var, uint64_t seed);
 
   struct Row {
@@ -35,6 +37,7 @@ class InitialValues {
   Kind kind_ = Kind::kConstant;
   RowDtype dtype_;
   uint64_t key_;
+  std::shared_ptr<const std::vector<float>> listed_;
   // A value is offset + scale * a standard normal, or a uniform between -1 and 1.
   float offset_ = 0;
   float scale_ = 0;

@@ -167,6 +167,7 @@ void add_element_kernels(Kernels& kernels) {
       {"multiply", kArithmetic<std::multiplies<>>},
       {"divide", apply<float, float, std::divides<>>},
       {ops::kNormalize, apply<float, float, math::Normalize>},
+      {"mask", apply<float, float, math::Mask>},
       {"maximum", apply<float, float, math::Maximum>},
       {"minimum", apply<float, float, math::Minimum>},
       {"equal", kComparison<std::equal_to<>>},

@@ -67,6 +67,7 @@ void by_dtype(GpuOp& op) {
 
 const Kernels& all_kernels();
 
+void add_along_kernels(Kernels& kernels);
 void add_element_kernels(Kernels& kernels);
 void add_layout_kernels(Kernels& kernels);
 void add_list_kernels(Kernels& kernels);

@@ -25,21 +25,24 @@ const Kernels& all_kernels() {
     Kernels kernels{{ops::kSend, send},
                     {ops::kPrefetch, send},
                     {ops::kExchange, exchange},
-                    {ops::kReduce, exchange}};
+                    {ops::kReduce, exchange},
+                    {ops::kAllReduce, exchange}};
     for (const auto add :
-         {add_element_kernels, add_layout_kernels, add_list_kernels, add_product_kernels,
-          add_reduction_kernels, add_row_kernels, add_update_kernels}) {
+         {add_along_kernels, add_element_kernels, add_layout_kernels, add_list_kernels,
+          add_product_kernels, add_reduction_kernels, add_row_kernels, add_update_kernels}) {
       add(kernels);
     }
     for (const char* name :
          {// Views, which touch no element.
           ops::kIdentity, ops::kReshape, ops::kScaleGradient, "stop_gradient", ops::kAsSparse,
-          ops::kCount,
+          ops::kIfTraining, ops::kCount,
           // A few numbers, which the host has or needs.
-          "constant", "auc", ops::kNanIfZero, "check_logits", "clip_factor", "warmup",
-          "exponential_decay", "piecewise_decay", "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
+          "constant", "auc", ops::kGroupScores, "group_auc", ops::kDrawIds, ops::kNanIfZero,
+          "check_logits", "clip_factor", "warmup", "exponential_decay", "piecewise_decay",
+          "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
           // The parts of messages, which are in host memory.
-          ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds,
+          ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds, ops::kPlaceSamples,
+          "own_samples",
           // What only a pserver runs.
           ops::kShares, ops::kMerge, ops::kListenAndServe}) {
       kernels.emplace(name, on_host);

@@ -86,16 +86,16 @@ void batch_matmul(GpuOp& op) {
 }
 
 void pairwise_dot(GpuOp& op) {
-  math::expect_shape(op, 1, shape_of(op, 0));
   const Matrix a = as_matrix(op, 0);
-  op.blas.multiply(a, as_matrix(op, 1).transposed(), op.out({}, {a.rows, a.rows}));
+  const Matrix b = as_matrix(op, 1);
+  op.blas.multiply(a, b.transposed(), op.out({}, {a.rows, b.rows}));
 }
 
 void pairwise_dot_grad(GpuOp& op) {
+  const Matrix a = as_matrix(op, 0).transposed(op.attrs().flag("transpose_a"));
   const Matrix b = as_matrix(op, 1);
-  math::expect_shape(op, 0, {b.rows, b.rows});
-  op.blas.multiply(as_matrix(op, 0).transposed(op.attrs().flag("transpose_a")), b,
-                   op.out(op.input(1)));
+  math::expect_shape(op, 1, {a.columns, b.columns});
+  op.blas.multiply(a, b, op.out({}, {a.rows, b.columns}));
 }
 
 }  // namespace

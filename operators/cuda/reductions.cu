@@ -149,17 +149,16 @@ void pick_grad(GpuOp& op) {
 }
 
 void in_batch_offsets(GpuOp& op) {
-  const int64_t samples = op.input(0).samples();
-  if (op.inputs() == 2) math::expect_shape(op, 1, {samples, 1});
+  const math::InBatch batch(op);
   const auto* ids = op.in<int64_t>(0);
-  const float* seen = op.inputs() == 2 ? op.in(1) : nullptr;
-  const Array<math::ItemOffsets> offsets(op.queue, samples);
+  const float* seen = batch.has_counts ? op.in(1) : nullptr;
+  const Array<math::ItemOffsets> offsets(op.queue, batch.items);
   math::ItemOffsets* items = offsets.data();
-  for_each(op.queue, samples,
-           [=] __device__(int64_t i) { items[i] = math::offsets_of(ids, samples, i, seen); });
-  float* out = op.out({}, {samples, samples});
-  for_each(op.queue, samples * samples, [=] __device__(int64_t i) {
-    out[i] = math::offset_at(ids, items, i / samples, i % samples);
+  for_each(op.queue, batch.items,
+           [=] __device__(int64_t i) { items[i] = math::offsets_of(ids, batch.items, i, seen); });
+  float* out = op.out({}, {batch.queries, batch.items});
+  for_each(op.queue, batch.queries * batch.items, [=] __device__(int64_t i) {
+    out[i] = math::offset_at(ids, items, batch.first_query + (i / batch.items), i % batch.items);
   });
 }
 

@@ -191,6 +191,15 @@ constexpr OpDef kNormalize = binary({
     .kernel = apply_vectorized<Normalize>,
 });
 
+// (x, condition) -> x where that is not 0, and elsewhere 0, even if x is not finite there.
+constexpr OpDef kMask = binary({
+    .name = "mask",
+    .traits = kLinearInFirst,
+    .infer = infer_floats,
+    .gradient = [](GradBuilder& g) { give(g, 0, g.emit("mask", {g.grad(), g.input(1)})); },
+    .kernel = apply_vectorized<Mask>,
+});
+
 constexpr OpDef kMaximum = binary({
     .name = "maximum",
     .infer = infer_floats,
@@ -238,9 +247,9 @@ constexpr OpDef kCross = binary({
     .kernel = apply<int64_t, int64_t, Cross>,
 });
 
-constexpr std::array kBinaryOps{&kAdd,       &kSubtract, &kMultiply, &kDivide,
-                                &kNormalize, &kMaximum,  &kMinimum,  &kEqual,
-                                &kNotEqual,  &kGreater,  &kCross,    &kSigmoidCrossEntropy};
+constexpr std::array kBinaryOps{
+    &kAdd,   &kSubtract, &kMultiply, &kDivide, &kNormalize,           &kMaximum, &kMinimum,
+    &kEqual, &kNotEqual, &kGreater,  &kCross,  &kSigmoidCrossEntropy, &kMask};
 
 }  // namespace
 

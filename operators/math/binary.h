@@ -22,6 +22,12 @@ struct Normalize {
   CLEAVE_HOST_DEVICE float operator()(float a, float b) const { return b == 0 ? 0 : a / b; }
 };
 
+struct Mask {
+  CLEAVE_HOST_DEVICE float operator()(float x, float condition) const {
+    return condition != 0 ? x : 0;
+  }
+};
+
 // These two keep a NaN on either side.
 struct Maximum {
   CLEAVE_HOST_DEVICE float operator()(float a, float b) const {

@@ -16,6 +16,8 @@ Family layout_ops();
 Family product_ops();
 Family embedding_ops();
 Family list_ops();
+Family along_ops();
+Family joining_ops();
 Family softmax_ops();
 Family source_ops();
 Family metric_ops();

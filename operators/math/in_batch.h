@@ -4,9 +4,31 @@
 #include <cstdint>
 
 #include "framework/base/host_device.h"
+#include "operators/math/operands.h"
 
 // What is added to the scores of each query against the items of its batch, on any device.
 namespace cleave::math {
+
+// The operands of in_batch_offsets.
+struct InBatch {
+  explicit InBatch(const KernelContext& op)
+      : is_joined(!op.input_var(0).type.shape.has_batch()),
+        has_counts(op.inputs() == (is_joined ? 3 : 2)),
+        items(op.input(0).data.size()),
+        queries(is_joined ? op.input(op.inputs() - 1).data.size() : items) {
+    if (has_counts) expect_shape(op, 1, {items, 1});
+    if (!is_joined || queries == 0) return;
+    first_query = *read<int64_t>(op, op.inputs() - 1);
+    if (first_query < 0 || first_query > items - queries)
+      fail("the queries are not among the items");
+  }
+
+  bool is_joined;
+  bool has_counts;
+  int64_t items;
+  int64_t queries;
+  int64_t first_query = 0;
+};
 
 struct ItemOffsets {
   float as_negative;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -84,6 +85,78 @@ constexpr OpDef kAuc{
     .kernel = auc,
 };
 
+struct GroupScore {
+  int64_t group;
+  int64_t bin;
+  std::array<float, 2> counts;
+};
+constexpr int64_t kNumbersOfScore = sizeof(GroupScore) / sizeof(int64_t);
+
+void group_scores(KernelContext& op) {
+  for (int i = 1; i < op.inputs(); ++i) expect_like(op, i, op.input(0), shape_of(op, 0));
+  const auto scores = op.input(0).data.read<float>();
+  const float* labels = read(op, 1);
+  const auto* groups = read<int64_t>(op, 2);
+  const float* weights = op.inputs() == 4 ? read(op, 3) : nullptr;
+  auto* out = make_output<int64_t>(op, {}, {std::ssize(scores), kNumbersOfScore});
+  for (size_t i = 0; i < scores.size(); ++i) {
+    if (is_bad_label(labels[i])) fail("a label must be from 0 to 1, got {}", labels[i]);
+    GroupScore row{groups[i], bin_of(scores[i]), {}};
+    count_sample(scores[i], labels[i], weights == nullptr ? 1 : weights[i], row.counts.data());
+    std::memcpy(out + (i * kNumbersOfScore), &row, sizeof(row));
+  }
+}
+
+constexpr OpDef kGroupScores{
+    .name = ops::kGroupScores,
+    .min_inputs = 3,
+    .max_inputs = 4,
+    .traits = kSumsBatch,
+    .infer =
+        [](ShapeContext& op) {
+          for (int i = 1; i < op.inputs(); ++i) {
+            expect_type(op, i,
+                        with_dtype(float_input(op, 0), i == 2 ? DType::kInt64 : DType::kFloat32));
+          }
+          op.add_output(dense({kDynamic, kNumbersOfScore}, DType::kInt64));
+        },
+    .kernel = group_scores,
+};
+
+void group_auc(KernelContext& op) {
+  std::vector<GroupScore> rows(op.input(0).data.rows());
+  std::ranges::copy(op.input(0).data.bytes(), std::as_writable_bytes(std::span(rows)).begin());
+  std::ranges::sort(rows, {}, [](const GroupScore& row) { return std::pair(row.group, row.bin); });
+  double total = 0;
+  double weight = 0;
+  for (auto row = rows.begin(); row != rows.end();) {
+    AucSum sum;
+    for (const int64_t group = row->group; row != rows.end() && row->group == group;) {
+      std::array<double, 2> tied{};
+      for (const int64_t bin = row->bin;
+           row != rows.end() && row->group == group && row->bin == bin; ++row) {
+        tied = {tied[0] + row->counts[0], tied[1] + row->counts[1]};
+      }
+      sum.add(tied[0], tied[1]);
+    }
+    if (sum.pairs() == 0) continue;
+    weight += sum.negatives + sum.positives;
+    total += (sum.negatives + sum.positives) * sum.ordered_pairs / sum.pairs();
+  }
+  *make_output(op, {}, {}) = weight == 0 ? kUndefined : static_cast<float>(total / weight);
+}
+
+// (group_scores) -> the mean AUC of the groups that have both classes, weighted by their samples.
+constexpr OpDef kGroupAuc{
+    .name = "group_auc",
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 0, dense({kDynamic, kNumbersOfScore}, DType::kInt64));
+          op.add_output(dense({}));
+        },
+    .kernel = group_auc,
+};
+
 void nan_if_zero(KernelContext& op) {
   pass_through(op);
   for (int i = 1; i < op.inputs(); ++i) {
@@ -133,7 +206,8 @@ constexpr OpDef kCheckLogits{
     .kernel = check_logits,
 };
 
-constexpr std::array kMetricOps{&kAucHistogram, &kAuc, &kNanIfZero, &kCheckLogits};
+constexpr std::array kMetricOps{&kAucHistogram, &kAuc,       &kGroupScores,
+                                &kGroupAuc,     &kNanIfZero, &kCheckLogits};
 
 }  // namespace
 

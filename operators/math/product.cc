@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "framework/ir/structural_ops.h"
 #include "operators/math/broadcast.h"
 #include "operators/math/families.h"
 #include "operators/math/gemm_bfloat16.h"
@@ -163,33 +164,40 @@ const Type& samples_input(const ShapeContext& op, int input) {
   return type;
 }
 
-// ([batch, k], [batch, k]) -> [batch, ?]: each sample of the first with every one of the second.
+// Of this trainer, or of all.
+int64_t width_of_samples(const ShapeContext& op, int input) {
+  const int64_t width = vectors_input(op, input).shape.back();
+  if (op.input(input) != dense({kDynamic, width})) samples_input(op, input);
+  return width;
+}
+
 constexpr OpDef kPairwiseDot{
-    .name = "pairwise_dot",
+    .name = ops::kPairwiseDot,
     .min_inputs = 2,
     .traits = kMixesSamples | kMultilinear,
     .infer =
         [](ShapeContext& op) {
-          expect_type(op, 1, samples_input(op, 0));
+          expect_inner_lengths(samples_input(op, 0).shape.back(), width_of_samples(op, 1));
           op.add_output(dense({kBatch, kDynamic}));
         },
     .gradient =
         [](GradBuilder& g) {
+          Attrs of_second = transposing(true, false);
+          if (!g.type_of(g.input(1)).shape.has_batch()) of_second.set("joined", true);
           g.add_grad(0, g.emit("pairwise_dot_grad", {g.grad(), g.input(1)}));
-          g.add_grad(1,
-                     g.emit("pairwise_dot_grad", {g.grad(), g.input(0)}, transposing(true, false)));
+          g.add_grad(1, g.emit("pairwise_dot_grad", {g.grad(), g.input(0)}, of_second));
         },
     .kernel =
         [](KernelContext& op) {
-          expect_shape(op, 1, shape_of(op, 0));
           const Matrix a = as_matrix(op, 0);
-          multiply(a, as_matrix(op, 1).transposed(),
-                   {make_output(op, {}, {a.rows, a.rows}), a.rows});
+          const Matrix b = as_matrix(op, 1);
+          multiply(a, b.transposed(), {make_output(op, {}, {a.rows, b.rows}), b.rows});
         },
     .multiplications = multiplications_of,
 };
 
-// ([batch, ?], [batch, k]) {transpose_a?} -> their product.
+// ([batch, ?], [batch or ?, k]) {transpose_a?, joined?} -> their product. With `joined`, its rows
+// are the samples of all trainers.
 constexpr OpDef kPairwiseDotGrad{
     .name = "pairwise_dot_grad",
     .min_inputs = 2,
@@ -198,14 +206,15 @@ constexpr OpDef kPairwiseDotGrad{
         [](ShapeContext& op) {
           std::ignore = op.attrs().flag("transpose_a");
           expect_type(op, 0, dense({kBatch, kDynamic}));
-          op.add_output(samples_input(op, 1));
+          op.add_output(
+              dense({op.attrs().flag("joined") ? kDynamic : kBatch, width_of_samples(op, 1)}));
         },
     .kernel =
         [](KernelContext& op) {
+          const Matrix a = as_matrix(op, 0).transposed(op.attrs().flag("transpose_a"));
           const Matrix b = as_matrix(op, 1);
-          expect_shape(op, 0, {b.rows, b.rows});
-          multiply(as_matrix(op, 0).transposed(op.attrs().flag("transpose_a")), b,
-                   {make_output(op, op.input(1)), b.columns});
+          expect_shape(op, 1, {a.columns, b.columns});
+          multiply(a, b, {make_output(op, {}, {a.rows, b.columns}), b.columns});
         },
     .multiplications = multiplications_of,
 };

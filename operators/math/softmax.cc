@@ -8,6 +8,7 @@
 
 #include "framework/base/rows.h"
 #include "framework/base/simd.h"
+#include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
 #include "operators/math/in_batch.h"
 #include "operators/math/operands.h"
@@ -205,36 +206,39 @@ constexpr OpDef kArgmax{
 };
 
 void in_batch_offsets(KernelContext& op) {
-  const int64_t samples = op.input(0).samples();
-  if (op.inputs() == 2) expect_shape(op, 1, {samples, 1});
+  const InBatch batch(op);
   const auto* ids = read<int64_t>(op, 0);
-  const float* seen = op.inputs() == 2 ? read(op, 1) : nullptr;
+  const float* seen = batch.has_counts ? read(op, 1) : nullptr;
   auto& offsets = op.scratch<std::vector<ItemOffsets>>();
-  offsets.resize(samples);
-  float* out = make_output(op, {}, {samples, samples});
+  offsets.resize(batch.items);
+  float* out = make_output(op, {}, {batch.queries, batch.items});
   vectorized([=, items = offsets.data()] {
-    for (int64_t item = 0; item < samples; ++item)
-      items[item] = offsets_of(ids, samples, item, seen);
-    for (int64_t query = 0; query < samples; ++query) {
-      float* row = out + (query * samples);
-      for (int64_t item = 0; item < samples; ++item) row[item] = offset_at(ids, items, query, item);
+    for (int64_t item = 0; item < batch.items; ++item)
+      items[item] = offsets_of(ids, batch.items, item, seen);
+    for (int64_t query = 0; query < batch.queries; ++query) {
+      float* row = out + (query * batch.items);
+      for (int64_t item = 0; item < batch.items; ++item)
+        row[item] = offset_at(ids, items, batch.first_query + query, item);
     }
   });
 }
 
-// (int64[batch] of items, [batch, 1] of how often each was seen before?) -> [batch, ?], to be added
-// to a pairwise_dot. It hides the copies of each sample's own item and, with the second input,
-// makes the log Q correction.
+void infer_in_batch_offsets(ShapeContext& op) {
+  const bool is_joined = !op.input(0).shape.has_batch();
+  const int64_t items = is_joined ? kDynamic : kBatch;
+  const int of_items = op.inputs() - (is_joined ? 1 : 0);
+  if (of_items < 1 || of_items > 2) fail("the items have ids, and may have counts");
+  expect_type(op, 0, dense({items}, DType::kInt64));
+  if (of_items == 2) expect_type(op, 1, dense({items, 1}));
+  if (is_joined) expect_type(op, of_items, dense({kBatch}, DType::kInt64));
+  op.add_output(dense({kBatch, kDynamic}));
+}
+
 constexpr OpDef kInBatchOffsets{
-    .name = "in_batch_offsets",
-    .max_inputs = 2,
+    .name = ops::kInBatchOffsets,
+    .max_inputs = 3,
     .traits = kMixesSamples,
-    .infer =
-        [](ShapeContext& op) {
-          expect_type(op, 0, dense({kBatch}, DType::kInt64));
-          if (op.inputs() == 2) expect_type(op, 1, dense({kBatch, 1}));
-          op.add_output(dense({kBatch, kDynamic}));
-        },
+    .infer = infer_in_batch_offsets,
     .kernel = in_batch_offsets,
 };
 

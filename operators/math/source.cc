@@ -6,6 +6,7 @@
 
 #include "framework/base/hash.h"
 #include "framework/base/simd.h"
+#include "framework/ir/structural_ops.h"
 #include "operators/math/families.h"
 #include "operators/math/operands.h"
 #include "operators/math/unary.h"
@@ -56,9 +57,8 @@ constexpr OpDef kOnesLike{
     .kernel = ones_like,
 };
 
-// (x) -> int64[batch] of 0, 1, 2, ...
 constexpr OpDef kSampleIndex{
-    .name = "sample_index",
+    .name = ops::kSampleIndex,
     .traits = kMixesSamples,
     .infer =
         [](ShapeContext& op) {

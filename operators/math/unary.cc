@@ -92,6 +92,18 @@ constexpr OpDef kScaleGradient{
     .kernel = pass_through,
 };
 
+constexpr OpDef kIfTraining{
+    .name = ops::kIfTraining,
+    .min_inputs = 2,
+    .infer =
+        [](ShapeContext& op) {
+          expect_type(op, 1, op.input(0));
+          op.add_output(array_input(op, 0));
+        },
+    .gradient = [](GradBuilder& g) { g.add_grad(0, g.grad()); },
+    .kernel = [](KernelContext& op) { op.output() = op.input(op.options().training ? 0 : 1); },
+};
+
 template <typename From, typename To, typename Function>
 void convert(KernelContext& op, Function function) {
   vectorized(
@@ -182,7 +194,7 @@ constexpr OpDef kBucketize{
 template <typename... F>
 constexpr auto ops_with(std::tuple<F...> /*functions*/) {
   return std::array{&kFunction<F>..., &kGradient<F>..., &kScale, &kStopGradient, &kScaleGradient,
-                    &kToFloat,        &kToInt,          &kHash,  &kBucketize};
+                    &kToFloat,        &kToInt,          &kHash,  &kBucketize,    &kIfTraining};
 }
 
 constexpr std::array kUnaryOps = ops_with(Functions());

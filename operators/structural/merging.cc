@@ -211,8 +211,9 @@ void infer_merge(ShapeContext& op) {
   if (op.inputs() == first) fail("there is nothing to merge");
   const Type& type = op.input(first);
   if (type.kind != VarKind::kSparseRows &&
-      (type.kind != VarKind::kDense || !type.shape.is_static())) {
-    fail("the inputs must be sparse rows, or dense with a known shape");
+      (type.kind != VarKind::kDense || !type.shape.is_static(std::min(1, type.shape.rank())) ||
+       type.shape.has_batch())) {
+    fail("the inputs must be sparse rows, or dense with rows of a known shape");
   }
   if (type.dtype != DType::kFloat32 && (type.dtype != DType::kInt64 || first == 1)) {
     fail("the inputs must be float32, or int64 without shares");
@@ -220,7 +221,7 @@ void infer_merge(ShapeContext& op) {
   for (int i = first; i < op.inputs(); ++i) {
     const bool is_rows_of =
         op.input(i) == Type{VarKind::kSparseRows, DType::kFloat32, type.shape} &&
-        type.dtype == DType::kFloat32;
+        type.dtype == DType::kFloat32 && type.shape.is_static();
     if (op.input(i) != type && !is_rows_of) fail("the inputs must have one type");
   }
   if (first == 1 && op.input(0) != dense({op.inputs() - 1})) {

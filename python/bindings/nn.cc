@@ -8,8 +8,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/build/nn_parts.h"
 #include "framework/base/error.h"
-#include "python/bindings/convert.h"
+#include "python/bindings/operands.h"
 
 namespace cleave::python {
 namespace {
@@ -18,7 +19,6 @@ using nb::literals::operator""_a;
 using MaybeName = const std::optional<std::string>&;
 using MaybeVariable = const std::optional<Variable>&;
 using Axes = const std::optional<std::variant<int64_t, Ints>>&;
-using Binary = Variable (*)(const Operand&, const Operand&, nn::Name);
 
 // Holds the functions, which cleave/nn.py gives their public names.
 struct Namespace {};
@@ -62,57 +62,6 @@ DType to_dtype(std::string_view dtype) {
   fail("the dtype must be 'float32' or 'int64', got '{}'", dtype);
 }
 
-Operand to_operand(nb::handle object, const Variable& beside) {
-  if (nb::isinstance<Variable>(object)) return nb::cast<Variable>(object);
-  // Such as `x * (a == b)`, which would silently be 0.
-  if (nb::isinstance<nb::bool_>(object)) {
-    fail("the operand of '{}' is a bool; to compare elements, use nn.equal or nn.not_equal",
-         beside.name());
-  }
-  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
-  const Tensor value =
-      to_tensor(object, beside.type().dtype, fmt::format("the operand of '{}'", beside.name()));
-  if (value.shape().rank() > 0) return nn::constant(beside.builder(), value);
-  return value.dtype() == DType::kInt64 ? Operand(value.item<int64_t>()) : value.item<float>();
-}
-
-// Either may be a number or an array.
-Variable apply(Binary function, nb::handle a, nb::handle b, nn::Name name) {
-  const nb::handle variable = nb::isinstance<Variable>(a) ? a : b;
-  if (!nb::isinstance<Variable>(variable)) fail("one of the two operands must be a Variable");
-  const auto beside = nb::cast<Variable>(variable);
-  return beside.builder().atomically([&] {
-    const Operand left = to_operand(a, beside);
-    return function(left, to_operand(b, beside), name);
-  });
-}
-
-Variable product(const Operand& a, const Operand& b, nn::Name name) {
-  const auto* left = std::get_if<Variable>(&a.value());
-  const auto* right = std::get_if<Variable>(&b.value());
-  if (left == nullptr || right == nullptr) fail("matmul: a number is multiplied with *");
-  return nn::matmul(*left, *right, {.name = name});
-}
-
-void bind_operators() {
-  auto variable = nb::borrow<nb::class_<Variable>>(nb::type<Variable>());
-  const std::pair<const char*, Binary> operators[] = {{"add", nn::add},
-                                                      {"sub", nn::subtract},
-                                                      {"mul", nn::multiply},
-                                                      {"truediv", nn::divide},
-                                                      {"matmul", product}};
-  for (const auto& [stem, function] : operators) {
-    for (const bool reflected : {false, true}) {
-      variable.def(fmt::format("__{}{}__", reflected ? "r" : "", stem).c_str(),
-                   [function = function, reflected](nb::handle_t<Variable> self, nb::handle other) {
-                     return reflected ? apply(function, other, self, {})
-                                      : apply(function, self, other, {});
-                   });
-    }
-  }
-  variable.def("__neg__", [](const Variable& self) { return -self; });
-}
-
 template <typename Function>
 struct Entry {
   const char* name;
@@ -137,6 +86,9 @@ void bind_elements(nb::class_<Namespace>& scope) {
       {"sqrt", nn::sqrt, "The square root."},
       {"square", nn::square, "x * x."},
       {"abs", nn::abs, "The absolute value."},
+      {"silu", nn::silu, "x * sigmoid(x)."},
+      {"prelu", nn::prelu, "x above 0, and otherwise x times NAME.weight, which starts at 0.25."},
+      {"dice", nn::dice, "x above the batch's mean, and x times NAME.alpha below it, smoothly."},
       {"flatten", nn::flatten, "Joins all axes after the batch, or after the list."},
       {"log_softmax", nn::log_softmax, "The logarithm of the softmax over the last axis."},
       {"argmax", nn::argmax, "The place of the first highest element along the last axis."},
@@ -179,6 +131,95 @@ void bind_elements(nb::class_<Namespace>& scope) {
       "x"_a, "dtype"_a);
 }
 
+Ints to_axes(const std::variant<int64_t, Ints>& axis) {
+  return axis.index() == 0 ? Ints{std::get<0>(axis)} : std::get<1>(axis);
+}
+
+void bind_choices(nb::class_<Namespace>& scope) {
+  define(scope, "power", "x to the power of a number.", with_name(nn::power), "x"_a, "exponent"_a);
+  define(scope, "leaky_relu", "x above 0, and otherwise x * slope.", with_name(nn::leaky_relu),
+         "x"_a, "slope"_a = 0.01);
+  define(scope, "clip", "x, held within the bounds. None is no bound.", with_name(nn::clip), "x"_a,
+         "low"_a = nb::none(), "high"_a = nb::none());
+  define(
+      scope, "where", "a where the condition is not 0, and otherwise b.",
+      [](const Variable& condition, nb::handle a, nb::handle b, MaybeName name) {
+        return condition.builder().atomically([&] {
+          const nb::handle typed = nb::isinstance<Variable>(a) ? a : b;
+          const Variable beside = nb::isinstance<Variable>(typed)
+                                      ? nb::cast<Variable>(typed)
+                                      : nn::cast(condition, DType::kFloat32);
+          const Operand first = to_operand(a, beside);
+          return nn::where(condition, first, to_operand(b, beside), view(name));
+        });
+      },
+      "condition"_a, "a"_a, "b"_a);
+  define(scope, "if_training", "The first in a step, and the second in evaluate and predict.",
+         with_name(nn::if_training), "training"_a, "otherwise"_a);
+  const Entry<Variable (*)(const Variable&, const nn::ExtremeOptions&)> extremes[] = {
+      {"max", nn::max, "The greatest along some axes of each sample. An empty list gives 0."},
+      {"min", nn::min, "The least along some axes of each sample. An empty list gives 0."}};
+  for (const auto& entry : extremes) {
+    define(
+        scope, entry.name, entry.doc,
+        [function = entry.function](const Variable& x, const std::variant<int64_t, Ints>& axis,
+                                    bool keepdims, MaybeName name) {
+          return function(x, {to_axes(axis), keepdims, view(name)});
+        },
+        "x"_a, "axis"_a, nb::kw_only(), "keepdims"_a = false);
+  }
+  define(scope, "cumsum", "Each element plus those before it along an axis.", with_name(nn::cumsum),
+         "x"_a, "axis"_a);
+  define(scope, "gather", "The elements at these places along an axis, as NumPy's take_along_axis.",
+         with_name(nn::gather), "x"_a, "axis"_a, "indices"_a);
+  define(scope, "stack", "Joins variables of one shape along a new axis.", with_name(nn::stack),
+         "parts"_a, "axis"_a = 1);
+  scope.def_static(
+      "split",
+      [](const Variable& x, const std::variant<int64_t, Ints>& sizes, int64_t axis,
+         MaybeName name) { return nn::split(x, sizes, axis, view(name)); },
+      "x"_a, "sizes"_a, "axis"_a = -1, nb::kw_only(), "name"_a = nb::none(),
+      "So many equal parts along an axis, or parts of the listed sizes: NAME.0, NAME.1, ...");
+}
+
+void bind_compound_layers(nb::class_<Namespace>& scope) {
+  scope.def_static(
+      "einsum",
+      [](std::string_view equation, const nb::args& operands, MaybeName name) {
+        std::vector<Variable> variables;
+        if (!nb::try_cast(operands, variables)) fail("einsum: each operand must be a Variable");
+        return nn::einsum(equation, variables, view(name));
+      },
+      "equation"_a, "operands"_a, "name"_a = nb::none(), "As NumPy's, from left to right.");
+  define(scope, "rms_norm",
+         "Divides the last axis by its root mean square, then applies NAME.weight.",
+         with_name(nn::rms_norm), "x"_a, nb::kw_only(), "eps"_a = 1e-6);
+  define(scope, "normalize", "Divides by the length along an axis, or by `eps` if that is more.",
+         with_name(nn::normalize), "x"_a, "axis"_a = -1, nb::kw_only(), "eps"_a = 1e-12);
+  define(
+      scope, "batch_norm",
+      "Standardises each place of the last axis over the batch of all sync trainers, then applies "
+      "NAME.weight and NAME.bias. Evaluating and predicting use running figures.",
+      with_name(nn::batch_norm), "x"_a, nb::kw_only(), "momentum"_a = 0.1, "eps"_a = 1e-5);
+  define(
+      scope, "attention",
+      "Scaled dot-product attention on [None, length, width]. 0 in `mask` hides a key.",
+      [](const Variable& query, const Variable& key, const Variable& value, int64_t heads,
+         MaybeVariable mask, bool causal, double dropout, MaybeName name) {
+        return nn::attention(query, key, value, {heads, mask, causal, dropout, view(name)});
+      },
+      "query"_a, "key"_a, "value"_a, "heads"_a = 1, "mask"_a = nb::none(), "causal"_a = false,
+      nb::kw_only(), "dropout"_a = 0.0);
+  define(scope, "gru",
+         "The state after each step of [None, length, width]. 0 in `mask` skips a step.",
+         with_name(nn::gru), "x"_a, "units"_a, nb::kw_only(), "mask"_a = nb::none());
+  // For cleave.torch, whose modules bring their parameters.
+  scope.def_static("standardize", nn::standardize)
+      .def_static("standardize_batch", nn::standardize_batch)
+      .def_static("gru_states", nn::gru_states, "gates"_a, "weight"_a, "bias"_a.none(),
+                  "start"_a.none(), "mask"_a.none());
+}
+
 void bind_shapes(nb::class_<Namespace>& scope) {
   define(
       scope, "reshape", "The batch stays first, as None or -1; one other -1 takes what is left.",
@@ -212,7 +253,7 @@ void bind_layers(nb::class_<Namespace>& scope) {
         [function = entry.function](const Variable& x, Axes axis, bool keepdims,
                                     MaybeVariable weight, MaybeName name) {
           std::optional<Ints> axes;
-          if (axis) axes = axis->index() == 0 ? Ints{std::get<0>(*axis)} : std::get<1>(*axis);
+          if (axis) axes = to_axes(*axis);
           return function(x, {axes, keepdims, weight, view(name)});
         },
         "x"_a, "axis"_a = nb::none(), nb::kw_only(), "keepdims"_a = false, "weight"_a = nb::none());
@@ -250,14 +291,16 @@ nn::Pool to_pool(MaybeName pool) {
   if (!pool) return nn::Pool::kNone;
   if (*pool == "sum") return nn::Pool::kSum;
   if (*pool == "mean") return nn::Pool::kMean;
-  fail("lookup: pool must be 'sum', 'mean' or None, got '{}'", *pool);
+  if (*pool == "max") return nn::Pool::kMax;
+  fail("lookup: pool must be 'sum', 'mean', 'max' or None, got '{}'", *pool);
 }
 
 void bind_ids(nb::class_<Namespace>& scope) {
   define(
       scope, "lookup",
-      "The rows of a table or a matrix, times `weights`. `pool` is 'sum' or 'mean', over the last "
-      "axis of the ids; a mean leaves padding out and divides by the sum of the weights.",
+      "The rows of a table or a matrix, times `weights`. `pool` is 'sum', 'mean' or 'max', over "
+      "the last "
+      "axis of the ids; padding is left out, and a mean divides by the sum of the weights.",
       [](const Variable& table, const Variable& ids, MaybeName pool, MaybeVariable weights,
          MaybeName name) { return nn::lookup(table, ids, {to_pool(pool), weights, view(name)}); },
       "table"_a, "ids"_a, "pool"_a = nb::none(), "weights"_a = nb::none());
@@ -284,6 +327,13 @@ void bind_losses(nb::class_<Namespace>& scope) {
   define(scope, "softmax_cross_entropy",
          "The log loss of each sample. The label is a class, or a probability for each.",
          with_name(nn::softmax_cross_entropy), "logits"_a, "label"_a);
+  define(scope, "binary_cross_entropy", "The log loss of each probability.",
+         with_name(nn::binary_cross_entropy), "probability"_a, "label"_a);
+  define(scope, "sampled_softmax_cross_entropy",
+         "The log loss of each query with the row of its id, among rows that are drawn from the "
+         "batch's ids, with the log Q correction.",
+         with_name(nn::sampled_softmax_cross_entropy), "query"_a, "table"_a, "ids"_a,
+         "negatives"_a = 1024);
   define(scope, "squared_error", "The squared difference of each element.",
          with_name(nn::squared_error), "prediction"_a, "label"_a);
 
@@ -294,6 +344,9 @@ void bind_losses(nb::class_<Namespace>& scope) {
       {{"log_loss", nn::log_loss, "A metric, for one logit a sample or one a class."}, "logit"},
       {{"accuracy", nn::accuracy, "A metric, for one logit a sample or one a class."}, "logit"},
       {{"rmse", nn::rmse, "A metric: the root of the mean squared error."}, "prediction"},
+      {{"normalized_entropy", nn::normalized_entropy,
+        "A metric: the log loss over that of always predicting the mean label."},
+       "logit"},
       {{"calibration", nn::calibration, "A metric: predicted positives over actual ones."},
        "logit"}};
   for (const auto& [entry, first] : metrics) {
@@ -305,6 +358,27 @@ void bind_losses(nb::class_<Namespace>& scope) {
         },
         nb::arg(first), "label"_a, nb::kw_only(), "weight"_a = nb::none());
   }
+  const Entry<Variable (*)(const Variable&, const Variable&, int64_t, const nn::MetricOptions&)>
+      rankings[] = {
+          {"recall_at", nn::recall_at,
+           "A metric: how often the label is among the k highest scores."},
+          {"ndcg_at", nn::ndcg_at, "A metric: 1 / log2(1 + the label's rank), or 0 beyond k."}};
+  for (const auto& entry : rankings) {
+    define(
+        scope, entry.name, entry.doc,
+        [function = entry.function](const Variable& scores, const Variable& label, int64_t k,
+                                    MaybeVariable weight, MaybeName name) {
+          return function(scores, label, k, {weight, view(name)});
+        },
+        "scores"_a, "label"_a, "k"_a, nb::kw_only(), "weight"_a = nb::none());
+  }
+  define(
+      scope, "group_auc",
+      "A metric of evaluate: the mean AUC of the groups with both classes, weighted by their "
+      "samples.",
+      [](const Variable& score, const Variable& label, const Variable& group, MaybeVariable weight,
+         MaybeName name) { return nn::group_auc(score, label, group, {weight, view(name)}); },
+      "score"_a, "label"_a, "group"_a, nb::kw_only(), "weight"_a = nb::none());
   define(scope, "in_batch_softmax",
          "The log loss of each query with its own item among those of its batch, with the log Q "
          "correction. Items with its own item's id are not its negatives.",
@@ -320,11 +394,13 @@ void bind_losses(nb::class_<Namespace>& scope) {
 }  // namespace
 
 void bind_nn(nb::module_& module) {
-  bind_operators();
+  bind_variable_operators();
   nb::class_<Namespace> scope(module, "nn");
   bind_elements(scope);
+  bind_choices(scope);
   bind_shapes(scope);
   bind_layers(scope);
+  bind_compound_layers(scope);
   bind_ids(scope);
   bind_losses(scope);
 }

@@ -51,7 +51,8 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     exchange.set_report(options.report);
     exchange.set_waits(options.waits);
     exchange.set_huge(options.huge);
-    part.request.bfloat16 = options.bfloat16 && !options.inference && phase_ != kReducePhase;
+    part.request.bfloat16 =
+        options.bfloat16 && !options.inference && !phase_.starts_with(kReducePhase);
     exchange.set_bfloat16(part.request.bfloat16);
     requests.emplace_back(pserver, std::move(part.request));
   }

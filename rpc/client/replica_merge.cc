@@ -8,7 +8,7 @@
 namespace cleave {
 
 void ReplicaMerge::merge_pushes(std::span<Outbox> outboxes) {
-  if (outboxes[0].sends.empty() || outboxes[0].phase == kReducePhase) return;
+  if (outboxes[0].sends.empty() || outboxes[0].phase.starts_with(kReducePhase)) return;
   for (size_t trainer = first_trainer_; !outboxes.empty();) {
     size_t count = std::bit_floor(outboxes.size());
     while (trainer % count != 0) count /= 2;

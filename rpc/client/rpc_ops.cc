@@ -5,6 +5,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/grad_builder.h"
+#include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 
 namespace cleave {
@@ -159,6 +160,37 @@ constexpr OpDef kReduce{
         },
 };
 
+void run_all_reduce(KernelContext& op) {
+  struct Scratch {
+    std::string part;
+    Var total;
+  };
+  auto& [part, total] = op.scratch<Scratch>();
+  const Round round(op.attrs().get<int64_t>("round"));
+  part = round.part_of(op.attrs().get<int64_t>("trainer"));
+  total = {.name = round.total, .type = op.output_var().type};
+  Outbox& outbox = outbox_of(op);
+  outbox.phase = round.phase;
+  outbox.sends.push_back({0, &part, op.input(0)});
+  op.output() = {};
+  outbox.recvs.push_back({0, &total, false, &op.output()});
+  op.stop();
+}
+
+constexpr OpDef kAllReduce{
+    .name = ops::kAllReduce,
+    .traits = kHasEffect,
+    .infer =
+        [](ShapeContext& op) {
+          for (const char* name : {"round", "trainer"}) std::ignore = op.attrs().get<int64_t>(name);
+          if (op.input(0).kind != VarKind::kDense) fail("the input must be dense");
+          op.add_output(op.input(0));
+        },
+    .gradient =
+        [](GradBuilder& g) { g.add_grad(0, g.emit(ops::kAllReduce, {g.grad()}, g.attrs())); },
+    .kernel = run_all_reduce,
+};
+
 // The pserver reads this op's attributes, and runs the blocks that they name.
 constexpr OpDef kListenAndServe{
     .name = ops::kListenAndServe,
@@ -176,8 +208,8 @@ constexpr OpDef kListenAndServe{
 }  // namespace
 
 void add_rpc_ops(OpRegistry& registry) {
-  registry.add(
-      std::array{&kSend, &kSendAhead, &kRecv, &kPrefetch, &kExchange, &kReduce, &kListenAndServe});
+  registry.add(std::array{&kSend, &kSendAhead, &kRecv, &kPrefetch, &kExchange, &kReduce,
+                          &kAllReduce, &kListenAndServe});
 }
 
 }  // namespace cleave

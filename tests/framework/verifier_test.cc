@@ -110,7 +110,7 @@ TEST(Verifier, ChecksInitialValues) {
           {R"(float32[2] {init = "normal", init_args = [0.0, -1]})", "a deviation of 0 or more"},
           {R"(float32[2] {init = "uniform", init_args = [1.0, 0]})", "with low at most high"},
           {R"(int64[2] {init = "normal", init_args = [0.0, 1]})", "can have a random init"},
-          {R"(table float32[1, 1] {init = "values", init_args = [1.0]})", "from listed values"},
+          {R"(table float32[?, 1] {init = "values", init_args = [1.0]})", "from listed values"},
       },
       "parameter w: ");
 }

@@ -103,6 +103,14 @@ def padded(lists, length, value=0):
     return [fill(entries[:length]) for entries in lists]
 
 
+def attended(query, key, value, mask=1):
+    return softmax(query @ key.swapaxes(-1, -2) / query.shape[-1] ** 0.5, mask) @ value
+
+
+def ranks(v):
+    return (np.argsort(-v.mask, 1, kind="stable") == v.classes[:, None]).argmax(1)
+
+
 def both(expression):
     return expression, expression
 
@@ -113,6 +121,13 @@ def unary(name, reference, argument=lambda v: v.x):
 
 def binary(name, reference):
     return lambda v: getattr(nn, name)(v.x, v.mask), lambda v: reference(v.x, v.mask) * 1.0
+
+
+def einsum(equation, *names):
+    def call(library):
+        return lambda v: library.einsum(equation, *(getattr(v, name) for name in names))
+
+    return call(nn), call(np)
 
 
 def rows(v):
@@ -139,6 +154,21 @@ ELEMENTS = {
     "sqrt": unary("sqrt", np.sqrt, lambda v: v.weight),
     "square": unary("square", np.square),
     "abs": unary("abs", np.abs),
+    "silu": unary("silu", lambda x: x * sigmoid(x)),
+    "leaky_relu": unary("leaky_relu", lambda x: np.where(x > 0, x, x * 0.01)),
+    "power": (lambda v: nn.power(v.weight * v.mask, 1.5), lambda v: (v.weight * v.mask) ** 1.5),
+    "power as an operator": both(lambda v: abs(v.x) ** 3 + v.y**5 * v.weight**-2 + v.x**0),
+    "clip": (lambda v: nn.clip(v.x, -0.5, 1), lambda v: np.clip(v.x, -0.5, 1)),
+    "clip ids": (lambda v: nn.clip(v.keys, low=3), lambda v: np.maximum(v.keys, 3)),
+    "where": (lambda v: nn.where(v.mask, v.x, v.column), lambda v: np.where(v.mask, v.x, v.column)),
+    "where of ids": (
+        lambda v: nn.where(v.label, v.keys, 7),
+        lambda v: np.where(v.label, v.keys, 7),
+    ),
+    "if_training": (lambda v: nn.if_training(v.x * 2, v.x + v.x), lambda v: v.x * 2),
+    "comparisons": both(
+        lambda v: (v.x < v.y) * 1.0 + (v.mask >= v.label) * 2.0 + (v.ids[:, :1] <= 2) * 4.0
+    ),
     "add": binary("add", np.add),
     "subtract": binary("subtract", np.subtract),
     "multiply": binary("multiply", np.multiply),
@@ -167,6 +197,27 @@ SHAPES_AND_SUMS = {
     "slice": (lambda v: nn.slice(v.stack, -1, 1), lambda v: v.stack[..., 1:]),
     "slice rows": (lambda v: nn.slice(v.matrix, 0, -4, -1), lambda v: v.matrix[-4:-1]),
     "take": (lambda v: nn.take(v.keys, 1, [1, -2, 1]), lambda v: v.keys[:, [1, 0, 1]]),
+    "indexing": both(lambda v: v.stack[:, -1, ::2][..., None] * v.x[:, None, [2, 0]]),
+    "stack": (lambda v: nn.stack([v.x, v.y], -1), lambda v: np.stack([v.x, v.y], -1)),
+    "split": (lambda v: nn.multiply(*nn.split(v.x, [1, 2])), lambda v: v.x[:, :1] * v.x[:, 1:]),
+    "gather": (
+        lambda v: nn.gather(v.x, 1, v.classes[:, None]),
+        lambda v: np.take_along_axis(v.x, v.classes[:, None], 1),
+    ),
+    "max": (lambda v: nn.max(v.stack, 1), lambda v: v.stack.max(1)),
+    "max of lists": (lambda v: nn.max(v.amounts, 1), lambda v: [max([0.0, *a]) for a in v.amounts]),
+    "min": (
+        lambda v: nn.min(v.stack, [1, 2], keepdims=True),
+        lambda v: v.stack.min((1, 2), keepdims=True),
+    ),
+    "cumsum": (lambda v: nn.cumsum(v.stack, -1), lambda v: v.stack.cumsum(-1)),
+    "cumsum of lists": (
+        lambda v: nn.pad(nn.cumsum(v.amounts, 1), 3)[0],
+        lambda v: padded([amounts.cumsum() for amounts in v.amounts], 3),
+    ),
+    "einsum": einsum("bfd,ed->bef", "stack", "matrix"),
+    "einsum of three": einsum("bfd,bd,bgd->bg", "stack", "x", "stack"),
+    "einsum with an ellipsis": einsum("...d,ed", "stack", "matrix"),
     "sum": (lambda v: nn.sum(v.stack), lambda v: v.stack.sum()),
     "sum of axes": (
         lambda v: nn.sum(v.stack, [0, -1], keepdims=True),
@@ -203,6 +254,31 @@ LAYERS = {
         lambda v: nn.layer_norm(v.x, eps=0.1),
         lambda v: (v.x - v.x.mean(1, keepdims=True)) / np.sqrt(v.x.var(1, keepdims=True) + 0.1),
     ),
+    "rms_norm": (
+        lambda v: nn.rms_norm(v.x, eps=0.1),
+        lambda v: v.x / np.sqrt((v.x**2).mean(1, keepdims=True) + 0.1),
+    ),
+    "normalize": (
+        lambda v: nn.normalize(v.x * v.mask),
+        lambda v: v.x * v.mask / np.linalg.norm(v.x * v.mask, axis=1, keepdims=True).clip(1e-12),
+    ),
+    "prelu": unary("prelu", lambda x: np.where(x > 0, x, x / 4)),
+    "attention": (
+        lambda v: nn.attention(v.stack, v.stack * 2, v.stack + 1, causal=True),
+        lambda v: attended(v.stack, v.stack * 2, v.stack + 1, np.tri(2)),
+    ),
+    "attention of one query with heads": (
+        lambda v: nn.attention(v.x, v.stack, v.stack, heads=3, mask=v.mask[:, :2]),
+        lambda v: attended(
+            v.x[..., None, None],
+            *[v.stack.swapaxes(1, 2)[..., None]] * 2,
+            v.mask[:, None, None, :2],
+        )[..., 0, 0],
+    ),
+    "binary_cross_entropy": (
+        lambda v: nn.binary_cross_entropy(v.weight / 2.5, v.label),
+        lambda v: -np.log(np.where(v.label, v.weight / 2.5, 1 - v.weight / 2.5)),
+    ),
     "dropout": (lambda v: nn.dropout(v.x, 0), lambda v: v.x),
     "softmax": (lambda v: nn.softmax(v.stack), lambda v: softmax(v.stack)),
     "masked softmax": (lambda v: nn.softmax(v.x, mask=v.mask), lambda v: softmax(v.x, v.mask)),
@@ -232,6 +308,10 @@ IDS = {
     "lookup of a mean": (
         lambda v: nn.lookup(v.matrix, v.ids, pool="mean"),
         lambda v: v.matrix[v.ids].mean(1),
+    ),
+    "list max": (
+        lambda v: nn.lookup(v.matrix, v.lists, "max"),
+        lambda v: [v.matrix[ids].max(0) if len(ids) else np.zeros(3) for ids in v.lists],
     ),
     "list sum": (lambda v: nn.lookup(v.matrix, v.lists, "sum"), lambda v: pooled(v, False, False)),
     "list mean": (lambda v: nn.lookup(v.matrix, v.lists, "mean"), lambda v: pooled(v, False, True)),
@@ -289,6 +369,18 @@ METRICS = {
     "calibration": (
         lambda v: nn.calibration(v.column, v.label),
         lambda v: sigmoid(v.column).sum() / v.label.sum(),
+    ),
+    "normalized_entropy": (
+        lambda v: nn.normalized_entropy(v.column, v.label),
+        lambda v: (
+            log_loss(v.column, v.label).mean()
+            / log_loss(-np.log(1 / v.label.mean() - 1), v.label).mean()
+        ),
+    ),
+    "recall_at": (lambda v: nn.recall_at(v.mask, v.classes, 2), lambda v: np.mean(ranks(v) < 2)),
+    "ndcg_at": (
+        lambda v: nn.ndcg_at(v.mask, v.classes, 2, weight=v.weight),
+        lambda v: np.average((ranks(v) < 2) / np.log2(ranks(v) + 2), weights=v.weight[:, 0]),
     ),
     "in_batch_accuracy": (
         lambda v: nn.in_batch_accuracy(

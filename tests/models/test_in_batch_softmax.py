@@ -112,3 +112,24 @@ def test_two_tower_retrieves_better_than_popularity_on_movielens(shared_data):
         vectors = trainer.predict({"ids": np.c_[each_item, each_item]}, ["item"])["item"]
 
     assert recall(queries @ vectors.T) > 1.2 * recall(np.tile(counts, (len(users), 1)))
+
+
+@pytest.mark.parametrize("negatives", [8, 64])
+@pytest.mark.usefixtures("each_device")
+def test_a_sampled_softmax_learns_how_often_each_item_follows(negatives):
+    """Without the log Q correction, all items would come out equally likely."""
+    shares = np.array([0.6, 0.25, 0.1, 0.05])
+    with cleave.Program() as program:
+        ids, table = cleave.input("ids", [None], "int64"), cleave.table("scores", 1, init=0)
+        query = nn.ones_like(nn.cast(ids, "float32"))[:, None]
+        losses = nn.sampled_softmax_cross_entropy(query, table, ids, negatives, name="each")
+        cleave.optim.Adagrad(0.1).minimize(nn.mean(losses))
+    batches = np.random.default_rng(0).choice(4, size=(1500, 32), p=shares)
+
+    with cleave.Trainer(program) as trainer:
+        trainer.train({"ids": batch} for batch in batches)
+        powers = np.exp(trainer.read("scores", ids=range(4))[:, 0])
+        seen = trainer.read("each.seen", ids=range(4))[:, 0]
+
+    np.testing.assert_array_equal(seen, np.bincount(batches.ravel()))
+    np.testing.assert_allclose(powers / powers.sum(), shares, atol=0.04)

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from nn_cases import CASES, SHAPES, assert_matches_numpy, declare, draw, program_of_all_cases
+from nn_cases import CASES, SHAPES, assert_matches_numpy, declare, draw, program_of_all_cases, rows
 from sklearn.metrics import roc_auc_score
 
 import cleave
@@ -57,7 +57,8 @@ def test_a_gpu_gives_the_gradients_that_the_cpu_gives(case, gpu):
 
 
 def test_every_function_has_a_case():
-    tested = {case.split()[0] for case in CASES} | {"auc"}
+    elsewhere = {"auc", "group_auc", "batch_norm", "dice", "gru", "sampled_softmax_cross_entropy"}
+    tested = {case.split()[0] for case in CASES} | elsewhere
 
     assert {name for name in vars(nn) if not name.startswith("_")} <= tested
 
@@ -137,6 +138,23 @@ def test_a_mean_of_rows_leaves_padding_out():
 
 
 @pytest.mark.usefixtures("each_device")
+def test_the_greatest_of_rows_leaves_padding_out():
+    def greatest(v):
+        return nn.lookup(cleave.table("t", 1, init=-3, padding_id=0), v.lists, pool="max")
+
+    feed = draw(3) | {"lists": cleave.Ragged.from_lists([[0, 7, 0], [0], []])}
+
+    assert run(greatest, feed).tolist() == [[-3], [0], [0]]
+
+
+@pytest.mark.usefixtures("each_device")
+def test_what_where_does_not_choose_need_not_be_finite():
+    feed = draw(2) | {"x": [[0, -1, 1]] * 2}
+
+    assert run(lambda v: nn.where(v.x > 0, nn.log(v.x), 5), feed).tolist() == [[5, 5, 0]] * 2
+
+
+@pytest.mark.usefixtures("each_device")
 def test_dropout_draws_anew_at_each_step_and_not_when_predicting():
     with cleave.Program() as program:
         x = cleave.input("x", [None, 100])
@@ -169,7 +187,15 @@ def test_dropout_draws_anew_at_each_step_and_not_when_predicting():
         (lambda v: nn.linear(v.ids, 4, name="fc"), "linear.*must be float32"),
         (lambda v: nn.linear(v.x, 4, name="y"), "'y'"),
         (lambda v: nn.lookup(v.matrix, v.x), "must be int64"),
-        (lambda v: nn.lookup(v.matrix, v.ids, pool="max"), "'sum', 'mean' or None"),
+        (lambda v: nn.lookup(v.matrix, v.ids, pool="min"), "'sum', 'mean', 'max' or None"),
+        (lambda v: v.x[0], "only : can index it"),
+        (lambda v: v.x[:, 3], "3 is outside axis 1"),
+        (lambda v: v.x[:, v.classes], "nn.gather"),
+        (lambda v: nn.max(v.x, 0), "not over the batch"),
+        (lambda v: nn.clip(v.x, 1, 0), "low, 1, is above high, 0"),
+        (lambda v: nn.split(v.x, 2), "no 2 equal parts"),
+        (lambda v: nn.attention(v.stack, v.stack, v.stack, heads=2), "2 heads cannot share"),
+        (lambda v: nn.gru(rows(v), 2), "nn.pad gives a list a length"),
         (lambda v: nn.lookup(v.matrix, v.lists, weights=v.weight), "the weights must be"),
         (lambda v: nn.sigmoid_cross_entropy(v.x, v.label), "the label must have the shape"),
         (lambda v: nn.softmax_cross_entropy(v.column, v.classes), "two classes or more"),
@@ -195,6 +221,7 @@ def test_a_mistake_is_explained_and_adds_nothing(mistake, complaint):
     [
         (lambda v: nn.lookup(v.matrix, v.ids), {"ids": [[0, 5]] * 2}, "id 5 is outside 'matrix'"),
         (lambda v: nn.softmax_cross_entropy(v.x, v.classes), {"classes": [0, 3]}, "class 3 is"),
+        (lambda v: nn.gather(v.x, 1, v.ids), {"ids": [[0, 3]] * 2}, "index 3 is outside 0 to 2"),
         (lambda v: nn.auc(v.column, v.label), {"label": [[1], [-1]]}, "from 0 to 1, got -1"),
         (
             lambda v: nn.lookup(v.matrix, v.lists, pool="sum", weights=v.amounts),

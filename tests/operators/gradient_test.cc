@@ -80,6 +80,13 @@ std::vector<Case> all_cases() {
       {"batch_matmul", {"float32[4, 3]", kStacks}, flip_b},
       {"batch_matmul", {kStacks, "float32[1, 4, 2]"}, flip_both},
       {"pairwise_dot", {kRowsInput, kRowsInput}},
+      {"mask", {kRowsInput, "float32[batch, 1]"}, {}, false, 1},
+      {"if_training", {kRowsInput, kRowsInput}, {}, false, 1},
+      {"reduce_max", {kStacks}, {{"axis", int64_t{1}}}},
+      {"reduce_max", {kLists}, {{"axis", int64_t{1}}}},
+      {"cumsum", {kStacks}, {{"axis", int64_t{2}}}},
+      {"cumsum", {kLists}, {{"axis", int64_t{1}}, {"reverse", true}}},
+      {"take_along", {kRowsInput, "int64[batch, 5]"}, {{"axis", int64_t{1}}}},
       {"lookup", {"float32[4, 2]", "int64[batch, 2]"}},
       {"lookup", {"float32[4, 16]", "ragged int64[batch, ?]"}},
       {"gather", {"float32[?, 1]", "int64[batch, 2]"}},
@@ -179,7 +186,8 @@ TEST(Gradients, ScaleGradientScalesOnlyTheGradient) {
 }
 
 TEST(Gradients, EveryRuleHasACase) {
-  std::set<std::string, std::less<>> checked{"scale_gradient"};
+  // The last two need other trainers, and tests/transpiler/test_joined_batch.py has those.
+  std::set<std::string, std::less<>> checked{"scale_gradient", "place_samples", "all_reduce"};
   for (const Case& given : all_cases()) checked.insert(given.op);
   for (const OpDef* def : RandomModel::registry().all()) {
     EXPECT_EQ(checked.contains(def->name), def->gradient != nullptr) << def->name;

@@ -190,7 +190,7 @@ TEST(SkipIfZero, EndsAStepThatHasNoSamples) {
 
 TEST(StructuralShapeRules, RefuseWhatTheKernelsCouldNotRun) {
   const std::string inputs =
-      "input ids: int64[?]\ninput x: float32[4, 2]\ninput r: float32[?, 2]\n"
+      "input ids: int64[?]\ninput x: float32[4, 2]\ninput per_sample: float32[batch, 2]\n"
       "input s: sparse float32[?, 2]\ninput two: float32[2]";
   const std::vector<std::pair<const char*, const char*>> cases{
       {"y: float32[?] = fill() {shape = [-2], value = 0.0}", "must be known"},
@@ -202,7 +202,7 @@ TEST(StructuralShapeRules, RefuseWhatTheKernelsCouldNotRun) {
       {"y: float32[4, 2] = sum(x, two)", "one type"},
       {"y: float32[4, 2] = merge(two, x) {weighted = true}", "shares must be float32[1]"},
       {"y: float32[2] = merge(two) {weighted = true}", "nothing to merge"},
-      {"y: float32[?, 2] = merge(r)", "known shape"},
+      {"y: float32[batch, 2] = merge(per_sample)", "known shape"},
       {"y: int64[?], p: float32[4, 2] = deduplicate(x) {table = \"t\"}", "int64"},
       {"y: sparse float32[?, 3] = as_sparse(ids, r) {shape = [-2, 3]}", "not rows of"},
       {"y: int64[?] = split_ids(ids) {parts = 9999999999}", "1 to 65536 parts"},

@@ -38,6 +38,7 @@ class RandomModel:
         self.looked_up = []
         self.hidden = []
         self.sample_weights = []
+        self.joins = not self.mixes_samples and self.chance(0.25)
         scope = "trainer" if self.mixes_samples else "job"
         with cleave.Program(seed=seed, batch_scope=scope) as self.program:
             self.build()
@@ -162,6 +163,7 @@ class RandomModel:
             lambda: nn.mean(nn.tanh(self.rows(source, self.ids_for(source, None))), axis=1),
             lambda: self.pooled(source),
             lambda: self.pooled(source),
+            lambda: self.rows(source, self.ids_for(source, self.pick(None, 3)), pool="max"),
             lambda: self.attended(source),
             lambda: self.chosen_by_the_model(source),
             lambda: self.floats(1) * nn.lookup(source, nn.constant([2], "int64")),
@@ -181,6 +183,9 @@ class RandomModel:
             "softmax",
             "log_softmax",
             "identity",
+            "silu",
+            "leaky_relu",
+            "prelu",
         ]
         return self.do_one_of(
             *[lambda name=name: getattr(nn, name)(x) for name in simple],
@@ -189,6 +194,9 @@ class RandomModel:
             lambda: nn.log1p(nn.softplus(x)),
             lambda: nn.sqrt(x * x + 0.5),
             lambda: nn.maximum(x, x * 0.1),
+            lambda: nn.power(nn.tanh(x), 3) + nn.clip(x, -0.5, 0.8),
+            lambda: nn.where(self.floats(1) > 0, x, nn.if_training(nn.tanh(x), x)),
+            lambda: nn.rms_norm(x, eps=0.5) + nn.normalize(x, eps=0.5),
             lambda: nn.stop_gradient(x) * 0.5 + nn.tanh(x),
             lambda: x * nn.greater(self.floats(1), -1) * nn.less(self.floats(1), 1),
             lambda: x * (nn.equal(self.choices([0, 1], 1), 1) + nn.not_equal(self.floats(1), 0)),
@@ -210,6 +218,28 @@ class RandomModel:
         nn = self.nn
         fields = nn.reshape(nn.tanh(x @ self.parameter(x.shape[1], 6)), [None, 2, 3])
         return nn.flatten(fields @ nn.transpose(fields))
+
+    def along_fields(self, x):
+        nn = self.nn
+        fields = nn.stack(nn.split(nn.tanh(x @ self.parameter(x.shape[1], 12)), 3))
+        mask = self.choices([0.0, 1.0, 1.0], 3) if self.chance(0.5) else None
+        return self.do_one_of(
+            lambda: nn.max(fields, 1) - nn.min(fields, [1, 2])[:, None],
+            lambda: nn.gather(nn.cumsum(fields, 2)[:, 1], 1, self.choices([0, 1, 3], 2)),
+            lambda: nn.einsum("bfd,fde->be", fields, self.parameter(3, 4, 2)),
+            lambda: nn.attention(fields, fields, fields, self.pick(1, 2), mask, self.chance(0.5))[
+                :, -1
+            ],
+            lambda: nn.gru(fields, 2, mask=mask)[:, -1],
+        )
+
+    def over_the_batch(self, x):
+        nn = self.nn
+        return self.do_one_of(
+            lambda: nn.batch_norm(x, eps=0.5),
+            lambda: nn.dice(nn.tanh(x) + self.floats(x.shape[1])),
+            lambda: x - nn.mean(x, axis=0) * 0.5,
+        )
 
     def wide_layers(self, x):
         """On rows, as `factor` wants them. One value may feed several, and a weight be shared."""
@@ -233,6 +263,8 @@ class RandomModel:
             lambda: nn.tanh(nn.matmul(x, self.parameter(units, width), transpose_b=True)),
             lambda: self.combined(x),
             lambda: self.interactions(x),
+            lambda: self.along_fields(x),
+            lambda: self.along_fields(x),
             lambda: nn.layer_norm(x, eps=0.5),
             lambda: nn.concat([x, nn.tanh(self.pick(*self.hidden))], axis=1),
             lambda: nn.concat([nn.slice(x, 1, 0, 1), nn.take(x, 1, [0, width - 1, 0]), x]),
@@ -252,12 +284,23 @@ class RandomModel:
             metric = self.pick("auc", "log_loss", "accuracy", "rmse", "calibration")
             getattr(nn, metric)(logit, label)
             nn.metric(nn.mean(logit))
+        if self.chance(0.2):
+            nn.normalized_entropy(logit, label)
+            nn.group_auc(logit, label, self.choices([0, 1]))
+            for ranking in (nn.recall_at, nn.ndcg_at):
+                ranking(nn.concat([logit, -logit]), self.choices([0, 1]), 1)
+            return nn.binary_cross_entropy(nn.sigmoid(logit) * 0.9, label)
         return nn.sigmoid_cross_entropy(logit, label)
 
     def in_batch_task(self, x):
         """The input `place` masks other trainers' samples, so one process gives the same loss."""
         nn = self.nn
-        if self.trainers == 1:
+        if self.joins and self.chance(0.5):
+            table = self.declare(cleave.table, 2, padding_id=self.pick(None, 0))
+            return nn.sampled_softmax_cross_entropy(
+                self.scores(x, 2), table, self.choices(ANY_IDS), 6
+            )
+        if self.trainers == 1 or self.joins:
             pairs = self.scores(x, 2), self.scores(x, 2), self.choices([3, 5, 8, 13])
             nn.in_batch_accuracy(*pairs)
             return nn.in_batch_softmax(*pairs)
@@ -305,7 +348,8 @@ class RandomModel:
         nn = self.nn
         self.loss_form = self.pick("sums", "one normaliser", "one normaliser", "any", "any")
         self.common_weight = self.sample_weight() if self.chance(0.5) else None
-        loss = nn.mean(self.in_batch_task(x)) if self.mixes_samples else self.batch_term(x)
+        in_batch = self.mixes_samples or (self.joins and self.chance(0.5))
+        loss = nn.mean(self.in_batch_task(x)) if in_batch else self.batch_term(x)
         for _ in range(self.pick(0, 0, 1, 2)):
             loss = loss + self.batch_term(self.pick(x, *self.hidden)) * self.pick(0.3, 1)
         matrices = [old for old in self.parameters if old.kind == "dense"]
@@ -357,7 +401,7 @@ class RandomModel:
         if is_wide:
             x = self.wide_layers(x)
         for _ in range(self.random.randint(0, 4) if self.has_dense else 0):
-            x = self.layer(x)
+            x = self.over_the_batch(x) if self.joins and self.chance(0.5) else self.layer(x)
             self.hidden.append(x)
         if self.chance(0.15):
             self.do_one_of(lambda: self.parameter(3, 2), self.source_of_rows)  # perhaps unused

@@ -5,6 +5,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import cleave
@@ -22,8 +23,26 @@ def random_placement(model):
     }
 
 
+def in_parts(model):
+    """The feeds as its replicas get them. In `evaluate`, each part mixes only its own samples."""
+    for feed in model.feeds:
+        batched = {name: x for name, x in feed.items() if model.program[name].shape[0] is None}
+        samples = len(next(iter(batched.values())))
+        for own in np.array_split(np.arange(samples), model.trainers):
+            yield feed | {name: samples_of(x, own) for name, x in batched.items()}
+
+
+def samples_of(x, own):
+    if not isinstance(x, cleave.Ragged):
+        return x[own]
+    places = [np.arange(*x.offsets[i : i + 2]) for i in own]
+    offsets = np.cumsum([0, *map(len, places)])
+    return cleave.Ragged(x.values[np.concatenate([own[:0], *places])], offsets)
+
+
 def train(model, local, *, step_by_step, **options):
     """Gives the state, the tables' row counts, and the losses as they are evaluated then."""
+    is_alone = model.joins and "replicas" not in options
     try:
         with cleave.Trainer(model.tiled, **options) as trainer:
             if step_by_step:
@@ -33,7 +52,7 @@ def train(model, local, *, step_by_step, **options):
                 trainer.train(model.feeds)
             state = local.read(trainer)
             local.assert_equals(state)
-            metrics = trainer.evaluate(model.feeds)
+            metrics = trainer.evaluate(list(in_parts(model)) if is_alone else model.feeds)
             losses = {name: metrics[name] for name in metrics if not model.program[name].attrs}
             return state, {table: trainer.row_count(table) for table in local.ids}, losses
     except Exception as error:

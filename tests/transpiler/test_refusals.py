@@ -8,45 +8,32 @@ import cleave
 from cleave import nn, optim
 
 
-def in_batch_negatives(y):
-    return nn.softmax_cross_entropy(nn.matmul(y, y, transpose_b=True), nn.sample_index(y))
-
-
-def centred(y):
-    return nn.square(y - nn.mean(y, axis=0))
-
-
-def by_place(y):
-    return y * nn.expand_dims(nn.cast(nn.sample_index(y), "float32"), 1)
-
-
-MIXERS = {in_batch_negatives: "pairwise_dot", centred: "subtract", by_place: "sample_index"}
-
-
-def mixing(mix, *, trained=True, **options):
+def mixing(*, trained=True, **options):
+    """Centres each sample's scores with the others, whose number no trainer knows beforehand."""
     with cleave.Program(**options) as program:
         y = cleave.input("x", [None, 4]) * cleave.parameter("w", [4])
-        mixed = nn.mean(mix(y))
+        scores = nn.matmul(y, y, transpose_b=True)
+        mixed = nn.mean(nn.square(scores - nn.sum(scores, axis=0)))
         optim.SGD(0.1).minimize(mixed if trained else nn.mean(y))
     return program
 
 
-@pytest.mark.parametrize(("mix", "op"), MIXERS.items())
-def test_mixing_samples_is_refused_with_the_option_that_allows_it(mix, op):
-    with pytest.raises(cleave.Error, match=rf'= {op}\(.*mixes the samples.*batch_scope="trainer"'):
-        cleave.transpile(mixing(mix), trainers=2)
+def test_mixing_that_cannot_be_joined_is_refused_with_the_option_that_allows_it():
+    with pytest.raises(
+        cleave.Error, match=r'= subtract\(.*mixes the samples.*batch_scope="trainer"'
+    ):
+        cleave.transpile(mixing(), trainers=2)
 
 
-@pytest.mark.parametrize("mix", MIXERS)
-def test_mixing_samples_is_accepted_where_it_changes_no_step(mix):
+def test_such_mixing_is_accepted_where_it_changes_no_step():
     plans = [
-        cleave.transpile(mixing(mix), trainers=1, pservers=2),
-        cleave.transpile(mixing(mix), trainers=2, mode="async"),
-        cleave.transpile(mixing(mix, batch_scope="trainer"), trainers=2),
-        cleave.transpile(mixing(mix, trained=False), trainers=2),
+        cleave.transpile(mixing(), trainers=1, pservers=2),
+        cleave.transpile(mixing(), trainers=2, mode="async"),
+        cleave.transpile(mixing(batch_scope="trainer"), trainers=2),
+        cleave.transpile(mixing(trained=False), trainers=2),
     ]
     for plan in plans:
-        assert MIXERS[mix] in str(plan.trainer_program(0))
+        assert "subtract" in str(plan.trainer_program(0))
 
 
 def plain_text():

@@ -77,12 +77,11 @@ Program checked(Program source, const PlanOptions& options, const OpRegistry& re
   return source;
 }
 
-void check_samples_apart(const Analysis& analysis) {
-  if (analysis.source.attrs.get_or<std::string>("batch_scope", "") == "trainer") return;
+void check_joinable(const Analysis& analysis) {
   for (const Op& op : ops_needed_for(analysis.source.ops(kForwardBlock), analysis.merging.losses)) {
-    if (!analysis.flow.mixes_samples(op)) continue;
+    if (!analysis.flow.mixes_samples(op) || analysis.flow.can_join(op)) continue;
     refuse(op,
-           "it mixes the samples of a batch, so several sync trainers would not equal one. With "
+           "it mixes the samples of a batch in a way that several sync trainers cannot share. With "
            "Program(batch_scope=\"trainer\"), each trainer mixes only its own batch");
   }
 }
@@ -112,7 +111,7 @@ Analysis::Analysis(Program program, const PlanOptions& options, const OpRegistry
       updates(find_updates(source, registry)),
       layout(find_layout(source, options)),
       plan_attrs(to_attrs(options)) {
-  if (options.merges()) check_samples_apart(*this);
+  if (joins()) check_joinable(*this);
   if (reduces()) check_reducible(*this);
   add_fingerprint(plan_attrs, to_text(source));
 }

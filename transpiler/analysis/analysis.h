@@ -35,6 +35,7 @@ struct Analysis {
   [[nodiscard]] bool reduces() const {
     return options.merges() && merging.rule == MergeRule::kReduce;
   }
+  [[nodiscard]] bool joins() const { return options.merges() && merging.joins; }
   // Whether the measures are of merged gradients, so that only the pservers can take them.
   [[nodiscard]] bool relays_measures() const {
     return options.merges() && !updates.measures.empty();

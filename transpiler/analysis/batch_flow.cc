@@ -5,6 +5,7 @@
 
 #include "framework/base/error.h"
 #include "framework/ir/prune.h"
+#include "framework/ir/structural_ops.h"
 
 namespace cleave {
 
@@ -17,7 +18,9 @@ BatchFlow::BatchFlow(const Program& program, std::span<const Op> forward,
   for (size_t i = 0; i < forward_.size(); ++i) {
     const Op& op = forward_[i];
     Flow flow = Flow::kShared;
-    if (reads(op, Flow::kPerSample)) {
+    if (op.type == ops::kDrawIds) {
+      flow = Flow::kShared;
+    } else if (reads(op, Flow::kPerSample)) {
       flow = registry.at(op.type).has(kSumsBatch) ? Flow::kBatchSum : Flow::kOpaque;
     } else if (std::ranges::any_of(
                    op.inputs, [&](const std::string& name) { return of(name) != Flow::kShared; })) {
@@ -28,6 +31,9 @@ BatchFlow::BatchFlow(const Program& program, std::span<const Op> forward,
     for (const std::string& output : op.outputs) {
       flows_.try_emplace(output, flow);
       writers_[output] = i;
+      const Type& type = program.var(output).type;
+      if (flow == Flow::kBatchSum && (type != dense(type.shape) || !type.shape.is_static()))
+        unknown_shapes_.insert(output);
     }
   }
 }
@@ -55,6 +61,19 @@ bool BatchFlow::mixes_samples(const Op& op) const {
   if (!reads(op, Flow::kPerSample) && !writes(Flow::kPerSample)) return false;
   return registry_->at(op.type).has(kMixesSamples) || reads(op, Flow::kBatchSum) ||
          reads(op, Flow::kFinished) || reads(op, Flow::kOpaque);
+}
+
+bool BatchFlow::can_join(const Op& op) const {
+  static const std::set<std::string_view> pairing{ops::kPairwiseDot, ops::kInBatchOffsets,
+                                                  ops::kSampleIndex, ops::kDrawIds};
+  if (registry_->at(op.type).has(kMixesSamples)) return pairing.contains(op.type);
+  if (of(op.outputs.at(0)) == Flow::kOpaque) return false;
+  Names totals = op.inputs;
+  std::erase_if(totals, [&](const std::string& name) { return of(name) == Flow::kPerSample; });
+  const Summary summary = summarize(totals);
+  return summary.opaque.empty() && std::ranges::none_of(summary.sums, [&](const std::string& sum) {
+           return unknown_shapes_.contains(sum);
+         });
 }
 
 std::string BatchFlow::samples_behind(std::string name) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,6 +38,8 @@ class BatchFlow {
   [[nodiscard]] const Op* writer(std::string_view name) const;
   // Whether a sample's output, or its share of a sum, depends on the other samples.
   [[nodiscard]] bool mixes_samples(const Op& op) const;
+  // Whether such an op can be given what it needs of the other trainers' samples.
+  [[nodiscard]] bool can_join(const Op& op) const;
   // A per-sample value from which `name`, which is not shared, was computed.
   [[nodiscard]] std::string samples_behind(std::string name) const;
   // No result may be per sample.
@@ -46,6 +49,7 @@ class BatchFlow {
   [[nodiscard]] bool reads(const Op& op, Flow flow) const;
 
   const OpRegistry* registry_;
+  std::set<std::string> unknown_shapes_;  // of sums
   std::vector<Op> forward_;
   std::map<std::string, Flow, std::less<>> flows_;
   std::map<std::string, size_t, std::less<>> writers_;

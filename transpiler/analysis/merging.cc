@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/ir/autodiff.h"
+#include "framework/ir/prune.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/analysis/means.h"
 
@@ -144,6 +145,11 @@ Merging find_merging(const Program& source, const BatchFlow& flow, const OpRegis
   for (const std::string& loss : merging.losses) form = add(form, forms.of(loss));
   if (form.kind == Form::kSum) merging.rule = MergeRule::kSum;
   if (form.kind == Form::kOther && summary.opaque.empty()) merging.rule = MergeRule::kReduce;
+  merging.joins = source.attrs.get_or<std::string>("batch_scope", "") != "trainer" &&
+                  std::ranges::any_of(ops_needed_for(source.ops(kForwardBlock), merging.losses),
+                                      [&](const Op& op) { return flow.mixes_samples(op); });
+  // What a trainer's samples add to the others' gradients must have its final scale at once.
+  if (merging.joins && form.kind != Form::kSum) merging.rule = MergeRule::kReduce;
   if (form.kind == Form::kMean && form.normaliser != ops::kCount) {
     merging.sample_weights = flow.writer(merging.normalisers.at(0).name)->inputs[0];
   }

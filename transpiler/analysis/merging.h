@@ -27,6 +27,7 @@ struct Normaliser {
 struct Merging {
   MergeRule rule = MergeRule::kWeighted;
   Names losses;
+  bool joins = false;  // a loss mixes the samples of all trainers
   // Distinct. Their sum is a step's weight, which is 1 if there are none.
   std::vector<Normaliser> normalisers;
   // What the one normaliser of kWeighted adds up, unless it counts. Were some negative, a trainer's

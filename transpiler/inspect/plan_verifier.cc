@@ -97,7 +97,7 @@ class PserverView {
         fail("it comes in the phase '{}', but '{}' reads it", send.phase, *earlier);
       }
     }
-    if (!senders_[send.name].insert(trainer).second) fail("it is sent twice");
+    if (!senders_[send.name].insert(trainer).second && !send.can_repeat) fail("it is sent twice");
     return program_->var(send.name).type;
   }
 

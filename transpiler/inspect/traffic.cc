@@ -59,6 +59,7 @@ class Estimator {
  public:
   Estimator(const Plan& plan, const Workload& workload)
       : analysis_(&plan.analysis()), trainer_(plan.trainer_program(0)) {
+    all_samples_ = workload.batch_size * plan.options().trainers;
     traffic_.by_pserver.resize(plan.options().pservers);
     traffic_.distinct_ids = assume_distinct_ids(plan.source(), workload);
   }
@@ -94,7 +95,10 @@ class Estimator {
   }
 
   void add(const Transfer& transfer) {
-    const Type& type = trainer_.var(transfer.value).type;
+    Type type = trainer_.var(transfer.value).type;
+    if (transfer.kind != Transfer::kPrefetch && type.kind == VarKind::kDense &&
+        !type.shape.is_static())
+      type.shape = type.shape.with_rows(all_samples_);
     const int64_t name = std::ssize(transfer.name) + kNameHeaderBytes;
     if (transfer.kind == Transfer::kSend) {
       const std::string parameter = parameter_of_gradient(transfer.name);
@@ -144,6 +148,7 @@ class Estimator {
 
   const Analysis* analysis_;
   Program trainer_;
+  int64_t all_samples_ = 0;
   std::map<std::string, int> prefetches_;
   std::map<std::string, std::string> parameter_of_slice_;
   std::set<std::string> ids_sent_;  // a list travels once, whatever the tables that use it

@@ -7,6 +7,19 @@ namespace cleave {
 namespace {
 
 void add_transfers(const Op& op, Transfer common, std::vector<Transfer>& transfers) {
+  if (op.type == ops::kAllReduce) {
+    const Round round(op.attrs.get<int64_t>("round"));
+    Transfer& send = transfers.emplace_back(common);
+    send.name = round.part_of(op.attrs.get<int64_t>("trainer"));
+    send.value = op.inputs[0];
+    send.phase = round.phase;
+    send.can_repeat = true;
+    common.kind = Transfer::kRecv;
+    common.name = round.total;
+    common.value = op.outputs[0];
+    transfers.push_back(std::move(common));
+    return;
+  }
   const bool sends = op.type == ops::kSend || op.type == ops::kReduce;
   if (!sends && op.type != ops::kRecv && op.type != ops::kPrefetch) return;
   common.pserver = op.attrs.get<int64_t>("pserver");
@@ -40,7 +53,8 @@ std::vector<Transfer> transfers_of(const Program& trainer) {
     if (block.name == kFlushBlock) continue;
     for (const Op& op : block.ops) {
       add_transfers(op, {.block = block.name, .round_trip = round_trip}, transfers);
-      if (op.type == ops::kExchange || op.type == ops::kReduce) ++round_trip;
+      if (op.type == ops::kExchange || op.type == ops::kReduce || op.type == ops::kAllReduce)
+        ++round_trip;
     }
   }
   for (Transfer& transfer : transfers) {

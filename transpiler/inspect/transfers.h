@@ -20,6 +20,7 @@ struct Transfer {
   std::string phase;  // of a send
   std::string ids;    // of a prefetch
   bool frozen = false;
+  bool can_repeat = false;  // for the gradient of an all_reduce
   // Counts from 0. The last sends of a step travel with the first round trip of the next.
   int round_trip = 0;
 };

@@ -8,7 +8,10 @@
 // will be read after a run.
 namespace cleave::optimize_passes {
 
-// Chooses how many samples a tile has, for `tile`. It comes first, so that what is fetched changes
+// Where the gradients of neighbouring slices are added up among zeros, puts them side by side.
+Program join_slices(Program program, const Names& fetch, const OpRegistry& registry);
+
+// Chooses how many samples a tile has, for `tile`. It comes early, so that what is fetched changes
 // no sum's order.
 Program size_tiles(Program program, const Names& fetch, const OpRegistry& registry);
 

@@ -3,6 +3,7 @@
 #include "framework/ir/roles.h"
 #include "framework/ir/structural_ops.h"
 #include "transpiler/pserver/passes.h"
+#include "transpiler/trainer/passes.h"
 
 namespace cleave::pserver_passes {
 namespace {
@@ -73,6 +74,20 @@ Names table_grad_list(const Target& pserver, const std::string& table) {
     names.push_back(on_pserver(on_trainer(grad_name(table), trainer), pserver.number));
   }
   return names;
+}
+
+Program add_up_rounds(Program program, const Target& pserver) {
+  if (!pserver->joins() || pserver.number != 0) return program;
+  const Program trainer =
+      trainer_passes::join_batches(trainer_passes::drop_updates(pserver->source, pserver), pserver);
+  for (const Op& op : trainer.ops(kComputeBlock)) {
+    if (op.type != ops::kAllReduce) continue;
+    const Round round(op.attrs.get<int64_t>("round"));
+    const Names parts = add_inputs(program, from_each_trainer(pserver, round.total),
+                                   trainer.var(op.inputs[0]).type);
+    pserver.append(program, round.phase, {ops::kMerge, parts, {round.total}});
+  }
+  return program;
 }
 
 Program add_up_batch_sums(Program program, const Target& pserver) {

@@ -11,6 +11,8 @@ namespace cleave::pserver_passes {
 
 // Leaves this pserver's slices, every table, their slots, and the state that all pservers copy.
 Program hold_variables(Program program, const Target& pserver);
+// Adds a phase to pserver 0 for each round of the trainers' all_reduce.
+Program add_up_rounds(Program program, const Target& pserver);
 // Adds the phase in which pserver 0 adds up the trainers' batch sums, if the loss needs it.
 Program add_up_batch_sums(Program program, const Target& pserver);
 // Declares what the trainers send, and merges it in sync mode.
@@ -22,8 +24,9 @@ Program serve_rows(Program program, const Target& pserver);
 // Tells the pserver which block does what.
 Program listen_and_serve(Program program, const Target& pserver);
 
-inline constexpr std::array<NamedPass, 6> kAll{{
+inline constexpr std::array<NamedPass, 7> kAll{{
     {"hold_variables", hold_variables},
+    {"add_up_rounds", add_up_rounds},
     {"add_up_batch_sums", add_up_batch_sums},
     {"merge_gradients", merge_gradients},
     {"apply_updates", apply_updates},

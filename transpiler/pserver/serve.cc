@@ -36,6 +36,8 @@ Program serve_rows(Program program, const Target& pserver) {
 
 Program listen_and_serve(Program program, const Target& pserver) {
   Names phases;
+  for (int64_t number = 1; program.find_block(Round(number).phase) != nullptr; ++number)
+    phases.push_back(Round(number).phase);
   for (const std::string_view phase : {kReducePhase, kMeasurePhase, kStepPhase}) {
     if (program.find_block(phase) != nullptr) phases.emplace_back(phase);
   }

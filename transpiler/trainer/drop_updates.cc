@@ -1,13 +1,14 @@
 #include <set>
 
 #include "framework/ir/autodiff.h"
+#include "framework/ir/prune.h"
 #include "framework/ir/roles.h"
 #include "transpiler/trainer/passes.h"
 
 namespace cleave::trainer_passes {
 
 Program drop_updates(Program program, const Target& trainer) {
-  program.blocks = {{std::string(kComputeBlock), program.ops(kForwardBlock)}};
+  program.blocks = {{std::string(kComputeBlock), in_mode(program.ops(kForwardBlock), true)}};
   order_blocks(program, {kPrepareBlock, kPullBlock, kComputeBlock});
   program.drop_unused_temporaries();
   for (const auto& [name, value] : trainer->plan_attrs) program.attrs.set(name, value);

@@ -7,6 +7,8 @@ namespace cleave::trainer_passes {
 
 // Leaves the forward ops, as the block `compute`.
 Program drop_updates(Program program, const Target& trainer);
+// Lets the ops that mix samples see those of all trainers.
+Program join_batches(Program program, const Target& trainer);
 // Adds this trainer's part of the step's normaliser.
 Program count_weight(Program program, const Target& trainer);
 // Turns each lookup in a table into a gather from rows that the pservers send.

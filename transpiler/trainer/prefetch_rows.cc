@@ -42,7 +42,8 @@ std::set<std::string> made_from_parameters(const Program& program) {
     const auto is_late = [&](const std::string& name) {
       return late.contains(name) || program.var(name).persistent();
     };
-    if (std::ranges::any_of(op.inputs, is_late)) late.insert(op.outputs.begin(), op.outputs.end());
+    if (op.type == ops::kAllReduce || std::ranges::any_of(op.inputs, is_late))
+      late.insert(op.outputs.begin(), op.outputs.end());
   }
   return late;
 }

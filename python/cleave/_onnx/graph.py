@@ -22,7 +22,8 @@ Axes = Sequence[int | str | None]
 
 def _element_type(dtype: DTypeLike) -> int:
     name = np.dtype(dtype).name
-    return int(proto.TensorProto.DataType.Value("FLOAT" if name == "float32" else name.upper()))
+    name = {"float32": "float", "float64": "double"}.get(name, name)
+    return int(proto.TensorProto.DataType.Value(name.upper()))
 
 
 def _tensor(shape: Sequence[int], dtype: DTypeLike, elements: Elements, **name: str) -> Encoded:

@@ -20,7 +20,7 @@ class Call:
     input_vars: Sequence[Variable]
     output_var: Variable
     attrs: Mapping[str, Any]
-    offsets: str  # of the first input if it is a list and the output is not, or else ""
+    offsets: str  # of the first input if the op works along its lists, or else ""
 
     @property
     def x(self) -> str:
@@ -178,18 +178,39 @@ def _entry_shape(op: Call) -> list[int]:
     return [length or 0 for length in op.input_vars[0].shape[2:]]
 
 
-def _pool(g: Graph, op: Call) -> str:
+def _sample_of_entries(g: Graph, op: Call) -> str:
     # An entry's sample is the number of lists that end at or before it.
     ends = g.slice(op.offsets, 0, 1)
     places = g.full(g.node("Add", g.length(op.x), g.ints([1])), 0, np.int64)
     ones = g.full(g.length(ends), 1, np.int64)
     marks = g.node("ScatterElements", places, ends, ones, reduction="add")
-    samples = g.slice(g.node("CumSum", marks, g.ints(0)), 0, 0, -1)
+    return g.slice(g.node("CumSum", marks, g.ints(0)), 0, 0, -1)
+
+
+def _pool(g: Graph, op: Call, reduction: str = "add", start: float = 0) -> str:
     entry = _entry_shape(op)
-    samples = g.expand_dims(samples, *range(1, len(entry) + 1))
+    samples = g.expand_dims(_sample_of_entries(g, op), *range(1, len(entry) + 1))
     samples = g.node("Expand", samples, g.node("Shape", op.x))
-    zeros = g.full(g.node("Concat", g.length(ends), g.ints(entry), axis=0), 0)
-    return g.node("ScatterElements", zeros, samples, op.x, reduction="add")
+    shape = g.node("Concat", g.length(g.slice(op.offsets, 0, 1)), g.ints(entry), axis=0)
+    return g.node("ScatterElements", g.full(shape, start), samples, op.x, reduction=reduction)
+
+
+def _reduce_max(g: Graph, op: Call) -> str:
+    if not op.offsets:
+        return g.node("ReduceMax", op.x, g.ints([op.axis()]), keepdims=0)
+    empty = g.node("Equal", g.slice(op.offsets, 0, 0, -1), g.slice(op.offsets, 0, 1))
+    empty = g.expand_dims(empty, *range(1, len(_entry_shape(op)) + 1))
+    return g.node("Where", empty, g.floats(0), _pool(g, op, "max", -math.inf))
+
+
+def _cumsum(g: Graph, op: Call) -> str:
+    if not op.offsets:
+        return g.node("CumSum", op.x, g.ints(op.axis()))
+    # In float64, since the sums of all earlier lists are taken off again.
+    entries = g.cast(op.x, np.float64)
+    before = g.node("CumSum", entries, g.ints(0), exclusive=1)
+    starts = g.node("Gather", before, g.node("Gather", op.offsets, _sample_of_entries(g, op)))
+    return g.cast(g.node("Add", g.node("Sub", before, starts), entries), "float32")
 
 
 def _pad(g: Graph, op: Call) -> str:
@@ -218,6 +239,7 @@ RULES: Mapping[str, Rule] = {
     "identity": lambda g, op: op.x,
     "stop_gradient": lambda g, op: op.x,
     "scale_gradient": lambda g, op: op.x,
+    "if_training": lambda g, op: op.x,
     "ones_like": _ones_like,
     "dropout_mask": _ones_like,
     "to_float": lambda g, op: g.cast(op.x, "float32"),
@@ -243,6 +265,7 @@ RULES: Mapping[str, Rule] = {
     "normalize": _normalize,
     "nan_if_zero": _nan_if_zero,
     "check_logits": lambda g, op: op.x,
+    "mask": lambda g, op: g.node("Where", _is_zero(g, op.inputs[1]), g.floats(0), op.x),
     "maximum": _node("Max"),
     "minimum": _node("Min"),
     "equal": lambda g, op: g.cast(g.node("Equal", *op.inputs), "float32"),
@@ -256,7 +279,10 @@ RULES: Mapping[str, Rule] = {
     "concat": lambda g, op: g.node("Concat", *op.inputs, axis=op.axis()),
     "slice": lambda g, op: g.slice(op.x, op.axis(), op.attrs["start"], op.attrs["stop"]),
     "take": lambda g, op: g.node("Gather", op.x, g.ints(op.attrs["indices"]), axis=op.axis()),
+    "take_along": lambda g, op: g.node("GatherElements", *op.inputs, axis=op.axis()),
     "reduce_sum": _reduce_sum,
+    "reduce_max": _reduce_max,
+    "cumsum": _cumsum,
     "count": lambda g, op: g.cast(_samples(g, op), "float32"),
     "sample_index": _sample_index,
     "in_batch_offsets": _in_batch_offsets,

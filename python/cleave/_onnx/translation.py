@@ -8,6 +8,10 @@ from cleave._onnx.rules import RULES, Call
 from cleave._onnx.tables import InsideRows, Rows
 
 
+def _read_by(op: Op) -> list[str]:
+    return op.inputs[1:] if op.type == "if_training" else op.inputs
+
+
 def ops_needed_for(program: Program, names: Sequence[str], known: Collection[str] = ()) -> list[Op]:
     """In their order, the forward ops that the variables depend on, given those in `known`."""
     forward = [op for block in program.blocks if block.name == "forward" for op in block.ops]
@@ -22,7 +26,7 @@ def ops_needed_for(program: Program, names: Sequence[str], known: Collection[str
     for op in reversed(forward):
         if any(output in wanted and output not in known for output in op.outputs):
             needed.append(op)
-            wanted.update(op.inputs)
+            wanted.update(_read_by(op))
     return needed[::-1]
 
 
@@ -79,12 +83,13 @@ class Translation:
             return self._inside[table].lookup(self.graph, self._value(ids))
         if op.type not in RULES:
             raise Error(f"'{op.outputs[0]}' cannot be exported: ONNX has nothing like {op.type}")
-        variables = [self._program[name] for name in op.inputs]
+        variables = [self._program[name] for name in _read_by(op)]
         output = self._program[op.outputs[0]]
-        # Only an op that ends lists reads their offsets, and a model should not ask for more.
-        ends_lists = bool(variables) and variables[0].kind == "ragged" and output.kind != "ragged"
-        offsets = self._offsets_of(op.inputs[0]) if ends_lists else ""
-        inputs = [self._value(name) for name in op.inputs]
+        # Only an op along lists reads their offsets, and a model should not ask for more.
+        is_along = output.kind != "ragged" or (op.type == "cumsum" and op.attrs["axis"] == 1)
+        reads_lists = is_along and bool(variables) and variables[0].kind == "ragged"
+        offsets = self._offsets_of(op.inputs[0]) if reads_lists else ""
+        inputs = [self._value(name) for name in _read_by(op)]
         return RULES[op.type](self.graph, Call(inputs, variables, output, op.attrs, offsets))
 
     def _value(self, name: str) -> str:
