@@ -194,6 +194,11 @@ class Trainer(Member):
             self._announce(init_from, WarmStart(*loaded))
 
     @property
+    def program(self) -> Program:
+        """The program that it trains."""
+        return self._program
+
+    @property
     def rank(self) -> int:
         """This process's place among the trainer processes."""
         return self._core.rank()

@@ -191,7 +191,7 @@ TEST(SkipIfZero, EndsAStepThatHasNoSamples) {
 TEST(StructuralShapeRules, RefuseWhatTheKernelsCouldNotRun) {
   const std::string inputs =
       "input ids: int64[?]\ninput x: float32[4, 2]\ninput per_sample: float32[batch, 2]\n"
-      "input s: sparse float32[?, 2]\ninput two: float32[2]";
+      "input r: float32[?, 2]\ninput s: sparse float32[?, 2]\ninput two: float32[2]";
   const std::vector<std::pair<const char*, const char*>> cases{
       {"y: float32[?] = fill() {shape = [-2], value = 0.0}", "must be known"},
       {"y: float32[] = fill() {shape = [], value = 1e300}", "too large"},

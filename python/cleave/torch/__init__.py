@@ -1,4 +1,4 @@
-"""Cleave's pservers for PyTorch models: tables that live on them, and Horovod's calls."""
+"""Cleave's pservers for PyTorch models: modules as programs, tables, and Horovod's calls."""
 
 import importlib.util
 
@@ -29,6 +29,7 @@ from cleave.torch._job import (
 )
 from cleave.torch._local import to_local
 from cleave.torch._optimizer import DistributedOptimizer
+from cleave.torch._program import read_into, to_program
 
 Average, Sum = "mean", "sum"  # Horovod's names for `op`
 
@@ -48,11 +49,13 @@ __all__ = [
     "local_rank",
     "prefetch",
     "rank",
+    "read_into",
     "save",
     "shutdown",
     "size",
     "step_tables",
     "store",
     "to_local",
+    "to_program",
     "use_grad_scaler",
 ]
