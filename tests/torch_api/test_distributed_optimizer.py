@@ -126,6 +126,22 @@ def test_tensors_of_any_type_and_layout(tmp_path):
     assert first[1]["count"] == 8
 
 
+def gather():
+    rank = hvd.rank()
+    with pytest.raises(cleave.Error, match=r"float32\[1, 2\]"):
+        hvd.allgather(torch.ones(1, 2 + rank))
+    return [
+        hvd.allgather(torch.full((2, 1 + rank), 2**60 + rank).T),
+        hvd.allgather(torch.ones(rank, dtype=torch.bfloat16), "one is empty"),
+    ]
+
+
+def test_allgather_joins_tensors_of_different_lengths(tmp_path):
+    ids = torch.tensor([[0, 0], [1, 1], [1, 1]]) + 2**60
+    for gathered in on_two(tmp_path, gather):
+        assert_close(gathered, [ids, torch.ones(1, dtype=torch.bfloat16)], rtol=0, atol=0)
+
+
 def disagree_on_bfloat16():
     with pytest.raises(cleave.Error) as caught:
         hvd.allreduce(torch.ones(2, dtype=[torch.bfloat16, torch.float32][hvd.rank()]))

@@ -42,6 +42,7 @@ class Model(nn.Module):
         self.body, self.layer = body, layer()
         self.emb, self.head = nn.Embedding(10, 4, padding_idx=0), nn.Linear(4, 1)
         self.register_buffer("scale", torch.arange(4) / 4)
+        self.register_buffer("large", torch.arange(10) + 2**40)
 
     def forward(self, ids, lists, x, label):
         logit = self.head(self.body(self, ids, lists, x) + x * self.scale).squeeze(1)
@@ -139,6 +140,23 @@ def test_a_checkpoint_serves_and_exports_without_dropout(tmp_path):
     )
 
 
+def test_ids_are_not_rounded_on_their_way_through_sums_and_extremes():
+    class OnIds(nn.Module):
+        def forward(self, ids):
+            most, place = ids.max(1)
+            sums = {"sum": ids.sum(1), "cumsum": ids.cumsum(1)}
+            return {"most": most, "place": place, "least": ids.amin(1), **sums}
+
+    feed = {"ids": np.array([[1, 3, 2], [5, 5, -4]]) + 2**60}
+    expected = OnIds()(**tensors(feed))
+
+    results = cleave.Executor().run(ct.to_program(OnIds(), feed), feed, fetch=list(expected))
+
+    assert {k: x.tolist() for k, x in results.items()} == {
+        k: x.tolist() for k, x in expected.items()
+    }
+
+
 def test_an_embedding_on_the_meta_device_becomes_a_table_that_grows():
     module = Model(on_rows)
     module.emb = nn.Embedding(10**12, 4, device="meta")
@@ -156,6 +174,7 @@ def test_an_embedding_on_the_meta_device_becomes_a_table_that_grows():
             lambda m, ids, lists, x: x.sort(1).values,
             r"aten.sort.*\n.*test_to_program.py:\d+: logit =",
         ),
+        (lambda m, ids, lists, x: x * (m.large[ids[:, :1]] > 0), "integers beyond"),
         (lambda m, ids, lists, x: x.cumsum(0), "aten.cumsum.*along the batch"),
         (lambda m, ids, lists, x: x if x.sum() > 0 else -x, "torch.export cannot follow"),
         (lambda m, ids, lists, x: x * m.scale.add_(1), "changes 'scale'"),

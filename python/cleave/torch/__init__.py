@@ -8,6 +8,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from cleave.torch._collectives import (
+    allgather,
     allreduce,
     broadcast,
     broadcast_optimizer_state,
@@ -40,6 +41,7 @@ __all__ = [
     "EmbeddingBag",
     "Sum",
     "accumulate",
+    "allgather",
     "allreduce",
     "broadcast",
     "broadcast_optimizer_state",

@@ -1,4 +1,4 @@
-"""Allreduce and broadcast on PyTorch's tensors."""
+"""Allreduce, allgather and broadcast on PyTorch's tensors."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -59,6 +59,21 @@ def broadcast(tensor: torch.Tensor, root_rank: int = 0, name: str | None = None)
     refuse_tracing("a broadcast")
     result = tables().store.broadcast(_portable(tensor), name or "unnamed", root_rank)
     return torch.from_numpy(result).to(tensor)
+
+
+def allgather(tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
+    """The workers' tensors, joined along the first axis, whose length can differ among them."""
+    refuse_tracing("an allgather")
+    if tensor.dim() == 0:
+        raise Error("allgather joins along the first axis, which a scalar does not have")
+    name, store = name or "unnamed", tables().store
+    own = np.zeros(size(), np.int64)
+    own[rank()] = len(tensor)
+    sending = []
+    for root, length in enumerate(store.allreduce(own, f"the lengths of {name}", "sum")):
+        part = tensor if root == rank() else tensor.new_empty(length, *tensor.shape[1:])
+        sending.append(store.broadcast_async(_portable(part), f"{name} of worker {root}", root))
+    return torch.cat([torch.from_numpy(handle.wait()) for handle in sending]).to(tensor)
 
 
 def broadcast_parameters(

@@ -1,5 +1,7 @@
 """Rules for sums and extremes along axes, and for losses."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ from cleave.torch._program.shapes import moved_last, permuted
 from cleave.torch._program.values import Layout, Value, aligned, value_of
 
 Dims = int | Sequence[int] | None
+Reduce = Callable[[Variable, list[int]], Variable]
+Pair = Callable[[Variable, Variable], Variable]
 
 
 def axes_of(layout: Layout, dims: Dims) -> list[int]:
@@ -20,47 +24,74 @@ def axes_of(layout: Layout, dims: Dims) -> list[int]:
     return sorted([0, *axes] if layout.axis in own else axes)
 
 
-def floats(x: Any) -> Variable:
-    return nn.cast(var(x), "float32")
+def _are_integers(x: Any) -> bool:
+    """Those may be ids, which float32 would round."""
+    return value_of(x).layout.kind == "int64"
 
 
-def _reduction(function: Callable[[Variable, list[int]], Variable]) -> Rule:
+def _places(x: Variable, axis: int) -> list[Variable]:
+    if (length := x.shape[axis]) is None:
+        raise Error("it works along the batch")
+    return nn.split(x, length, axis)
+
+
+def _reduction(function: Reduce, of_integers: Pair | None = None) -> Rule:
     def apply(c: Call, x: Any, dim: Dims = None, keepdim: bool = False, **_: Any) -> Variable:
-        axes = axes_of(value_of(x).layout, dim)
-        return nn.cast(function(floats(x), axes) if axes else floats(x), c.out.kind)
+        axes, y = axes_of(value_of(x).layout, dim), var(x)
+        if of_integers and _are_integers(x) and c.out.kind == "int64":
+            for axis in [axis for axis in axes if y.shape[axis] is not None]:
+                y = functools.reduce(of_integers, _places(y, axis))
+            if all(y.shape[axis] == 1 for axis in axes):
+                return y
+        y = nn.cast(y, "float32")
+        return nn.cast(function(y, axes) if axes else y, c.out.kind)
 
     return apply
 
 
-def _shared_extreme(function: Callable[..., Variable]) -> Rule:
+def _greater(a: Variable, b: Variable) -> Variable:
+    return nn.where(b > a, b, a)
+
+
+def _less(a: Variable, b: Variable) -> Variable:
+    return nn.where(b < a, b, a)
+
+
+def _shared_extreme(function: Callable[..., Variable], of_integers: Pair) -> Rule:
     """Equals share the gradient."""
 
     def extreme(x: Variable, axes: list[int]) -> Variable:
         chosen = nn.equal(x, function(nn.stop_gradient(x), axes, keepdims=True))
         return nn.sum(nn.where(chosen, x / nn.sum(chosen, axes, keepdims=True), 0), axes)
 
-    return _reduction(extreme)
+    return _reduction(extreme, of_integers)
 
 
-RULES["sum"], RULES["mean"] = _reduction(nn.sum), _reduction(nn.mean)
+RULES["sum"], RULES["mean"] = _reduction(nn.sum, nn.add), _reduction(nn.mean)
 RULES["any"] = _reduction(lambda x, axes: nn.sum(nn.not_equal(x, 0), axes) > 0)
-RULES["amax"] = RULES["max.default"] = _shared_extreme(nn.max)
-RULES["amin"] = RULES["min.default"] = _shared_extreme(nn.min)
+RULES["amax"] = RULES["max.default"] = _shared_extreme(nn.max, _greater)
+RULES["amin"] = RULES["min.default"] = _shared_extreme(nn.min, _less)
 
 
 def _place_of_extreme(sign: int) -> Rule:
     def apply(c: Call, x: Any, dim: int | None = None, keepdim: bool = False) -> Variable:
         if dim is None:
             raise Error("it needs a dim")
-        return nn.argmax(floats(moved_last(value_of(x), dim)[0]) * sign)
+        last = moved_last(value_of(x), dim)[0].var
+        if not _are_integers(x):
+            return nn.argmax(last * sign)
+        best = functools.reduce(_greater if sign > 0 else _less, _places(last, -1))
+        return nn.argmax(nn.equal(last, best))
 
     return apply
 
 
 def _extreme_with_place(function: Callable[..., Variable], place: str) -> Rule:
     def apply(c: Call, x: Value, dim: int, keepdim: bool = False) -> list[Variable]:
-        extreme = function(floats(x), x.layout.within_sample(dim))
-        return [nn.cast(extreme, c.out.kind), RULES[place](c, x, dim)]
+        axis, places = x.layout.within_sample(dim), RULES[place](c, x, dim)
+        if _are_integers(x):
+            return [nn.gather(x.var, axis, nn.expand_dims(places, axis)), places]
+        return [function(x.var, axis), places]
 
     return apply
 
@@ -91,7 +122,10 @@ def _norm(
 
 @rule("cumsum")
 def _cumsum(c: Call, x: Value, dim: int, **_: Any) -> Variable:
-    return nn.cast(nn.cumsum(floats(x), x.layout.within_sample(dim)), c.out.kind)
+    axis = x.layout.within_sample(dim)
+    if _are_integers(x) and c.out.kind == "int64":
+        return nn.concat([*itertools.accumulate(_places(x.var, axis))], axis)
+    return nn.cast(nn.cumsum(nn.cast(x.var, "float32"), axis), c.out.kind)
 
 
 def _over_classes(function: Callable[[Variable], Variable]) -> Rule:

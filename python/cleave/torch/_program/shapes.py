@@ -181,6 +181,8 @@ def _from_start(index: Value, length: int) -> Variable:
 
 def _rows_of(x: Any, index: Value) -> Variable:
     """Of a tensor with no batch."""
+    if isinstance(x, torch.Tensor) and not x.is_floating_point() and (x.long().abs() > 2**24).any():
+        raise Error("it looks up integers beyond 2**24, which float32 would round")
     x = value_of(x)
     length, *rest = x.layout.shape
     if x.layout.axis is not None:
