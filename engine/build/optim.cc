@@ -138,18 +138,24 @@ void tally(const Variable& table, const Variable& rows) {
 }
 
 void track(const std::vector<std::pair<Variable, Variable>>& figures, double momentum) {
-  const Builder builder = figures.at(0).first.builder();
+  Builder builder = figures.at(0).first.builder();
   std::optional<Variable> objective;
   // A second use in one step follows the first, of whose move it leaves only a part.
   if (const auto earlier = figures[0].first.var().attrs.get_if<std::string>("minimizes"))
     objective = builder.variable(*earlier) * (1 - momentum);
   Names params;
   for (const auto& [parameter, figure] : figures) {
-    const Variable term = nn::sum(parameter * nn::stop_gradient((parameter - figure) * momentum));
+    const Variable term = nn::sum(parameter * nn::stop_gradient(figure * -momentum));
     objective = objective ? *objective + term : term;
     params.push_back(parameter.name());
   }
   subtract_gradients(nn::identity(*objective, builder.new_name({}, "_tracking")), params, "tracks");
+  // The old value fades on its pserver. Taken from an async trainer's stale copy, it would diverge.
+  for (Op& update : builder.edit().block(kUpdateBlock).ops) {
+    if (update.type != "sgd" || std::ranges::count(params, update.outputs[0]) == 0) continue;
+    const double kept = 1 - update.attrs.get_or<double>("weight_decay", 0);
+    update.attrs.set("weight_decay", 1 - (kept * (1 - momentum)));
+  }
 }
 
 Schedule warmup(int64_t steps) { return make_schedule("warmup", {{"steps", steps}}); }

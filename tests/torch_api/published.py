@@ -27,9 +27,10 @@ class Trained(torch.nn.Module):
 
 
 def by_name(ids, x):
-    return {f"c{i}": column for i, column in enumerate(ids.unbind(1))} | {
-        f"n{i}": column for i, column in enumerate(x.unbind(1))
-    }
+    columns = {f"c{i}": column for i, column in enumerate(ids.unbind(1))}
+    return (
+        columns | {f"n{i}": column for i, column in enumerate(x.unbind(1))} | {"past": ids[:, 2:]}
+    )
 
 
 def rechub(rows, dim, width):
@@ -41,6 +42,8 @@ def rechub(rows, dim, width):
         return {"dims": [width, width // 2], "activation": activation}
 
     towers = [mlp(), mlp()]
+    past = features.SequenceFeature("past", rows, dim, pooling="concat", shared_with="c0")
+    behaviour = sparse[1:2], [past], sparse[:1]
     return {
         "WideDeep": lambda: ranking.WideDeep(dense, sparse, mlp("dice")),
         "DeepFM": lambda: ranking.DeepFM(both, sparse, mlp("prelu")),
@@ -50,6 +53,8 @@ def rechub(rows, dim, width):
         "FiBiNet": lambda: ranking.FiBiNet(sparse, mlp()),
         "AFM": lambda: ranking.AFM(sparse, dim),
         "AutoInt": lambda: ranking.AutoInt(sparse, dense, 2, mlp_params=mlp()),
+        "DIN": lambda: ranking.DIN(*behaviour, {"dims": [width]}, {"dims": [8]}),
+        "BST": lambda: ranking.BST(*behaviour, mlp(), nhead=2, dropout=0),
         "SharedBottom": lambda: multi_task.SharedBottom(both, tasks, mlp(), towers),
         "MMOE": lambda: multi_task.MMOE(both, tasks, 3, mlp(), towers),
         "PLE": lambda: multi_task.PLE(both, tasks, 1, 1, 1, mlp(), towers),

@@ -102,6 +102,10 @@ MODELS = {
     "rms norm": (on_sums, lambda: nn.RMSNorm(4)),
     "batch norm": (on_sums, lambda: nn.Sequential(nn.BatchNorm1d(4), nn.PReLU(4))),
     "batch norm of channels": (on_rows, lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Tanh())),
+    "batch norm used twice": (
+        lambda m, ids, lists, x: m.layer(m.emb(ids).sum(1)) * m.layer(x + 1),
+        lambda: nn.BatchNorm1d(4, momentum=0.3),
+    ),
     "convolution": (on_rows, lambda: nn.Conv1d(3, 2, 3, padding=1)),
     "encoder": (encoded, lambda: nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True)),
     "attention": (attended, lambda: nn.MultiheadAttention(4, 2)),

@@ -5,7 +5,8 @@ import pytest
 
 import cleave
 from cleave import init, nn, optim
-from support.exactness import assert_equals_local, assert_identical
+from support.exactness import LocalRun, assert_equals_local, assert_identical
+from support.jobs import ThreadJob
 
 
 def norms(y, _table, _ids):
@@ -76,3 +77,58 @@ def test_a_bad_batch_on_one_trainer_changes_nothing_and_training_goes_on(mix):
             weights.append({"w": trainer.read("w")})
 
     assert_identical(*weights)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("short", [0, 1])
+@pytest.mark.parametrize("mix", ["norms", "in-batch", "sampled"])
+def test_trainers_of_their_own_go_on_exactly_when_one_has_no_more_batches(mix, short, replicas):
+    program, batches = mixing(MIXERS[mix]), feeds(12, 16, 6, 10)
+    local = LocalRun(program, batches)
+
+    def train(cluster):
+        with cleave.Trainer(program, cluster=cluster, replicas=replicas) as trainer:
+            halves = [
+                {name: np.split(ids, 2)[trainer.rank] for name, ids in batch.items()}
+                for batch in batches[:2]
+            ]
+            trainer.train(halves if trainer.rank == short else halves + batches[2:])
+            return local.read(trainer)
+
+    for state in ThreadJob(trainers=2, pservers=2).run(train):
+        local.assert_equals(state)
+
+
+@pytest.mark.parametrize("mix", ["norms", "sampled"])
+def test_a_job_resumes_with_its_running_figures_on_another_number_of_trainers(mix, tmp_path):
+    program, batches = mixing(MIXERS[mix]), feeds(12, 16, 6, 10)
+    local = LocalRun(program, batches)
+
+    with cleave.Trainer(program, replicas=2, pservers=2) as trainer:
+        trainer.train(batches[:2])
+        trainer.save(tmp_path)
+    with cleave.Trainer(program, replicas=3) as trainer:
+        trainer.load(tmp_path)
+        trainer.train(batches[2:])
+        local.assert_equals(local.read(trainer))
+
+
+def test_bfloat16_on_the_wire_does_not_round_the_numbers_of_samples():
+    program, batches = mixing(MIXERS["in-batch"]), feeds(1023)
+
+    with cleave.Trainer(program, replicas=2, bfloat16_wire=True) as trainer:
+        trainer.train(batches)
+        np.testing.assert_allclose(
+            trainer.read("w"), LocalRun(program, batches).state["w"], atol=0.01
+        )
+
+
+def test_running_figures_settle_however_stale_async_trainers_are():
+    with cleave.Program() as program:
+        optim.SGD(0.1).minimize(nn.mean(nn.batch_norm(cleave.input("x", [None, 1]), name="norm")))
+
+    with cleave.Trainer(program, "async", replicas=16, overlap=True) as trainer:
+        trainer.train([{"x": [[99], [101]] * 16}] * 100)
+        figures = [trainer.read(f"norm.running_{name}")[0] for name in ("mean", "var")]
+
+    assert figures == pytest.approx([100, 2], rel=1e-4)

@@ -121,9 +121,12 @@ def _export(example: Example, *, training: bool) -> torch.export.ExportedProgram
 def _outline(exported: torch.export.ExportedProgram) -> list[str]:
     """Equal for two modes that differ only in what dropout and batch norm do."""
     numbers: dict[torch.fx.Node, int] = {}
+    counts: set[torch.fx.Node] = set()
     lines = []
     for node in exported.graph.nodes:
-        if node.target is _aten.add_.Tensor and "num_batches_tracked" in str(node.args[0]):
+        counted = node.args[0] if node.target is _aten.add_.Tensor else None
+        if counted in counts or "num_batches_tracked" in str(counted):
+            counts.add(node)
             continue
         numbers[node] = len(numbers)
         arguments = list(node.args)

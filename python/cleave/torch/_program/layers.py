@@ -102,7 +102,8 @@ def _batch_norm(
         y = parts.standardize_batch(last.var, mean, variance, momentum, eps)
     else:
         y = (last.var - mean) / nn.sqrt(variance + eps)
-    return [permuted(last.like(_affine(y, weight, bias)), back), None, None, None, None]
+    result = permuted(last.like(_affine(y, weight, bias)), back)
+    return [result, None, None, running_mean, running_var]  # which a second use goes on from
 
 
 @rule("_native_batch_norm_legit_no_training")
