@@ -232,6 +232,8 @@ constexpr OpDef kPack{
         [](KernelContext& op) {
           const Matrix b = as_matrix(op, 0).transposed(op.attrs().flag("transpose_b"));
           float* room = make_output(op, {}, op.output_var().type.shape);
+          // The trace would take what was left in the padding for a NaN.
+          if (op.options().trace_non_finite) std::fill_n(room, op.output_var().type.shape[0], 0.0F);
           rounds(op, b.rows, b.columns) ? void(Halves::of(b, room)) : void(Panels::pack(b, room));
         },
 };

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from nn_cases import CASES, SHAPES, assert_matches_numpy, declare, draw, program_of_all_cases, rows
+from nn_cases import CASES, SHAPES, assert_matches_numpy, declare, draw, program_of_all_cases
 from sklearn.metrics import roc_auc_score
 
 import cleave
@@ -195,7 +195,7 @@ def test_dropout_draws_anew_at_each_step_and_not_when_predicting():
         (lambda v: nn.clip(v.x, 1, 0), "low, 1, is above high, 0"),
         (lambda v: nn.split(v.x, 2), "no 2 equal parts"),
         (lambda v: nn.attention(v.stack, v.stack, v.stack, heads=2), "2 heads cannot share"),
-        (lambda v: nn.gru(rows(v), 2), "nn.pad gives a list a length"),
+        (lambda v: nn.gru(v.x, 2), "nn.pad gives a list a length"),
         (lambda v: nn.lookup(v.matrix, v.lists, weights=v.weight), "the weights must be"),
         (lambda v: nn.sigmoid_cross_entropy(v.x, v.label), "the label must have the shape"),
         (lambda v: nn.softmax_cross_entropy(v.column, v.classes), "two classes or more"),

@@ -190,6 +190,18 @@ def test_data_4_a_nan_is_traced_and_touches_no_weight(replicas):
         assert_equals_local(state_of(program, trainer.read), program, feeds[:3] + feeds[4:])
 
 
+def test_a_nan_left_in_freed_memory_is_not_blamed():
+    with cleave.Program() as negation:
+        nn.exp(-cleave.input("x", [None, 1]), name="y")
+    program, feed = click_model(), batches(0, 1)[0]
+    feed["dense"][4, 1] = np.nan
+    with cleave.Trainer(program) as trainer, cleave.Executor() as executor:
+        for size in range(16, 4096, 16):
+            executor.run(negation, {"x": np.full((size, 1), np.nan, np.float32)}, "y")
+        with pytest.raises(cleave.NotFinite, match="input 'dense' holds"):
+            trainer.step(feed)
+
+
 def test_the_op_that_first_makes_a_nan_is_named():
     with cleave.Program() as program:
         logged = nn.log(cleave.input("x", [None, 1]), name="logged")

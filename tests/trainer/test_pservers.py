@@ -1,5 +1,6 @@
 """How a job's work is divided and carried changes no bit."""
 
+import dataclasses
 import os
 import signal
 from pathlib import Path
@@ -44,8 +45,10 @@ def batch(step, first, trainers):
 def train(program, cluster=None, replicas=TRAINERS, **options):
     with cleave.Trainer(program, cluster=cluster, replicas=replicas, **options) as trainer:
         first = cluster.rank * replicas if cluster else 0
+        joining = trainer.stats().bytes_sent  # the first to reach a pserver sends it the plan
         trainer.train(batch(step, first, replicas) for step in range(STEPS))
         stats = trainer.stats()
+        stats = dataclasses.replace(stats, bytes_sent=stats.bytes_sent - joining)
         state = {
             name: trainer.read(name, np.arange(IDS)) for name in ("emb", "emb.sum", "first", "odd")
         }
