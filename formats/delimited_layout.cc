@@ -78,16 +78,17 @@ bool is_one_column(std::string_view first, const Expected& expected) {
   const bool names_some =
       std::ranges::any_of(words, [&](auto word) { return known.contains(word); });
   return known.contains(first) ||
-         (expected.columns.size() == 2 && !expected.label.empty() && !names_some);
+         (expected.columns.size() == 2 && expected.labels.size() == 1 && !names_some);
 }
 
 Reading find_separator(Lines lines, const ReadOptions& options, const Expected& expected) {
-  // An earlier file's stands if it gives that file's columns, or those but for the label.
+  // An earlier file's stands if it gives that file's columns, or those but for the labels.
   if (expected.dialect.separator) {
     Reading same = read_with(*expected.dialect.separator, lines, options);
     const size_t columns = expected.columns.size();
+    const size_t labels = std::max<size_t>(expected.labels.size(), 1);
     if (same.rows_of_that_width == same.rows.size() &&
-        (same.width == columns || (same.width + 1 == columns && same.width > 1))) {
+        (same.width == columns || (same.width + labels == columns && same.width > 1))) {
       return same;
     }
   }
@@ -274,13 +275,14 @@ bool looks_like_criteo(std::span<const Fields> rows, size_t width, const Expecte
   return 2 * fitting > rows.size();
 }
 
-// The names that fit this many fields: all of them, or all but the label.
-std::optional<Names> fit(Names names, std::string_view label, size_t width, bool last_is_empty) {
+// The names that fit this many fields: all of them, or all but the labels.
+std::optional<Names> fit(Names names, const Names& labels, size_t width, bool last_is_empty) {
   if (names.size() == width || (names.size() + 1 == width && last_is_empty)) return names;
-  const std::optional<int> place = label.empty() ? std::nullopt : ColumnIndex(names).find(label);
-  if (!place || names.size() != width + 1) return std::nullopt;
-  names.erase(names.begin() + *place);
-  return names;
+  for (const std::string& label : labels) {
+    const std::optional<int> place = ColumnIndex(names).find(label);
+    if (place) names.erase(names.begin() + *place);
+  }
+  return names.size() == width ? std::optional(names) : std::nullopt;
 }
 
 void check_label_is_gone(std::span<const Fields> samples, const Expected& expected) {
@@ -334,7 +336,7 @@ Names column_names(const Fields* header, std::span<const Fields> samples, size_t
   const bool last_is_empty = is_empty(samples, width - 1);
   // A header that has the given names knows their order in this file best.
   if (!options.columns.empty() && (header == nullptr || !has_only(*header, options.columns))) {
-    if (auto names = fit(options.columns, expected.label, width, last_is_empty)) return *names;
+    if (auto names = fit(options.columns, expected.labels, width, last_is_empty)) return *names;
     fail("--columns has {} names, and the lines have {} fields", options.columns.size(), width);
   }
   const bool by_place = expected.columns == numbered(expected.columns.size());
@@ -343,7 +345,7 @@ Names column_names(const Fields* header, std::span<const Fields> samples, size_t
   }
   if (options.format == "criteo" ||
       (expected.columns.empty() && looks_like_criteo(samples, width, expected))) {
-    if (auto names = fit(criteo_columns(), "label", width, last_is_empty)) return *names;
+    if (auto names = fit(criteo_columns(), {"label"}, width, last_is_empty)) return *names;
     fail("line {}: expected Criteo's 40 fields (label, I1 to I13, C1 to C26), got {}",
          samples.empty() ? 1 : samples[0].line, width);
   }
@@ -351,7 +353,7 @@ Names column_names(const Fields* header, std::span<const Fields> samples, size_t
     const bool ends_with_separator = last_is_empty && width > 1 && samples.size() > 1;
     return numbered(ends_with_separator ? width - 1 : width);
   }
-  if (auto names = fit(expected.columns, expected.label, width, last_is_empty)) {
+  if (auto names = fit(expected.columns, expected.labels, width, last_is_empty)) {
     if (names->size() < expected.columns.size()) check_label_is_gone(samples, expected);
     return *names;
   }

@@ -26,7 +26,7 @@ struct Expected {
   Names names;    // some that the user mentioned
   Names columns;  // all those of an earlier file, in order
   Names lists;    // those that hold lists or maps
-  std::string label;
+  Names labels;   // that a file may lack
   // A file with no header that is one column short may lack one that is ignored, and not its label.
   // The label would then be at one of these places, and among these classes or else a number.
   std::vector<int> label_places;

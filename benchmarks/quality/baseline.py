@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+import twins
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
@@ -22,7 +23,7 @@ class Table:
 
     categories: pd.DataFrame
     numbers: pd.DataFrame
-    labels: pd.Series
+    labels: pd.Series | pd.DataFrame  # of several, the last is scored
     training_rows: int
 
 
@@ -58,6 +59,12 @@ def adult(train, test):
 def movielens(train, test):
     frame, rows = _read(train, test)
     return Table(frame[["userId", "movieId"]], frame[[]], frame["rating"], rows)
+
+
+def likes(train, test):
+    """MovieLens with two labels, of which the second follows the first."""
+    frame, rows = _read(train, test)
+    return Table(frame[["userId", "movieId"]], frame[[]], frame[["liked", "loved"]], rows)
 
 
 def housing(train, test):
@@ -113,7 +120,8 @@ def score(table, model, metric, epochs, rate, seed):
     numbers = torch.tensor(table.numbers.to_numpy(np.float32))
     labels = torch.tensor(table.labels.to_numpy(np.float32))
     outputs = int(labels.max()) + 1 if metric == "accuracy" else 1
-    net = Model(model, count, ids.shape[1], numbers.shape[1], outputs)
+    sizes = count, ids.shape[1], numbers.shape[1]
+    net = twins.RANKERS[model](*sizes) if model in twins.RANKERS else Model(model, *sizes, outputs)
     rows = table.training_rows
     mean, deviation = labels[:rows].mean(), labels[:rows].std()
 
@@ -133,7 +141,7 @@ def score(table, model, metric, epochs, rate, seed):
 
     output, truth = net(ids[rows:], numbers[rows:]).squeeze(1).detach(), labels[rows:]
     if metric == "auc":
-        return roc_auc_score(truth, output)
+        return roc_auc_score(*(each.view(len(truth), -1)[:, -1] for each in (truth, output)))
     if metric == "rmse":
         return functional.mse_loss(output * deviation + mean, truth).sqrt().item()
     return (output.argmax(1) == truth).float().mean().item()
@@ -144,7 +152,7 @@ def linear_score(table, metric):
     parts = [sparse.csr_matrix(table.numbers.to_numpy(float))]
     if table.categories.shape[1]:
         parts.append(OneHotEncoder().fit_transform(table.categories.fillna("").astype(str)))
-    x, y = sparse.hstack(parts).tocsr(), table.labels.to_numpy()
+    x, y = sparse.hstack(parts).tocsr(), pd.DataFrame(table.labels).iloc[:, -1].to_numpy()
 
     def fitted_score(penalty, train, test):
         if metric == "rmse":

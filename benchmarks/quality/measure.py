@@ -1,4 +1,4 @@
-"""Trains on six public data sets with `cleave train` and with PyTorch, and compares the scores."""
+"""Trains on public data sets with `cleave train` and with PyTorch, and compares the scores."""
 
 import argparse
 import gzip
@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import baseline
+import pandas as pd
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Case:
     epochs: int
     rate: float  # the default of Cleave's model, for the baseline
     options: str = ""
+    reader: str = ""  # of `baseline`, if that is not the case's name
 
 
 CASES = {
@@ -35,6 +37,14 @@ CASES = {
     "housing": Case("housing/housing.data", [], "linear", "rmse", 100, 0.5, "--label last"),
     "mnist": Case("mnist/mnist_5k.csv.gz", [], "mlp", "accuracy", 10, 0.01, "--label last"),
 }
+for model in ("ffm", "autoint", "xdeepfm", "masknet", "finalmlp"):
+    rate = 0.02 if model == "ffm" else 0.01
+    CASES[model] = replace(CASES["criteo"], model=model, rate=rate, reader="criteo")
+for model in ("shared_bottom", "mmoe", "ple", "esmm"):
+    labels = "--label liked,loved --ignore rating,timestamp"
+    CASES[model] = replace(
+        CASES["movielens"], model=model, metric="auc", rate=0.01, options=labels, reader="likes"
+    )
 
 
 def hold_out(path, folder):
@@ -49,6 +59,14 @@ def hold_out(path, folder):
     return folder / "train.txt", [folder / "test.txt"]
 
 
+def add_likes(path):
+    """Four stars or more are a like, and five are love."""
+    frame = pd.read_csv(path)
+    frame.assign(liked=1 * (frame.rating >= 4), loved=1 * (frame.rating == 5)).to_csv(
+        path, index=False
+    )
+
+
 def cleave_score(case, train, test, seed):
     options = (
         f"--model {case.model} --epochs {case.epochs} {case.options} "
@@ -58,7 +76,9 @@ def cleave_score(case, train, test, seed):
     done = subprocess.run(command + shlex.split(options), capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout)[f"test_{case.metric}"]
+    return json.loads(done.stdout)[
+        "test_auc_loved" if case.reader == "likes" else f"test_{case.metric}"
+    ]
 
 
 def compare(name, data, seeds, options):
@@ -68,7 +88,9 @@ def compare(name, data, seeds, options):
         train, test = data / case.train, [data / path for path in case.test]
         if not test:
             train, test = hold_out(train, Path(folder))
-        table = getattr(baseline, name)(train, test)
+        for path in [train, *test] if case.reader == "likes" else []:
+            add_likes(path)
+        table = getattr(baseline, case.reader or name)(train, test)
         settings = (case.model, case.metric, case.epochs, case.rate)
         ours = [cleave_score(case, train, test, seed) for seed in range(seeds)]
         theirs = [baseline.score(table, *settings, seed) for seed in range(seeds)]
@@ -79,7 +101,8 @@ def compare(name, data, seeds, options):
     verdict = "within noise" if abs(lead) <= noise else "better" if lead > 0 else "worse"
     scores = [f"{statistics.mean(s):.4f} ± {statistics.stdev(s):.4f}" for s in (ours, theirs)]
     print(
-        f"| {' | '.join([name, case.model, case.metric, *scores, verdict, linear])} |", flush=True
+        f"| {' | '.join([case.reader or name, case.model, case.metric, *scores, verdict, linear])} |",
+        flush=True,
     )
     return verdict != "worse"
 

@@ -249,10 +249,11 @@ Variable in_batch_softmax(const Variable& query, const Variable& item, const Var
                           Name name = {});
 // The cross entropy of each query, [batch, ..., k], with the row of its id among so many rows that
 // are drawn from the batch's ids. It is 0 for the table's padding id. The log Q correction and
-// NAME.seen are as above.
+// NAME.seen are as above. With a temperature, a score is the cosine over that, and otherwise the
+// dot product.
 Variable sampled_softmax_cross_entropy(const Variable& query, const Variable& table,
                                        const Variable& ids, int64_t negatives = 1024,
-                                       Name name = {});
+                                       std::optional<double> temperature = {}, Name name = {});
 
 // Metrics, which are reported over all batches and trainers. Each is named after its function if no
 // name is given and that one is free. One whose samples have no weight is NaN.

@@ -1,5 +1,6 @@
 // The part of nn.h on losses and metrics.
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 
 #include "engine/build/all_ops.h"
@@ -186,9 +187,13 @@ Variable in_batch_softmax(const Variable& query, const Variable& item, const Var
 }
 
 Variable sampled_softmax_cross_entropy(const Variable& query, const Variable& table,
-                                       const Variable& ids, int64_t negatives, Name name) {
+                                       const Variable& ids, int64_t negatives,
+                                       std::optional<double> temperature, Name name) {
   return compose("sampled_softmax_cross_entropy", {query, table, ids}, [&] {
     if (negatives < 1) fail("negatives must be at least 1, got {}", negatives);
+    if (temperature && (std::isnan(*temperature) || *temperature <= 0)) {
+      fail("the temperature must be above 0, got {}", *temperature);
+    }
     const Shape shape = without_last(query.shape());
     if (!shape.has_batch() || !shape.is_static(1))
       fail("the query must have a known shape for each sample");
@@ -204,12 +209,23 @@ Variable sampled_softmax_cross_entropy(const Variable& query, const Variable& ta
     const Variable others = op(ops::kDrawIds, {matches}, draw);
     const Variable seen = lookup(counts, matches);
     const ReduceOptions last{.axes = Ints{-1}, .keepdims = true};
-    const Variable of_match = sum(query * lookup(table, matches), last) - log1p(seen);
-    const Variable of_others = matmul(query, lookup(table, others), {.transpose_b = true}) -
-                               log1p(reshape(lookup(counts, others), {negatives}));
-    // A draw of the match itself stays. Hiding it would overrate the most frequent ids.
-    const Variable logs = log_softmax(concat({of_match, of_others}));
-    const Variable loss = -shaped(slice(logs, -1, 0, 1), ids.shape());
+    const auto rows_of = [&](const Variable& some) {
+      return temperature ? normalize(lookup(table, some)) : lookup(table, some);
+    };
+    const Variable scaled = temperature ? normalize(query) * (1 / *temperature) : query;
+    const Variable of_match = sum(scaled * rows_of(matches), last) - log1p(seen);
+    // A sample's own ids are always in its batch, and would be its negatives far too often. Those
+    // of other samples stay even if they are the same, or else frequent ids would be overrated.
+    draw.set("samples", true);
+    const Variable is_own = equal(expand_dims(as_float(sample_index(matches)), 1),
+                                  as_float(op(ops::kDrawIds, {matches}, draw)));
+    Variable handicaps = log1p(reshape(lookup(counts, others), {negatives})) + (is_own * 1e30);
+    while (handicaps.shape().rank() < query.shape().rank()) handicaps = expand_dims(handicaps, 1);
+    const Variable of_others = matmul(scaled, rows_of(others), {.transpose_b = true}) - handicaps;
+    const Variable top =
+        stop_gradient(maximum(max(of_others, {.axes = {-1}, .keepdims = true}), of_match));
+    const Variable total = sum(exp(of_others - top), last) + exp(of_match - top);
+    const Variable loss = shaped(log(total) + (top - of_match), ids.shape());
     const Variable result =
         padding ? where(not_equal(ids, *padding), loss, 0, own) : identity(loss, own);
     optim::tally(counts, seen);

@@ -78,6 +78,7 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
       places.push_back(*place);
     }
   }
+  negatives_seen = std::vector<std::atomic<unsigned>>(places.size());
   likeness = static_cast<unsigned char>(decimal);
   for (const Place& place : places) likeness = mix_bits(likeness) + place.cell;
   // A batch of no columns may have no rows.
@@ -85,24 +86,25 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
 }
 
 Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {
-  Expected expected{.columns = schema.fields,
-                    .classes = schema.classes,
-                    .dialect = schema.dialect,
-                    .has_empty_samples = true};
+  Expected expected{.columns = schema.fields, .dialect = schema.dialect, .has_empty_samples = true};
   for (const Input& input : inputs) {
     for (const Column& column : input.columns) {
       if (column.role == ColumnRole::kList) expected.lists.push_back(column.name);
       if (needs_a_value(column)) expected.has_empty_samples = false;
     }
   }
-  // A file may lack its label only where nothing reads it.
-  const std::vector<Column> labels = schema.with_role(ColumnRole::kLabel);
-  if (labels.empty() || !expected.has_empty_samples) return expected;
-  expected.label = labels[0].name;
+  // A file may lack its labels only where nothing reads them.
+  const std::vector<Column> labels = schema.labels();
+  const std::vector<Column> ignored = schema.with_role(ColumnRole::kIgnored);
+  // A file that is several fields short could as well lack those that are ignored.
+  const bool is_ambiguous = labels.size() > 1 && !ignored.empty();
+  if (labels.empty() || !expected.has_empty_samples || is_ambiguous) return expected;
+  for (const Column& label : labels) expected.labels.push_back(label.name);
+  expected.classes = labels[0].classes;
   const auto place_of = [&](const Column& column) {
     return static_cast<int>(std::ranges::find(schema.fields, column.name) - schema.fields.begin());
   };
-  for (const Column& column : schema.with_role(ColumnRole::kIgnored)) {
+  for (const Column& column : ignored) {
     if (place_of(column) == std::ssize(schema.fields)) continue;
     expected.label_places.push_back(place_of(labels[0]) -
                                     (place_of(column) < place_of(labels[0]) ? 1 : 0));

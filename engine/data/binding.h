@@ -27,8 +27,8 @@ struct Binding {
   char decimal = '.';
   // Equal for two sources whose rows can be encoded together, as they lie after a shuffle.
   uint64_t likeness = 0;
-  mutable std::atomic<bool> saw_zero_label = false;
-  mutable std::atomic<bool> saw_minus_one_label = false;
+  // For each place that is a label: bit 0 once it has been 0, and bit 1 once it has been -1.
+  mutable std::vector<std::atomic<unsigned>> negatives_seen;
 };
 
 // What a schema tells of the files that these inputs are filled from.

@@ -32,8 +32,7 @@ std::optional<double> number_in(const Cell& cell, char decimal, bool may_be_infi
   reject("expected a number, got {}", shown(cell));
 }
 
-Cell part_of_time(const Cell& cell, char decimal, const Column& column) {
-  if (is_missing_moment(cell)) return {};
+Moment moment_in(const Cell& cell, char decimal, const Column& column) {
   const std::optional<Moment> moment = moment_of(cell, column.time_format, decimal);
   if (!moment) {
     const bool is_a_date =
@@ -43,7 +42,24 @@ Cell part_of_time(const Cell& cell, char decimal, const Column& column) {
                        "dates as in 2024-05-31"
                      : "is not a date or a time");
   }
-  return Cell::of_integer(column.part == Part::kHour ? moment->hour() : moment->weekday());
+  return *moment;
+}
+
+Cell part_of_time(const Cell& cell, char decimal, const Column& column) {
+  if (is_missing_moment(cell)) return {};
+  const Moment moment = moment_in(cell, decimal, column);
+  return Cell::of_integer(column.part == Part::kHour ? moment.hour() : moment.weekday());
+}
+
+int64_t order_in(const Cell& cell, char decimal, const Column& column) {
+  if (cell.is_missing()) reject("the time is missing");
+  std::optional<double> time = number_of(cell, decimal);
+  if (!time) {
+    const Moment moment = moment_in(cell, decimal, column);
+    time = seconds_of(moment.seconds, moment.nanoseconds);
+  }
+  const auto magnitude = std::bit_cast<int64_t>(std::abs(*time));
+  return *time < 0 ? -magnitude : magnitude;
 }
 
 }  // namespace
@@ -73,6 +89,7 @@ int64_t id_in(const Cell& cell, char decimal, const Column& column, uint64_t see
   if (column.part == Part::kHour || column.part == Part::kWeekday) {
     return category_id(part_of_time(cell, decimal, column), seed);
   }
+  if (column.part == Part::kOrder) return order_in(cell, decimal, column);
   if (cell.has_entries()) reject("expected one value, got a list; name it in --lists");
   if (cell.kind() == Cell::kUnknown) reject("its type cannot be read; name it in --ignore");
   if (column.hashed_as.empty()) {

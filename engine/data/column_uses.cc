@@ -108,6 +108,13 @@ Column ColumnUses::whole(ColumnRole role) const {
   return column;
 }
 
+Column ColumnUses::as_order() const {
+  return {.name = profile_.name(),
+          .role = ColumnRole::kCategorical,
+          .part = Part::kOrder,
+          .time_format = profile_.dates > 0 ? order_of_dates(profile_) : TimeFormat::kUsual};
+}
+
 Uses ColumnUses::given(ColumnRole role) const {
   if (role == ColumnRole::kIgnored) return ignored("");
   return role == ColumnRole::kList ? of_lists(true) : Uses{whole(role)};

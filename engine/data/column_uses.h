@@ -32,6 +32,8 @@ class ColumnUses {
   [[nodiscard]] Uses given(ColumnRole role) const;
   // Whole, in the role of a program's input.
   [[nodiscard]] Column whole(ColumnRole role) const;
+  // As the time that puts events in order.
+  [[nodiscard]] Column as_order() const;
   // The role that suits it by its spelling and its name alone.
   [[nodiscard]] ColumnRole plain_role() const;
 

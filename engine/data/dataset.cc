@@ -205,12 +205,12 @@ std::string Dataset::describe_columns(int version) const {
   // The schema's JSON is the one complete description of columns.
   Schema used = reading_->schema;
   used.version = version;
-  used.columns.clear();
+  std::vector<Column> columns;
   std::string text;
   ColumnIndex index;
   for (const Input& input : reading_->inputs) {
     text += fmt::format(" {} {}", input.name, input.columns.size());
-    used.columns.insert(used.columns.end(), input.columns.begin(), input.columns.end());
+    columns.insert(columns.end(), input.columns.begin(), input.columns.end());
     for (const Column& column : input.columns) index.add(column.name);
   }
   for (const Source& source : reading_->sources) {
@@ -218,7 +218,7 @@ std::string Dataset::describe_columns(int version) const {
       if (version > 1 && index.contains(column)) text += fmt::format(" {:?}", value);
     }
   }
-  return text + fmt::format(" {} {}", used.to_json(), used.read.skip_rows);
+  return text + fmt::format(" {} {}", used.to_json(columns), used.read.skip_rows);
 }
 
 std::string Dataset::identity() const { return rewinds() ? fingerprint() : ""; }

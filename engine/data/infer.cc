@@ -1,7 +1,11 @@
 // Makes a schema from a sample of the data and from what the user says.
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <utility>
 
 #include "engine/data/binding.h"
 #include "engine/data/inference.h"
@@ -49,10 +53,55 @@ void ignore_lone_weights(Uses& columns) {
   }
 }
 
-// The format's own weights give way to those that the user names.
-void keep_one_weight(Uses& columns, const std::string& given) {
+// With their tasks, in the order in which they were named.
+Uses choose_labels(Inference& inference, const Roles& roles) {
+  std::vector<int> places;
+  std::map<int, Roles> own;
+  for (const std::string& name : roles.labels()) {
+    const int place = inference.place_of(name);
+    if (own.emplace(place, roles).second) places.push_back(place);
+  }
+  const auto roles_of = [&](const std::string& name, std::string_view option) -> Roles& {
+    const auto found = own.find(inference.place_of(name));
+    if (found == own.end()) fail("{} names {}, which is not a label", option, shown(name));
+    return found->second;
+  };
+  for (const auto& [name, task] : roles.task_of) roles_of(name, "task").task = task;
+  for (const auto& [name, classes] : roles.classes_of) roles_of(name, "classes").classes = classes;
+  for (const auto& [name, weight] : roles.weight_of) roles_of(name, "weight");
+  Uses labels;
+  for (const int place : places) {
+    labels.push_back(choose_task(inference.profile(place), own.at(place)));
+    if (places.size() > 1) labels.back().label_number = static_cast<int>(labels.size());
+  }
+  return labels;
+}
+
+void give_tasks(Uses& columns, const Uses& labels) {
   for (Column& column : columns) {
-    if (column.role == ColumnRole::kWeight && column.name != given) column = {.name = column.name};
+    if (column.role != ColumnRole::kLabel) continue;
+    const Column& label = *std::ranges::find(labels, column.name, &Column::name);
+    column.label_number = label.label_number;
+    if (label.task == Task::kRegression) continue;
+    const Column read = std::exchange(column, label);
+    column.list_separators = read.list_separators;
+    column.has_gaps = read.has_gaps && label.label_number > 0;
+  }
+}
+
+// The format's own weights give way to those that the user names.
+void give_weights(Uses& columns, const Inference& inference, const Roles& roles, bool has_several) {
+  if (roles.weight.empty() && roles.weight_of.empty()) return;
+  if (!roles.weight.empty() && !roles.weight_of.empty()) {
+    fail("name one weight for all labels, or one for each, but not both");
+  }
+  for (Column& column : columns) {
+    if (column.role != ColumnRole::kWeight) continue;
+    if (!inference.given_role(inference.place_of(column.name))) column = {.name = column.name};
+    for (const auto& [label, weight] : roles.weight_of) {
+      if (!has_several || inference.place_of(weight) != inference.place_of(column.name)) continue;
+      column.weighs.push_back(inference.sample().columns[inference.place_of(label)].name);
+    }
   }
 }
 
@@ -63,27 +112,25 @@ Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read
   const Sample& sample = inference.sample();
   if (sample.rows() == 0) fail("there are no samples in {}", sources[0].name);
   if (roles.label.empty()) roles.label = usual_label(sample, roles.needs_label, sources[0].name);
+  // A command line cannot tell these from one name with commas in it.
+  if (const std::string joined = fmt::to_string(fmt::join(roles.labels(), ","));
+      sample.index.contains(joined)) {
+    roles.label = joined;
+    roles.more_labels.clear();
+  }
   inference.follow(roles);
 
   Schema schema = inference.empty_schema();
-  LabelViews labels;
-  if (!roles.label.empty()) {
-    const Profile& label = inference.profile(inference.place_of(roles.label));
-    choose_task(schema, label, roles);
-    labels = views_of(label, schema.task);
+  const Uses labels = choose_labels(inference, roles);
+  LabelViews views;
+  if (!labels.empty()) {
+    views = views_of(inference.profile(inference.place_of(roles.label)), labels[0].task);
   }
   std::vector<int> places(sample.columns.size());
   std::iota(places.begin(), places.end(), 0);
-  schema.columns = inference.infer(places, std::move(labels));
-  for (Column& column : schema.columns) {
-    if (column.role == ColumnRole::kLabel && schema.task != Task::kRegression) {
-      column = {
-          .name = column.name, .role = column.role, .list_separators = column.list_separators};
-    }
-  }
-  if (!roles.weight.empty()) {
-    keep_one_weight(schema.columns, sample.columns[inference.place_of(roles.weight)].name);
-  }
+  schema.columns = inference.infer(places, std::move(views));
+  give_tasks(schema.columns, labels);
+  give_weights(schema.columns, inference, roles, labels.size() > 1);
   find_user_and_item(schema.columns);
   ignore_lone_weights(schema.columns);
   if (schema.inputs(false).empty()) {
@@ -97,7 +144,9 @@ Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read
 
 Schema grow_schema(Schema schema, const Sources& sources, Roles roles) {
   roles.label.clear();
+  roles.more_labels.clear();
   roles.weight.clear();
+  roles.weight_of.clear();
   Inference inference(sources, roles, schema.read, expected_of(schema, schema.inputs()),
                       kSchemaRows, true);
   inference.follow(roles);
@@ -116,7 +165,9 @@ Schema grow_schema(Schema schema, const Sources& sources, Roles roles) {
     if (!sample.index.contains(column.name)) continue;
     const int place = inference.place_of(column.name);
     column.is_optional |= sample.columns[place].is_optional && !column.is_of_version_1;
-    if (column.role == ColumnRole::kLabel) labels = views_of(inference.profile(place), schema.task);
+    if (column.role == ColumnRole::kLabel && column.label_number <= 1) {
+      labels = views_of(inference.profile(place), column.task);
+    }
   }
   std::vector<int> places;
   for (int place = 0; place < std::ssize(sample.columns); ++place) {

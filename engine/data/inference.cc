@@ -11,13 +11,20 @@ namespace {
 Expected with_names_of(const Roles& roles, Expected expected) {
   Names& names = expected.names;
   names.insert(names.end(), {roles.label, roles.weight});
+  for (const auto& [label, weight] : roles.weight_of) names.push_back(weight);
   std::vector<Names> groups = roles.shared;
-  groups.insert(groups.end(),
-                {roles.categorical, roles.numeric, roles.lists, roles.ids, roles.ignore});
+  groups.insert(groups.end(), {roles.more_labels, roles.categorical, roles.numeric, roles.lists,
+                               roles.ids, roles.ignore});
   for (const Names& group : groups) names.insert(names.end(), group.begin(), group.end());
   std::erase(names, "");
   expected.lists.insert(expected.lists.end(), roles.lists.begin(), roles.lists.end());
   return expected;
+}
+
+void check_task(const std::string& task) {
+  if (task != "binary" && task != "multiclass" && task != "regression") {
+    fail("task must be binary, multiclass or regression, got {}", shown(task));
+  }
 }
 
 }  // namespace
@@ -25,10 +32,8 @@ Expected with_names_of(const Roles& roles, Expected expected) {
 Inference::Inference(const Sources& sources, const Roles& roles, ReadOptions read,
                      Expected expected, int64_t rows, bool searches)
     : read_(std::move(read)), scaling_(roles.scaling.empty() ? "auto" : roles.scaling) {
-  if (!roles.task.empty() && roles.task != "binary" && roles.task != "multiclass" &&
-      roles.task != "regression") {
-    fail("task must be binary, multiclass or regression, got {}", shown(roles.task));
-  }
+  if (!roles.task.empty()) check_task(roles.task);
+  for (const auto& [label, task] : roles.task_of) check_task(task);
   check_scaling(scaling_);
   for (const auto& [name, scaling] : roles.scaling_of) check_scaling(scaling);
   sample_ = take_sample(sources, read_, with_names_of(roles, std::move(expected)), rows, searches);
@@ -77,8 +82,9 @@ void Inference::follow(const Roles& roles) {
       }
     }
   };
-  give({roles.label}, ColumnRole::kLabel);
+  give(roles.labels(), ColumnRole::kLabel);
   give({roles.weight}, ColumnRole::kWeight);
+  for (const auto& [label, weight] : roles.weight_of) give({weight}, ColumnRole::kWeight);
   give(roles.categorical, ColumnRole::kCategorical);
   give(roles.numeric, ColumnRole::kNumeric);
   give(roles.lists, ColumnRole::kList);

@@ -49,6 +49,16 @@ std::vector<float> scaled_counts_of(const Column& column) {
   return scaled;
 }
 
+std::map<std::string, int, std::less<>> places_of(const Names& classes) {
+  std::map<std::string, int, std::less<>> places;
+  for (int i = 0; i < std::ssize(classes); ++i) {
+    if (!places.emplace(class_key(classes[i]), i).second) {
+      fail("the class {} is listed twice", shown(classes[i]));
+    }
+  }
+  return places;
+}
+
 std::string place_of_fault(const Binding& binding, const Binding::Place& place,
                            const Column& column) {
   const Layout* layout = binding.layout.get();
@@ -96,7 +106,7 @@ class RowEncoder::Work {
           store(at(row, field), counts[count]);
           gaps_[row] |= field.gap * static_cast<size_t>(count == kMissingCount);
         } else {
-          guarded(row, number, [&] { take_dense(field, cells[row], row); });
+          guarded(row, number, [&] { take_dense(number, cells[row], row); });
         }
       }
     }
@@ -153,18 +163,22 @@ class RowEncoder::Work {
     }
   }
 
-  void take_dense(const Field& field, const Cell& cell, size_t row) {
+  void take_dense(size_t number, const Cell& cell, size_t row) {
+    const Field& field = encoder_.fields_[number];
     const Column& column = *field.column;
     if (column.role == ColumnRole::kNumeric) {
       take_numbers(field, cell, row);
     } else if (column.role == ColumnRole::kCategorical) {
       store(at(row, field), id_in(cell, decimal_, column, field.seed));
     } else if (column.role == ColumnRole::kWeight) {
+      if (cell.is_missing() && !column.weighs.empty() && lacks_label_before(number, row)) return;
       const double weight = required_number_in(cell, decimal_, "weight");
       if (weight < 0) reject("the weight {} is negative", shown(cell));
       store(at(row, field), static_cast<float>(weight));
-    } else if (column.role == ColumnRole::kLabel) {
-      const double label = encoder_.label_of(column, cell, *chunk_.tags[row].binding);
+    } else if (column.part == Part::kKnown) {
+      store(at(row, field), cell.is_missing() ? 0.F : 1.F);
+    } else if (column.label_number == 0 || !cell.is_missing()) {
+      const double label = encoder_.label_of(number, cell, *chunk_.tags[row].binding);
       if (!field.is_integer) {
         store(at(row, field), static_cast<float>(label));
       } else if (label == std::trunc(label) && std::abs(label) < 1e15) {
@@ -173,6 +187,13 @@ class RowEncoder::Work {
         reject("expected a whole number, got {}", shown(cell));
       }
     }
+  }
+
+  // A label's own weight comes after the field that tells whether the label is known.
+  bool lacks_label_before(size_t weight, size_t row) {
+    if (weight == 0) return false;
+    const Field& known = encoder_.fields_[weight - 1];
+    return known.column->part == Part::kKnown && load<float>(at(row, known)) == 0;
   }
 
   void take_numbers(const Field& field, const Cell& cell, size_t row) {
@@ -227,6 +248,10 @@ class RowEncoder::Work {
         append(id_in(entries[i], decimal, column, field.seed));
         continue;
       }
+      if (column.role == ColumnRole::kTextList) {
+        parcel.append(text_of(entries[i]) + '\0');
+        continue;
+      }
       // A key with no weight counts once.
       const Cell value = !is_map                       ? entries[i]
                          : entries[i + 1].is_missing() ? Cell::of_integer(1)
@@ -251,8 +276,7 @@ class RowEncoder::Work {
   Arena arena_;
 };
 
-RowEncoder::RowEncoder(const Schema& schema, const std::vector<Input>& inputs)
-    : schema_(schema), zero_or_one_(schema.classes == Names{"0", "1"}) {
+RowEncoder::RowEncoder(const std::vector<Input>& inputs) {
   const Packing packing(inputs);
   fixed_bytes_ = packing.offsets.back();
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -270,17 +294,14 @@ RowEncoder::RowEncoder(const Schema& schema, const std::vector<Input>& inputs)
                          .is_ragged = is_ragged,
                          .is_plain_category =
                              column.role == ColumnRole::kCategorical && !column.hashed_as.empty() &&
-                             column.part == Part::kWhole && !column.is_of_version_1});
+                             column.part == Part::kWhole && !column.is_of_version_1,
+                         .classes = places_of(column.classes),
+                         .is_zero_or_one = column.classes == Names{"0", "1"}});
       if (is_numeric && column.width == 1) fields_.back().scaled_counts = scaled_counts_of(column);
       if (!is_ragged) offset += size_of(type.dtype) * (is_numeric ? column.width : 1);
     }
     if (!is_ragged && offset != packing.offsets[i + 1]) {
       fail("input '{}' is {}, which its columns do not fill", inputs[i].name, to_string(type));
-    }
-  }
-  for (int i = 0; i < std::ssize(schema.classes); ++i) {
-    if (!classes_.emplace(class_key(schema.classes[i]), i).second) {
-      fail("the class {} is listed twice", shown(schema.classes[i]));
     }
   }
 }
@@ -300,8 +321,10 @@ std::vector<int64_t> RowEncoder::ids_of(size_t field, std::span<const Cell> valu
   return ids;
 }
 
-double RowEncoder::label_of(const Column& column, const Cell& cell, const Binding& binding) const {
-  if (schema_.task == Task::kRegression) {
+double RowEncoder::label_of(size_t field_number, const Cell& cell, const Binding& binding) const {
+  const Field& field = fields_[field_number];
+  const Column& column = *field.column;
+  if (column.task == Task::kRegression) {
     const double label = required_number_in(cell, binding.decimal, "label");
     if (std::abs(label - column.center) > column.limit * column.spread) {
       reject(
@@ -311,16 +334,17 @@ double RowEncoder::label_of(const Column& column, const Cell& cell, const Bindin
     }
     return label;
   }
-  if (zero_or_one_) {
+  if (field.is_zero_or_one) {
     const size_t count = small_count_in(cell);
     const std::optional<double> number =
         count < kSmallCounts ? count : number_of(cell, binding.decimal);
     if (number == 1) return 1;
     if (number == 0 || number == -1) {
       // Beside 0, -1 more likely means "unknown" than "no". Neither line is the bad one, to skip.
-      std::atomic<bool>& seen = number == 0 ? binding.saw_zero_label : binding.saw_minus_one_label;
-      if (!seen) seen = true;
-      if (binding.saw_zero_label && binding.saw_minus_one_label) {
+      std::atomic<unsigned>& seen = binding.negatives_seen[field_number];
+      const unsigned bit = number == 0 ? 1 : 2;
+      if ((seen & bit) == 0) seen |= bit;
+      if (seen == 3) {
         fail("the labels of {} mix 0 and -1; write all negatives alike", binding.source->name);
       }
       return 0;
@@ -328,10 +352,10 @@ double RowEncoder::label_of(const Column& column, const Cell& cell, const Bindin
   }
   const std::string key = class_key(cell, binding.decimal);
   if (key.empty()) reject("the label is missing");
-  const auto found = classes_.find(key);
-  if (found == classes_.end()) {
+  const auto found = field.classes.find(key);
+  if (found == field.classes.end()) {
     reject("expected a label among {}, got {}; other labels need --classes or --task",
-           listed(schema_.classes), shown(cell));
+           listed(column.classes), shown(cell));
   }
   return found->second;
 }

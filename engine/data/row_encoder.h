@@ -31,8 +31,8 @@ class Chunk {
 // A field is one column of one input, in the order of Binding::places.
 class RowEncoder {
  public:
-  // Both must outlive it.
-  RowEncoder(const Schema& schema, const std::vector<Input>& inputs);
+  // They must outlive it.
+  explicit RowEncoder(const std::vector<Input>& inputs);
 
   // Adds a packed sample or a fault for each row.
   void encode(Chunk& chunk, Parcel& parcel) const;
@@ -56,16 +56,15 @@ class RowEncoder {
     bool is_ragged = false;
     bool is_plain_category = false;
     std::vector<float> scaled_counts;  // of a number that is mostly a small count
+    std::map<std::string, int, std::less<>> classes;
+    bool is_zero_or_one = false;
   };
   class Work;
 
-  double label_of(const Column& column, const Cell& cell, const Binding& binding) const;
+  double label_of(size_t field_number, const Cell& cell, const Binding& binding) const;
 
-  const Schema& schema_;
   std::vector<Field> fields_;
   size_t fixed_bytes_;
-  std::map<std::string, int, std::less<>> classes_;
-  bool zero_or_one_;
 };
 
 }  // namespace cleave::data

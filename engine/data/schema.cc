@@ -40,8 +40,14 @@ bool can_name_a_variable(std::string_view name) {
          std::ranges::none_of(name, is_refused);
 }
 
+bool is_weight_of(const Column& column, const std::string& label) {
+  return column.role == ColumnRole::kWeight &&
+         (column.weighs.empty() || std::ranges::count(column.weighs, label) > 0);
+}
+
 std::string treatment_of(const Column& column) {
   std::string text(to_string(column.role));
+  if (!column.weighs.empty()) return text + " of " + listed(column.weighs);
   if (!column.reason.empty()) return text + ", " + column.reason;
   if (column.role == ColumnRole::kNumeric || column.role == ColumnRole::kNumberList) {
     if (column.log) text += ", log";
@@ -59,6 +65,13 @@ std::string treatment_of(const Column& column) {
 
 }  // namespace
 
+Names Roles::labels() const {
+  Names all = more_labels;
+  all.insert(all.begin(), label);
+  std::erase(all, "");
+  return all;
+}
+
 void Schema::read_with(const ReadOptions& options) {
   read = options;
   if (options.list_separator.empty()) return;
@@ -71,37 +84,68 @@ std::vector<Column> Schema::with_role(ColumnRole role) const {
   return found;
 }
 
-std::string Schema::input_name(const Column& list) const {
-  std::string name = list.title();
-  if (list.is_of_version_1) return name;
-  const bool is_weights = list.role == ColumnRole::kNumberList && name.ends_with(kWeightsSuffix);
+std::vector<Column> Schema::labels() const {
+  std::vector<Column> found = with_role(ColumnRole::kLabel);
+  std::ranges::sort(found, {}, &Column::label_number);
+  return found;
+}
+
+Schema Schema::with_label(const std::string& name) const {
+  const std::vector<Column> all = labels();
+  if (std::ranges::count(all, name, &Column::name) == 0) fail("{} is not a label", shown(name));
+  Schema one = *this;
+  for (Column& column : one.columns) {
+    if (column.role != ColumnRole::kLabel && column.role != ColumnRole::kWeight) continue;
+    if (column.name != name && !is_weight_of(column, name)) column = {.name = column.name};
+    column.label_number = 0;
+    column.weighs.clear();
+  }
+  return one;
+}
+
+std::string Schema::input_name(const Column& column) const {
+  std::string name = column.title();
+  if (column.role == ColumnRole::kLabel) {
+    return can_name_a_variable(name) ? name : fmt::format("{:016x}", hash_bytes(name));
+  }
+  if (column.is_of_version_1) return name;
+  const bool is_weights = column.role == ColumnRole::kNumberList && name.ends_with(kWeightsSuffix);
   if (is_weights) name.resize(name.size() - kWeightsSuffix.size());
   // Models name the layers for a list after it.
   const bool is_within_a_list = std::ranges::any_of(columns, [&](const Column& other) {
     return other.role == ColumnRole::kList && name.starts_with(other.name + '.');
   });
+  // As auc_click is.
+  const bool is_of_a_label = std::ranges::any_of(columns, [&](const Column& label) {
+    return label.label_number > 0 && name.ends_with('_' + label.name);
+  });
   if (!can_name_a_variable(name)) {
     name = fmt::format("list.{:016x}", hash_bytes(name));
-  } else if (is_taken_by_models(name) || is_within_a_list) {
+  } else if (is_taken_by_models(name) || is_of_a_label || is_within_a_list) {
     name = is_within_a_list ? "list.in." + name : "list." + name;
   }
   return is_weights ? name.append(kWeightsSuffix) : name;
 }
 
-Input Schema::input(std::string name, std::vector<Column> parts) const {
+Input Schema::input(std::string name, std::vector<Column> parts) {
   const ColumnRole role = parts.at(0).role;
   int64_t width = 0;
   for (const Column& part : parts) width += part.role == ColumnRole::kNumeric ? part.width : 1;
   Type type = dense({kBatch, width});
-  if (holds_categories(role) || (role == ColumnRole::kLabel && task == Task::kMulticlass)) {
-    type.dtype = DType::kInt64;
-  }
-  if (role == ColumnRole::kText) type.dtype = DType::kByte;
-  if (role == ColumnRole::kList || role == ColumnRole::kNumberList || role == ColumnRole::kText) {
+  const bool is_class = parts[0].task == Task::kMulticlass && parts[0].part != Part::kKnown;
+  if (holds_categories(role) || is_class) type.dtype = DType::kInt64;
+  const bool is_text = role == ColumnRole::kText || role == ColumnRole::kTextList;
+  if (is_text) type.dtype = DType::kByte;
+  if (role == ColumnRole::kList || role == ColumnRole::kNumberList || is_text) {
     type.kind = VarKind::kRagged;
     type.shape[1] = kDynamic;
   }
   return {std::move(name), std::move(parts), type};
+}
+
+Input Schema::group_input(const std::string& column) {
+  return input("ids.group",
+               {{.name = column, .role = ColumnRole::kCategorical, .hashed_as = "group"}});
 }
 
 std::vector<Input> Schema::inputs(bool labelled) const {
@@ -112,9 +156,20 @@ std::vector<Input> Schema::inputs(bool labelled) const {
   };
   add("ids", ColumnRole::kCategorical);
   add("dense", ColumnRole::kNumeric);
-  if (labelled) {
+  const std::vector<Column> wanted = labelled ? labels() : std::vector<Column>();
+  if (labelled && wanted.size() <= 1) {
     add("label", ColumnRole::kLabel);
     add("weight", ColumnRole::kWeight);
+  }
+  for (Column label : wanted) {
+    if (label.label_number == 0) continue;
+    const std::string name = input_name(label);
+    all.push_back(input("label." + name, {label}));
+    label.part = Part::kKnown;
+    all.push_back(input("label." + name + ".known", {label}));
+    for (const Column& weight : columns) {
+      if (is_weight_of(weight, label.name)) all.push_back(input("weight." + name, {weight}));
+    }
   }
   for (const Column& column : columns) {
     if (column.role != ColumnRole::kList && column.role != ColumnRole::kNumberList) continue;
@@ -125,7 +180,9 @@ std::vector<Input> Schema::inputs(bool labelled) const {
 
 std::string Schema::describe() const {
   std::string text;
-  for (const Column& label : with_role(ColumnRole::kLabel)) {
+  for (const Column& label : labels()) {
+    const Task task = label.task;
+    const Names& classes = label.classes;
     text += fmt::format("label: {} ({}", label.name, to_string(task));
     if (task == Task::kBinary) text += fmt::format(", {} against {}", classes[1], classes[0]);
     if (task == Task::kMulticlass) text += ": " + listed(classes);

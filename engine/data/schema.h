@@ -24,6 +24,7 @@ enum class ColumnRole : uint8_t {
   kList,        // of categories
   kNumberList,  // such as the weights of a list's entries
   kText,        // the cell's bytes, as a ragged value
+  kTextList,    // the same for the entries of a list, with a zero byte after each
 };
 
 enum class Task : uint8_t { kBinary, kMulticlass, kRegression };
@@ -36,7 +37,15 @@ inline bool holds_categories(ColumnRole role) {
 }
 
 // What is taken from a cell.
-enum class Part : uint8_t { kWhole, kHour, kWeekday, kKeys, kWeights };
+enum class Part : uint8_t {
+  kWhole,
+  kHour,
+  kWeekday,
+  kKeys,
+  kWeights,
+  kKnown,  // 1 if a label is there, and otherwise 0
+  kOrder,  // an integer that rises with a time or a number
+};
 
 // Saved schemas tell a key by these words, so they never change.
 inline constexpr const char* kKeyReason = "no value repeats";
@@ -73,6 +82,11 @@ struct Column {
   double limit = std::numeric_limits<double>::infinity();
   int width = 1;  // numbers in each cell
 
+  Task task = Task::kRegression;  // of a label
+  Names classes;                  // a label becomes its place here
+  int label_number = 0;           // from 1 for one of several labels, which a sample may lack
+  Names weighs;                   // the labels that a weight is for, unless that is all
+
   // The name with its part, as in "when.hour".
   [[nodiscard]] std::string title() const;
 };
@@ -87,8 +101,6 @@ struct Input {
 // Everything needed to read a new file as the training data was read.
 struct Schema {
   std::vector<Column> columns;  // all of them, in the order of the first file
-  Task task = Task::kRegression;
-  Names classes;  // a label becomes its place here
   ReadOptions read;
   Names fields;     // the first file's own columns, which name those of a file with no header
   Dialect dialect;  // of the first file
@@ -98,21 +110,32 @@ struct Schema {
   void read_with(const ReadOptions& options);
 
   [[nodiscard]] std::vector<Column> with_role(ColumnRole role) const;
-  // "ids", "dense", one named after each list and, if labelled, "label" and "weight".
+  // In the order in which they were named.
+  [[nodiscard]] std::vector<Column> labels() const;
+  // The same schema with only this label, and its weight.
+  [[nodiscard]] Schema with_label(const std::string& name) const;
+  // "ids", "dense", one named after each list and, if labelled, "label" and "weight". Each of
+  // several labels has "label.NAME", "label.NAME.known" and "weight.NAME" instead.
   [[nodiscard]] std::vector<Input> inputs(bool labelled = true) const;
-  // A list's own name, unless a model has a use for that: then it is "list.NAME".
-  [[nodiscard]] std::string input_name(const Column& list) const;
+  // A list's own name, unless a model has a use for that: then it is "list.NAME". For a label, the
+  // NAME of its inputs.
+  [[nodiscard]] std::string input_name(const Column& column) const;
   // An input of these columns, which all have one role, with the type that suits it.
-  [[nodiscard]] Input input(std::string name, std::vector<Column> parts) const;
+  static Input input(std::string name, std::vector<Column> parts);
+  // "ids.group": the ids of any column of the files, for a group AUC.
+  static Input group_input(const std::string& column);
 
   [[nodiscard]] std::string describe() const;
-  [[nodiscard]] std::string to_json() const;
+  [[nodiscard]] std::string to_json() const { return to_json(columns); }
+  // With these in the place of its own columns.
+  [[nodiscard]] std::string to_json(const std::vector<Column>& listed) const;
   static Schema from_json(std::string_view text);
 };
 
 // What the user says about the columns, by name or by place from 1. The rest is inferred.
 struct Roles {
   std::string label;
+  Names more_labels;
   bool needs_label = true;  // if not, data in which none is found has none
   std::string weight;
   Names categorical;
@@ -125,6 +148,12 @@ struct Roles {
   Names classes;        // for a binary task, the negative and then the positive
   std::string scaling;  // auto, standard, log or none
   std::map<std::string, std::string> scaling_of;  // some columns or inputs, in the place of that
+  // For some labels, in the place of `task`, `classes` and `weight`.
+  std::map<std::string, std::string> task_of;
+  std::map<std::string, Names> classes_of;
+  std::map<std::string, std::string> weight_of;
+
+  [[nodiscard]] Names labels() const;
 };
 
 // Looks at the columns of all sources, and at up to 200,000 samples from the starts of some.

@@ -13,10 +13,12 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kMaxWidth = 1 << 20;
-constexpr std::array<std::string_view, 8> kRoleNames{
-    "ignored", "label", "weight", "numeric", "categorical", "list", "number list", "text"};
+constexpr std::array<std::string_view, 9> kRoleNames{"ignored",     "label",       "weight",
+                                                     "numeric",     "categorical", "list",
+                                                     "number list", "text",        "text list"};
 constexpr std::array<std::string_view, 3> kTaskNames{"binary", "multiclass", "regression"};
-constexpr std::array<std::string_view, 5> kPartNames{"whole", "hour", "weekday", "keys", "weights"};
+constexpr std::array<std::string_view, 7> kPartNames{"whole",   "hour",  "weekday", "keys",
+                                                     "weights", "known", "order"};
 constexpr std::array<std::string_view, 6> kTimeFormatNames{"usual",  "month first",  "day first",
                                                            "digits", "short digits", "days"};
 constexpr std::array<std::pair<const char*, bool Column::*>, 6> kFlags{{
@@ -33,6 +35,18 @@ Enum named(const std::array<std::string_view, N>& names, const std::string& name
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) fail("unknown value {}", shown(name));
   return static_cast<Enum>(found - names.begin());
+}
+
+Json task_of(const Column& label) {
+  return {{"task", to_string(label.task)}, {"classes", label.classes}};
+}
+
+void read_task(const Json& json, Column& label) {
+  label.task = named<Task>(kTaskNames, json.at("task"));
+  label.classes = json.at("classes");
+  if (label.task == Task::kBinary && label.classes.size() != 2) {
+    fail("a binary task has two classes");
+  }
 }
 
 Json json_of(const Column& column, int version) {
@@ -60,6 +74,11 @@ Json json_of(const Column& column, int version) {
   if (column.time_format != TimeFormat::kUsual) {
     json["time_format"] = kTimeFormatNames[static_cast<size_t>(column.time_format)];
   }
+  if (column.label_number > 0) {
+    json["label_number"] = column.label_number;
+    json.update(task_of(column));
+  }
+  if (!column.weighs.empty()) json["weighs"] = column.weighs;
   if (!column.padding.empty()) json["padding"] = column.padding;
   if (std::isfinite(column.limit)) json["limit"] = column.limit;
   for (const auto& [key, flag] : kFlags) {
@@ -81,7 +100,9 @@ Column column_of(const Json& json, int version) {
       .log = json.value("log", false),
       .center = json.value("center", 0.0),
       .spread = json.value("spread", 1.0),
-      .limit = json.value("limit", Column().limit)};
+      .limit = json.value("limit", Column().limit),
+      .label_number = json.value("label_number", 0),
+      .weighs = json.value("weighs", Names())};
   for (const auto& [key, flag] : kFlags) column.*flag = json.value(key, false);
   column.is_key = column.reason == kKeyReason;
   column.is_of_version_1 |= version == 1;
@@ -137,13 +158,12 @@ std::string Column::title() const {
   return fmt::format("{}.{}", name, kPartNames[static_cast<size_t>(part)]);
 }
 
-std::string Schema::to_json() const {
-  Json json{{"version", version},
-            {"task", to_string(task)},
-            {"classes", classes},
-            {"read", json_of(read)},
-            {"columns", Json::array()}};
-  for (const Column& column : columns) json["columns"].push_back(json_of(column, version));
+std::string Schema::to_json(const std::vector<Column>& listed) const {
+  Json json{{"version", version}, {"read", json_of(read)}, {"columns", Json::array()}};
+  // Each of several labels has its task beside it, and a sole one here.
+  const std::vector<Column> all = labels();
+  if (all.size() <= 1) json.update(task_of(all.empty() ? Column() : all[0]));
+  for (const Column& column : listed) json["columns"].push_back(json_of(column, version));
   if (version > 1) {
     json["fields"] = fields;
     json["dialect"] = json_of(dialect);
@@ -158,20 +178,16 @@ Schema Schema::from_json(std::string_view text) {
     if (json.at("version") != 1 && json.at("version") != latest) {
       fail("it has version {}, and this release reads up to {}", json.at("version").dump(), latest);
     }
-    Schema schema{.task = named<Task>(kTaskNames, json.at("task")),
-                  .classes = json.at("classes"),
-                  .read = read_options_of(json.at("read")),
-                  .version = json.at("version")};
-    for (const Json& column : json.at("columns")) {
-      schema.columns.push_back(column_of(column, schema.version));
-      if (schema.version == 1) schema.fields.push_back(schema.columns.back().name);
+    Schema schema{.read = read_options_of(json.at("read")), .version = json.at("version")};
+    for (const Json& saved : json.at("columns")) {
+      Column& column = schema.columns.emplace_back(column_of(saved, schema.version));
+      if (column.role == ColumnRole::kLabel)
+        read_task(column.label_number > 0 ? saved : json, column);
+      if (schema.version == 1) schema.fields.push_back(column.name);
     }
     if (schema.version > 1) {
       schema.fields = json.at("fields");
       schema.dialect = dialect_of(json.at("dialect"));
-    }
-    if (schema.task == Task::kBinary && schema.classes.size() != 2) {
-      fail("a binary task has two classes");
     }
     return schema;
   } catch (const std::exception& error) {

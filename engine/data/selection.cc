@@ -49,12 +49,12 @@ void check_inputs(const InputColumns& inputs, const Program* program) {
 }
 
 // The user's own model gets numeric labels as they are written, but for -1 and 1.
-void choose_own_task(Schema& schema, const Profile& label, Roles roles) {
+Column choose_own_task(const Profile& label, Roles roles) {
   if (roles.task.empty() && roles.classes.empty() && !label.sample->is_criteo &&
       label.holds_numbers() && !holds_signs(label)) {
     roles.task = "regression";
   }
-  choose_task(schema, label, roles);
+  return choose_task(label, roles);
 }
 
 }  // namespace
@@ -62,6 +62,10 @@ void choose_own_task(Schema& schema, const Profile& label, Roles roles) {
 Selection select_columns(const Sources& sources, const InputColumns& inputs, const Program* program,
                          Roles roles, const ReadOptions& read, bool is_final) {
   check_inputs(inputs, is_final ? program : nullptr);
+  if (roles.labels().size() > 1 ||
+      !(roles.task_of.empty() && roles.classes_of.empty() && roles.weight_of.empty())) {
+    fail("several labels need a schema; or else give each an input of its own");
+  }
   if (roles.scaling.empty()) roles.scaling = "none";
   const auto label_input = inputs.find("label");
   if (roles.label.empty() && label_input != inputs.end() && label_input->second.size() == 1) {
@@ -80,10 +84,10 @@ Selection select_columns(const Sources& sources, const InputColumns& inputs, con
   std::erase_if(roles.scaling_of, [&](const auto& each) { return inputs.contains(each.first); });
   inference.follow(roles);
   const int label = roles.label.empty() ? -1 : inference.place_of(roles.label);
-  if (label >= 0) choose_own_task(selection.schema, inference.profile(label), roles);
-  for (const SampleColumn& column : inference.sample().columns) {
-    selection.schema.columns.push_back({.name = column.name});
-  }
+  Uses& all = selection.schema.columns;
+  for (const SampleColumn& column : inference.sample().columns)
+    all.push_back({.name = column.name});
+  if (label >= 0) all[label] = choose_own_task(inference.profile(label), roles);
 
   const Names declared = program == nullptr ? Names() : inputs_of(*program);
   const Names targets = program == nullptr ? Names() : labels_and_weights(*program);
@@ -106,15 +110,18 @@ Selection select_columns(const Sources& sources, const InputColumns& inputs, con
     std::vector<Column> parts;
     for (const std::string& column : columns) {
       const int place = inference.place_of(column);
-      const bool has_classes =
-          role == ColumnRole::kLabel && selection.schema.task != Task::kRegression;
+      const bool has_classes = role == ColumnRole::kLabel && all[label].task != Task::kRegression;
       Column& part =
           parts.emplace_back(inference.uses(place, has_classes ? "none" : scaling).whole(role));
+      if (has_classes) {
+        part.task = all[label].task;
+        part.classes = all[label].classes;
+      }
       part.is_required = is_target;
       if (is_target && role == ColumnRole::kCategorical) part.hashed_as.clear();
       (void)inference.sample().index.find(part.name);  // refuses two columns of one name
     }
-    selection.inputs.push_back(selection.schema.input(name, std::move(parts)));
+    selection.inputs.push_back(Schema::input(name, std::move(parts)));
   }
   if (program != nullptr && is_final) selection.inputs = fit_to(*program, selection.inputs);
   return selection;

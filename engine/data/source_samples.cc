@@ -96,7 +96,7 @@ Reading::Reading(Sources sources, Schema schema, std::vector<Input> inputs)
       schema(std::move(schema)),
       inputs(std::move(inputs)),
       expected(expected_of(this->schema, this->inputs)),
-      encoder(this->schema, this->inputs) {
+      encoder(this->inputs) {
   check(this->schema.read);
 }
 

@@ -90,8 +90,8 @@ void refuse_several_labels(const Profile& label, const Classes& seen) {
   const bool has_commas = label.sample->format.starts_with("lib") || label.sample->format == "vw";
   if (label.lists > 0 || (has_commas && std::ranges::any_of(seen, is_several))) {
     fail(
-        "the label {} has several values in one sample, and a model learns one. Save the data with "
-        "a column of 0 and 1 for each label, and name one in --label",
+        "the label {} has several values in one sample. Save the data with "
+        "a column of 0 and 1 for each label, and name those in --label",
         shown(label.name()));
   }
 }
@@ -115,7 +115,8 @@ Task infer_task(const Profile& label, const Names& classes) {
 
 }  // namespace
 
-void choose_task(Schema& schema, const Profile& label, const Roles& roles) {
+Column choose_task(const Profile& label, const Roles& roles) {
+  Column chosen{.name = label.name(), .role = ColumnRole::kLabel};
   Classes seen = label.classes();
   if (roles.classes.empty()) refuse_several_labels(label, seen);
   if (roles.task.empty() || roles.task == "binary") seen = without_strays(std::move(seen));
@@ -125,29 +126,30 @@ void choose_task(Schema& schema, const Profile& label, const Roles& roles) {
     if (label.sample->is_criteo || is_within(classes, {"0", "1"}) ||
         is_within(classes, {"-1", "1"}) || is_within(classes, {"false", "true"})) {
       classes = {"0", "1"};
-      schema.task = Task::kBinary;
+      chosen.task = Task::kBinary;
     } else if (roles.task.empty()) {
-      schema.task = infer_task(label, classes);
+      chosen.task = infer_task(label, classes);
     }
   } else {
-    schema.task = classes.size() == 2 ? Task::kBinary : Task::kMulticlass;
+    chosen.task = classes.size() == 2 ? Task::kBinary : Task::kMulticlass;
   }
   for (const Task task : {Task::kBinary, Task::kMulticlass, Task::kRegression}) {
-    if (roles.task == to_string(task)) schema.task = task;
+    if (roles.task == to_string(task)) chosen.task = task;
   }
-  if (schema.task == Task::kRegression) return;
+  if (chosen.task == Task::kRegression) return chosen;
   if (roles.classes.empty() && seen.size() > kMostClasses) {
     fail("the label {} has more than {} values; check --label, or list them with --classes",
          shown(label.name()), kMostClasses);
   }
-  if (classes.size() < 2 || (schema.task == Task::kBinary && classes.size() > 2)) {
+  if (classes.size() < 2 || (chosen.task == Task::kBinary && classes.size() > 2)) {
     fail(
         "a {} task cannot have the classes {} of the label {}; list them with --classes, or pass "
         "another --task",
-        to_string(schema.task), listed(classes), shown(label.name()));
+        to_string(chosen.task), listed(classes), shown(label.name()));
   }
-  if (roles.classes.empty() && schema.task == Task::kBinary) put_the_negative_first(classes, label);
-  schema.classes = std::move(classes);
+  if (roles.classes.empty() && chosen.task == Task::kBinary) put_the_negative_first(classes, label);
+  chosen.classes = std::move(classes);
+  return chosen;
 }
 
 bool holds_signs(const Profile& label) {

@@ -6,8 +6,8 @@
 
 namespace cleave::data {
 
-// Sets the schema's task and classes from its label's values. Throws where those leave it unclear.
-void choose_task(Schema& schema, const Profile& label, const Roles& roles);
+// A label's column with only its task and classes. Throws where its values leave those unclear.
+Column choose_task(const Profile& label, const Roles& roles);
 
 // Whether the values are -1 and 1, or only the first.
 bool holds_signs(const Profile& label);

@@ -39,7 +39,17 @@ void reduce_max(KernelContext& op) {
     for (int64_t run = 0; run < runs.count; ++run) {
       float* const most = out + (run * width);
       const int64_t first = runs.first_row(run);
-      for (int64_t row = first, end = runs.first_row(run + 1); row < end; ++row) {
+      const int64_t end = runs.first_row(run + 1);
+      if (width == 1 && end > first) {
+        *most = fold_row(
+            end - first, x[first], [=](auto& lanes, int64_t at) { lanes.load(x + first + at); },
+            [](auto& greatest, const auto& next) {
+              // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself.
+              greatest = greatest < next ? next : next == next ? greatest : next;
+            });
+        continue;
+      }
+      for (int64_t row = first; row < end; ++row) {
         const float* const next = x + (row * width);
         if (row == first) copy_row(most, next, width);
         for (int64_t i = 0; i < width; ++i) most[i] = Maximum()(most[i], next[i]);

@@ -85,18 +85,33 @@ constexpr OpDef kOwnSamples{
 };
 
 // The draws are a function of the ids, and so the same on every trainer that has them all.
+// With `samples`, it gives the sample of each draw instead, or -1 if all ids are of one sample.
 void draw_ids(KernelContext& op) {
   const auto padding = op.attrs().get_if<int64_t>("padding_id");
-  auto& ids = op.scratch<std::vector<int64_t>>();
-  ids.clear();
+  const Tensor& given = op.input(0).data;
+  const std::span<const int64_t> ids = given.read<int64_t>();
+  auto& places = op.scratch<std::vector<int64_t>>();
+  places.clear();
   uint64_t key = 0;
-  for (const int64_t id : op.input(0).data.read<int64_t>()) {
-    if (id != padding) key = mix_bits(key + ids.emplace_back(id));
+  for (int64_t place = 0; place < std::ssize(ids); ++place) {
+    if (ids[place] == padding) continue;
+    places.push_back(place);
+    key = mix_bits(key + ids[place]);
   }
-  if (ids.empty()) ids.push_back(padding.value_or(0));
   const int64_t count = op.attrs().get<int64_t>("count");
   auto* out = make_output<int64_t>(op, {}, {count});
-  for (int64_t i = 0; i < count; ++i) out[i] = ids[mix_bits(key + (i * kGoldenRatio)) % ids.size()];
+  const bool gives_samples = op.attrs().get_if<bool>("samples").value_or(false);
+  const int64_t width = given.row_size();
+  if (places.empty() || (gives_samples && places.front() / width == places.back() / width)) {
+    std::fill_n(out, count, gives_samples ? -1 : padding.value_or(0));
+    return;
+  }
+  // Even steps from a random start repeat no place more than they must.
+  const uint64_t total = places.size();
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t place = places[((key % total) + (i * total / count)) % total];
+    out[i] = gives_samples ? place / width : ids[place];
+  }
 }
 
 constexpr OpDef kDrawIds{
@@ -106,6 +121,7 @@ constexpr OpDef kDrawIds{
         [](ShapeContext& op) {
           array_input(op, 0, DType::kInt64);
           std::ignore = op.attrs().get_if<int64_t>("padding_id");
+          std::ignore = op.attrs().get_if<bool>("samples");
           op.add_output(dense(known_shape({op.attrs().get<int64_t>("count")}), DType::kInt64));
         },
     .kernel = draw_ids,

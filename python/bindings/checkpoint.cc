@@ -22,8 +22,7 @@ nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle id
 }
 
 void bind_predictor(nb::module_& module) {
-  nb::class_<Predictor>(module, "Predictor",
-                        "Serves a checkpoint from memory. Threads can predict at the same time.")
+  nb::class_<Predictor>(module, "Predictor")
       .def(
           "__init__",
           [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch,
@@ -34,26 +33,15 @@ void bind_predictor(nb::module_& module) {
             new (self) Predictor(without_gil(
                 [&] { return Predictor(checkpoint, names, threads, {memory_limit, spill}); }));
           },
-          "checkpoint"_a, "fetch"_a, "threads"_a.none() = 1, nb::kw_only(),
-          "memory_limit"_a.none() = nb::none(), "spill"_a.none() = nb::none(),
-          nb::sig("def __init__(self, checkpoint: str | os.PathLike[str], fetch: "
-                  "collections.abc.Iterable[str | Variable] | str | Variable, threads: int | None "
-                  "= 1, *, memory_limit: int | None = None, spill: str | os.PathLike[str] | None = "
-                  "None) -> None"),
-          "Loads what these values of the forward pass need. `threads` share a large batch; None "
-          "is all cores. With a `spill` folder, the rows beyond `memory_limit` bytes stay on its "
-          "disk.")
-      .def_prop_ro("step", &Predictor::step, "The steps that had been applied.")
+          "checkpoint"_a, "fetch"_a, "threads"_a.none(), "memory_limit"_a.none(), "spill"_a.none())
+      .def_prop_ro("step", &Predictor::step)
       .def(
           "predict",
           [](const Predictor& self, nb::handle mapping) {
             const Feed feed = to_feed(self.program(), mapping);
             return to_python(without_gil([&] { return self.predict(feed); }));
           },
-          "feed"_a,
-          nb::sig("def predict(self, feed: collections.abc.Mapping[typing.Any, typing.Any])"
-                  " -> dict[str, typing.Any]"),
-          "Needs only the inputs that it uses.");
+          "feed"_a);
 }
 
 }  // namespace

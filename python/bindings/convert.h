@@ -43,6 +43,9 @@ auto without_gil(const Call& call) {
   return call();
 }
 
+template <typename T, size_t kRank>
+using HostArray = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
+
 nb::dlpack::dtype dlpack_dtype(DType dtype);
 
 // A copy of an array of any layout, a list or a number. Any real number becomes float32; bools and

@@ -76,14 +76,16 @@ std::unique_ptr<Reader> reader_of(Args&&... args) {
 
 std::unique_ptr<Reader> schema_dataset(data::Sources sources, data::Schema schema,
                                        const data::ReadOptions& read, const data::Order& order,
-                                       bool labelled,
+                                       bool labelled, const std::optional<std::string>& group,
                                        const std::map<std::string, std::string>& text_inputs,
                                        const Builder* program) {
   schema.read_with(read);
   std::vector<data::Input> inputs = schema.inputs(labelled);
+  if (group) inputs.push_back(data::Schema::group_input(*group));
   if (program != nullptr) inputs = data::fit_to(program->program(), inputs);
   for (const auto& [name, column] : text_inputs) {
-    inputs.push_back(schema.input(name, {{.name = column, .role = data::ColumnRole::kText}}));
+    inputs.push_back(
+        data::Schema::input(name, {{.name = column, .role = data::ColumnRole::kText}}));
   }
   return reader_of<data::Dataset>(std::move(sources), std::move(schema), std::move(inputs), order);
 }
@@ -164,6 +166,7 @@ void bind_options(nb::module_& module) {
   nb::class_<Roles>(module, "Roles")
       .def(nb::init())
       .def_rw("label", &Roles::label)
+      .def_rw("more_labels", &Roles::more_labels)
       .def_rw("needs_label", &Roles::needs_label)
       .def_rw("weight", &Roles::weight)
       .def_rw("categorical", &Roles::categorical)
@@ -175,7 +178,10 @@ void bind_options(nb::module_& module) {
       .def_rw("task", &Roles::task)
       .def_rw("classes", &Roles::classes)
       .def_rw("scaling", &Roles::scaling)
-      .def_rw("scaling_of", &Roles::scaling_of);
+      .def_rw("scaling_of", &Roles::scaling_of)
+      .def_rw("task_of", &Roles::task_of)
+      .def_rw("classes_of", &Roles::classes_of)
+      .def_rw("weight_of", &Roles::weight_of);
   nb::enum_<data::Split>(module, "Split")
       .value("all", data::Split::kAll)
       .value("train", data::Split::kTrain)
@@ -195,13 +201,15 @@ void bind_schema(nb::module_& module) {
   using data::Schema;
   nb::class_<Schema>(module, "Schema")
       .def_static("from_json", &Schema::from_json, "text"_a)
-      .def("to_json", &Schema::to_json)
+      .def("to_json", [](const Schema& self) { return self.to_json(); })
+      .def("with_label", &Schema::with_label, "name"_a)
       .def("describe", &Schema::describe)
       .def("read_options", [](const Schema& self) { return self.read; })
       .def("input_names", [](const Schema& self) {
         std::map<std::string, std::string> names;
-        for (const data::Column& list : self.with_role(data::ColumnRole::kList)) {
-          names[list.name] = self.input_name(list);
+        for (const auto role : {data::ColumnRole::kList, data::ColumnRole::kLabel}) {
+          for (const data::Column& each : self.with_role(role))
+            names[each.name] = self.input_name(each);
         }
         return names;
       });
@@ -252,7 +260,7 @@ void bind_datasets(nb::module_& module) {
       .def("check_reading", &check_reading, "gaps"_a, "inputs"_a, "program"_a);
 
   module.def("schema_dataset", &schema_dataset, "sources"_a, "schema"_a, "read"_a, "order"_a,
-             "labelled"_a, "text_inputs"_a, "program"_a.none(), WithoutGil());
+             "labelled"_a, "group"_a.none(), "text_inputs"_a, "program"_a.none(), WithoutGil());
   module.def("selected_dataset", &selected_dataset, "sources"_a, "inputs"_a, "roles"_a, "read"_a,
              "order"_a, "program"_a.none(), "is_final"_a, WithoutGil());
   module.def(

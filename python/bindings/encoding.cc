@@ -18,9 +18,6 @@
 namespace cleave::python {
 namespace {
 
-template <typename T, size_t kRank>
-using HostArray = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
-
 // The fewest digits that give this float32 back, laid out as Python's repr lays out a float.
 void append_decimal(float number, std::string& text) {
   if (std::isnan(number)) {

@@ -22,6 +22,7 @@ void bind_exit(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_sources(nb::module_& module);
 void bind_data(nb::module_& module);
+void bind_histories(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
 void bind_drafts(nb::module_& module);
@@ -96,6 +97,7 @@ NB_MODULE(_core, module) {
   python::bind_plan(module);
   python::bind_sources(module);
   python::bind_data(module);
+  python::bind_histories(module);
   python::bind_dlpack(module);
   python::bind_gpu_arrays(module);
   python::bind_drafts(module);

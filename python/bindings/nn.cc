@@ -333,7 +333,7 @@ void bind_losses(nb::class_<Namespace>& scope) {
          "The log loss of each query with the row of its id, among rows that are drawn from the "
          "batch's ids, with the log Q correction.",
          with_name(nn::sampled_softmax_cross_entropy), "query"_a, "table"_a, "ids"_a,
-         "negatives"_a = 1024);
+         "negatives"_a = 1024, "temperature"_a = nb::none());
   define(scope, "squared_error", "The squared difference of each element.",
          with_name(nn::squared_error), "prediction"_a, "label"_a);
 

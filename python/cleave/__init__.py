@@ -15,7 +15,6 @@ from cleave._core import Checkpoint as Checkpoint
 from cleave._core import Error as Error
 from cleave._core import GpuArray as GpuArray
 from cleave._core import NotFinite as NotFinite
-from cleave._core import Predictor as Predictor
 from cleave._core import Program as Program
 from cleave._core import Variable as Variable
 from cleave._core import verify_plan as verify_plan
@@ -26,6 +25,7 @@ from cleave.cluster import Cluster as Cluster
 from cleave.cluster import serve as serve
 from cleave.cluster import status as status
 from cleave.data import Dataset as Dataset
+from cleave.data import Histories as Histories
 from cleave.data import Schema as Schema
 from cleave.data import dataset as dataset
 from cleave.data import hash as hash
@@ -34,9 +34,13 @@ from cleave.executor import Executor as Executor
 from cleave.export import export_onnx as export_onnx
 from cleave.plan import Plan as Plan
 from cleave.plan import transpile as transpile
+from cleave.predictor import Predictor as Predictor
 from cleave.program import input as input
 from cleave.program import parameter as parameter
 from cleave.program import table as table
+from cleave.retrieval import ItemIndex as ItemIndex
+from cleave.retrieval import TopItems as TopItems
+from cleave.retrieval import evaluate_next_item as evaluate_next_item
 from cleave.trainer import Event as Event
 from cleave.trainer import Stats as Stats
 from cleave.trainer import Trainer as Trainer

@@ -19,6 +19,7 @@ from cleave.data import Dataset
 from cleave.data._feeds import read_by
 from cleave.data.batches import whole_of
 from cleave.executor import Feed, Fetch
+from cleave.predictor import predict_all
 
 Batches = Iterable[Feed] | Dataset
 
@@ -199,6 +200,11 @@ class Trainer(Member):
         return self._program
 
     @property
+    def cluster(self) -> Cluster:
+        """Where it trains."""
+        return self._cluster
+
+    @property
     def rank(self) -> int:
         """This process's place among the trainer processes."""
         return self._core.rank()
@@ -310,8 +316,10 @@ class Trainer(Member):
         with self._guarded(), self._reading(batches):
             return self._core.evaluate(self._source(whole or batches))
 
-    def predict(self, feed: Feed, fetch: Fetch) -> dict[str, Any]:
-        """Needs only the inputs that it uses, and no other trainer."""
+    def predict(self, feed: Feed | Dataset, fetch: Fetch) -> dict[str, Any]:
+        """Of a batch or a dataset. Needs only the inputs that it uses, and no other trainer."""
+        if isinstance(feed, Dataset):
+            return predict_all(lambda batch: self.predict(batch, fetch), feed, self._program)
         with self._guarded():
             return self._core.predict(feed, fetch)
 

@@ -19,6 +19,10 @@ SIZES = {
     "mf": {"dim": 3},
     "dlrm": {"dim": 3, "hidden": [16], "bottom": [8], "optimizer": optim.Adagrad(0.2)},
     "din": {"dim": 3, "hidden": [16], "attention": [4], "history": 3},
+    "shared_bottom": {"dim": 3, "hidden": [16], "tower": [32], "optimizer": optim.Adagrad(0.05)},
+    "ffm": {"dim": 3},
+    "autoint": {"dim": 4, "hidden": [16]},
+    **{name: {"dim": 4, "hidden": [8], "history": 3} for name in ("sasrec", "bst", "hstu")},
 }
 
 
@@ -33,6 +37,12 @@ def feed(features, seed=0):
         return np.random.default_rng([seed, *key])
 
     made = {"label": draw(0).integers(2, size=(SAMPLES, 1))}
+    if features.labels:
+        made = {
+            f"label.{name}": draw(0, ord(name)).integers(2, size=(SAMPLES, 1))
+            for name in features.labels
+        }
+        made |= {f"{name}.known": np.ones((SAMPLES, 1)) for name in made}
     if features.categorical:
         ids = [100 * c + draw(1, c).integers(4, size=SAMPLES) for c in range(features.categorical)]
         made["ids"] = np.stack(ids, axis=1)
@@ -46,7 +56,7 @@ def feed(features, seed=0):
         made[name] = cleave.Ragged(first + random.integers(4, size=offsets[-1]), offsets)
         if name in features.weighted_lists:
             made[f"{name}.weights"] = cleave.Ragged(random.random(offsets[-1]), offsets)
-    if features.weighted:
+    if features.weighted and not features.labels:
         made["weight"] = draw(4).random((SAMPLES, 1))
     return made
 
@@ -106,12 +116,15 @@ def cases():
                 features = replace(BOTH, numeric=0)
             if name == "mf" and start == "both":
                 features = Features(categorical=2, numeric=2)
+            if name in ("mmoe", "ple", "esmm"):
+                features = replace(features, labels=["a", "b"])
             try:
                 model(name, features)
             except cleave.Error:
                 continue
-            # These two fix what their categorical columns are.
-            changes = {"mf": [numeric], "two_tower": [numeric, a_list]}.get(name, CHANGES)
+            # These fix what their categorical columns are.
+            changes = [numeric] if name in ("mf", "ffm", "autoint") else CHANGES
+            changes = [numeric, a_list] if name == "two_tower" else changes
             yield pytest.param(name, features, changes, id=f"{name}-{start}")
 
 

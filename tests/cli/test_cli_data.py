@@ -108,8 +108,7 @@ def test_scaling_can_name_columns(cli):
     assert "COLUMN=" in cli("train", "--data", "a.csv", "--scaling", "a=ln", status=2).stderr
 
 
-@pytest.mark.parametrize("option", ["--label", "--weight"])
-def test_a_second_label_or_weight_is_refused_so_that_the_first_is_no_feature(cli, option):
-    Path("a.csv").write_text("click,buy,price\n0,0,1.5\n1,1,2.5\n")
-    refused = cli("train", "--data", "a.csv", option, "click", option, "buy", status=2)
-    assert f"{option}: takes one column, got click and buy" in refused.stderr
+def test_a_second_weight_is_refused_so_that_the_first_is_no_feature(cli):
+    Path("a.csv").write_text("click,cost,price\n0,1,1.5\n1,2,2.5\n")
+    refused = cli("train", "--data", "a.csv", "--weight", "cost", "--weight", "price", status=2)
+    assert "--weight: got both cost and price" in refused.stderr

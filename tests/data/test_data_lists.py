@@ -155,8 +155,9 @@ def test_each_field_of_a_list_of_structs_is_a_list(save):
 def test_a_list_can_have_any_name_that_a_model_has(model):
     lists = [["c", "d"], ["c"], []]
     label = [0.5, 2, 1] if model == "linear" else [0, 1, 0]
+    labels = ["y", "z"] if model in ("mmoe", "ple", "esmm") else ["y"]
     data = {
-        "y": label,
+        **dict.fromkeys(labels, label),
         "w": [1, 2, 1],
         "u": ["a", "b", "a"],
         "i": ["c", "d", "c"],
@@ -165,7 +166,7 @@ def test_a_list_can_have_any_name_that_a_model_has(model):
     }
 
     def build(columns):
-        schema = cleave.Schema.infer(columns, label="y", weight="w", shared=[["i", "seen"]])
+        schema = cleave.Schema.infer(columns, label=labels, weight="w", shared=[["i", "seen"]])
         return schema, models.build(model, models.Features.of(schema))
 
     names = {each.name for each in build(data)[1].vars} - {"seen"}

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from model_cases import CASES, IDS, draw_batch, parameters, spread_rows
+from model_cases import CASES, EVENT_CASES, IDS, draw_batch, draw_events, parameters, spread_rows
 
 import cleave
-from cleave import models, optim
+from cleave import models, nn, optim
 from support.exactness import tolerance
 from support.jobs import ThreadJob
 
@@ -30,19 +30,40 @@ def read(trainer, var, suffix=""):
     return trainer.read(name, ids=IDS) if var.kind == "table" else trainer.read(name)
 
 
+def draws_of(labels, count=1024):
+    """The places of the negatives: even steps over the labels, from a start that they decide."""
+    with cleave.Program() as program:
+        ids, table = (
+            cleave.input("ids", [None, labels.shape[1]], "int64"),
+            cleave.table("t", 1, padding_id=0),
+        )
+        nn.sampled_softmax_cross_entropy(nn.lookup(table, ids), table, ids, count)
+    names = [op.outputs[0] for op in program.blocks[0].ops if op.type == "draw_ids"]
+    drawn, samples = map(cleave.Executor().run(program, {"ids": labels}, names).get, names)
+    places = np.argwhere(labels != 0)
+    for start in range(len(places)):
+        rows, columns = places[(start + np.arange(count) * len(places) // count) % len(places)].T
+        if (labels[rows, columns] == drawn).all() and (rows == samples).all():
+            return list(zip(rows, columns, strict=True))
+    raise AssertionError("the draws are not even steps")
+
+
 @pytest.mark.peers
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | EVENT_CASES)
 def test_ten_and_twenty_steps_match_weight_by_weight(case):
     import torch
     import torch_models
 
-    model, features, options = CASES[case]
+    model, features, options = (CASES | EVENT_CASES)[case]
     optimizer = optim.Adagrad(RATE, initial_accumulator_value=ACCUMULATOR)
     program = models.build(model, features, optimizer=optimizer, seed=1, **options)
     variables = parameters(program)
     tallies = [var for var in program.vars if "tally" in var.attrs]
     rng = np.random.default_rng(1)
-    batches = [draw_batch(features, rng, 15) for _ in range(20)]
+    batches = [
+        draw_events(program, rng, 15) if features.events else draw_batch(features, rng, 15)
+        for _ in range(20)
+    ]
     shares = [(samples_of(batch, 0, 8), samples_of(batch, 8, 15)) for batch in batches]
 
     def train(cluster):
@@ -71,7 +92,12 @@ def test_ten_and_twenty_steps_match_weight_by_weight(case):
     adagrad = torch.optim.Adagrad(groups, initial_accumulator_value=ACCUMULATOR)
     for step, batch in enumerate(batches, 1):
         adagrad.zero_grad()
-        torch_models.loss(model, weights, features, batch, IDS, trainers=2).backward()
+        if features.events:
+            torch_models.next_item_loss(
+                model, weights, batch, IDS, draws_of(batch["label"])
+            ).backward()
+        else:
+            torch_models.loss(model, weights, features, batch, IDS).backward()
         adagrad.step()
         for name, (value, slot) in states.get(step, {}).items():
             expected = weights[name].detach().numpy()

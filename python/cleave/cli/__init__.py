@@ -10,7 +10,10 @@ from cleave.cli._arguments import WrongCall
 from cleave.cli._failure import report_failure, say_last
 from cleave.cli._process import restart_if_ascii, trim_start_and_exit, write_utf8
 
-_COMMANDS = ("train", "predict", "export", "transpile", "launch", "pserver", "status")
+_COMMANDS = (
+    *("train", "evaluate", "predict", "recommend", "export"),
+    *("transpile", "launch", "pserver", "status"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

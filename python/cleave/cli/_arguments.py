@@ -20,6 +20,14 @@ def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
+def spell(setting: object) -> str:
+    if isinstance(setting, dict):
+        return ",".join(f"{name}={value}" for name, value in setting.items())
+    if isinstance(setting, list):
+        return ",".join(map(str, setting))
+    return "unset" if setting is None else str(setting)
+
+
 def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) <= most:

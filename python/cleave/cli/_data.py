@@ -6,8 +6,8 @@ import re
 from typing import Any, get_args
 
 from cleave import _core
-from cleave.cli._arguments import WrongCall, given, whole_number
-from cleave.data._options import Reading, Roles, Scaling, fill
+from cleave.cli._arguments import WrongCall, given, spell, whole_number
+from cleave.data._options import Reading, Roles, Scaling, Task, fill
 
 _SCALINGS = get_args(Scaling)
 READING = tuple(Reading.__annotations__)
@@ -22,13 +22,48 @@ class Names(argparse.Action):
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + names)
 
 
-class Once(argparse.Action):
-    """Refuses a second column, since the first would silently become a feature."""
+class Labels(Names):
+    """A sole label is a name, and several are a list."""
 
-    def __call__(self, _: Any, namespace: Any, column: Any, option: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest)) not in (None, column):
-            raise argparse.ArgumentError(self, f"takes one column, got {earlier} and {column}")
-        setattr(namespace, self.dest, column)
+    def __call__(self, _: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, [earlier] if isinstance(earlier, str) else earlier)
+        super().__call__(_, namespace, values, option)
+        labels = list(dict.fromkeys(getattr(namespace, self.dest)))
+        setattr(namespace, self.dest, labels if labels[1:] else labels[0])
+
+
+class ByLabel(argparse.Action):
+    """Takes one value for all labels, or LABEL=VALUE for each."""
+
+    def __call__(self, _: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        pairs = [part.partition("=") for part in text.split(",")]
+        value = {label: own for label, _, own in pairs} if all(all(p) for p in pairs) else text
+        earlier = getattr(namespace, self.dest)
+        if isinstance(value, dict) and isinstance(earlier, dict):
+            value = earlier | value
+        elif earlier not in (None, value):
+            advice = f"for several labels, write {option} LABEL={self.metavar}"
+            raise argparse.ArgumentError(self, f"got both {spell(earlier)} and {text}; {advice}")
+        setattr(namespace, self.dest, value)
+
+
+class Classes(argparse.Action):
+    """Takes the values of all labels, or LABEL= and then that label's."""
+
+    def __call__(self, _: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        classes = getattr(namespace, self.dest)
+        for value in values:
+            label, _, own = value.partition("=")
+            # A class can have that sign in it too, as <=50K has.
+            is_named = "," in own and label.replace(" ", "_").isidentifier()
+            if classes is not None and is_named != isinstance(classes, dict):
+                raise argparse.ArgumentError(self, "name the label of each list, or of none")
+            if is_named:
+                classes = (classes or {}) | {label: own.split(",")}
+            else:
+                classes = (classes or []) + value.split(",")
+        setattr(namespace, self.dest, classes)
 
 
 def _separator(text: str) -> str:
@@ -79,8 +114,19 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "column roles", "The others are inferred. Without a header, columns are 1, 2, ... or last."
     )
-    group.add_argument("--label", action=Once, metavar="COLUMN", help="what to predict")
-    group.add_argument("--weight", action=Once, metavar="COLUMN", help="each sample's weight")
+    group.add_argument(
+        "--label",
+        nargs="+",
+        action=Labels,
+        metavar="COLUMN",
+        help="what to predict; one or several",
+    )
+    group.add_argument(
+        "--weight",
+        action=ByLabel,
+        metavar="COLUMN",
+        help="each sample's weight; or each label's, as in buy=price",
+    )
     for option, meaning in (
         ("--categorical", "categories, which are hashed to ids"),
         ("--numeric", "numbers"),
@@ -96,9 +142,18 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN,COLUMN",
         help="columns that share ids, such as a history and its target; once per group",
     )
-    group.add_argument("--task", choices=["binary", "regression", "multiclass"])
     group.add_argument(
-        "--classes", nargs="+", action=Names, metavar="VALUE", help="the label's; negative first"
+        "--task",
+        action=ByLabel,
+        metavar="TASK",
+        help=f"{', '.join(get_args(Task))}; or each label's, as in stars=regression",
+    )
+    group.add_argument(
+        "--classes",
+        nargs="+",
+        action=Classes,
+        metavar="VALUE",
+        help="the label's, negative first; or each label's, as in buy=left,stayed",
     )
     group.add_argument(
         "--scaling",
@@ -108,6 +163,12 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _values(option: Any) -> list[str]:
+    if isinstance(option, str):
+        return [option]
+    return list(option.values() if isinstance(option, dict) else option)
+
+
 def check(args: argparse.Namespace) -> None:
     """Refuses what is wrong whatever the files hold."""
     for name, value in given(args, READING).items():
@@ -115,9 +176,12 @@ def check(args: argparse.Namespace) -> None:
             fill(_core.ReadOptions(), {name: value}).check()
         except _core.Error as error:
             raise WrongCall(f"--{name.replace('_', '-')}: {error}") from None
+    for task in _values(getattr(args, "task", None) or ()):
+        if task not in get_args(Task):
+            raise WrongCall(f"--task: expected {', '.join(get_args(Task))}, got {task!r}")
     roles: dict[str, str] = {}
     exclusive = ("label", "weight", "categorical", "numeric", "lists", "ignore")
     for role, columns in given(args, exclusive).items():
-        for column in [columns] if isinstance(columns, str) else columns:
+        for column in _values(columns):
             if column and roles.setdefault(column, role) != role:
                 raise WrongCall(f"--{roles[column]} and --{role} both name the column {column}")

@@ -2,13 +2,20 @@
 
 import contextlib
 import json
+import math
+import re
 
 from cleave._drafts import drafting
 from cleave.cli._run_folder import RunFolder, replace_text
 from cleave.cli._tensorboard import EventFile
 from cleave.cli._trainer import Record
 
-_CURVES = (("train", "C0.-", "training, over the epoch so far"), ("test", "C1o--", "test"))
+_CURVES = (
+    ("train", "C0.-", "training, over the epoch so far"),
+    ("validation", "C2o--", "validation"),
+    ("test", "C1o--", "test"),
+)
+_PLOTS_IN_A_ROW = 4
 
 
 def metrics_of(record: Record) -> dict[str, float | None]:
@@ -16,7 +23,8 @@ def metrics_of(record: Record) -> dict[str, float | None]:
 
 
 def title_of(metric: str) -> str:
-    return metric.upper() if metric in ("auc", "rmse") else metric
+    title = re.sub(r"^(group_auc|auc|rmse|ndcg)(?=_|$)", lambda word: word[0].upper(), metric)
+    return re.sub(r"^(recall|NDCG)_at_", r"\1@", title).replace("GROUP_AUC", "group AUC")
 
 
 class History:
@@ -59,15 +67,18 @@ class History:
         from matplotlib.figure import Figure
 
         names = list(dict.fromkeys(["loss", *(name for r in records for name in metrics_of(r))]))
-        figure = Figure(figsize=(4 * len(names), 3.6), layout="constrained")
+        rows, columns = math.ceil(len(names) / _PLOTS_IN_A_ROW), min(len(names), _PLOTS_IN_A_ROW)
+        figure = Figure(figsize=(4 * columns, 3.6 * rows), layout="constrained")
         lines = {}
-        for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+        for place, name in enumerate(names, 1):
+            axes = figure.add_subplot(rows, columns, place)
             for kind, style, label in _CURVES:
                 chosen = [r for r in records if r["kind"] == kind and r.get(name) is not None]
                 if chosen:
                     steps, values = [r["step"] for r in chosen], [r[name] for r in chosen]
                     (lines[label],) = axes.plot(steps, values, style)
-            axes.set(title=title_of(name), xlabel="step")
+            axes.set_title(title_of(name), parse_math=False)
+            axes.set_xlabel("step")
             axes.grid(alpha=0.3)
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
         with drafting(self._folder.path) as draft:

@@ -9,9 +9,9 @@ from typing import Any
 
 import cleave
 from cleave import models, optim
-from cleave.cli._arguments import WrongCall, given, number_between, whole_number
+from cleave.cli._arguments import WrongCall, given, number_between, spell, whole_number
 from cleave.cli._data import READING, ROLES
-from cleave.cli._run_folder import RunFolder, spell
+from cleave.cli._run_folder import RunFolder
 from cleave.cli._schema import has_role
 
 # Each with its default rate. Every model brings an Adagrad at the rate that suits it.
@@ -49,9 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         type=lambda name: name.lower().replace("-", "_"),
         choices=list(models.MODELS),
-        help="(default: deepfm, or mlp without categorical columns or with several classes)",
+        help="(default: deepfm; mlp without categorical columns or with several classes; mmoe for "
+        "several labels; sasrec for a log of events)",
     )
-    add("--dim", type=whole_number(1), metavar="N", help="the width of a row (default: 16)")
+    add("--dim", type=whole_number(1), metavar="N", help="the width of a row (default: mostly 16)")
     add("--hidden", type=_widths, metavar="N,N", help="the widths of the hidden layers")
     add("--optimizer", choices=list(_OPTIMIZERS), help="(default: adagrad)")
     rates = ", ".join(f"{rate} for {name}" for name, (_, rate) in _OPTIMIZERS.items() if rate)
@@ -121,8 +122,9 @@ def choose(
         }
     else:
         factorable = schema.categorical and schema.task != "multiclass"
+        plain = "mmoe" if schema.labels[1:] else "deepfm" if factorable else "mlp"
         defaults = {
-            "model": "deepfm" if factorable else "mlp",
+            "model": "sasrec" if args.is_log else plain,
             "dim": None,
             "hidden": None,
             "optimizer": "adagrad",
@@ -159,8 +161,16 @@ def build(
         for option, (name, _) in _TABLES.items()
         if settings.get(option) is not None
     }
-    features = dataclasses.replace(models.Features.of(schema), tables=tables)
-    if features.weighted and schema.weight_mean is None:
+    features = models.EVENTS if args.is_log else models.Features.of(schema)
+    features = dataclasses.replace(features, tables=tables, grouped=args.group is not None)
+    binary = settings["model"] not in ("linear", "two_tower") and "binary" in {
+        head.task for head in features.heads
+    }
+    if features.grouped and not binary:
+        raise WrongCall(
+            "--group is for a group AUC, which needs a binary label and a model that ranks"
+        )
+    if features.weighted and not features.labels and schema.weight_mean is None:
         features = dataclasses.replace(features, weight_mean=_weight_mean(schema, args))
     return models.build(
         settings["model"],

@@ -10,6 +10,7 @@ from typing import Any
 
 import cleave
 from cleave._drafts import drafting
+from cleave.cli._arguments import spell
 from cleave.cli._data import ROLES
 
 _FORMAT = 1
@@ -23,9 +24,14 @@ class RunFolder:
         self.schema = path / "schema.json"
         self.program = path / "model.cleave"
         self.checkpoint = path / "checkpoint"
+        self.latest = path / "latest"  # with --patience, which keeps the best as the checkpoint
+        self.best = path / "best.json"
+        self.users = path / "users.parquet"
+        self.items = path / "items.parquet"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.curves = path / "curves.png"
+        self.calibration = path / "calibration.png"
         self.result = path / "result.json"
 
     @classmethod
@@ -34,20 +40,28 @@ class RunFolder:
         if not folder.job.is_file():
             raise cleave.Error(f"{path} is not a run: give a folder made by cleave train --out")
         folder.read_settings()
-        if not folder.has_checkpoint():
-            raise cleave.Error(f"{path} holds no model: its job ended before the first checkpoint")
+        if not has_save(folder.checkpoint):
+            before = "its first epoch's end" if folder.has_checkpoint() else "the first checkpoint"
+            raise cleave.Error(f"{path} holds no model: its job ended before {before}")
         return folder
 
     def has_checkpoint(self) -> bool:
-        return (self.checkpoint / "manifest.json").exists()
+        return has_save(self.checkpoint) or has_save(self.latest)
 
     def read_settings(self) -> dict[str, Any]:
-        match _read_json(self.job):
+        match read_json(self.job):
             case {"format": int(version)} if version > _FORMAT:
                 raise cleave.Error(f"{self.job} was written by a later version of Cleave")
             case {"format": int(), "settings": dict(settings)}:
                 return settings
         raise cleave.Error(f"{self.job} does not describe a job of Cleave")
+
+    def log_columns(self) -> tuple[str, str, str] | None:
+        """The user's, the item's and the time's, if it was trained on a log of events."""
+        settings = self.read_settings()
+        return (
+            (settings["user"], settings["item"], settings["time"]) if "item" in settings else None
+        )
 
     def read_schema(self) -> cleave.Schema:
         try:
@@ -110,7 +124,7 @@ class RunFolder:
             settings = settings | {"data": data.batch_source().former_identity()}
         same_columns = self.read_schema().to_json() == schema.to_json()
         # A role may be given in one call and inferred in the other.
-        alike = ("data", *ROLES) if same_columns else ("data",)
+        alike = ("data", "group", *(ROLES if same_columns else ()))
         differences = [
             f"--{name} {spell(held.get(name))}, not {spell(settings.get(name))}"
             for name in settings | held
@@ -129,15 +143,11 @@ class RunFolder:
             )
 
 
-def spell(setting: object) -> str:
-    if isinstance(setting, dict):
-        return ",".join(f"{name}={value}" for name, value in setting.items())
-    if isinstance(setting, list):
-        return ",".join(map(str, setting))
-    return "unset" if setting is None else str(setting)
+def has_save(folder: Path) -> bool:
+    return (folder / "manifest.json").exists()
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

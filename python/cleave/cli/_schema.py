@@ -20,8 +20,10 @@ _ROLE_OF_OPTION = {
 
 def has_role(schema: cleave.Schema, option: str, value: Any) -> bool:
     """Whether the schema is as this option would have it."""
-    if option in ("label", "task"):
-        return bool(value == getattr(schema, option))
+    if option == "label":
+        return schema.labels == ((value,) if isinstance(value, str) else tuple(value))
+    if option == "task":
+        return bool(value == schema.task) and len(schema.labels) == 1
     if option not in _ROLE_OF_OPTION:
         return False
     columns = json.loads(schema.to_json())["columns"]

@@ -9,16 +9,18 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cleave
 from cleave.cli._data import pipe_among
 from cleave.cli._failure import report_failure
+from cleave.cli._job import Job, Material
+from cleave.cli._patience import Patience
+from cleave.cli._run_folder import RunFolder, has_save
 
-# Each has a "kind": one "start", then "train" and "test", and one "end". "progress" is like
-# "train", but is only shown and not kept.
+# Each has a "kind": one "start", then "train", "validation" and "test", and one "end".
+# "progress" is like "train", but is only shown and not kept.
 Record = dict[str, Any]
 
 _REPORT_SECONDS = 0.05
@@ -28,34 +30,25 @@ _KEEP_GROWTH = 1.02
 _KEEP_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Job:
-    program: str
-    schema: str
-    data: dict[str, Any]  # the arguments of Schema.dataset
-    test: dict[str, Any] | None
-    trainer: dict[str, Any]  # the arguments of Trainer
-    epochs: int
-    max_steps: int | None
-
-
-def train(job: Job, emit: Callable[[Record], None]) -> None:
+def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
     """Every trainer emits the end, and trainer 0 the other records."""
     try:
-        _train(job, emit)
+        _train(job, material, emit)
     except SystemExit as stop:
         assert isinstance(stop.code, int)
         folder = Path(job.trainer["checkpoint_dir"])
-        has_save = (folder / "manifest.json").exists()
-        saved = f"step {cleave.Checkpoint(folder).step}" if has_save else "nothing"
+        saved = f"step {cleave.Checkpoint(folder).step}" if has_save(folder) else "nothing"
         name = signal.Signals(stop.code - 128).name
         raise cleave.Error(f"stopped by {name}; {saved} is saved") from None
 
 
-def _train(job: Job, emit: Callable[[Record], None]) -> None:
-    schema = cleave.Schema.from_json(job.schema)
-    data = schema.dataset(**job.data)
-    test = schema.dataset(**job.test) if job.test else None
+def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
+    data = material.data
+    patience = (
+        Patience(job.patience, RunFolder(Path(job.keep_in)))
+        if job.patience and job.keep_in
+        else None
+    )
     with cleave.Trainer(cleave.Program.parse(job.program), **job.trainer) as trainer:
         first_step, first_samples = trainer.steps, trainer.samples
         epoch, testing_seconds = trainer.epoch + 1, 0.0
@@ -65,6 +58,11 @@ def _train(job: Job, emit: Callable[[Record], None]) -> None:
             if trainer.rank == 0:
                 place = {"step": trainer.steps, "epoch": epoch, "samples": trainer.samples}
                 emit({"kind": kind} | place | _defined(metrics))
+
+        def judge(patience: Patience) -> None:
+            scores = material.validate(trainer)
+            report(material.validation, epoch, scores)
+            patience.judge(trainer, epoch, material.badness(scores))
 
         def on_event(event: cleave.Event) -> None:
             nonlocal epoch, testing_seconds, kept_step, kept_seconds
@@ -77,17 +75,26 @@ def _train(job: Job, emit: Callable[[Record], None]) -> None:
             if keep:
                 kept_step, kept_seconds = event.step, event.seconds
             report("train" if keep else "progress", epoch, event.metrics)
+            if event.kind != "epoch_end":
+                return
+            start = time.monotonic()
+            if patience:
+                judge(patience)
+                if patience.is_over:
+                    trainer.stop()
             # The last test waits for the last checkpoint, since the test data may be bad.
-            more = epoch < job.epochs and event.step < (job.max_steps or math.inf)
-            if event.kind == "epoch_end" and more and test is not None:
-                start = time.monotonic()
-                report("test", epoch, trainer.evaluate(test))
-                testing_seconds += time.monotonic() - start
+            elif (
+                epoch < job.epochs
+                and event.step < (job.max_steps or math.inf)
+                and (scores := material.test(trainer))
+            ):
+                report("test", epoch, scores)
+            testing_seconds += time.monotonic() - start
 
         report("start", trainer.epoch, {})
         seconds = trainer.train(
             data,
-            until_epoch=job.epochs,
+            until_epoch=trainer.epoch if patience and patience.is_over else job.epochs,
             max_steps=job.max_steps,
             on_event=on_event,
             report_seconds=_REPORT_SECONDS,
@@ -95,21 +102,27 @@ def _train(job: Job, emit: Callable[[Record], None]) -> None:
         if trainer.samples == 0:
             raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
         seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0
-        scores = {} if test is None else trainer.evaluate(test)
-        if scores and seconds:
-            report("test", epoch, scores)
+        steps, samples = trainer.steps, trainer.samples
         skipped = _skipped_lines(job, trainer, data, resumed=first_step > 0)
+        if patience:
+            if patience.step < steps and not patience.is_over:  # as after --max-steps
+                judge(patience)
+            trainer.load(patience.folder.checkpoint)
+        scores = material.test(trainer)
+        if scores and seconds and not patience:
+            report("test", epoch, scores)
         if unknown := data.unknown_columns:
             print(f"ignored, since inference never saw them: {', '.join(unknown)}", file=sys.stderr)
         emit(
             {
                 "kind": "end",
-                "steps": trainer.steps,
+                "steps": steps,
                 "resumed_at_step": first_step or None,
-                "samples": trainer.samples,
+                **({"best_epoch": patience.best_epoch} if patience else {}),
+                "samples": samples,
                 "seconds": seconds,
-                "samples_per_second": seconds and (trainer.samples - first_samples) / seconds,
-                "skipped_lines": skipped + (test.skipped if test else 0),
+                "samples_per_second": seconds and (samples - first_samples) / seconds,
+                "skipped_lines": skipped + material.other_skipped(trainer),
                 "skipped_batches": trainer.stats().skipped_batches,
                 "test": _defined(scores),
             }
@@ -120,7 +133,11 @@ def _skipped_lines(job: Job, trainer: cleave.Trainer, data: cleave.Dataset, resu
     """This trainer's part of the count. A whole pass is read again if no process saw all of it."""
     may_be_dealt_anew = job.trainer["mode"] == "async" and trainer.world_size > 1
     is_partial = (resumed or may_be_dealt_anew) and trainer.epoch >= job.epochs
-    if not (is_partial and job.data.get("skip_bad_lines")) or pipe_among(job.data["paths"]):
+    if (
+        job.log is not None
+        or not (is_partial and job.data.get("skip_bad_lines"))
+        or pipe_among(job.data["paths"])
+    ):
         return data.skipped
     if trainer.rank > 0:
         return 0
@@ -136,6 +153,7 @@ def _defined(metrics: Mapping[str, float]) -> dict[str, float | None]:
 
 def main() -> NoReturn:
     def work() -> None:
-        train(Job(**json.load(sys.stdin)), lambda record: print(json.dumps(record), flush=True))
+        job = Job(**json.load(sys.stdin))
+        train(job, job.open(), lambda record: print(json.dumps(record), flush=True))
 
     sys.exit(report_failure("error", work))

@@ -68,14 +68,19 @@ class Watcher(Console):
             return
         assert self._bar is not None
         metrics = metrics_of(record)
-        if record["kind"] == "test":
+        if record["kind"] in ("test", "validation"):
             if self._epochs > 1:
                 scores = describe(metrics)
-                tqdm.write(f"epoch {record['epoch']}, on the test data: {scores}", file=sys.stderr)
+                tqdm.write(
+                    f"epoch {record['epoch']}, on the {record['kind']} data: {scores}",
+                    file=sys.stderr,
+                )
             return
         self._bar.set_description_str(f"epoch {record['epoch']}/{self._epochs}", refresh=False)
         # The loss and one metric fit a terminal of 80 columns.
-        shown = [name for name in ("loss", "auc", "rmse", "accuracy") if name in metrics][:2]
+        kinds = ("auc", "rmse", "accuracy")
+        shown = ["loss", *(name for kind in kinds for name in metrics if name.startswith(kind))]
+        shown = [name for name in shown if name in metrics][:2]
         self._bar.set_postfix_str(describe({name: metrics[name] for name in shown}), refresh=False)
         if self._bar.total is not None:  # it is only an estimate
             self._bar.total = max(self._bar.total, record["samples"])

@@ -9,12 +9,20 @@ from pathlib import Path
 
 import cleave
 from cleave.cli._arguments import WrongCall, add_json, add_run, byte_count, given
+from cleave.cli._data import Names
 from cleave.cli._run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("path", type=Path, metavar="FILE", help="such as model.onnx")
+    parser.add_argument(
+        "--fetch",
+        nargs="+",
+        action=Names,
+        metavar="NAME",
+        help="the outputs, such as query or item (default: prediction, or for events query)",
+    )
     parser.add_argument(
         "--max-table-bytes",
         type=byte_count,
@@ -41,7 +49,10 @@ def run(args: argparse.Namespace) -> None:
         raise WrongCall(f"{args.path} is part of the run; choose another, such as model.onnx")
     metadata = {"cleave.schema": folder.read_schema().to_json()}
     options = given(args, ["max_table_bytes"])
+    fetch = args.fetch or ["query" if folder.log_columns() else "prediction"]
     with _stopping_as_by_ctrl_c():
-        written = cleave.export_onnx(folder.checkpoint, args.path, metadata=metadata, **options)
+        written = cleave.export_onnx(
+            folder.checkpoint, args.path, fetch, metadata=metadata, **options
+        )
     files = [str(path) for path in written]
     print(json.dumps({"files": files}) if args.json else "\n".join(files))

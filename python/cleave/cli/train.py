@@ -5,13 +5,14 @@ import contextlib
 import dataclasses
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import cleave
 from cleave._launcher import launch
 from cleave._launcher.roles import Memory
-from cleave.cli import _data, _model, _schema
+from cleave.cli import _catalog, _data, _events, _model, _schema
 from cleave.cli._arguments import (
     MEMORY,
     WrongCall,
@@ -25,13 +26,17 @@ from cleave.cli._arguments import (
 )
 from cleave.cli._failure import failing_as
 from cleave.cli._history import History
+from cleave.cli._job import Job
 from cleave.cli._run_folder import RunFolder, write_json
 from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
-from cleave.cli._trainer import Job, train
+from cleave.cli._trainer import train
 from cleave.cli._watch import Watcher, describe
 
 _JOINT_BATCH_SIZE = 256
+_JOINT_ROWS_OF_EVENTS = 32
+_HELD_OUT_FOR_PATIENCE = 0.1
+_EPOCHS_WITH_PATIENCE = 100
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
 _JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
@@ -53,17 +58,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="test on this part of --data",
     )
+    parser.add_argument(
+        "--group",
+        metavar="COLUMN",
+        help="also test the mean AUC within each of its values, such as users",
+    )
     add_json(parser)
     _model.add_arguments(parser)
 
     add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=whole_number(1), default=1, metavar="N", help="in all (default: 1)")
+    add(
+        "--epochs",
+        type=whole_number(1),
+        metavar="N",
+        help=f"in all (default: 1, or {_EPOCHS_WITH_PATIENCE} with --patience)",
+    )
+    add(
+        "--patience",
+        type=whole_number(1),
+        metavar="EPOCHS",
+        help="stop after so many epochs that did not improve the model, and keep the best",
+    )
     add("--max-steps", type=whole_number(1), metavar="N", help="stop once this step is reached")
     add(
         "--batch-size",
         type=whole_number(1),
         metavar="N",
-        help=f"per trainer (default: {_JOINT_BATCH_SIZE} shared among the trainers)",
+        help=f"per trainer (default: {_JOINT_BATCH_SIZE} shared among the trainers, or "
+        f"{_JOINT_ROWS_OF_EVENTS} rows of events)",
     )
     add("--seed", type=whole_number(0), default=0, metavar="N", help="(default: 0)")
     add(
@@ -118,12 +140,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_trace(group)
     _data.add_roles(parser)
+    _events.add_arguments(parser)
     _data.add_reading(parser).add_argument(
         "--skip-bad-lines", action="store_true", default=None, help="count them, and go on"
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    args.is_log = _events.is_asked(args)
+    args.epochs = args.epochs or (_EPOCHS_WITH_PATIENCE if args.patience else 1)
+    if args.patience and not (args.is_log or args.test):
+        args.test_fraction = args.test_fraction or _HELD_OUT_FOR_PATIENCE
     _check(args)
     launched = any(given(args, _PROCESS_OPTIONS).values())
     if launched and (task := find_task()):
@@ -131,36 +158,55 @@ def run(args: argparse.Namespace) -> None:
             return
         launched = False
     cluster = cleave.Cluster() if launched else cleave.Cluster.from_environment()
-    with failing_as(None if cluster.is_local else f"trainer {cluster.rank}"):
-        _run(args, cluster, launched)
+    if args.patience and not args.out and not cluster.is_local:
+        raise WrongCall("on a cluster, --patience needs --out, a shared folder for the best model")
+    with (
+        failing_as(None if cluster.is_local else f"trainer {cluster.rank}"),
+        contextlib.ExitStack() as stack,
+    ):
+        scratch = args.patience and not args.out
+        keep_in = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cleave-")))
+            if scratch
+            else args.out
+        )
+        _run(args, cluster, launched, keep_in)
 
 
-def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> None:
+def _run(
+    args: argparse.Namespace, cluster: cleave.Cluster, launched: bool, keep_in: Path | None
+) -> None:
     trainers = args.trainers or cluster.trainers
 
     origin = RunFolder.trained(args.init_from) if args.init_from else None
     folder = RunFolder(args.out) if args.out else None
-    schema = _schema.choose(args, folder, origin)
+    log = _events.read(args, origin) if args.is_log else None
+    schema = log.schema if log and log.schema else _schema.choose(args, folder, origin)
     model = _model.choose(args, schema, origin)
     program = _model.build(model, schema, args)
-    job = _describe_job(args, program, schema, trainers, folder, origin)
-    data = schema.dataset(**job.data)
-    if job.test:
-        schema.dataset(**job.test)  # a wrong path is better found now than after the first epoch
+    job = _describe_job(args, program, schema, trainers, keep_in, origin)
+    # A wrong path of a test is better found now than after the first epoch.
+    material = job.open(log)
+    data = material.data
     if cluster.rank > 0:
         start_trace(args.trace, afresh=False)
-        train(job, emit=lambda record: None)
+        train(job, material, emit=lambda record: None)
         return
 
     settings = model | {
         "data": folder and data.identity,
         "init-from": origin and str(origin.path.resolve()),
         **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
+        **given(args, ["group"]),
+        **({"patience": "set"} if args.patience else {}),
+        **(dict(zip(_events.COLUMNS, log.columns, strict=True)) if log else {}),
     }
     with folder.claim(settings, schema, program, data) if folder else contextlib.nullcontext():
         start_trace(args.trace)
-        print(schema, file=sys.stderr)
+        print(_events.describe(log) if log else schema, file=sys.stderr)
         print(_model.describe(model), file=sys.stderr)
+        if folder:
+            _catalog.save(folder, model["model"], log, schema, args)
         expected = data.estimated_rows and data.estimated_rows * args.epochs
         watcher = Watcher(expected, args.epochs, History(folder) if folder else None)
         lost: list[int] = []
@@ -168,7 +214,7 @@ def _run(args: argparse.Namespace, cluster: cleave.Cluster, launched: bool) -> N
             if launched:
                 lost = _launch(job, args, watcher)
             else:
-                train(job, watcher.take)
+                train(job, material, watcher.take)
         finally:
             watcher.close(finished=bool(watcher.ends))
         result = _result(watcher.ends, lost)
@@ -196,6 +242,9 @@ def _is_among(folder: Path, paths: str) -> bool:
 
 def _check(args: argparse.Namespace) -> None:
     _data.check(args)
+    _events.check(args)
+    if args.group and not (args.test or args.test_fraction):
+        raise WrongCall("--group adds a figure to the test, so it needs --test or --test-fraction")
     _check_pipes(args)
     pserver_count(args)
     for paths in args.data + (args.test or []):
@@ -213,7 +262,8 @@ def _check(args: argparse.Namespace) -> None:
 def _check_pipes(args: argparse.Namespace) -> None:
     data, test = _data.pipe_among(args.data), _data.pipe_among(args.test)
     needs = {
-        "--epochs": args.epochs > 1,
+        "--patience": args.patience and not args.is_log,
+        "--epochs": args.epochs > 1 and not args.is_log,
         "--test-fraction": data and args.test_fraction,
         "--test": data == test,
         "a job of several processes": any(given(args, _PROCESS_OPTIONS).values()),
@@ -230,30 +280,39 @@ def _describe_job(
     program: cleave.Program,
     schema: cleave.Schema,
     trainers: int,
-    folder: RunFolder | None,
+    keep_in: Path | None,
     origin: RunFolder | None,
 ) -> Job:
-    batch_size = args.batch_size or max(_JOINT_BATCH_SIZE // trainers, args.replicas)
+    joint = _JOINT_ROWS_OF_EVENTS if args.is_log else _JOINT_BATCH_SIZE
+    batch_size = args.batch_size or max(joint // trainers, args.replicas)
     common = given(args, [*_data.READING, "test_fraction"]) | {"batch_size": batch_size}
     order = {"shuffle": args.shuffle, "seed": args.seed, "even_end": True}
     data = common | order | {"paths": args.data}
-    grows = origin is not None and origin.read_schema().to_json() != schema.to_json()
+    grows = (
+        origin is not None
+        and not args.is_log
+        and origin.read_schema().to_json() != schema.to_json()
+    )
     test = None
     if args.test_fraction:
         data["split"] = "train"
-        test = common | {"paths": args.data, "split": "test"}
+        test = common | given(args, ["group"]) | {"paths": args.data, "split": "test"}
     elif args.test:
-        test = common | {"paths": args.test}
+        test = common | given(args, ["group"]) | {"paths": args.test}
+    folder = RunFolder(args.out) if args.out else None
     return Job(
         program=str(program),
         schema=schema.to_json(),
         data=data,
         test=test,
+        log=given(args, _events.COLUMNS) if args.is_log else None,
         trainer=given(args, _TRAINER_OPTIONS)
-        | {"checkpoint_dir": folder and str(folder.checkpoint)}
+        | {"checkpoint_dir": folder and str(folder.latest if args.patience else folder.checkpoint)}
         | ({"init_from": str(origin.checkpoint), "grow": grows} if origin else {}),
         epochs=args.epochs,
         max_steps=args.max_steps,
+        patience=args.patience,
+        keep_in=str(keep_in) if keep_in else None,
     )
 
 
@@ -295,6 +354,8 @@ def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
         lines.append(f"batches skipped for a NaN or infinity: {result['skipped_batches']:,}")
     for rank in result["lost_trainers"]:
         lines.append(f"trainer {rank} was lost, and the others took over its data")
+    if "best_epoch" in result:
+        lines.append(f"kept the model of epoch {result['best_epoch']}")
     if scores:
         lines.append(describe(scores, prefix="test "))
     return "\n".join(lines)

@@ -12,6 +12,8 @@ from cleave._arguments import ArgumentError
 Column = str | int
 Columns = Column | Sequence[Column]
 Scaling = Literal["auto", "standard", "log", "none"]
+Task = Literal["binary", "multiclass", "regression"]
+Classes = Sequence[str | float]
 
 _SHUFFLE_BUFFER = 1 << 17
 
@@ -35,16 +37,16 @@ class Reading(TypedDict, total=False):
 class Roles(TypedDict, total=False):
     """What columns mean. What is not given is inferred."""
 
-    label: Column
-    weight: Column
+    label: Columns
+    weight: Column | Mapping[str, Column]
     categorical: Columns
     numeric: Columns
     lists: Columns
     ids: Columns
     shared: Sequence[Sequence[Column]]
     ignore: Columns
-    task: Literal["binary", "multiclass", "regression"]
-    classes: Sequence[str | float]
+    task: Task | Mapping[str, Task]
+    classes: Classes | Mapping[str, Classes]
     scaling: Scaling | Mapping[str, Scaling]
 
 
@@ -99,13 +101,11 @@ def _split(name: str) -> _core.Split:
 
 _NAME_LISTS = ("columns", "categorical", "numeric", "lists", "ids", "ignore")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "label": _name,
     "weight": _name,
     "shared": _groups,
     "classes": lambda classes: [str(each) for each in classes],
     "shuffle": lambda size: _SHUFFLE_BUFFER * size if isinstance(size, bool) else size,
     "split": _split,
-    "scaling_of": lambda each: {_name(column): scaling for column, scaling in each.items()},
 }
 
 Record = TypeVar("Record", _core.ReadOptions, _core.Roles, _core.Order)
@@ -127,9 +127,14 @@ def fill(record: Record, options: Mapping[str, object]) -> Record:
             continue
         if name in _NAME_LISTS:
             value = names(value, name)
-        field = "scaling_of" if name == "scaling" and isinstance(value, Mapping) else name
+        convert = _CONVERSIONS.get(name, lambda value: value)
         try:
-            setattr(record, field, _CONVERSIONS[field](value) if field in _CONVERSIONS else value)
+            if isinstance(record, _core.Roles) and name == "label":
+                record.label, *record.more_labels = names(value, name) or [""]
+            elif isinstance(value, Mapping) and hasattr(record, f"{name}_of"):
+                setattr(record, f"{name}_of", {_name(k): convert(v) for k, v in value.items()})
+            else:
+                setattr(record, name, convert(value))
         except ArgumentError:
             raise
         except TypeError:

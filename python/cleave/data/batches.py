@@ -57,9 +57,14 @@ class Dataset:
     """
 
     def __init__(
-        self, open_for: Opener, kept: Sequence[str] = (), changes: Sequence[Change] = ()
+        self,
+        open_for: Opener,
+        order: _core.Order,
+        kept: Sequence[str] = (),
+        changes: Sequence[Change] = (),
     ) -> None:
         self._open_for = open_for
+        self._order = order
         self._kept = kept
         self._changes = changes
         self._program: _core.Program | None = None
@@ -73,7 +78,7 @@ class Dataset:
         """A dataset of `function(feed)` for each feed. It is dealt out and resumed as this is."""
         if not callable(function):
             raise ArgumentError(f"map: expected a function, got {type(function).__name__}")
-        return Dataset(self._open_for, self._kept, [*self._changes, function])
+        return Dataset(self._open_for, self._order, self._kept, [*self._changes, function])
 
     def batch_source(self, program: _core.Program | None = None) -> _core.Reader:
         """A new reader, whose batches have the inputs of this program, with its types."""
@@ -129,6 +134,10 @@ class Dataset:
         return self._first.estimated_rows()
 
     @property
+    def is_shuffled(self) -> bool:
+        return self._order.shuffle > 0
+
+    @property
     def skipped(self) -> int:
         """The bad lines that this trainer has skipped in its latest pass."""
         return self._latest.skipped()
@@ -163,7 +172,10 @@ def _array_dataset(arrays: Mapping[str, Any], order: _core.Order) -> Dataset:
                 f"input {name!r}: lists of different lengths go in a cleave.Ragged"
             ) from None
     return Dataset(
-        lambda program, taker: _core.array_dataset(held, order, None if taker == "map" else program)
+        lambda program, taker: _core.array_dataset(
+            held, order, None if taker == "map" else program
+        ),
+        order,
     )
 
 
@@ -205,5 +217,6 @@ def dataset(
     return Dataset(
         lambda program, taker: _core.selected_dataset(
             sources, columns, roles, read, order, program, taker != "map"
-        )
+        ),
+        order,
     )

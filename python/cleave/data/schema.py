@@ -15,8 +15,12 @@ class Schema:
     Its datasets fill the inputs "ids", "dense", "label" and "weight", and one named after each
     list. `str(schema)` says what was decided.
 
+    With several labels, the attributes of a label and a weight are those of the first, and
+    `with_label` has the others'.
+
     Attributes:
         label: the label's column, or None if there is none.
+        labels: the columns of all labels, in the order in which they were named.
         weight: the column of the samples' weights, or None.
         weight_mean: the mean of those weights, or None if the schema does not have it.
         categorical: the columns of "ids", such as "user" or "when.hour".
@@ -37,14 +41,18 @@ class Schema:
         def having(role: str) -> dict[str, Any]:
             return {each["name"]: each for each in saved["columns"] if each["role"] == role}
 
-        self.label: str | None = next(iter(having("label")), None)
-        label = having("label").get(self.label or "", {})
+        labels = having("label")
+        self.labels = tuple(sorted(labels, key=lambda name: labels[name].get("label_number", 0)))
+        self.label: str | None = next(iter(self.labels), None)
+        label = saved | labels.get(self.label or "", {})
         self.label_mean: float = label.get("center", 0.0)
         self.label_deviation: float = label.get("spread", 1.0)
-        self.weight: str | None = next(iter(having("weight")), None)
-        self.weight_mean: float | None = (
-            having("weight").get(self.weight or "", {}).get("center") or None
-        )
+        self.task: str = label["task"]
+        self.classes: tuple[str, ...] = tuple(label["classes"])
+        weights = having("weight").values()
+        weight: Any = next((w for w in weights if self.label in w.get("weighs", [self.label])), {})
+        self.weight: str | None = weight.get("name")
+        self.weight_mean: float | None = weight.get("center") or None
         self.categorical = tuple(having("categorical"))
         self.context = tuple(
             place for place, each in enumerate(having("categorical").values()) if "context" in each
@@ -65,8 +73,6 @@ class Schema:
             for name, column in having("list").items()
             if column["hashed_as"] and column["hashed_as"] in hashed_as
         }
-        self.task: str = saved["task"]
-        self.classes: tuple[str, ...] = tuple(saved["classes"])
         self._of_version_1 = [
             each["name"]
             for each in saved["columns"]
@@ -93,12 +99,21 @@ class Schema:
         sources = sources_of(paths, self._of_version_1)
         return Schema(_core.grow_schema(self._compiled, sources, roles, read))
 
+    def with_label(self, label: str) -> "Schema":
+        """The same schema with only this one of its labels. The others are ignored."""
+        return Schema(self._compiled.with_label(label))
+
+    def input_name(self, column: str) -> str:
+        """What a list's or a label's column is called in the names of inputs and metrics."""
+        return self._compiled.input_names()[column]
+
     def dataset(
         self,
         paths: Data,
         *,
         labelled: bool = True,
         keep: _options.Columns = (),
+        group: _options.Column | None = None,
         **options: Unpack[_options.BatchOptions],
     ) -> Dataset:
         """Batches of this or other data with these columns, in any order and format.
@@ -107,6 +122,7 @@ class Schema:
             paths: files, folders, globs or a pipe; a frame, an Arrow table or an array.
             labelled: if false, the label and the weight are not read, and need not be there.
             keep: columns whose cells each feed also has, under "keep", as one list of str each.
+            group: any column of the files. Its ids fill "ids.group", for a group AUC.
             options: `batch_size`, `shuffle`, `seed`, and the others of docs/data.md.
         """
         _options.check_names(options, _options.BatchOptions)
@@ -121,9 +137,11 @@ class Schema:
                 read,
                 order,
                 labelled,
+                None if group is None else _options.names(group, "group")[0],
                 {} if taker == "trainer" else kept,
                 None if taker == "map" else program,
             ),
+            order,
             list(kept),
         )
 
@@ -138,4 +156,6 @@ class Schema:
         return self._compiled.describe()
 
     def __repr__(self) -> str:
+        if len(self.labels) > 1:
+            return f"<cleave.Schema with the labels {', '.join(map(repr, self.labels))}>"
         return f"<cleave.Schema with the label {self.label!r} ({self.task})>"

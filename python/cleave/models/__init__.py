@@ -18,7 +18,21 @@ from cleave.models.deep import dlrm as dlrm
 from cleave.models.deep import mlp as mlp
 from cleave.models.deep import wide_deep as wide_deep
 from cleave.models.features import CRITEO as CRITEO
+from cleave.models.features import EVENTS as EVENTS
 from cleave.models.features import Features as Features
+from cleave.models.features import Label as Label
+from cleave.models.interactions import autoint as autoint
+from cleave.models.interactions import finalmlp as finalmlp
+from cleave.models.interactions import masknet as masknet
+from cleave.models.interactions import xdeepfm as xdeepfm
+from cleave.models.multitask import esmm as esmm
+from cleave.models.multitask import mmoe as mmoe
+from cleave.models.multitask import ple as ple
+from cleave.models.multitask import shared_bottom as shared_bottom
+from cleave.models.sequences import bst as bst
+from cleave.models.sequences import hstu as hstu
+from cleave.models.sequences import sasrec as sasrec
+from cleave.models.shallow import ffm as ffm
 from cleave.models.shallow import fm as fm
 from cleave.models.shallow import linear_regression as linear_regression
 from cleave.models.shallow import logistic_regression as logistic_regression
@@ -38,6 +52,18 @@ MODELS: Mapping[str, Callable[..., Program]] = MappingProxyType(
         "mf": matrix_factorization,
         "din": din,
         "two_tower": two_tower,
+        "ffm": ffm,
+        "autoint": autoint,
+        "xdeepfm": xdeepfm,
+        "masknet": masknet,
+        "finalmlp": finalmlp,
+        "shared_bottom": shared_bottom,
+        "mmoe": mmoe,
+        "ple": ple,
+        "esmm": esmm,
+        "sasrec": sasrec,
+        "bst": bst,
+        "hstu": hstu,
     }
 )
 

@@ -6,7 +6,9 @@ import cleave
 from cleave import nn, optim
 from cleave._core import Error, Program, Variable
 from cleave.models.features import Features, Inputs
-from cleave.models.layers import finish, hidden_layers, objective, require_one_output
+from cleave.models.heads import finish, objective
+from cleave.models.layers import hidden_layers, require_one_label
+from cleave.models.sequences import next_item
 
 
 def din(
@@ -62,11 +64,13 @@ def two_tower(
     """Retrieval: unit vectors "query" and "item", whose dot product is the "prediction".
 
     The last categorical column that is not context is the item, and all other columns describe the
-    query. Each sample is a match, and the other items of its trainer's batch are its negatives,
+    query. Each sample is a match, and the other items of the step are its negatives,
     with the log Q correction. In a binary task, only the samples labelled 1 are matches.
+
+    On a log of events, the query is instead the mean of the user's last 50 items.
     """
-    require_one_output("two_tower", features)
-    if not features.subjects or features.fields + features.numeric < 2:
+    require_one_label("two_tower", features)
+    if not features.events and (not features.subjects or features.fields + features.numeric < 2):
         raise Error(
             "two_tower needs a categorical column for the item, and one for the query; "
             "name them in --categorical"
@@ -74,12 +78,20 @@ def two_tower(
     if not temperature > 0:
         raise Error(f"the temperature must be above 0, got {temperature}")
 
+    def layers(x: Variable, name: str) -> Variable:
+        return nn.linear(hidden_layers(x, hidden, f"{name}.fc"), dim, name=f"{name}.out")
+
     def tower(x: Variable, name: str) -> Variable:
-        x = nn.linear(hidden_layers(x, hidden, f"{name}.fc"), dim, name=f"{name}.out")
+        x = layers(x, name)
         length = nn.sqrt(nn.sum(nn.square(x), axis=1, keepdims=True) + 1e-6)
         return nn.divide(x, length, name=name)
 
-    with Program(seed=seed, batch_scope="trainer") as program:
+    def of_the_mean(x: Variable, seen: Variable) -> Variable:
+        return layers(seen @ x / nn.sum(seen, axis=2, keepdims=True), "query")
+
+    if features.events:
+        return next_item(features, of_the_mean, dim, 50, 0, temperature, optimizer, seed)
+    with Program(seed=seed) as program:
         inputs = Inputs(features)
         table = inputs.table("emb", dim, init=cleave.init.normal(0, 0.1))
         last = features.subjects[-1]
@@ -96,5 +108,7 @@ def two_tower(
         counted = weight if label is None else label if weight is None else label * weight
         nn.in_batch_accuracy(query, item, ids, weight=counted, name="accuracy")
         losses = nn.in_batch_softmax(query / temperature, item, ids, name="matches")
-        (optimizer or optim.Adagrad(0.05)).minimize(objective(losses, features, weight, label))
+        (optimizer or optim.Adagrad(0.05)).minimize(
+            objective(losses, features.heads[0], weight, label)
+        )
     return program

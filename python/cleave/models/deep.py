@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from cleave import nn, optim
 from cleave._core import Error, Program
 from cleave.models.features import CRITEO, Features, Inputs, join
+from cleave.models.heads import finish
 from cleave.models.layers import (
-    finish,
     first_order,
     hidden_layers,
     require_one_output,
@@ -73,7 +73,9 @@ def deepfm(
         inputs = Inputs(features)
         table = inputs.table("emb", dim)
         fields = inputs.embed(table)
-        deep = nn.linear(hidden_layers(inputs.with_dense(fields), hidden), 1, name="out")
+        deep = nn.linear(
+            hidden_layers(inputs.with_dense(fields), hidden), features.outputs, name="out"
+        )
         output = first_order(inputs) + second_order(inputs, table, fields) + deep
         finish(output, features, optimizer or optim.Adagrad(0.01))
     return program

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import cleave
@@ -11,6 +11,56 @@ from cleave._core import Error, Variable
 from cleave.data import Schema
 
 TASKS = ("binary", "regression", "multiclass")
+
+
+@dataclass(frozen=True)
+class Label:
+    """One of several things to predict. Its attributes are like those of `Features`.
+
+    Its inputs are "label.NAME", "label.NAME.known" (0 for a sample that lacks it) and, if it is
+    `weighted`, "weight.NAME".
+    """
+
+    name: str
+    task: str = "binary"
+    _: KW_ONLY
+    classes: int = 0
+    mean: float = 0
+    deviation: float = 1
+    weighted: bool = False
+    weight_mean: float = 1
+
+    @staticmethod
+    def of(schema: Schema, name: str = "") -> "Label":
+        """The first label of this schema."""
+        return Label(
+            name,
+            schema.task,
+            classes=len(schema.classes),
+            mean=schema.label_mean,
+            deviation=schema.label_deviation,
+            weighted=schema.weight is not None,
+            weight_mean=schema.weight_mean or 1,
+        )
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS:
+            raise Error(f"the task must be one of {', '.join(TASKS)}, got {self.task!r}")
+        if self.task == "multiclass" and self.classes < 2:
+            raise Error(f"a multiclass task needs at least 2 classes, got {self.classes}")
+        if not self.deviation > 0:
+            raise Error(f"label_deviation must be above 0, got {self.deviation}")
+        if not 0 < self.weight_mean < math.inf:
+            raise Error(f"weight_mean must be above 0 and finite, got {self.weight_mean}")
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model gives for it."""
+        return self.classes if self.task == "multiclass" else 1
+
+    def own(self, name: str, joint: str = "_") -> str:
+        """The name of this label's output, such as auc_click. A sole label adds nothing to it."""
+        return f"{name}{joint}{self.name}" if self.name else name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +82,9 @@ class Features:
         label_mean, label_deviation: a regression learns its label standardised with these, so
             that one rate suits labels of any size. Its "prediction" is in the label's own units.
         tables: options of `cleave.table` for every table, such as `max_rows`.
+        labels: several labels, in the place of the attributes of one. A name is a binary label.
+        grouped: whether each sample has an id in "ids.group", for a group AUC.
+        events: that the data is `Histories`, and so has none of the other features.
     """
 
     categorical: int = 0
@@ -47,37 +100,39 @@ class Features:
     weight_mean: float = 1
     context: Sequence[int] = ()
     tables: Mapping[str, Any] = field(default_factory=dict)
+    labels: Sequence[Label | str] = ()
+    grouped: bool = False
+    events: bool = False
 
     @staticmethod
     def of(schema: Schema) -> "Features":
         """The features that this schema's datasets feed."""
+        first = Label.of(schema)
+        several = schema.labels if len(schema.labels) > 1 else ()
         return Features(
             categorical=len(schema.categorical),
             numeric=len(schema.numeric),
             lists=schema.lists,
             weighted_lists=schema.weighted_lists,
             targets=schema.targets,
-            weighted=schema.weight is not None,
-            task=schema.task,
-            classes=len(schema.classes),
-            label_mean=schema.label_mean,
-            label_deviation=schema.label_deviation,
-            weight_mean=schema.weight_mean or 1,
+            weighted=first.weighted,
+            task=first.task,
+            classes=first.classes,
+            label_mean=first.mean,
+            label_deviation=first.deviation,
+            weight_mean=first.weight_mean,
             context=schema.context,
+            labels=[Label.of(schema.with_label(name), schema.input_name(name)) for name in several],
         )
 
     def __post_init__(self) -> None:
-        if self.task not in TASKS:
-            raise Error(f"the task must be one of {', '.join(TASKS)}, got {self.task!r}")
-        if self.task == "multiclass" and self.classes < 2:
-            raise Error(f"a multiclass task needs at least 2 classes, got {self.classes}")
-        if not self.label_deviation > 0:
-            raise Error(f"label_deviation must be above 0, got {self.label_deviation}")
-        if not 0 < self.weight_mean < math.inf:
-            raise Error(f"weight_mean must be above 0 and finite, got {self.weight_mean}")
+        if isinstance(self.labels, str) or len(self.labels) == 1:
+            raise Error("labels takes two or more; one label has the attributes task and weighted")
+        if len({head.name for head in self.heads}) < len(self.heads):
+            raise Error("two labels have the same name")
         if min(self.categorical, self.numeric) < 0:
             raise Error("a number of columns cannot be negative")
-        if not (self.fields or self.numeric):
+        if not (self.fields or self.numeric or self.events):
             raise Error("there are no features: no categorical, numeric or list column")
         for name in (*self.weighted_lists, *self.targets):
             if name not in self.lists:
@@ -99,16 +154,34 @@ class Features:
     @property
     def outputs(self) -> int:
         """How many numbers a model gives for each sample."""
-        return self.classes if self.task == "multiclass" else 1
+        return sum(head.outputs for head in self.heads)
+
+    @property
+    def heads(self) -> list[Label]:
+        """All that a model predicts: the `labels`, or else the sole label, whose name is empty."""
+        return [Label(each) if isinstance(each, str) else each for each in self.labels] or [
+            Label(
+                "",
+                self.task,
+                classes=self.classes,
+                mean=self.label_mean,
+                deviation=self.label_deviation,
+                weighted=self.weighted,
+                weight_mean=self.weight_mean,
+            )
+        ]
 
 
 CRITEO = Features(categorical=26, numeric=13)
+EVENTS = Features(events=True)
 
 
 class Inputs:
     """Declares the inputs for some features in the current program."""
 
     def __init__(self, features: Features) -> None:
+        if features.events:
+            raise Error("only sasrec, bst, hstu and two_tower learn from a log of events")
         self.features = features
         self._ids = self._declare("ids", features.categorical, "int64")
         self.dense = self._declare("dense", features.numeric, "float32")

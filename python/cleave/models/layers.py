@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import cleave
-from cleave import nn, optim
+from cleave import nn
 from cleave._core import Error, Variable
 from cleave.models.features import Features, Inputs
 
@@ -49,42 +49,26 @@ def second_order(inputs: Inputs, table: Variable, fields: Variable) -> Variable:
 
 def require_one_output(model: str, features: Features) -> None:
     """Refuses a multiclass task."""
-    if features.task == "multiclass":
+    if any(head.task == "multiclass" for head in features.heads):
         raise Error(f"{model} gives one number a sample, so it cannot do a multiclass task")
 
 
-def objective(
-    losses: Variable, features: Features, weight: Variable | None, mask: Variable | None = None
-) -> Variable:
-    """Adds "loss", the weighted mean over the samples in the mask, and gives what to minimise.
-
-    That is divided by the number of samples. Divided by the weights of its own batch, a sample
-    would count for less in a heavy batch, and in a batch of one its weight would cancel.
-    """
-    if weight is None:
-        return nn.mean(losses, weight=mask, name="loss")
-    nn.mean(losses, weight=weight if mask is None else weight * mask, name="loss")
-    shares = nn.reshape(weight, losses.shape) / features.weight_mean
-    return nn.mean(losses * shares, weight=mask, name="_objective")
+def require_one_label(model: str, features: Features) -> None:
+    """Refuses several labels, and a multiclass task."""
+    if features.labels:
+        raise Error(f"{model} predicts one label; for several there is 'mmoe', among others")
+    require_one_output(model, features)
 
 
-def finish(output: Variable, features: Features, optimizer: optim.Optimizer) -> None:
-    """Adds the label, "prediction", "loss", the task's metrics, and the training step."""
-    label = cleave.input("label", [None, 1], "int64" if features.outputs > 1 else "float32")
-    weight = cleave.input("weight", [None, 1]) if features.weighted else None
-    if features.task == "binary":
-        nn.sigmoid(output, name="prediction")
-        losses = nn.sigmoid_cross_entropy(output, label)
-        nn.auc(output, label, weight=weight)
-        nn.accuracy(output, label, weight=weight)
-        nn.calibration(output, label, weight=weight)
-    elif features.task == "regression":
-        mean, deviation = features.label_mean, features.label_deviation
-        prediction = nn.identity(output * deviation + mean, name="prediction")
-        losses = nn.squared_error(output, (label - mean) / deviation)
-        nn.rmse(prediction, label, weight=weight)
-    else:
-        nn.softmax(output, name="prediction")
-        losses = nn.softmax_cross_entropy(output, label)
-        nn.accuracy(output, label, weight=weight)
-    optimizer.minimize(objective(losses, features, weight))
+def require_some(**counts: int) -> None:
+    """Refuses a count that is not at least 1."""
+    for name, count in counts.items():
+        if count < 1:
+            raise Error(f"{name} must be at least 1, got {count}")
+
+
+def width_of(x: Variable) -> int:
+    """The length of the last axis."""
+    width = x.shape[-1]
+    assert width is not None
+    return width
