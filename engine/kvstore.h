@@ -79,8 +79,9 @@ class KVStore {
   // In an async store, all that the workers pushed before it has been applied when it returns.
   void barrier();
   // One checkpoint of every key with its slots. A load needs the same keys and optimizers.
-  void save(const std::filesystem::path& folder);
-  void load(const std::filesystem::path& folder);
+  // The first worker's attachment is committed with them, and `load` gives it to every worker.
+  void save(const std::filesystem::path& folder, std::string_view attachment = {});
+  std::string load(const std::filesystem::path& folder);
 
   // Waits for this worker's pushes, and leaves the others to go on without it.
   void close();

@@ -100,10 +100,8 @@ def compare(name, data, seeds, options):
     noise = 3 * math.hypot(statistics.stdev(ours), statistics.stdev(theirs)) / math.sqrt(seeds)
     verdict = "within noise" if abs(lead) <= noise else "better" if lead > 0 else "worse"
     scores = [f"{statistics.mean(s):.4f} ± {statistics.stdev(s):.4f}" for s in (ours, theirs)]
-    print(
-        f"| {' | '.join([case.reader or name, case.model, case.metric, *scores, verdict, linear])} |",
-        flush=True,
-    )
+    cells = [case.reader or name, case.model, case.metric, *scores, verdict, linear]
+    print(f"| {' | '.join(cells)} |", flush=True)
     return verdict != "worse"
 
 

@@ -1,4 +1,4 @@
-"""Trains the sequence models with `cleave train` and with PyTorch, and compares figures and times."""
+"""Trains the sequence models with `cleave train` and in PyTorch, and compares scores and times."""
 
 import argparse
 import json

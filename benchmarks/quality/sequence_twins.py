@@ -1,4 +1,4 @@
-"""Cleave's sequence models in PyTorch, on rows that are packed as densely. Nothing here uses Cleave."""
+"""Cleave's sequence models in plain PyTorch, on rows that are packed as densely."""
 
 import copy
 

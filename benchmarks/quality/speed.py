@@ -72,7 +72,7 @@ def milliseconds(run):
 
 
 def times_of(name, args):
-    """Of a step in Cleave and in PyTorch: medians of rounds that take turns, after one to warm up."""
+    """Of a step on each side: medians of rounds that take turns, after one to warm up."""
     make = next_item if name in SEQUENCES else ranker
     program, feeds, twin, steps = make(name, args.batch_size, np.random.default_rng(0))
     if args.compile:

@@ -397,22 +397,23 @@ void KVStore::barrier() {
   own.client.barrier("barrier()", Urgency::kOrdinary);
 }
 
-void KVStore::save(const fs::path& folder) {
+void KVStore::save(const fs::path& folder, std::string_view attachment) {
   State& own = state();
   const auto turn = own.begin_joint_call();
   const fs::path path = remote::absolute_folder(folder);
   const std::string call = fmt::format("save('{}')", folder.native());
   own.agree_and_settle(call);
-  own.on_leader(call, [&] { remote::save(own.client, path, own.saved, 1, own.plan_numbers()); });
+  own.on_leader(
+      call, [&] { remote::save(own.client, path, own.saved, 1, own.plan_numbers(), attachment); });
 }
 
-void KVStore::load(const fs::path& folder) {
+std::string KVStore::load(const fs::path& folder) {
   State& own = state();
   const auto turn = own.begin_joint_call();
   const fs::path path = remote::absolute_folder(folder);
   const std::string call = fmt::format("load('{}')", folder.native());
   own.agree_and_settle(call);
-  own.on_leader(call, [&] {
+  std::string attachment = own.client.jointly(call, Urgency::kOrdinary, {}, [&](const auto&) {
     const remote::FoundSave save = remote::latest_save(own.client, path);
     for (const Var& var : save.source.vars()) {
       if (!var.persistent() || own.saved.has_var(var.name)) continue;
@@ -421,8 +422,13 @@ void KVStore::load(const fs::path& folder) {
           "optimizer before load",
           path.native(), var.name);
     }
+    std::string bytes = remote::read_attachment(own.client, save.path);
     remote::load(own.client, save, own.saved, {}, own.plan_numbers());
+    return bytes;
   });
+  // A restarted worker is alone in a call that the job has passed.
+  if (attachment.empty() && is_returning()) return remote::read_attachment(own.client, path);
+  return attachment;
 }
 
 void KVStore::close() {

@@ -54,7 +54,7 @@ bool is_pserver_file(const fs::path& file) {
 
 bool is_file_of_save(const fs::path& file) {
   return is_pserver_file(file) ||
-         std::ranges::any_of(std::array{kManifestFile, kProgramFile, kPassesFile},
+         std::ranges::any_of(std::array{kManifestFile, kProgramFile, kPassesFile, kAttachmentFile},
                              [&](std::string_view name) {
                                return file.filename() == name || is_draft_of(file, name);
                              });
@@ -131,13 +131,14 @@ Extent write_whole(const fs::path& path, std::string_view bytes) {
 }
 
 void finish_save(const fs::path& save, const CheckpointInfo& info,
-                 const std::vector<std::string>& records) {
+                 const std::vector<std::string>& records, std::string_view attachment) {
   Manifest manifest{.info = info, .files = find_files(save, records)};
   make_folder(save / kInTransit);
   manifest.program = write_whole(save / kProgramFile, to_binary(info.source));
   manifest.passes = write_whole(
       save / kPassesFile,
       {reinterpret_cast<const char*>(info.passes.data()), info.passes.size() * sizeof(int64_t)});
+  manifest.attachment = write_whole(save / kAttachmentFile, attachment);
   write_manifest(save, manifest);
   const CheckpointReader opens(save);  // a save that would not load must replace no other
 }
@@ -256,7 +257,7 @@ void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
   list.jobs.push_back(options.job);
   const Names dropped = drop_old_saves(list, options);
   try {
-    finish_save(save, info, records);
+    finish_save(save, info, records, options.attachment);
     for (const std::string& old : dropped) {
       std::error_code ignored;
       if (fs::is_symlink(folder / old, ignored)) continue;

@@ -67,6 +67,8 @@ struct CommitOptions {
   // Given by the holder of claim_folder: the saves that can be the latest, if it is the only
   // writer.
   std::optional<Names> follows;
+  // Bytes of the caller's own, which are committed with the values.
+  std::string_view attachment;
 };
 
 // Saving: each pserver writes its file into a new subfolder of `folder`, then one commits.
@@ -98,6 +100,7 @@ std::vector<std::filesystem::path> links_in_checkpoint(const std::filesystem::pa
 
 bool has_checkpoint(const std::filesystem::path& folder);
 CheckpointInfo read_checkpoint_info(const std::filesystem::path& folder);
+std::string read_attachment(const std::filesystem::path& folder);
 // Throws, naming the file or the variable, unless the checkpoint holds exactly the persistent
 // variables of `source`, with their types, and this pserver's share of the files is intact.
 // With `only`, it need hold just those.

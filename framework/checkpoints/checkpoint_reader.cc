@@ -161,6 +161,12 @@ std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
   return {save, std::move(*manifest)};
 }
 
+std::string read_attachment(const fs::path& folder) {
+  const auto [save, manifest] = find_save(folder);
+  const Extent& extent = manifest.attachment;
+  return extent.bytes > 0 ? read_whole(save / kAttachmentFile, extent, extent.bytes) : "";
+}
+
 CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
   const fs::path path = save / kProgramFile;
   const std::string bytes = read_whole(path, manifest.program, kMaxProgramBytes);

@@ -92,6 +92,7 @@ Json encode(const Manifest& manifest) {
     json["positions"].push_back(encode(position));
   }
   if (manifest.passes.bytes > 0) json["passes"] = encode(manifest.passes);
+  if (manifest.attachment.bytes > 0) json["attachment"] = encode(manifest.attachment);
   if (!manifest.info.calls.empty()) json["calls"] = manifest.info.calls;
   if (manifest.info.interrupted) json["running"] = true;
   for (const SavedFile& saved : manifest.files) json["shards"].push_back(encode(saved));
@@ -199,6 +200,7 @@ Manifest decode(const Json& json) {
     manifest.info.positions.push_back(decode_position(position));
   }
   if (json.contains("passes")) manifest.passes = decode_extent(json.at("passes"));
+  if (json.contains("attachment")) manifest.attachment = decode_extent(json.at("attachment"));
   manifest.info.calls = json.value("calls", Names());
   manifest.info.interrupted = json.value("running", false);
   for (const Json& saved : list(json, "shards")) manifest.files.push_back(decode_file(saved));

@@ -16,6 +16,7 @@ inline constexpr int64_t kCheckpointFormat = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kProgramFile = "program.cleave";
 inline constexpr const char* kPassesFile = "passes.bin";
+inline constexpr const char* kAttachmentFile = "attachment.bin";
 inline constexpr const char* kClosedMark = "closed";  // an empty folder
 inline constexpr size_t kMaxManifestBytes = size_t{256} << 20U;
 // Files are written and read in pieces of this size, which stay in cache on their way.
@@ -60,7 +61,9 @@ struct Manifest {
 
   CheckpointInfo info;  // but for its name, source and passes, which the JSON does not hold
   Extent program;
-  Extent passes;  // with no bytes, there is no such file
+  // With no bytes, there is no such file.
+  Extent passes;
+  Extent attachment;
   std::vector<SavedFile> files;
 };
 

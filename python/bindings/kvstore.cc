@@ -197,8 +197,24 @@ void bind_kvstore(nb::module_& module) {
           "name"_a, "op"_a, "root"_a, "original_type"_a, "value"_a, WithoutGil())
       .def("flush", &KVStore::flush, WithoutGil())
       .def("barrier", &KVStore::barrier, WithoutGil())
-      .def("save", &KVStore::save, "folder"_a, WithoutGil())
-      .def("load", &KVStore::load, "folder"_a, WithoutGil())
+      .def(
+          "save",
+          [](KVStore& own, const std::filesystem::path& folder, const nb::bytes& attachment) {
+            const std::string_view bytes(attachment.c_str(), attachment.size());
+            const ReleasedGil released;
+            own.save(folder, bytes);
+          },
+          "folder"_a, "attachment"_a)
+      .def(
+          "load",
+          [](KVStore& own, const std::filesystem::path& folder) {
+            const std::string bytes = [&] {
+              const ReleasedGil released;
+              return own.load(folder);
+            }();
+            return nb::bytes(bytes.data(), bytes.size());
+          },
+          "folder"_a)
       .def("close", &KVStore::close, WithoutGil())
       .def("abort", &KVStore::abort, "cause"_a, WithoutGil());
   bind_keys(store);

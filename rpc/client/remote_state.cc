@@ -171,14 +171,14 @@ fs::path absolute_folder(const fs::path& folder) {
 }
 
 void save(PlanClient& client, const fs::path& folder, const Program& source, int keep,
-          std::span<const uint64_t> with_plans) {
+          std::span<const uint64_t> with_plans, std::string_view attachment) {
   wire::Save save;
   save.mutable_save()->set_folder(folder.native());
   save.mutable_save()->set_name(new_save_name(client.progress().step()));
   save.mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
   *save.mutable_idle() = client.progress().idle();
   try {
-    Message request{.values = {Tensor::of_bytes(to_binary(source))}};
+    Message request{.values = {Tensor::of_bytes(to_binary(source)), Tensor::of_bytes(attachment)}};
     wire::Commit& commit = *request.as_request().mutable_query()->mutable_commit();
     *commit.mutable_save() = save.save();
     *commit.mutable_idle() = save.idle();
@@ -222,6 +222,11 @@ Tensor read_saved(PlanClient& client, const FoundSave& save, const std::string& 
   const Value value = client.ask_coordinator(query(fill), "load").values.at(0);
   check_value(value, save.source.var(name).type);
   return value.data;
+}
+
+std::string read_attachment(PlanClient& client, const fs::path& folder) {
+  const Message request = query([&](auto& to) { to.set_read_attachment(folder.native()); });
+  return std::string(client.ask_coordinator(request, "load").values.at(0).data.as_bytes_view());
 }
 
 void load(PlanClient& client, const FoundSave& save, const Program& source,

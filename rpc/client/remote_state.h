@@ -44,7 +44,7 @@ std::filesystem::path absolute_folder(const std::filesystem::path& folder);
 // All pservers write in parallel, and the coordinator commits. The folder must be absolute.
 // `source` declares the variables of `with_plans` too.
 void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep,
-          std::span<const uint64_t> with_plans = {});
+          std::span<const uint64_t> with_plans = {}, std::string_view attachment = {});
 
 struct FoundSave {
   std::filesystem::path path;
@@ -57,6 +57,7 @@ bool claim(PlanClient& client, const std::filesystem::path& folder);
 FoundSave latest_save(PlanClient& client, const std::filesystem::path& folder);
 // A dense variable of that save. The coordinator reads it, since a trainer need not see the folder.
 Tensor read_saved(PlanClient& client, const FoundSave& save, const std::string& name);
+std::string read_attachment(PlanClient& client, const std::filesystem::path& folder);
 // Changes nothing unless every pserver finds its share intact, and has the memory for it.
 void load(PlanClient& client, const FoundSave& save, const Program& source,
           const std::optional<Names>& only = {}, std::span<const uint64_t> with_plans = {});

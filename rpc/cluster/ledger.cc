@@ -23,7 +23,8 @@ bool Ledger::claim(const fs::path& folder) {
 }
 
 void Ledger::commit(const fs::path& folder, CheckpointInfo info,
-                    const std::vector<std::string>& records, int keep) {
+                    const std::vector<std::string>& records, int keep,
+                    std::string_view attachment) {
   info.samples = samples;
   info.calls = calls_;
   info.calls.insert(info.calls.end(), calls_to_recall_.begin(), calls_to_recall_.end());
@@ -31,6 +32,7 @@ void Ledger::commit(const fs::path& folder, CheckpointInfo info,
   std::error_code ignored;
   const auto continued = jobs_by_folder_.find(fs::canonical(folder, ignored));
   CommitOptions options{keep, continued == jobs_by_folder_.end() ? job_ : continued->second};
+  options.attachment = attachment;
   const bool is_own = own_folder_ && fs::equivalent(folder, own_folder_->path(), ignored);
   if (is_own) {
     info.interrupted = true;

@@ -27,7 +27,7 @@ class Ledger {
   void give_up_folder() { own_folder_.reset(); }
   // Adds what it knows to `info`.
   void commit(const std::filesystem::path& folder, CheckpointInfo info,
-              const std::vector<std::string>& records, int keep);
+              const std::vector<std::string>& records, int keep, std::string_view attachment = {});
   // Once all of that save's values are in place. Throws, changing nothing, if it is malformed.
   void note_load(const std::filesystem::path& save, const CheckpointInfo& info);
   // For the calls that a restart must not repeat. The second is true once for each time that the

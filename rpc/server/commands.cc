@@ -114,6 +114,9 @@ class CommandRunner::Work {
         return find(query.find_save());
       case wire::Query::kReadSaved:
         return read_saved(query.read_saved());
+      case wire::Query::kReadAttachment:
+        answers_->emplace_back(Tensor::of_bytes(read_attachment(folder(query.read_attachment()))));
+        return;
       case wire::Query::kNoteWrite:
         ledger_->unsaved = true;
         return;
@@ -249,10 +252,10 @@ class CommandRunner::Work {
 
   void commit(const wire::Commit& commit) {
     std::vector<std::string> records;
-    for (size_t i = 1; i < values_.size(); ++i) records.emplace_back(bytes(i));
+    for (size_t i = 2; i < values_.size(); ++i) records.emplace_back(bytes(i));
     ledger_->commit(folder(commit.save().folder()),
                     {name_of(commit.save()), parse_binary(bytes(0)), blocks_->step()}, records,
-                    commit.keep());
+                    commit.keep(), bytes(1));
   }
 
   void find(const std::string& given) {
@@ -324,7 +327,7 @@ bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) 
     return tables_spill;
   return command.has_save() || command.has_discard() || command.has_check_load() ||
          command.has_load() || query.has_claim() || query.has_commit() || query.has_find_save() ||
-         query.has_read_saved();
+         query.has_read_saved() || query.has_read_attachment();
 }
 
 bool CommandRunner::is_save() const { return work_->header().command().has_save(); }

@@ -226,13 +226,19 @@ class KVStore(Member):
         """Waits for all workers. A pull after it sees what all of them pushed before it."""
         self._core.barrier()
 
-    def save(self, folder: Path) -> None:
-        """One checkpoint of every key with its slots. Every pserver must see the folder."""
-        self._core.save(folder)
+    def save(self, folder: Path, attachment: bytes = b"") -> None:
+        """One checkpoint of every key with its slots. Every pserver must see the folder.
 
-    def load(self, folder: Path) -> None:
-        """Needs the keys and optimizers that were saved, on any number of workers and pservers."""
-        self._core.load(folder)
+        The first worker's attachment is committed with them.
+        """
+        self._core.save(folder, attachment)
+
+    def load(self, folder: Path) -> bytes:
+        """Needs the keys and optimizers that were saved, on any number of workers and pservers.
+
+        Gives the attachment.
+        """
+        return self._core.load(folder)
 
     def _send_the_rest(self) -> None:
         with contextlib.suppress(Error):  # the store is closed, or its job has ended

@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch") is None:
         "cleave.torch needs PyTorch: install Cleave with its extra `torch`", name="torch"
     )
 
+from cleave.torch._checkpoint import load, save
 from cleave.torch._collectives import (
     allgather,
     allreduce,
@@ -18,10 +19,8 @@ from cleave.torch._embedding import Embedding, EmbeddingBag, prefetch
 from cleave.torch._job import (
     accumulate,
     init,
-    load,
     local_rank,
     rank,
-    save,
     shutdown,
     size,
     step_tables,

@@ -1,6 +1,5 @@
 """Allreduce, allgather and broadcast on PyTorch's tensors."""
 
-import io
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from cleave._core import Error
 from cleave.kvstore import Handle
 from cleave.kvstore._arrays import FromBfloat16
+from cleave.torch._checkpoint import from_bytes, to_bytes
 from cleave.torch._job import rank, size, tables
 from cleave.torch._state import is_entry_of_table
 from cleave.torch._tracing import refuse_tracing
@@ -107,22 +107,11 @@ def _broadcast_loaded_rows(root_rank: int) -> None:
     tables().settled_store()
 
 
-def _without_numpy(value: object) -> object:
-    """A schedule can leave NumPy's numbers in the state, and a safe load refuses them."""
-    if isinstance(value, dict):
-        return {key: _without_numpy(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int = 0) -> None:
     if tables().repeats_start_up():
         return
-    saved = io.BytesIO()
-    torch.save(_without_numpy(optimizer.state_dict()), saved)
-    own = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
+    own = torch.frombuffer(bytearray(to_bytes(optimizer.state_dict())), dtype=torch.uint8)
     length = int(broadcast(torch.tensor(len(own)), root_rank, "optimizer state's size"))
     sent = own if rank() == root_rank else torch.empty(length, dtype=torch.uint8)
     state = broadcast(sent, root_rank, "optimizer state").cpu().numpy().tobytes()
-    optimizer.load_state_dict(torch.load(io.BytesIO(state), map_location="cpu", weights_only=True))
+    optimizer.load_state_dict(from_bytes(state))

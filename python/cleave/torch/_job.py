@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from cleave._core import Error
-from cleave.cluster import Cluster, Path
+from cleave.cluster import Cluster
 from cleave.kvstore import Handle, KVStore
 from cleave.torch._hosts import gather_hosts, told_local_rank
 from cleave.torch._tables import Tables
@@ -70,20 +70,6 @@ def local_rank() -> int:
 
 def size() -> int:
     return tables().store.num_workers
-
-
-def save(folder: Path) -> None:
-    """Saves all tables with their slots, which no `state_dict` has. Every worker calls it."""
-    for table in tables().all:
-        table.check_has_rows()
-    tables().settled_store().save(folder)
-
-
-def load(folder: Path) -> None:
-    tables().finish_step()
-    tables().store.load(folder)
-    for table in tables().all:
-        table.note_change(restores=True)
 
 
 def step_tables() -> None:

@@ -25,7 +25,7 @@ def entry_of(tables: Tables, table: Table, others: Mapping[str, Any]) -> tuple[s
     room = MOST_BYTES - sum(each.nbytes for each in others.values() if is_entry_of_table(each))
     # A change to a copy would be lost, and PyTorch refuses one to a tensor of inference mode.
     with torch.inference_mode():
-        if table.size is not None and table.size * table.dim * 4 <= room:
+        if tables.copies_rows and table.size is not None and table.size * table.dim * 4 <= room:
             key, value = ROWS, tables.read_all(table)
         else:
             tables.finish_step()

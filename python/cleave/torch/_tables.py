@@ -89,6 +89,7 @@ class Tables:
         self.store = store
         self.all: list[Table] = []
         self.accumulating = False
+        self.copies_rows = True  # into a state_dict
         self.shares_dense = False  # a DistributedOptimizer keeps the workers in step
         self.pushes = 0
         # Whether rows change only by calls that pass through here.
