@@ -28,12 +28,13 @@ Variable with_slope(const Variable& x, const Operand& slope, Name name) {
 }
 
 Variable with_statistics(const Variable& x, const std::string& name, double momentum,
-                         double epsilon) {
+                         double epsilon, const std::optional<Variable>& weight = {},
+                         const std::optional<Variable>& bias = {}) {
   Builder builder = x.builder();
   const Variable mean = builder.parameter(name + ".running_mean", {last_length(x)});
   const Variable variance =
       builder.parameter(name + ".running_var", {last_length(x)}, {.init = 1.0});
-  return standardize_batch(x, mean, variance, momentum, epsilon);
+  return standardize_batch(x, mean, variance, momentum, epsilon, weight, bias);
 }
 
 // [batch, length, heads * width] as [batch, heads, length, width].
@@ -114,7 +115,9 @@ Variable normalize(const Variable& x, int64_t axis, double epsilon, Name name) {
 }
 
 Variable standardize_batch(const Variable& x, const Variable& running_mean,
-                           const Variable& running_variance, double momentum, double epsilon) {
+                           const Variable& running_variance, double momentum, double epsilon,
+                           const std::optional<Variable>& weight,
+                           const std::optional<Variable>& bias) {
   check_epsilon(epsilon);
   if (std::isnan(momentum) || momentum < 0 || momentum > 1)
     fail("the momentum must be from 0 to 1, got {}", momentum);
@@ -128,10 +131,15 @@ Variable standardize_batch(const Variable& x, const Variable& running_mean,
     return detail::op(ops::kNormalize, {total, divisor});
   };
   const Variable centre = over(sum(x, {.axes = axes}), count);
-  const Variable centred = x - centre;
+  // The variance has no slope along the mean. So the mean's gradient can go by way of the shift,
+  // which spares the backward pass several passes over the batch.
+  const Variable fixed = stop_gradient(centre);
+  const Variable centred = x - if_training(fixed, running_mean);
   const Variable squares = sum(square(centred), {.axes = axes});
-  const Variable result = if_training(centred * (1 / sqrt(over(squares, count) + epsilon)),
-                                      (x - running_mean) * (1 / sqrt(running_variance + epsilon)));
+  const Variable deviation = sqrt(if_training(over(squares, count), running_variance) + epsilon);
+  const Variable scale = weight ? *weight / deviation : 1 / deviation;
+  const Variable shift = if_training(fixed - centre, running_mean * 0) * scale;
+  const Variable result = (centred * scale) + (bias ? shift + *bias : shift);
   optim::track({{running_mean, centre}, {running_variance, over(squares, count - 1)}}, momentum);
   return result;
 }
@@ -142,7 +150,7 @@ Variable batch_norm(const Variable& x, double momentum, double epsilon, Name nam
     const std::string own = builder.new_name(name, "batch_norm");
     const Variable weight = builder.parameter(own + ".weight", {last_length(x)}, {.init = 1.0});
     const Variable bias = builder.parameter(own + ".bias", {last_length(x)});
-    return add(with_statistics(x, own, momentum, epsilon) * weight, bias, own);
+    return identity(with_statistics(x, own, momentum, epsilon, weight, bias), own);
   });
 }
 

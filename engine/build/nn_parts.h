@@ -9,7 +9,9 @@ namespace cleave::nn {
 Variable standardize(const Variable& x, double epsilon);
 // Of batch_norm. Each step moves the two parameters towards its batch's figures.
 Variable standardize_batch(const Variable& x, const Variable& running_mean,
-                           const Variable& running_variance, double momentum, double epsilon);
+                           const Variable& running_variance, double momentum, double epsilon,
+                           const std::optional<Variable>& weight,
+                           const std::optional<Variable>& bias);
 // Of gru. `gates` is the input's part of them, [batch, length, 3 * units].
 Variable gru_states(const Variable& gates, const Variable& weight,
                     const std::optional<Variable>& bias, const std::optional<Variable>& start,

@@ -215,7 +215,8 @@ void bind_compound_layers(nb::class_<Namespace>& scope) {
          with_name(nn::gru), "x"_a, "units"_a, nb::kw_only(), "mask"_a = nb::none());
   // For cleave.torch, whose modules bring their parameters.
   scope.def_static("standardize", nn::standardize)
-      .def_static("standardize_batch", nn::standardize_batch)
+      .def_static("standardize_batch", nn::standardize_batch, "x"_a, "mean"_a, "variance"_a,
+                  "momentum"_a, "eps"_a, "weight"_a.none(), "bias"_a.none())
       .def_static("gru_states", nn::gru_states, "gates"_a, "weight"_a, "bias"_a.none(),
                   "start"_a.none(), "mask"_a.none());
 }

@@ -99,10 +99,11 @@ def _batch_norm(
     last, back = moved_last(x, 1)
     mean, variance = var(running_mean), var(running_var)
     if training:
-        y = parts.standardize_batch(last.var, mean, variance, momentum, eps)
+        scale, shift = (None if each is None else var(each) for each in (weight, bias))
+        y = parts.standardize_batch(last.var, mean, variance, momentum, eps, scale, shift)
     else:
-        y = (last.var - mean) / nn.sqrt(variance + eps)
-    result = permuted(last.like(_affine(y, weight, bias)), back)
+        y = _affine((last.var - mean) / nn.sqrt(variance + eps), weight, bias)
+    result = permuted(last.like(y), back)
     return [result, None, None, running_mean, running_var]  # which a second use goes on from
 
 
