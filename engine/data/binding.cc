@@ -90,7 +90,7 @@ Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {
   for (const Input& input : inputs) {
     for (const Column& column : input.columns) {
       if (column.role == ColumnRole::kList) expected.lists.push_back(column.name);
-      if (needs_a_value(column)) expected.has_empty_samples = false;
+      if (needs_a_value(column) || column.part == Part::kOrder) expected.has_empty_samples = false;
     }
   }
   // A file may lack its labels only where nothing reads them.

@@ -1,6 +1,7 @@
 #include "engine/data/histories.h"
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
 #include <numeric>
@@ -89,7 +90,7 @@ struct Event {
   int64_t time;
 };
 
-void sort_into(Histories& histories, std::vector<Event> events) {
+void sort_into(Histories& histories, std::vector<Event> events, bool has_times) {
   std::vector<int64_t>& offsets = histories.offsets;
   offsets.assign(histories.users.ids.size() + 1, 0);
   for (const Event& event : events) ++offsets[event.user + 1];
@@ -99,16 +100,29 @@ void sort_into(Histories& histories, std::vector<Event> events) {
   places.resize(events.size());
   std::vector<int64_t> next = offsets;
   for (int64_t i = 0; i < std::ssize(events); ++i) places[next[events[i].user]++] = i;
+  constexpr int64_t kDuplicate = -1;
   constexpr size_t kUsersAtATime = 1024;
   const size_t users = offsets.size() - 1;
   in_parallel((users + kUsersAtATime - 1) / kUsersAtATime, [&](size_t part, int /*slot*/) {
+    absl::flat_hash_set<int32_t> at_this_time;
     for (size_t user = part * kUsersAtATime; user < std::min(users, (part + 1) * kUsersAtATime);
          ++user) {
       const auto own = std::span(places).subspan(offsets[user], offsets[user + 1] - offsets[user]);
       std::ranges::sort(own, {}, [&](int64_t i) { return std::pair(events[i].time, i); });
-      for (int64_t& place : own) place = events[place].item;
+      std::optional<int64_t> time;
+      for (int64_t& place : own) {
+        const Event& event = events[place];
+        if (std::exchange(time, event.time) != event.time) at_this_time.clear();
+        place = !has_times || at_this_time.insert(event.item).second ? event.item : kDuplicate;
+      }
     }
   });
+  for (int64_t first = 0, dropped = 0; int64_t& end : std::span(offsets).subspan(1)) {
+    dropped +=
+        std::count(places.begin() + std::exchange(first, end), places.begin() + end, kDuplicate);
+    end -= dropped;
+  }
+  std::erase(places, kDuplicate);
 }
 
 // A column that is read in two ways is a category in one of them.
@@ -123,7 +137,7 @@ const Column& column_named(const Schema& schema, const std::string& name) {
 }  // namespace
 
 Histories read_histories(const Sources& sources, const Log& log, bool keeps_missing) {
-  const auto& [user, item, time] = log.columns;
+  const auto& [user, item, time, told] = log.columns;
   std::vector<Input> inputs;
   if (!user.empty() && user != item)
     Categories::add_inputs("user", column_named(log.schema, user), inputs);
@@ -177,7 +191,7 @@ Histories read_histories(const Sources& sources, const Log& log, bool keeps_miss
   histories.skipped += dataset.skipped();
   histories.users = users.finish();
   histories.items = items.finish();
-  sort_into(histories, std::move(events));
+  sort_into(histories, std::move(events), !time.empty());
   return histories;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,11 +10,18 @@
 
 namespace cleave::data {
 
+// What such columns are usually called, as column_key gives it.
+inline const Names kUserNames{"user",       "userid",    "uid",     "customer", "customerid",
+                              "reviewerid", "visitorid", "session", "sessionid"};
+inline const Names kItemNames{"item",      "itemid", "iid",   "movie",   "movieid", "product",
+                              "productid", "asin",   "items", "itemids", "history"};
+
 // The columns of a log of events, by name or by place from 1.
 struct LogColumns {
   std::string user;
-  std::string item;  // one item, or a list of them in order
-  std::string time;  // without it, events are in the order of the files
+  std::string item;               // one item, or a list of them in order
+  std::string time;               // without it, events are in the order of the files
+  std::optional<bool> has_lists;  // of items, where a name such as a|b leaves that open
 };
 
 struct Log {
@@ -43,8 +51,8 @@ struct Histories {
 };
 
 // With no user's column, each list of items is a user that is named by its number, and single items
-// are only listed. Events of one time keep the order of the files. Unless `keeps_missing`, an event
-// with no user or no item is a bad line.
+// are only listed. Events of one time keep the order of the files, and equal ones count once.
+// Unless `keeps_missing`, an event with no user or no item is a bad line.
 Histories read_histories(const Sources& sources, const Log& log, bool keeps_missing = false);
 
 }  // namespace cleave::data

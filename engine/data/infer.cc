@@ -17,11 +17,12 @@ namespace {
 
 constexpr int64_t kSchemaRows = 200'000;
 
-std::string usual_label(const Sample& sample, bool is_needed, const std::string& source) {
+std::string usual_label(const Sample& sample, const Roles& roles, const std::string& source) {
   for (const char* name : {"label", "click", "clicked", "clk", "rating"}) {
-    if (sample.index.contains(name)) return name;
+    const auto is_it = [&](const std::string& other) { return column_key(other) == name; };
+    if (sample.index.contains(name) && std::ranges::none_of(roles.ignore, is_it)) return name;
   }
-  if (!is_needed) return {};
+  if (!roles.needs_label) return {};
   fail("say which column of {} is the label with --label. Its columns are {}", source,
        listed(sample.names()));
 }
@@ -111,7 +112,7 @@ Schema infer_schema(const Sources& sources, Roles roles, const ReadOptions& read
   Inference inference(sources, roles, read, {}, kSchemaRows, true);
   const Sample& sample = inference.sample();
   if (sample.rows() == 0) fail("there are no samples in {}", sources[0].name);
-  if (roles.label.empty()) roles.label = usual_label(sample, roles.needs_label, sources[0].name);
+  if (roles.label.empty()) roles.label = usual_label(sample, roles, sources[0].name);
   // A command line cannot tell these from one name with commas in it.
   if (const std::string joined = fmt::to_string(fmt::join(roles.labels(), ","));
       sample.index.contains(joined)) {

@@ -12,12 +12,8 @@ namespace {
 constexpr int64_t kLinesThatShowALayout = 1000;
 constexpr int64_t kLogRows = 10'000;
 
-const Names kUserNames{"user",       "userid",    "uid",     "customer", "customerid",
-                       "reviewerid", "visitorid", "session", "sessionid"};
-const Names kItemNames{"item",      "itemid", "iid",   "movie",   "movieid", "product",
-                       "productid", "asin",   "items", "itemids", "history"};
-const Names kTimeNames{"time",      "timestamp",     "ts", "datetime", "date",
-                       "eventtime", "unixreviewtime"};
+const Names kTimeNames{"timestamp",      "ts",        "datetime", "eventtime",
+                       "unixreviewtime", "createdat", "time",     "date"};
 
 // Each line as one cell.
 ReadOptions as_whole_lines(ReadOptions read, const std::string& column) {
@@ -85,6 +81,13 @@ std::string find_column(const Inference& inference, const std::string& named, co
   return {};
 }
 
+// Of a column of users: that they have a line for each event, and not one for all.
+bool has_repeats(const SampleColumn& column) {
+  std::set<std::string> seen;
+  return std::ranges::any_of(column.cells,
+                             [&](const Cell& cell) { return !seen.insert(text_of(cell)).second; });
+}
+
 }  // namespace
 
 Log infer_log(const Sources& sources, LogColumns named, ReadOptions read, bool is_lenient) {
@@ -103,9 +106,21 @@ Log infer_log(const Sources& sources, LogColumns named, ReadOptions read, bool i
           {find_column(inference, named.user, kUserNames, is_lenient),
            find_column(inference, named.item, kItemNames, is_lenient),
            find_column(inference, named.time, kTimeNames, is_lenient)}};
-  auto& [user, item, time] = log.columns;
+  auto& [user, item, time, told] = log.columns;
+  if (!item.empty() && named.time.empty() && column_key(time) == "time" &&
+      sample.index.contains("date")) {
+    fail(
+        "{} has a date and a time. Name the one that orders the events with --time, after "
+        "joining them into one column if the time is that of the day",
+        sources[0].name);
+  }
   if (is_lenient && user.empty() && item.empty() && sample.columns.size() == 1) {
     user = sample.columns[0].name;
+  }
+  for (int place = 0; time.empty() && place < std::ssize(sample.columns); ++place) {
+    const std::string& name = sample.columns[place].name;
+    const Profile& profile = inference.profile(place);
+    if (name != user && name != item && 2 * profile.dates > profile.cells) time = name;
   }
   if (item.empty()) time.clear();
   for (const std::string& name : {user, time}) {
@@ -121,6 +136,18 @@ Log infer_log(const Sources& sources, LogColumns named, ReadOptions read, bool i
     if (column.name == time) column = inference.uses(place, "none").as_order();
     if (column.name != item) continue;
     column = inference.uses(place, "none").inferred().at(0);
+    if (named.has_lists) {
+      column = inference.uses(place, "none")
+                   .given(*named.has_lists ? ColumnRole::kList : ColumnRole::kCategorical)
+                   .at(0);
+    } else if (column.role == ColumnRole::kList && !is_lenient && !user.empty() &&
+               inference.profile(place).lists == 0 &&
+               has_repeats(sample.columns[inference.place_of(user)])) {
+      fail(
+          "a cell of column {} can be one item's name or a list of items: say which with "
+          "--categorical or --lists (in Python, lists=False or True)",
+          shown(item));
+    }
     column.hashed_as = "item";
     has_lists = column.role == ColumnRole::kList;
   }

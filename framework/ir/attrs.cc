@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <type_traits>
 
 #include "framework/base/error.h"
@@ -46,7 +47,18 @@ void Attrs::erase(std::string_view name) {
   std::erase_if(entries_, [&](const Entry& entry) { return entry.first == name; });
 }
 
-bool Attrs::operator==(const Attrs& other) const = default;
+// An op that holds a NaN must still equal itself.
+bool Attrs::operator==(const Attrs& other) const {
+  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  return std::ranges::equal(entries_, other.entries_, [&](const Entry& a, const Entry& b) {
+    if (a.first != b.first || a.second.index() != b.second.index()) return false;
+    if (const auto* number = std::get_if<double>(&a.second))
+      return same(*number, std::get<double>(b.second));
+    if (const auto* numbers = std::get_if<Reals>(&a.second))
+      return std::ranges::equal(*numbers, std::get<Reals>(b.second), same);
+    return a.second == b.second;
+  });
+}
 
 const Attr* Attrs::find(std::string_view name) const {
   const auto at = std::ranges::find(entries_, name, &Entry::first);

@@ -74,12 +74,13 @@ void bind_histories(nb::module_& module) {
   module.def(
       "infer_log",
       [](const data::Sources& sources, const ColumnNames& named, const data::ReadOptions& read,
-         bool is_lenient) {
+         bool is_lenient, std::optional<bool> has_lists) {
         const auto [schema, found] = data::infer_log(
-            sources, std::make_from_tuple<data::LogColumns>(named), read, is_lenient);
+            sources, {get<0>(named), get<1>(named), get<2>(named), has_lists}, read, is_lenient);
         return std::tuple(schema, ColumnNames(found.user, found.item, found.time));
       },
-      "sources"_a, "named"_a, "read"_a, "is_lenient"_a, WithoutGil());
+      "sources"_a, "named"_a, "read"_a, "is_lenient"_a, "has_lists"_a.none(), WithoutGil());
+  module.def("usual_names", [] { return std::tuple(data::kUserNames, data::kItemNames); });
   module.def("read_histories", &read_histories, "sources"_a, "schema"_a, "columns"_a, "read"_a,
              "keeps_missing"_a);
   module.def("windows_to_learn", &windows<data::windows_to_learn>, "ids"_a, "starts"_a, "ends"_a,

@@ -56,7 +56,10 @@ class ItemIndex:
 
         queries = _matrix(queries, "queries")
         nothing = np.zeros(len(queries), np.int64)
-        had = had or (nothing[:0], nothing, nothing)
+        places, starts, ends = (
+            np.asarray(each, np.int64) for each in had or ((), nothing, nothing)
+        )
+        had = places, starts, ends
         if self._cells is None:
             return TopItems(**_core.top_k(queries, self._vectors, k, *had, self._threads))
         return _search_cells(self._cells, queries, k, had)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -225,6 +226,18 @@ def test_patience_goes_on_after_a_stop_as_if_there_had_been_none(cli, test):
     assert len(list(Path("run/checkpoint").glob("*/"))) == 1
     refused = cli(*call, "--test-fraction", 0.1, "--out", "run", status=1)
     assert "--patience set, not unset" in refused.stderr
+
+
+def test_patience_ends_at_one_step_on_any_trainers_and_after_a_kill_at_its_verdict(cli, test):
+    call = ["train", *FILES, *OVERFITS, "--patience", 2]
+    alone, losses = cli(*call).json, losses_of("run")
+    shutil.rmtree("run/latest")
+    again = cleave_command(*call, *TWO_AND_TWO).json
+
+    assert [again[name] for name in ("steps", "samples", "best_epoch")] == [
+        alone[name] for name in ("steps", "samples", "best_epoch")
+    ]
+    assert losses_of("run") == pytest.approx(losses, rel=1e-3)
 
 
 def test_patience_has_a_model_even_if_no_epoch_ends(cli, test):

@@ -98,6 +98,51 @@ def test_no_held_out_event_is_trained_on(cli):
         assert set(ids) == set(cleave.hash(list(trained), "item"))
 
 
+def test_what_an_earlier_run_has_learnt_is_not_held_out(cli, lists):
+    cli("train", *LOG, "--out", "run")
+    refused = cli("train", "--data", "log.csv", "--init-from", "run", "--patience", 1, status=1)
+    assert "nothing to watch" in refused.stderr
+
+
+def test_a_name_with_a_bar_is_one_item_or_a_list_as_the_user_says(cli):
+    events = [f"u{n % 5},shirt{n % 7}|M,2024-01-{n + 1:02}\n" for n in range(20)]
+    Path("log.csv").write_text("user,item,seen\n" + "".join(events[::-1] * 2) + ",,\n")
+    call = ["train", "--data", "log.csv", "--model", "sasrec"]
+
+    assert "--categorical or --lists" in cli(*call, status=1).stderr
+    assert "40 events of 5 users and 8 items" in cli(*call, "--lists", "item").stderr
+    assert "20 events of" in cli(*call, "--categorical", "item", "--out", "run").stderr
+    assert sorted(recommended(cli, "--data", "log.csv")["u0"]) == [f"shirt{n}|M" for n in (2, 4, 6)]
+    log = cleave.Histories.read("log.csv", lists=False).of_users([4])
+    had = log.items.take(log.events[log.starts[0] : log.ends[0]]).to_pylist()
+    assert had == [f"shirt{n}|M" for n in (0, 5, 3, 1)]
+
+
+def test_a_date_beside_a_time_of_day_is_not_taken_for_the_order(cli):
+    Path("log.csv").write_text(
+        "user,item,date,time\nu,a,2020-01-02,01:00:00\nu,b,2020-01-01,05:00:00\n"
+    )
+    refused = cli("train", "--data", "log.csv", "--model", "sasrec", status=1)
+    assert "has a date and a time" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("movieId,userId", ["--model", "mf"]),
+        ("film,who", ["--model", "mf", "--user", "who"]),
+        ("film,who", ["--model", "two_tower", "--item", "film", "--ignore", "rating"]),
+    ],
+)
+def test_the_user_and_the_item_are_found_wherever_they_stand(cli, header, options):
+    rows = [f"m{n % 11},u{n % 7},{n % 5}.5\n" for n in range(40)]
+    Path("pairs.csv").write_text(f"{header},rating\n" + "".join(rows))
+    cli("train", "--data", "pairs.csv", *options, "--out", "run")
+    found = recommended(cli)
+    assert sorted(found) == [f"u{n}" for n in range(7)]
+    assert {item[0] for items in found.values() for item in items} == {"m"}
+
+
 def test_a_log_resumes_and_starts_from_another_run(cli, lists):
     call = ["train", *LOG, "--json"]
     whole = cli(*call, "--epochs", 3).json

@@ -66,7 +66,12 @@ def test_a_large_frame_is_sorted_as_pandas_does_and_is_saved_whole(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.integers(3000, size=(40_000, 3)), columns=["user", "item", "time"])
     frame["time"] = pd.to_datetime(frame["time"] // 100, unit="h")
-    ordered = frame.sort_values("time", kind="stable").astype(str).groupby("user")["item"]
+    ordered = (
+        frame.drop_duplicates()
+        .sort_values("time", kind="stable")
+        .astype(str)
+        .groupby("user")["item"]
+    )
     expected = ordered.agg(list).to_dict()
 
     log = cleave.Histories.read(frame)

@@ -90,6 +90,33 @@ def tied(m, ids, lists, x):
     return functional.cross_entropy(scores / 4, ids[:, 1], reduction="none")[:, None] * x / 4
 
 
+def taught(m, ids, lists, x):
+    with torch.no_grad():
+        target = m.layer(m.emb(ids).sum(1))
+    return (m.emb(ids[:, 0]) - target).square() / 8 + m.layer.bias.detach()
+
+
+def powers(m, ids, lists, x):
+    return (m.layer(x) * (ids[:, :1] > 2)) ** torch.tensor([1.0, 2, 3, 0]) / 4
+
+
+def losses(m, ids, lists, x):
+    y, label = m.layer(x), ids[:, 1].clamp(max=3)
+    weighted = functional.cross_entropy(y, label, m.scale + 1, ignore_index=2, reduction="none")
+    divergence = functional.kl_div(y.log_softmax(1), x.softmax(1), reduction="none")
+    return (weighted[:, None] + divergence) / 4
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
 def bag(mode):
     def body(m, ids, lists, x):
         return m.layer(lists.values, lists.offsets) + m.layer(ids)
@@ -116,6 +143,10 @@ MODELS = {
     "mask": (masked,),
     "indexing": (indexed,),
     "activations": (activations, lambda: nn.Linear(4, 4)),
+    "no_grad": (taught, lambda: nn.Linear(4, 4)),
+    "frozen layers": (on_sums, lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5)).eval()),
+    "powers": (powers, lambda: nn.Linear(4, 4)),
+    "losses": (losses, lambda: nn.Linear(4, 4)),
     "tied weights": (tied,),
     "modes": (lambda m, ids, lists, x: m.emb(ids).sum(1) * (2 if m.training else 1),),
     **{f"bag {mode}": bag(mode) for mode in ("sum", "mean", "max")},
@@ -182,6 +213,10 @@ def test_an_embedding_on_the_meta_device_becomes_a_table_that_grows():
         (lambda m, ids, lists, x: x.cumsum(0), "aten.cumsum.*along the batch"),
         (lambda m, ids, lists, x: x if x.sum() > 0 else -x, "torch.export cannot follow"),
         (lambda m, ids, lists, x: x * m.scale.add_(1), "changes 'scale'"),
+        (
+            lambda m, ids, lists, x: Reversed.apply(m.emb(ids[:, 0])),
+            "Reversed, which has a backward",
+        ),
     ],
 )
 def test_what_is_not_covered_is_refused(body, complaint):

@@ -1,13 +1,17 @@
 """The options of `cleave train` for a log of users, items and times."""
 
 import argparse
+from typing import Any
 
 import cleave
 from cleave.cli._arguments import WrongCall, given
 from cleave.cli._data import READING, ROLES
 from cleave.cli._run_folder import RunFolder
+from cleave.data.histories import read_log
 
 COLUMNS = ("user", "item", "time")
+_OF_SAMPLES = ("test", "test_fraction", "group", *ROLES)
+_OF_ITEMS = ("categorical", "lists")  # which say whether their column holds lists
 _SEQUENCE_MODELS = ("sasrec", "bst", "hstu")
 
 
@@ -22,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def is_asked(args: argparse.Namespace) -> bool:
+    if args.model == "mf" or (args.model == "two_tower" and given(args, _OF_SAMPLES)):
+        return args.time is not None
     if given(args, COLUMNS):
         return True
     if args.init_from and RunFolder(args.init_from).job.is_file():
@@ -37,11 +43,27 @@ def check(args: argparse.Namespace) -> None:
             f"--model {args.model} does not learn from a log of events: take "
             f"{', '.join(_SEQUENCE_MODELS)} or two_tower, or leave out --user, --item and --time"
         )
-    for option in given(args, ["test", "test_fraction", "group", *ROLES]):
+    for option in given(args, _OF_SAMPLES):
+        if option in _OF_ITEMS:
+            continue
         raise WrongCall(
             f"--{option.replace('_', '-')} is not for a log of events, which has only a user, an "
-            "item and a time, and is tested on each user's last event"
+            "item and a time, and is tested on each user's last event. To rank by a label, give "
+            "--label and, for a history, --shared item,history"
         )
+
+
+def columns_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `Histories.read` that are about columns."""
+    told = bool(args.lists) if given(args, _OF_ITEMS) else None
+    return given(args, COLUMNS) | {"lists": told}
+
+
+def read_for(folder: RunFolder, args: argparse.Namespace) -> cleave.Histories:
+    """--data, which may have only users, as that run read its own log."""
+    lists = False if folder.read_settings().get("categorical") else None
+    columns = folder.log_columns() or ("", "", "")
+    return read_log(args.data, columns, given(args, READING), lenient=True, lists=lists)
 
 
 def read(args: argparse.Namespace, origin: RunFolder | None) -> cleave.Histories:
@@ -50,7 +72,10 @@ def read(args: argparse.Namespace, origin: RunFolder | None) -> cleave.Histories
         raise WrongCall(f"{origin.path} was not trained on a log of events")
     if origin and columns and columns[0] != columns[1] and not given(args, COLUMNS):
         vars(args).update(zip(COLUMNS, columns, strict=True))
-    log = cleave.Histories.read(args.data, **given(args, COLUMNS + READING))
+    log = cleave.Histories.read(args.data, **columns_of(args), **given(args, READING))
+    for option, names in given(args, _OF_ITEMS).items():
+        if [name.lower() for name in names] != [log.columns[1].lower()]:
+            raise WrongCall(f"in a log, --{option} can name only the items, {log.columns[1]}")
     if not (log.ends - log.starts > 1).any():
         raise cleave.Error(
             f"no user of {args.data[0]} has two events, so there is no next item to learn"

@@ -1,10 +1,13 @@
 """A job of `cleave train`, and the data that it trains and tests on."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave.cli import _catalog
 from cleave.cli._data import READING
+from cleave.cli._run_folder import RunFolder
 
 Scores = dict[str, float]
 
@@ -15,7 +18,7 @@ class Job:
     schema: str
     data: dict[str, Any]  # the arguments of Schema.dataset
     test: dict[str, Any] | None
-    log: dict[str, Any] | None  # for a log of events, the columns that were named
+    log: dict[str, Any] | None  # for a log of events, the arguments that name its columns
     trainer: dict[str, Any]  # the arguments of Trainer
     epochs: int
     max_steps: int | None
@@ -62,18 +65,44 @@ class Events:
         self._log = log or cleave.Histories.read(**reading, **(job.log or {}))
         known = self._log.without_last(2 if job.patience else 1)
         self.data = known.dataset(cleave.Program.parse(job.program), **order)
+        self._tested, self._validated = self._log, self._log.without_last(1)
+        if "init_from" in job.trainer:
+            origin = RunFolder(Path(job.trainer["init_from"]).parent)
+            earlier = _catalog.load(origin)
+            learnt = earlier.without_last(2 if origin.read_settings().get("patience") else 1)
+            self._tested = _with_news(self._tested, learnt)
+            self._validated = _with_news(self._validated, learnt)
+            if job.patience and not len(self._validated):
+                raise cleave.Error(
+                    f"--patience has nothing to watch: {origin.path} was trained on every "
+                    "user's last event but one"
+                )
 
     def test(self, trainer: cleave.Trainer) -> Scores:
-        return cleave.evaluate_next_item(trainer, self._log)
+        return cleave.evaluate_next_item(trainer, self._tested)
 
     def validate(self, trainer: cleave.Trainer) -> Scores:
-        return cleave.evaluate_next_item(trainer, self._log.without_last(1))
+        return cleave.evaluate_next_item(trainer, self._validated)
 
     def badness(self, scores: Scores) -> float:
         return -scores["ndcg_at_10"]
 
     def other_skipped(self, trainer: cleave.Trainer) -> int:
         return self._log.skipped if trainer.rank == 0 else 0
+
+
+def _with_news(log: cleave.Histories, learnt: cleave.Histories) -> cleave.Histories:
+    """Without the users whose last item an earlier run has already learnt for them."""
+    import numpy as np
+
+    def pairs(users: Any, items: Any) -> Any:
+        return users * 0x5851F42D4C957F2D + items  # ids are hashes, so these hardly collide
+
+    counts = learnt.ends - learnt.starts
+    places = np.arange(counts.sum()) + (learnt.ends - counts.cumsum()).repeat(counts)
+    known = pairs(learnt.user_ids.repeat(counts), learnt.item_ids[learnt.events[places]])
+    last = pairs(log.user_ids, log.item_ids[log.events[log.ends - 1]])
+    return log.of_users(np.flatnonzero(~np.isin(last, known)))
 
 
 Material = Samples | Events

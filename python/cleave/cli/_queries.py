@@ -11,10 +11,10 @@ import numpy as np
 
 import cleave
 from cleave import retrieval
-from cleave.cli import _catalog, _data
+from cleave.cli import _catalog, _data, _events
 from cleave.cli._arguments import WrongCall, given
 from cleave.cli._run_folder import RunFolder
-from cleave.data.histories import read_log, width_in
+from cleave.data.histories import width_in
 
 _BATCH_SIZE = 16_384
 
@@ -70,12 +70,7 @@ def _of_events(
 ) -> tuple[Any, Iterator[Asked]]:
     log, had = known, known.events
     if args.data:
-        log = read_log(
-            args.data,
-            folder.log_columns() or ("", "", ""),
-            given(args, _data.READING),
-            lenient=True,
-        )
+        log = _events.read_for(folder, args)
         if log.columns[1]:
             had = Finder(known.item_ids).places_of(log.item_ids)[log.events]
         else:
@@ -120,6 +115,12 @@ def _of_columns(
             return fetch(feed, "query")
 
     name = None if user is None else schema.categorical[user]
+    if (
+        needed is None
+        and not args.data
+        and (schema.categorical[2:] or schema.numeric or schema.lists)
+    ):
+        raise WrongCall("this run's query has more columns than the user, so it needs --data")
     spare = [schema.categorical[item]] if needed is None else None
     return vectors, _rows(args, known, _lenient(schema, name, spare), name, user, query)
 

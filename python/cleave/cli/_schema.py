@@ -6,6 +6,7 @@ from typing import Any
 
 import cleave
 from cleave import _core
+from cleave.cli import _catalog
 from cleave.cli._arguments import given
 from cleave.cli._data import READING, ROLES
 from cleave.cli._run_folder import RunFolder
@@ -49,7 +50,10 @@ def choose(
             return saved
     if not origin:
         options = given(args, READING + ROLES)
-        return cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
+        if named := list(given(args, ["user", "item"]).values()):
+            options["categorical"] = [*options.get("categorical", ()), *named]
+        schema = cleave.Schema.infer(args.data, needs_label=args.model != "two_tower", **options)
+        return _catalog.arranged(schema, args) if args.model in _catalog.RETRIEVERS else schema
     options = given(args, READING) | _new_roles(args, origin)
     if isinstance(scaling := origin.read_settings().get("scaling"), str):
         options.setdefault("scaling", scaling)

@@ -8,7 +8,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -80,8 +80,6 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
             start = time.monotonic()
             if patience:
                 judge(patience)
-                if patience.is_over:
-                    trainer.stop()
             # The last test waits for the last checkpoint, since the test data may be bad.
             elif (
                 epoch < job.epochs
@@ -92,13 +90,16 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
             testing_seconds += time.monotonic() - start
 
         report("start", trainer.epoch, {})
-        seconds = trainer.train(
-            data,
-            until_epoch=trainer.epoch if patience and patience.is_over else job.epochs,
-            max_steps=job.max_steps,
-            on_event=on_event,
-            report_seconds=_REPORT_SECONDS,
-        ).seconds
+        seconds = 0.0
+        for until_epoch in _epochs_to_reach(job, trainer, patience):
+            kept_seconds = 0.0
+            seconds += trainer.train(
+                data,
+                until_epoch=until_epoch,
+                max_steps=job.max_steps,
+                on_event=on_event,
+                report_seconds=_REPORT_SECONDS,
+            ).seconds
         if trainer.samples == 0:
             raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
         seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0
@@ -127,6 +128,19 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
                 "test": _defined(scores),
             }
         )
+
+
+def _epochs_to_reach(job: Job, trainer: cleave.Trainer, patience: Patience | None) -> Iterator[int]:
+    """One at a time with patience, since `stop` would take several trainers one step further."""
+    if not patience:
+        yield job.epochs
+        return
+    for epoch in range(trainer.epoch + 1, job.epochs + 1):
+        # A job that was killed after its last verdict first comes back to that step.
+        has_ended = patience.is_over and trainer.steps >= patience.step
+        if has_ended or trainer.steps >= (job.max_steps or math.inf):
+            return
+        yield epoch
 
 
 def _skipped_lines(job: Job, trainer: cleave.Trainer, data: cleave.Dataset, resumed: bool) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 import cleave
 from cleave import retrieval
-from cleave.cli import _catalog, _data
+from cleave.cli import _catalog, _data, _events
 from cleave.cli._arguments import MEMORY, WrongCall, add_json, add_memory, add_run, given
 from cleave.cli._calibration import draw_calibration
 from cleave.cli._columns import quoted
@@ -22,7 +22,7 @@ from cleave.cli._queries import Finder, fetcher
 from cleave.cli._run_folder import RunFolder
 from cleave.cli._scored import Scored
 from cleave.cli._watch import describe
-from cleave.data.histories import read_log, width_in
+from cleave.data.histories import width_in
 
 Figures = dict[str, Any]
 
@@ -101,9 +101,7 @@ def _of_labels(args: argparse.Namespace, folder: RunFolder) -> Figures:
 
 def _of_events(args: argparse.Namespace, folder: RunFolder) -> Figures:
     """Each user's last event, ranked among the run's items."""
-    log = read_log(
-        args.data, folder.log_columns() or ("", "", ""), given(args, _data.READING), lenient=True
-    )
+    log = _events.read_for(folder, args)
     if not log.columns[1]:
         raise cleave.Error(f"{args.data[0]} has no column of items, so there is nothing to find")
     known = _catalog.load(folder).item_ids

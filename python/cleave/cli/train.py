@@ -204,6 +204,8 @@ def _run(
     with folder.claim(settings, schema, program, data) if folder else contextlib.nullcontext():
         start_trace(args.trace)
         print(_events.describe(log) if log else schema, file=sys.stderr)
+        if not log and model["model"] in _catalog.RETRIEVERS:
+            print(_catalog.describe(schema), file=sys.stderr)
         print(_model.describe(model), file=sys.stderr)
         if folder:
             _catalog.save(folder, model["model"], log, schema, args)
@@ -305,7 +307,7 @@ def _describe_job(
         schema=schema.to_json(),
         data=data,
         test=test,
-        log=given(args, _events.COLUMNS) if args.is_log else None,
+        log=_events.columns_of(args) if args.is_log else None,
         trainer=given(args, _TRAINER_OPTIONS)
         | {"checkpoint_dir": folder and str(folder.latest if args.patience else folder.checkpoint)}
         | ({"init_from": str(origin.checkpoint), "grow": grows} if origin else {}),

@@ -49,16 +49,17 @@ class Histories:
         user: _options.Column = "",
         item: _options.Column = "",
         time: _options.Column = "",
+        lists: bool | None = None,
         **options: Unpack[_options.Reading],
     ) -> Histories:
         """Reads a log with an event, or a list of items, on each line.
 
         Columns that are not named are found by their usual names. With no time, events are in the
-        order of the files.
+        order of the files. `lists` says whether a cell such as a|b is a list, or one item's name.
         """
         _options.check_names(options, _options.Reading)
         named = _options.names([user, item, time], "user, item and time")
-        return read_log(paths, (named[0], named[1], named[2]), options)
+        return read_log(paths, (named[0], named[1], named[2]), options, lists=lists)
 
     def without_last(self, count: int) -> Histories:
         """As they were `count` events earlier. Each user keeps a first event."""
@@ -143,12 +144,16 @@ def width_in(program: _core.Program) -> int:
 
 
 def read_log(
-    paths: Data, named: tuple[str, str, str], options: Any, lenient: bool = False
+    paths: Data,
+    named: tuple[str, str, str],
+    options: Any,
+    lenient: bool = False,
+    lists: bool | None = None,
 ) -> Histories:
     """With `lenient`, the names are only tried first, and the log may have only users."""
     sources = sources_of(paths)
     read = _options.fill(_core.ReadOptions(), options)
-    compiled, columns = _core.infer_log(sources, named, read, lenient)
+    compiled, columns = _core.infer_log(sources, named, read, lenient, lists)
     return _read(sources, compiled, columns, compiled.read_options(), keeps_missing=False)
 
 

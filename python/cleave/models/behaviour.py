@@ -67,7 +67,7 @@ def two_tower(
     query. Each sample is a match, and the other items of the step are its negatives,
     with the log Q correction. In a binary task, only the samples labelled 1 are matches.
 
-    On a log of events, the query is instead the mean of the user's last 50 items.
+    On a log of events, the query is instead the mean of the user's last 49 items.
     """
     require_one_label("two_tower", features)
     if not features.events and (not features.subjects or features.fields + features.numeric < 2):

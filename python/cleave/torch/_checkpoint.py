@@ -36,6 +36,8 @@ def from_bytes(saved: bytes) -> Any:
 
 
 def _named(model: object, optimizer: object, others: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(model, torch.optim.Optimizer):
+        raise Error("the model comes first, and then the optimizer")
     both = {"model": model, "optimizer": optimizer}
     return {name: each for name, each in both.items() if each is not None} | others
 

@@ -15,6 +15,7 @@ from cleave.values import Ragged
 
 PREFIX = "module."
 _aten = torch.ops.aten
+_WITH_GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 # Core ATen would take these apart into slower or less exact ops.
 _WHOLE = (
     *("linear", "matmul", "einsum", "scaled_dot_product_attention", "gru", "embedding_bag"),
@@ -74,7 +75,24 @@ class Example(torch.nn.Module):
             for name in self.names
         }
         result = self.module(**feed)
-        return dict(result) if isinstance(result, Mapping) else {"loss": result}
+        outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        _refuse_own_gradients(outputs.get("loss"))
+        return outputs
+
+
+def _refuse_own_gradients(loss: Any) -> None:
+    """An exported graph has only the forward pass, so such a gradient would be lost in silence."""
+    left, seen = [getattr(loss, "grad_fn", None)], {None}
+    while left:
+        if (node := left.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            raise Error(
+                f"cannot convert {node.name().removesuffix('Backward')}, which has a backward of "
+                "its own. Write it with detach: 2 * x.detach() - x reverses a gradient"
+            )
+        left += [each for each, _ in node.next_functions]
 
 
 @contextlib.contextmanager
@@ -84,6 +102,9 @@ def on_host(module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
         raise Error("to_program takes PyTorch's own embeddings; cleave.torch.to_local gives those")
     own = dict(module.named_parameters(remove_duplicate=False))
     own |= module.named_buffers(remove_duplicate=False)
+    for name, tensor in own.items():
+        if tensor._backward_hooks:
+            raise Error(f"cannot convert the hook on the gradient of '{name}'")
     stand_ins: dict[int, torch.Tensor] = {}
     with contextlib.ExitStack() as stack:
         for each in module.modules():
@@ -106,11 +127,17 @@ def on_host(module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 
 
 def _export(example: Example, *, training: bool) -> torch.export.ExportedProgram:
+    # As a batch norm is frozen for fine-tuning.
+    frozen = [each for each in example.modules() if example.module.training and not each.training]
     example.train(training)
+    for each in frozen:
+        each.training = False
     try:
         return torch.export.export(
             example, (example.arguments,), dynamic_shapes=(example.sizes,), strict=False
         )
+    except Error:
+        raise
     except Exception as error:
         cause = str(error).strip().partition("\n\n")[0]
         raise Error(
@@ -139,6 +166,23 @@ def _outline(exported: torch.export.ExportedProgram) -> list[str]:
     return lines
 
 
+def _detach_where_grad_is_off(exported: torch.export.ExportedProgram) -> None:
+    """Decomposing forgets a `no_grad` block."""
+    for module in exported.graph_module.modules():
+        graph = module.graph
+        for block in graph.find_nodes(op="call_function", target=_WITH_GRAD_MODE):
+            for result in () if block.args[0] else list(block.users):
+                if not isinstance(result.meta.get("val"), torch.Tensor):
+                    continue
+                with graph.inserting_after(result):
+                    detached = graph.call_function(_aten.detach.default, (result,))
+                detached.meta = dict(result.meta)
+                result.replace_all_uses_with(detached)
+                detached.args = (result,)
+                exported.graph_signature.replace_all_uses(result.name, detached.name)
+        module.recompile()
+
+
 def graphs_of(example: Example) -> list[torch.export.ExportedProgram]:
     """That of training, and then that of evaluation if the module has code of its own for it."""
     with warnings.catch_warnings(), torch.enable_grad():
@@ -146,6 +190,8 @@ def graphs_of(example: Example) -> list[torch.export.ExportedProgram]:
         graphs = [_export(example, training=mode) for mode in (True, False)]
         if _outline(graphs[0]) == _outline(graphs[1]):
             del graphs[1]
+        for graph in graphs:
+            _detach_where_grad_is_off(graph)
         table = torch.export.default_decompositions()
         for packet in (getattr(_aten, name) for name in _WHOLE):
             for overload in (getattr(packet, name) for name in packet.overloads()):

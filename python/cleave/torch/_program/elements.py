@@ -123,7 +123,20 @@ def _subtract(c: Call, a: Any, b: Any, alpha: float = 1) -> Variable:
 RULES["mul"] = lambda c, a, b: nn.multiply(c.operand(a), c.operand(b))
 RULES["div.Tensor"] = RULES["div.Scalar"] = lambda c, a, b: nn.divide(c.operand(a), c.operand(b))
 RULES["neg"] = lambda c, x: -var(x)
-RULES["pow"] = lambda c, a, b: nn.exp(c.operand(b) * nn.log(c.whole(a)))
+
+
+@rule("pow")
+def _power(c: Call, a: Any, b: Any) -> Variable:
+    """A negative base takes whole exponents, and otherwise gives NaN."""
+    if c.out.kind != "float32":
+        raise Error("powers of integers are covered only with a number as the exponent")
+    base, exponent = c.whole(a), c.whole(b)
+    is_zero = nn.equal(base, 0)
+    size = nn.exp(exponent * nn.log(nn.abs(base) + is_zero))
+    parity = nn.stop_gradient(exponent - _floor(exponent / 2) * 2)
+    sign = nn.where(nn.equal(parity, 0), 1, nn.where(nn.equal(parity, 1), -1, math.nan))
+    at_zero = nn.equal(exponent, 0) + base * nn.equal(exponent, 1)
+    return nn.where(is_zero * (exponent >= 0), at_zero, size * nn.where(base < 0, sign, 1))
 
 
 def _extreme(c: Call, a: Any, b: Any, *, greater: bool) -> Variable:

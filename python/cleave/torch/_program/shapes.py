@@ -166,6 +166,8 @@ def padded(c: Call, x: Value, pad: Sequence[int], value: float = 0) -> Value:
 
 @rule("gather")
 def _gather(c: Call, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Variable:
+    if isinstance(x, torch.Tensor) and x.dim() == 1 and isinstance(index, Value):
+        return _rows_of(x, index)
     x = value_of(x)
     for other, length in enumerate(c.out.shape):
         if other not in (c.out.dim(dim), x.layout.axis) and length < x.layout.shape[other]:
