@@ -3,18 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <optional>
 
+#include "engine/serve/served_model.h"
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
 
 namespace cleave {
-
-// As for a pserver: see ServeOptions.
-struct PredictorMemory {
-  std::optional<int64_t> limit;  // of the tables, in bytes
-  std::optional<std::filesystem::path> spill;
-};
 
 // Serves a checkpoint from this process's memory. It holds one copy of the parameters and tables
 // that the fetched values need, and no optimizer state. Any number of threads can predict at once.
@@ -34,11 +28,12 @@ class Predictor {
 
   // What Trainer::predict gives. Needs only the inputs that it uses.
   [[nodiscard]] Feed predict(const Feed& feed) const;
+  // Moves to the newest save, and returns its step. Other threads can predict meanwhile. If it
+  // throws, the old save goes on serving.
+  int64_t refresh();
 
  private:
-  struct State;
-
-  std::unique_ptr<State> state_;
+  std::unique_ptr<ServedModel> model_;
 };
 
 }  // namespace cleave
