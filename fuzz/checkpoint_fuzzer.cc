@@ -55,7 +55,7 @@ void save_pservers(const fs::path& folder, std::string_view filler) {
   if (!manifest || manifest->files.size() > kMostFiles) return;
   for (const SavedFile& saved : manifest->files) {
     std::string content(filler);
-    content.resize(std::min<size_t>(saved.file_bytes(), kMostFileBytes), '\xFF');
+    content.resize(std::min<size_t>(saved.bytes, kMostFileBytes), '\xFF');
     write_to(folder / saved.file_name(), content);
   }
 }

@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 
 #include "framework/base/error.h"
 #include "framework/base/file.h"
 #include "framework/base/hash.h"
 #include "framework/checkpoints/checkpoint_reader.h"
+#include "framework/checkpoints/fold.h"
 #include "framework/checkpoints/manifest.h"
-#include "framework/checkpoints/pserver_file.h"
 #include "framework/ir/binary.h"
 #include "framework/tables/table.h"
 
@@ -47,11 +48,6 @@ bool is_draft_of(const fs::path& file, std::string_view name) {
   return ::fnmatch(pattern.c_str(), file.filename().c_str(), 0) == 0;
 }
 
-bool is_pserver_file(const fs::path& file) {
-  const char* pattern = "shard-+([0-9])-of-+([0-9]).safetensors";
-  return ::fnmatch(pattern, file.filename().c_str(), FNM_EXTMATCH) == 0;
-}
-
 bool is_file_of_save(const fs::path& file) {
   return is_pserver_file(file) ||
          std::ranges::any_of(std::array{kManifestFile, kProgramFile, kPassesFile, kAttachmentFile},
@@ -60,31 +56,53 @@ bool is_file_of_save(const fs::path& file) {
                              });
 }
 
-// Removes only what a save writes, and the subfolder only if that empties it. The manifest goes
-// first, so that what a crash leaves counts as unfinished.
-void remove_save(const fs::path& save) {
+// Takes its manifest, so that what a crash leaves counts as unfinished. False if it has a reader.
+bool retire_save(const fs::path& save) {
   std::error_code ignored;
-  if (!fs::is_directory(fs::symlink_status(save, ignored))) return;
-  const std::vector<fs::path> files = entries_of(save);
+  std::optional<File> unread;
   try {
-    // A reader locks the files, since on NFS a file that is removed goes stale in its hands.
-    const auto saved = std::ranges::find_if(files, is_pserver_file);
-    std::optional<File> unread;
-    if (saved != files.end() &&
-        !unread.emplace(File::open_to_lock(*saved)).lock(File::Lock::kExclusive)) {
-      return;
+    // A reader locks the program, since on NFS a file that is removed goes stale in its hands.
+    if (fs::exists(save / kProgramFile, ignored) &&
+        !unread.emplace(File::open_to_lock(save / kProgramFile)).lock(File::Lock::kExclusive)) {
+      return false;
     }
-    fs::remove(save / kManifestFile, ignored);
-  } catch (const Error&) {
-    fs::remove(save / kManifestFile, ignored);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nobody can read it.
   }
+  fs::remove(save / kManifestFile, ignored);
+  return true;
+}
+
+// Of a retired save. Removes only what a save writes, and the subfolder only if that empties it.
+void remove_files(const fs::path& save, const std::set<fs::path>& needed = {}) {
+  std::error_code ignored;
+  const std::vector<fs::path> files = entries_of(save);
+  const auto pserver_of = [](const fs::path& file) {
+    const std::string name = file.filename();
+    return name.substr(0, name.find('.'));
+  };
+  // A fold that no save lists yet lies beside the newest of the files that it will replace.
+  const auto is_awaited = [&](const fs::path& file) {
+    return file.stem().has_extension() && std::ranges::any_of(files, [&](const fs::path& other) {
+             return needed.contains(other) && pserver_of(other) == pserver_of(file);
+           });
+  };
   for (const fs::path& file : files) {
-    if (is_file_of_save(file)) fs::remove(file, ignored);
+    if (is_file_of_save(file) && !needed.contains(file) && !is_awaited(file)) fs::remove(file, ignored);
   }
   for (const char* mark : {kClosedMark, kInTransit}) {
     if (fs::is_directory(save / mark, ignored)) fs::remove(save / mark, ignored);
   }
   fs::remove(save, ignored);
+}
+
+// The paths of the files that a save builds on, from the folder around it.
+Names earlier_files(const fs::path& save) {
+  Names paths;
+  const Manifest manifest = read_manifest(save).value_or(Manifest());
+  for (const SavedFile& saved : manifest.files) {
+    for (const SavedFile& earlier : saved.earlier) paths.push_back(earlier.path);
+  }
+  return paths;
 }
 
 // For a save that is not in the list.
@@ -94,18 +112,37 @@ bool is_left_over(const fs::path& save) {
          (!fs::exists(save / kManifestFile, error) && !error);
 }
 
-void clear_up(const fs::path& folder, const Names& listed) {
+void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped) {
+  Names own;
+  for (size_t i = 0; i < list.saves.size(); ++i) {
+    if (list.jobs[i] == list.jobs.back()) own.push_back(list.saves[i]);
+  }
   std::error_code ignored;
+  std::vector<fs::path> retired;
+  std::set<fs::path> needed;
+  bool knows_needs = true;
   for (const fs::path& entry : entries_of(folder)) {
     const std::string name = entry.filename();
     if (is_draft_of(entry, kManifestFile)) fs::remove(entry, ignored);
-    if (!is_save_name(name) || fs::is_symlink(entry, ignored)) continue;
-    if (std::ranges::count(listed, name) > 0) {
-      fs::remove(entry / kInTransit, ignored);
-    } else if (is_left_over(entry)) {
-      remove_save(entry);
+    if (!is_save_name(name)) continue;
+    const bool is_listed = std::ranges::count(list.saves, name) > 0;
+    if (fs::is_directory(fs::symlink_status(entry, ignored))) {
+      if (is_listed) {
+        fs::remove(entry / kInTransit, ignored);
+      } else if ((std::ranges::count(dropped, name) > 0 || is_left_over(entry)) && retire_save(entry)) {
+        retired.push_back(entry);
+        continue;
+      }
+    }
+    try {
+      for (const std::string& path : earlier_files(entry)) needed.insert(folder / path);
+    } catch (const Error&) {
+      // It may only be the disk that fails for a moment.
+      knows_needs &= std::ranges::count(own, name) == 0;
     }
   }
+  if (!knows_needs) return;
+  for (const fs::path& save : retired) remove_files(save, needed);
 }
 
 std::vector<SavedFile> find_files(const fs::path& save, const std::vector<std::string>& records) {
@@ -225,12 +262,49 @@ void load_scope(Scope& scope, PserverPlace place, const CheckpointReader& reader
   }
 }
 
-std::string save_pserver(std::span<Scope* const> scopes, PserverPlace place, const fs::path& folder,
-                         const std::string& save_name) {
+std::string latest_save_of(const fs::path& folder, const std::string& job) {
+  const Manifest list = read_manifest(folder).value_or(Manifest());
+  for (size_t i = list.saves.size(); i-- > 0;) {
+    if (list.jobs[i] == job) return list.saves[i];
+  }
+  return {};
+}
+
+void make_save_folder(const fs::path& folder, const std::string& save_name) {
   const fs::path save = save_path(folder, save_name);
   committed_saves(folder);
   make_folder(save);
-  return to_record(write_pserver_file(scopes, place, save));
+}
+
+fs::path fold_checkpoint(const CheckpointReader& from, const fs::path& folder) {
+  CheckpointInfo info = from.info();
+  info.save_name = new_save_name(info.step);
+  const std::string attachment = read_attachment(from.save());
+  const std::atomic<bool> never = false;
+  Names records;
+  make_save_folder(folder, info.save_name);
+  try {
+    for (const std::span<const OpenFile> files : from.files()) {
+      FileContents contents{.tables = fold_tables(files, table_columns(info.source), never)};
+      for (const SavedTensor& tensor : files[0].saved->tensors) {
+        if (!info.source.has_var(tensor.variable) || !info.source.var(tensor.variable).is_table()) {
+          Tensor value(tensor.dtype, tensor.shape);
+          files[0].check(tensor.extent);
+          files[0].file.read(tensor.extent.offset, value.writable_bytes());
+          contents.dense.push_back({tensor.name, tensor.variable, tensor.first_row, value});
+        }
+      }
+      SavedFile saved{.place = files[0].saved->place};
+      saved.path = fs::path(info.save_name) / saved.file_name();
+      write_pserver_file(contents, folder, saved);
+      records.push_back(to_record(saved));
+    }
+    commit_checkpoint(folder, info, records, {.job = unique_suffix(), .attachment = attachment});
+  } catch (const Error&) {
+    discard_save(folder, info.save_name);
+    throw;
+  }
+  return folder / info.save_name;
 }
 
 void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
@@ -268,8 +342,7 @@ void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
     discard_save(folder, info.save_name);
     throw;
   }
-  for (const std::string& old : dropped) remove_save(folder / old);
-  clear_up(folder, list.saves);
+  clear_up(folder, list, dropped);
 }
 
 File claim_folder(const fs::path& folder) { return lock_folder(folder, File::Lock::kExclusive); }
@@ -291,14 +364,17 @@ std::optional<std::string> job_of_save(const fs::path& save) {
 
 void discard_save(const fs::path& folder, const std::string& save_name) {
   try {
-    if (std::ranges::count(committed_saves(folder).saves, save_name) == 0) {
-      remove_save(save_path(folder, save_name));
+    const fs::path save = save_path(folder, save_name);
+    std::error_code ignored;
+    if (std::ranges::count(committed_saves(folder).saves, save_name) == 0 &&
+        fs::is_directory(fs::symlink_status(save, ignored)) && retire_save(save)) {
+      remove_files(save);
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
   }
 }
 
-std::vector<fs::path> links_in_checkpoint(const fs::path& folder) {
+std::vector<fs::path> ways_out_of_checkpoint(const fs::path& folder) {
   std::vector<fs::path> used;
   for (const fs::path& entry : entries_of(folder)) {
     const bool is_save = is_save_name(entry.filename().string());
@@ -307,6 +383,10 @@ std::vector<fs::path> links_in_checkpoint(const fs::path& folder) {
   }
   std::error_code ignored;
   std::erase_if(used, [&](const fs::path& path) { return !fs::is_symlink(path, ignored); });
+  try {
+    for (const std::string& path : earlier_files(folder)) used.push_back(folder / ".." / path);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): loading it will say what is wrong.
+  }
   return used;
 }
 

@@ -76,11 +76,13 @@ struct CommitOptions {
 
 // A name for that subfolder which no other save has.
 std::string new_save_name(int64_t step);
-// Writes and syncs one safetensors file. Returns a record of it for commit_checkpoint.
-std::string save_pserver(std::span<Scope* const> scopes, PserverPlace place,
-                         const std::filesystem::path& folder, const std::string& save_name);
+// The job's latest save in the folder, on which the next can build; or empty.
+std::string latest_save_of(const std::filesystem::path& folder, const std::string& job);
+// Throws if the folder holds something other than saves.
+void make_save_folder(const std::filesystem::path& folder, const std::string& save_name);
 // Checks that every file is there, adds the program, replaces the manifest atomically, and removes
-// all but the job's last `keep` saves. One that a reader has open stays until a later commit.
+// all but the job's last `keep` saves, except for the files that others build on. One that a reader
+// has open stays until a later commit. The records are those of ShardSaver.
 void commit_checkpoint(const std::filesystem::path& folder, const CheckpointInfo& info,
                        const std::vector<std::string>& records, const CommitOptions& options = {});
 // Makes the caller the folder's only writer, for the life of the result. Throws if it has one.
@@ -92,8 +94,13 @@ std::optional<std::string> job_of_save(const std::filesystem::path& save);
 // Frees the space of a save that failed. It spares one that was committed, and never throws.
 void discard_save(const std::filesystem::path& folder, const std::string& save_name);
 
-// The symbolic links that saving to this folder, or loading from it, could follow.
-std::vector<std::filesystem::path> links_in_checkpoint(const std::filesystem::path& folder);
+// Commits a copy of a save to `folder`, with all of its rows in its own subfolder. Returns that.
+std::filesystem::path fold_checkpoint(const CheckpointReader& from,
+                                      const std::filesystem::path& folder);
+
+// The paths by which saving to this folder, or loading from it, could leave it: symbolic links, and
+// the earlier files of a save.
+std::vector<std::filesystem::path> ways_out_of_checkpoint(const std::filesystem::path& folder);
 
 // Loading: every pserver checks, and only if all succeed does each load. `folder` is one that was
 // saved to, or the subfolder of one of the saves that it keeps.

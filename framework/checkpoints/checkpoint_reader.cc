@@ -45,23 +45,51 @@ std::pair<int64_t, int64_t> run_of(PserverPlace place, int64_t shards) {
   return {first(place.pserver), first(place.pserver + 1)};
 }
 
-int64_t rows_per_piece(int64_t row_bytes) {
-  return std::max<int64_t>(1, static_cast<int64_t>(kPieceBytes) / row_bytes);
-}
-
-// Gives the places of the ids that this pserver owns.
-void select_owned(std::span<const int64_t> ids, PserverPlace place, const Table& table,
-                  std::vector<size_t>& owned) {
-  owned.clear();
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (owner_of(ids[i], place.pservers, table.layout().shards) == place.pserver)
-      owned.push_back(i);
+// That its tensors of a table, or of a slot, fit the table's ids.
+void check_rows_in(const SavedFile& saved, const Var& var, const std::string& table) {
+  if (saved.find(var.name, Part::kValues) == nullptr)
+    fail("the file of pserver {} lacks '{}'", saved.place.pserver, var.name);
+  for (const SavedTensor& tensor : saved.tensors) {
+    if (tensor.variable != var.name) continue;
+    const bool waits = tensor.part == Part::kWaitingIds || tensor.part == Part::kWaitingSteps;
+    const SavedTensor* ids = saved.find(table, waits ? Part::kWaitingIds : Part::kIds);
+    if (tensor.part == Part::kGoneIds) ids = &tensor;
+    const int64_t rows = ids == nullptr ? kDynamic : ids->shape.rows();
+    const Type expected = tensor.part == Part::kValues ? dense({rows, var.type.shape[1]})
+                                                       : dense({rows}, DType::kInt64);
+    if (dense(tensor.shape, tensor.dtype) != expected || tensor.first_row != 0) {
+      fail("'{}' does not fit the ids of '{}'", tensor.name, table);
+    }
   }
 }
 
-void keep_only(std::span<const size_t> places, Ints& values) {
-  for (size_t i = 0; i < places.size(); ++i) values[i] = values[places[i]];
-  values.resize(places.size());
+void restore_rows(const SavedRows& rows, const Names& columns, PserverPlace place, Table& table) {
+  const auto is_own = [&, shards = table.layout().shards](int64_t id) {
+    return owner_of(id, place.pservers, shards) == place.pserver;
+  };
+  Ints ages;
+  Ints uses;
+  std::vector<std::vector<float>> values(columns.size());
+  rows.read([&](SavedRows::Batch& batch) {
+    if (place.pservers > 1) batch.keep_if(is_own);
+    batch.read_ages(ages);
+    batch.read_uses(uses);
+    for (size_t column = 0; column < columns.size(); ++column) {
+      if (!columns[column].empty()) batch.read_values(columns[column], values[column]);
+    }
+    table.restore(batch.ids(), ages, uses, [&](const Table::Part& part) {
+      for (int column = 0; column < std::ssize(columns); ++column) {
+        const int64_t width = table.width(column);
+        for (size_t i = 0; !columns[column].empty() && i < part.rows.size(); ++i) {
+          table.set(part.rows[i], column, &values[column][part.places[i] * width]);
+        }
+      }
+    });
+  });
+  const auto [ids, steps] = rows.waiting();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (is_own(ids[i])) table.restore_admission({&ids[i], 1}, {&steps[i], 1});
+  }
 }
 
 // Fills a matrix that has a row for each of some ids, from saved rows that come in any order.
@@ -206,17 +234,24 @@ CheckpointReader::CheckpointReader(const fs::path& folder) : folder_(folder) {
 }
 
 void CheckpointReader::open_files() {
+  if (!lock_.emplace(File::open(save_ / kProgramFile)).lock(File::Lock::kShared))
+    fail("{} is being removed", save_.string());
   for (const SavedFile& saved : manifest_.files) {
-    const fs::path path = save_ / saved.file_name();
-    expect_file(path);
-    const int64_t size = files_.emplace_back(File::open(path)).size();
-    if (!files_.back().lock(File::Lock::kShared)) fail("{} is being removed", save_.string());
-    if (size != saved.file_bytes()) {
-      fail("{} is {}: it has {} bytes, not {}", path.string(),
-           size < saved.file_bytes() ? "cut short" : "damaged", size, saved.file_bytes());
+    std::vector<OpenFile>& files = files_.emplace_back();
+    expect_file(save_ / saved.file_name());
+    files.emplace_back(save_ / saved.file_name(), saved);
+    for (const SavedFile& earlier : saved.earlier) {
+      const fs::path path = save_ / ".." / earlier.path;
+      if (std::error_code error; !fs::exists(path, error) && !error) {
+        fail(
+            "{} is missing. The save {} holds only what changed since: copy a checkpoint's whole "
+            "folder, or make a save that stands alone with `cleave fold`",
+            path.lexically_normal().string(), info_.save_name);
+      }
+      files.emplace_back(path, earlier);
     }
   }
-  expect_file(save_ / kManifestFile);  // which goes first, if the locks came too late
+  expect_file(save_ / kManifestFile);  // which goes first, if the lock came too late
 }
 
 void CheckpointReader::check_layout() const {
@@ -257,20 +292,17 @@ void CheckpointReader::check_table_layout(const Var& var) const {
   if (var.type.shape.rank() != 2 || var.type.shape[1] < 1 || table_of(table) != table) {
     fail("'{}' is a malformed table", var.name);
   }
-  for (const auto& [pserver, tensor] : pieces_of(var.name)) {
-    const bool waits = tensor->part == Part::kWaitingIds || tensor->part == Part::kWaitingSteps;
-    const SavedTensor* ids = find(table, waits ? Part::kWaitingIds : Part::kIds, pserver);
-    const int64_t rows = ids == nullptr ? kDynamic : ids->shape.rows();
-    const Type expected = tensor->part == Part::kValues ? dense({rows, var.type.shape[1]})
-                                                        : dense({rows}, DType::kInt64);
-    if (dense(tensor->shape, tensor->dtype) != expected || tensor->first_row != 0) {
-      fail("'{}' does not fit the ids of '{}'", tensor->name, table);
+  for (const SavedFile& newest : manifest_.files) {
+    check_rows_in(newest, var, table);
+    const SavedFile* saved = &newest;
+    int64_t most = saved->find(table, Part::kIds)->shape.rows();
+    for (auto next = newest.earlier.begin(); saved->deltas.contains(table); ++next) {
+      if (next == newest.earlier.end()) fail("no file has the earlier rows of '{}'", table);
+      check_rows_in(*(saved = &*next), var, table);
+      most = std::min(most + saved->find(table, Part::kIds)->shape.rows(), INT64_MAX / 2);
     }
-  }
-  for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
-    if (find(var.name, Part::kValues, pserver) == nullptr) {
-      fail("the file of pserver {} lacks '{}'", pserver, var.name);
-    }
+    if (saved != &newest && newest.deltas.at(table).rows_after > most)
+      fail("it counts more rows of '{}' than its files have", table);
   }
 }
 
@@ -304,44 +336,32 @@ std::span<const CheckpointReader::Piece> CheckpointReader::pieces_of(
   return at == pieces_.end() ? std::span<const Piece>() : at->second;
 }
 
-const SavedTensor* CheckpointReader::find(const std::string& name, Part part, int pserver) const {
+void CheckpointReader::check_tensors(int pserver, const std::string& name) const {
+  if (info_.source.has_var(name) && variable(name).is_table())
+    return SavedRows(files_[pserver], table_of(name)).check(name);
   for (const Piece& piece : pieces_of(name)) {
-    if (piece.pserver == pserver && piece.tensor->part == part) return piece.tensor;
+    if (piece.pserver == pserver) files_[pserver][0].check(piece.tensor->extent);
   }
-  return nullptr;
-}
-
-void CheckpointReader::check_extent(int pserver, const Extent& extent) const {
-  std::vector<std::byte> buffer(std::min<size_t>(kPieceBytes, extent.bytes));
-  Checksum checksum;
-  for (int64_t done = 0; done < extent.bytes; done += std::ssize(buffer)) {
-    const auto piece = std::span(buffer).first(std::min(std::ssize(buffer), extent.bytes - done));
-    files_[pserver].read(extent.offset + done, piece);
-    checksum.add(piece);
-  }
-  if (checksum.value() != extent.checksum) fail_checksum(files_[pserver].path());
 }
 
 void CheckpointReader::check_share(PserverPlace place, const std::optional<Names>& only) const {
   for (int pserver = place.pserver; pserver < std::ssize(files_); pserver += place.pservers) {
-    check_extent(pserver, manifest_.files[pserver].header);
-    for (const SavedTensor& tensor : manifest_.files[pserver].tensors) {
-      if (is_wanted(only, tensor.variable)) check_extent(pserver, tensor.extent);
+    for (const OpenFile& file : files_[pserver]) file.check(file.saved->header);
+    for (const auto& [name, pieces] : pieces_) {
+      if (is_wanted(only, name)) check_tensors(pserver, name);
     }
   }
 }
 
-void CheckpointReader::check_once(const std::string& name, Part part) const {
+void CheckpointReader::check_once(const std::string& name) const {
   const std::scoped_lock lock(mutex_);
-  if (checked_.contains({name, part})) return;
-  for (const auto& [pserver, tensor] : pieces_of(name)) {
-    if (tensor->part == part) check_extent(pserver, tensor->extent);
-  }
-  checked_.emplace(name, part);
+  if (checked_.contains(name)) return;
+  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) check_tensors(pserver, name);
+  checked_.insert(name);
 }
 
 Tensor CheckpointReader::read_dense(const std::string& name) const {
-  check_once(name, Part::kValues);
+  check_once(name);
   Tensor value(variable(name).type.dtype, variable(name).type.shape);
   read_dense(name, 0, value);
   return value;
@@ -358,32 +378,21 @@ void CheckpointReader::read_dense(const std::string& name, int64_t first_row, Te
         tensor->shape.with_rows(0) != out.shape().with_rows(0)) {
       continue;
     }
-    files_[pserver].read(tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
+    files_[pserver][0].file.read(tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
                          bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
     next += count;
   }
   if (next != end) fail("the checkpoint {} lacks row {} of '{}'", save_.string(), next, name);
 }
 
-template <typename T>
-void CheckpointReader::read(int pserver, const SavedTensor& tensor, int64_t first, int64_t count,
-                            std::vector<T>& out) const {
-  const int64_t width = tensor.shape.row_size();
-  out.resize(std::min(count, tensor.shape.rows() - first) * width);
-  files_[pserver].read(tensor.extent.offset + (first * width * static_cast<int64_t>(sizeof(T))),
-                       std::as_writable_bytes(std::span(out)));
-}
-
 void CheckpointReader::check_fits_float16(const std::string& table, PserverPlace place) const {
   if (variable(table).is_float16()) return;
   std::vector<float> values;
   for (int pserver = place.pserver; pserver < std::ssize(files_); pserver += place.pservers) {
-    const SavedTensor& saved = *find(table, Part::kValues, pserver);
-    const int64_t count = rows_per_piece(saved.shape.row_size() * int64_t{sizeof(float)});
-    for (int64_t first = 0; first < saved.shape.rows(); first += count) {
-      read(pserver, saved, first, count, values);
+    SavedRows(files_[pserver], table).read([&](SavedRows::Batch& batch) {
+      batch.read_values(table, values);
       check_range(table, RowDtype::kFloat16, values);
-    }
+    });
   }
 }
 
@@ -402,113 +411,55 @@ void CheckpointReader::read_table(const Names& columns, PserverPlace place, Tabl
     const auto [first, end] = run_of(manifest_.files[pserver].place, variable(columns[0]).shards());
     const auto [own_first, own_end] = run_of(place, shards);
     if (std::max(first, own_first) >= std::min(end, own_end)) continue;
-    read_table_from(columns, pserver, place, table);
-    read_admission(columns[0], pserver, place, table);
+    restore_rows(SavedRows(files_[pserver], columns[0]), columns, place, table);
   }
   table.end_restore();
 }
 
-void CheckpointReader::read_table_from(const Names& columns, int pserver, PserverPlace place,
-                                       Table& table) const {
-  const SavedTensor& saved_ids = *find(columns[0], Part::kIds, pserver);
-  int64_t row_bytes = sizeof(int64_t);
-  for (int column = 0; column < std::ssize(columns); ++column) {
-    row_bytes += table.width(column) * static_cast<int64_t>(sizeof(float));
-  }
-  const int64_t count = rows_per_piece(row_bytes);
-  Ints ids;
-  Ints ages;
-  Ints uses;
-  std::vector<size_t> owned;
-  std::vector<std::vector<float>> values(columns.size());
-  for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
-    read(pserver, saved_ids, first, count, ids);
-    select_owned(ids, place, table, owned);
-    keep_only(owned, ids);
-    for (const auto& [part, numbers] : {std::pair(Part::kAges, &ages), {Part::kUses, &uses}}) {
-      const SavedTensor* saved = find(columns[0], part, pserver);
-      if (saved == nullptr) continue;
-      read(pserver, *saved, first, count, *numbers);
-      keep_only(owned, *numbers);
-    }
-    for (size_t column = 0; column < columns.size(); ++column) {
-      if (columns[column].empty()) continue;
-      read(pserver, *find(columns[column], Part::kValues, pserver), first, count, values[column]);
-    }
-    table.restore(ids, ages, uses, [&](const Table::Part& part) {
-      for (int column = 0; column < std::ssize(columns); ++column) {
-        const int64_t width = table.width(column);
-        for (size_t i = 0; !columns[column].empty() && i < part.rows.size(); ++i) {
-          table.set(part.rows[i], column, &values[column][owned[part.places[i]] * width]);
-        }
-      }
-    });
-  }
-}
-
-void CheckpointReader::read_admission(const std::string& name, int pserver, PserverPlace place,
-                                      Table& table) const {
-  const SavedTensor* saved_steps = find(name, Part::kWaitingSteps, pserver);
-  if (saved_steps == nullptr) return;
-  const int64_t count = rows_per_piece(2 * sizeof(int64_t));
-  Ints ids;
-  Ints steps;
-  std::vector<size_t> owned;
-  for (int64_t first = 0; first < saved_steps->shape.rows(); first += count) {
-    read(pserver, *find(name, Part::kWaitingIds, pserver), first, count, ids);
-    read(pserver, *saved_steps, first, count, steps);
-    select_owned(ids, place, table, owned);
-    keep_only(owned, ids);
-    keep_only(owned, steps);
-    table.restore_admission(ids, steps);
-  }
-}
-
 int64_t CheckpointReader::row_count(const std::string& table) const {
   int64_t rows = 0;
-  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
-    rows += find(table_of(table), Part::kIds, pserver)->shape.rows();
-  }
+  for (const auto& files : files_) rows += SavedRows(files, table_of(table)).row_count();
   return rows;
 }
 
 int64_t CheckpointReader::row_count(const std::string& table, PserverPlace place) const {
   if (place.pservers != std::ssize(files_)) return row_count(table) / place.pservers;
-  return find(table_of(table), Part::kIds, place.pserver)->shape.rows();
+  return SavedRows(files_[place.pserver], table_of(table)).row_count();
 }
 
 Tensor CheckpointReader::read_ids(const std::string& table) const {
-  check_once(table_of(table), Part::kIds);
   Tensor ids(DType::kInt64, {row_count(table)});
-  std::span<std::byte> rest = ids.writable_bytes();
-  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
-    const Extent& extent = find(table_of(table), Part::kIds, pserver)->extent;
-    files_[pserver].read(extent.offset, rest.first(extent.bytes));
-    rest = rest.subspan(extent.bytes);
+  std::span<int64_t> rest = ids.write<int64_t>();
+  const auto miscounted = [&] { fail("{} miscounts the rows of '{}'", save_.string(), table); };
+  for (const auto& files : files_) {
+    const SavedRows rows(files, table_of(table));
+    rows.check_ids();
+    rows.read([&](SavedRows::Batch& batch) {
+      if (batch.ids().size() > rest.size()) miscounted();
+      std::ranges::copy(batch.ids(), rest.begin());
+      rest = rest.subspan(batch.ids().size());
+    });
   }
+  if (!rest.empty()) miscounted();
   std::ranges::sort(ids.write<int64_t>());
   return ids;
 }
 
 Tensor CheckpointReader::read_rows(const std::string& name, std::span<const int64_t> ids) const {
   const std::string table = table_of(name);
-  check_once(table, Part::kIds);
-  check_once(name, Part::kValues);
+  check_once(table);
+  check_once(name);
   const Var& var = variable(name);
   const int64_t width = var.type.shape[1];
   Tensor result(DType::kFloat32, {std::ssize(ids), width});
   WantedRows wanted(ids, result);
-  const int64_t count = rows_per_piece(width * static_cast<int64_t>(sizeof(float)));
-  Ints saved;
   std::vector<float> values;
-  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
-    const SavedTensor& saved_ids = *find(table, Part::kIds, pserver);
-    for (int64_t first = 0; first < saved_ids.shape.rows(); first += count) {
-      read(pserver, saved_ids, first, count, saved);
-      if (!wanted.match(saved)) continue;
-      read(pserver, *find(name, Part::kValues, pserver), first, count, values);
+  for (const auto& files : files_) {
+    SavedRows(files, table).read([&](SavedRows::Batch& batch) {
+      if (!wanted.match(batch.ids())) return;
+      batch.read_values(name, values);
       wanted.take(values);
-    }
+    });
   }
   wanted.fill_the_rest(InitialValues(var, info_.source.seed()));
   return result;

@@ -12,13 +12,14 @@
 #include "framework/base/file.h"
 #include "framework/checkpoints/checkpoint.h"
 #include "framework/checkpoints/manifest.h"
+#include "framework/checkpoints/saved_rows.h"
 #include "framework/runtime/tensor.h"
 
 namespace cleave {
 
 class Table;
 
-// One save, with its files held open and locked, so that later saves do not remove it meanwhile.
+// One save, with its files held open, and locked so that later saves do not remove it meanwhile.
 // Opening checks that the files are there and that their tensors make up the program's variables.
 // The reads that return a tensor compare the checksums of what they read, the first time; for the
 // others, check_share does. Threads can share one.
@@ -29,6 +30,8 @@ class CheckpointReader {
 
   [[nodiscard]] const CheckpointInfo& info() const { return info_; }
   [[nodiscard]] const std::filesystem::path& save() const { return save_; }
+  // For each pserver, the newest first.
+  [[nodiscard]] const std::vector<std::vector<OpenFile>>& files() const { return files_; }
   [[nodiscard]] bool holds(const std::string& name) const { return pieces_.contains(name); }
   // Throws unless the program has a persistent variable of this name.
   [[nodiscard]] const Var& variable(const std::string& name) const;
@@ -68,26 +71,19 @@ class CheckpointReader {
   void check_dense_layout(const Var& var) const;
   void check_table_layout(const Var& var) const;
   [[nodiscard]] std::span<const Piece> pieces_of(const std::string& name) const;
-  // Null if that pserver has no such part.
-  [[nodiscard]] const SavedTensor* find(const std::string& name, Part part, int pserver) const;
-  void check_extent(int pserver, const Extent& extent) const;
-  void check_once(const std::string& name, Part part) const;
-  void read_table_from(const Names& columns, int pserver, PserverPlace place, Table& table) const;
-  void read_admission(const std::string& name, int pserver, PserverPlace place, Table& table) const;
-  // Makes `out` hold `count` rows of a tensor from `first` on.
-  template <typename T>
-  void read(int pserver, const SavedTensor& tensor, int64_t first, int64_t count,
-            std::vector<T>& out) const;
+  void check_once(const std::string& name) const;
+  void check_tensors(int pserver, const std::string& name) const;
 
   std::filesystem::path folder_;
   std::filesystem::path save_;
   Manifest manifest_;
   CheckpointInfo info_;
-  std::vector<File> files_;
+  std::optional<File> lock_;
+  std::vector<std::vector<OpenFile>> files_;
   // By variable, in order of first row and pserver.
   std::map<std::string, std::vector<Piece>> pieces_;
   mutable std::mutex mutex_;
-  mutable std::set<std::pair<std::string, Part>> checked_;
+  mutable std::set<std::string> checked_;
 };
 
 inline bool is_wanted(const std::optional<Names>& only, const std::string& name) {

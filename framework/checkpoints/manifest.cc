@@ -1,5 +1,7 @@
 #include "framework/checkpoints/manifest.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <bit>
 #include <charconv>
@@ -19,11 +21,12 @@ constexpr const char* kFormatKey = "cleave_checkpoint";
 constexpr const char* kChecksumKey = "xxh3";
 constexpr int kMaxDepth = 8;
 constexpr int64_t kMaxCount = int64_t{1} << 60;
+constexpr int64_t kMaxSteps = kMaxCount / kMostEarlierFiles;
 
 // In the order of their enums.
 constexpr std::array<std::string_view, 4> kDTypes{"F32", "I64", "F64", "U8"};
-constexpr std::array<std::string_view, 6> kParts{"values",      "ids",           "ages",
-                                                 "waiting_ids", "waiting_steps", "uses"};
+constexpr std::array<std::string_view, 7> kParts{"values",      "ids",           "ages",
+                                                 "waiting_ids", "waiting_steps", "uses", "gone_ids"};
 
 std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
 
@@ -41,7 +44,8 @@ Json type_of(const SavedTensor& tensor) {
           {"shape", Ints(tensor.shape.begin(), tensor.shape.end())}};
 }
 
-Json encode(const SavedFile& saved) {
+// What an earlier file has in common with the newest.
+Json encode_contents(const SavedFile& saved) {
   Json tensors = Json::array();
   for (const SavedTensor& tensor : saved.tensors) {
     Json& out = tensors.emplace_back(encode(tensor.extent));
@@ -51,11 +55,21 @@ Json encode(const SavedFile& saved) {
     out["part"] = to_string(tensor.part);
     out["first_row"] = tensor.first_row;
   }
-  return {{"file", saved.file_name()},
-          {"pserver", saved.place.pserver},
-          {"pservers", saved.place.pservers},
-          {"header", encode(saved.header)},
-          {"tensors", std::move(tensors)}};
+  Json json{{"path", saved.path}, {"bytes", saved.bytes}, {"number", saved.number},
+            {"header", encode(saved.header)}, {"tensors", std::move(tensors)}};
+  for (const auto& [table, delta] : saved.deltas)
+    json["deltas"][table] = {{"steps", delta.steps}, {"rows_after", delta.rows_after}};
+  return json;
+}
+
+Json encode(const SavedFile& saved) {
+  Json json = encode_contents(saved);
+  json["file"] = saved.file_name();
+  json["pserver"] = saved.place.pserver;
+  json["pservers"] = saved.place.pservers;
+  json["chain"] = saved.chain;
+  for (const SavedFile& earlier : saved.earlier) json["earlier"].push_back(encode_contents(earlier));
+  return json;
 }
 
 Json encode(const DataPosition& position) {
@@ -170,14 +184,46 @@ SavedTensor decode_tensor(const Json& json) {
   return tensor;
 }
 
-SavedFile decode_file(const Json& json) {
-  SavedFile saved{.place = {small_count(json, "pserver"), small_count(json, "pservers")},
-                  .header = decode_extent(json.at("header"))};
-  for (const Json& entry : list(json, "tensors")) {
-    SavedTensor tensor = decode_tensor(entry);
-    if (tensor.extent.offset != saved.file_bytes()) fail("'{}' is out of place", tensor.name);
-    saved.tensors.push_back(std::move(tensor));
+SavedFile decode_contents(const Json& json, PserverPlace place) {
+  SavedFile saved{.place = place,
+                  .path = json.value("path", ""),
+                  .header = decode_extent(json.at("header")),
+                  .number = json.contains("number") ? count(json, "number") : 0};
+  for (const Json& entry : list(json, "tensors")) saved.tensors.push_back(decode_tensor(entry));
+  if (!json.contains("deltas")) return saved;
+  for (const auto& [table, delta] : json.at("deltas").get_ref<const Json::object_t&>())
+    saved.deltas[table] = {to_count(delta.at("steps"), "steps", kMaxSteps), count(delta, "rows_after")};
+  return saved;
+}
+
+SavedFile decode_earlier(const Json& json, PserverPlace place) {
+  SavedFile saved = decode_contents(json, place);
+  saved.bytes = count(json, "bytes");
+  const std::filesystem::path path = saved.path;
+  if (!is_save_name(path.parent_path().native()) || !is_pserver_file(path) ||
+      saved.path.find('\0') != std::string::npos) {
+    fail("'{}' is not the file of a save", saved.path);
   }
+  for (const SavedTensor& tensor : saved.tensors) {
+    if (tensor.extent.offset + tensor.extent.bytes > saved.bytes)
+      fail("'{}' is out of place", tensor.name);
+  }
+  return saved;
+}
+
+SavedFile decode_file(const Json& json) {
+  SavedFile saved = decode_contents(json, {small_count(json, "pserver"), small_count(json, "pservers")});
+  saved.bytes = saved.header.offset + saved.header.bytes;
+  for (const SavedTensor& tensor : saved.tensors) {
+    if (tensor.extent.offset != saved.bytes) fail("'{}' is out of place", tensor.name);
+    saved.bytes += tensor.extent.bytes;
+  }
+  saved.chain = json.value("chain", "");
+  if (!json.contains("earlier")) return saved;
+  if (list(json, "earlier").size() > kMostEarlierFiles)
+    fail("a shard has more than {} earlier files", kMostEarlierFiles);
+  for (const Json& earlier : list(json, "earlier"))
+    saved.earlier.push_back(decode_earlier(earlier, saved.place));
   return saved;
 }
 
@@ -225,9 +271,11 @@ std::string SavedFile::file_name() const {
   return fmt::format("shard-{}-of-{}.safetensors", place.pserver, place.pservers);
 }
 
-int64_t SavedFile::file_bytes() const {
-  const Extent& last = tensors.empty() ? header : tensors.back().extent;
-  return last.offset + last.bytes;
+const SavedTensor* SavedFile::find(std::string_view variable, Part part) const {
+  const auto at = std::ranges::find_if(tensors, [&](const SavedTensor& tensor) {
+    return tensor.part == part && tensor.variable == variable;
+  });
+  return at == tensors.end() ? nullptr : &*at;
 }
 
 std::optional<Manifest> read_manifest(const std::filesystem::path& folder) {
@@ -293,6 +341,11 @@ std::string safetensors_header(const std::vector<SavedTensor>& tensors) {
 }
 
 std::string new_save_name(int64_t step) { return fmt::format("step-{}-{}", step, unique_suffix()); }
+
+bool is_pserver_file(const std::filesystem::path& file) {
+  const char* pattern = "shard-+([0-9])-of-+([0-9])?(.fold-+([0-9])).safetensors";
+  return ::fnmatch(pattern, file.filename().c_str(), FNM_EXTMATCH) == 0;
+}
 
 bool is_save_name(std::string_view name) {
   constexpr std::string_view kStart = "step-";

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,13 +13,14 @@
 // The JSON of a checkpoint. See docs/checkpoints.md.
 namespace cleave {
 
-inline constexpr int64_t kCheckpointFormat = 1;
+inline constexpr int64_t kCheckpointFormat = 2;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kProgramFile = "program.cleave";
 inline constexpr const char* kPassesFile = "passes.bin";
 inline constexpr const char* kAttachmentFile = "attachment.bin";
 inline constexpr const char* kClosedMark = "closed";  // an empty folder
 inline constexpr size_t kMaxManifestBytes = size_t{256} << 20U;
+inline constexpr size_t kMostEarlierFiles = 48;
 // Files are written and read in pieces of this size, which stay in cache on their way.
 inline constexpr size_t kPieceBytes = size_t{512} << 10U;
 
@@ -30,7 +32,7 @@ struct Extent {
 };
 
 // What a tensor tells of its variable. All but values belong to tables.
-enum class Part : uint8_t { kValues, kIds, kAges, kWaitingIds, kWaitingSteps, kUses };
+enum class Part : uint8_t { kValues, kIds, kAges, kWaitingIds, kWaitingSteps, kUses, kGoneIds };
 
 std::string_view to_string(Part part);
 
@@ -44,14 +46,31 @@ struct SavedTensor {
   Extent extent;
 };
 
+// Of a table of which a file has only the rows that changed since the file before it.
+struct SavedDelta {
+  int64_t steps = 0;  // by which the other rows have aged
+  int64_t rows_after = 0;
+};
+
 // One pserver's safetensors file: the header, then the tensors without gaps.
 struct SavedFile {
   PserverPlace place;
+  std::string path;  // from the folder around the saves
+  int64_t bytes = 0;
   Extent header;
   std::vector<SavedTensor> tensors;
+  std::map<std::string, SavedDelta> deltas;  // by table
 
+  // A chain is one pserver's snapshots, each of which follows the last with no gap.
+  std::string chain;
+  int64_t number = 0;  // of the file's last snapshot in that
+  // The files that the deltas build on, the newest first. Each lists only the tables that are needed.
+  std::vector<SavedFile> earlier;
+
+  // In its save's subfolder.
   [[nodiscard]] std::string file_name() const;
-  [[nodiscard]] int64_t file_bytes() const;
+  // Null if it has no such tensor.
+  [[nodiscard]] const SavedTensor* find(std::string_view variable, Part part) const;
 };
 
 // A save's own manifest has its contents. That of the folder around it has only the first two.
@@ -79,5 +98,7 @@ std::string safetensors_header(const std::vector<SavedTensor>& tensors);
 
 // Whether new_save_name could have given this.
 bool is_save_name(std::string_view name);
+// The name of a pserver's file of a save, or of a fold.
+bool is_pserver_file(const std::filesystem::path& file);
 
 }  // namespace cleave

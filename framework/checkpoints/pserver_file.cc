@@ -1,8 +1,6 @@
 #include "framework/checkpoints/pserver_file.h"
 
 #include <algorithm>
-#include <cstring>
-#include <functional>
 #include <map>
 #include <set>
 
@@ -10,14 +8,9 @@
 #include "framework/base/file.h"
 #include "framework/base/hash.h"
 #include "framework/base/magnitude.h"
-#include "framework/tables/admission.h"
-#include "framework/tables/row_layout.h"
-#include "framework/tables/table.h"
 
 namespace cleave {
 namespace {
-
-constexpr int64_t kFloatsAhead = 1024;
 
 // Writes one extent of a file in whole pieces, and checksums it on its way.
 class Output {
@@ -47,7 +40,8 @@ class Output {
     }
   }
 
-  void put(int64_t number) { put(std::as_bytes(std::span(&number, 1))); }
+  template <typename T>
+  void put(const std::vector<T>& numbers) { put(std::as_bytes(std::span(numbers))); }
 
   void finish() {
     if (at_ != end()) fail("a table has fewer rows than it has counted");
@@ -79,154 +73,119 @@ class Output {
   Checksum checksum_;
 };
 
-// A tensor that is made all at once, or else of a part of each of a table's rows.
+// A tensor whose bytes are at hand, or else one with a part of each of a table's rows.
 struct Source {
   SavedTensor tensor;
-  std::function<void(Output&)> produce;
-  const Table* table = nullptr;
-  std::function<void(const float* row, Output&)> produce_row;
+  std::span<const std::byte> bytes;
+  const FileContents::Rows* table = nullptr;
+  size_t column = 0;
+
+  void put(const RowBatch& batch, Output& out) const {
+    if (tensor.part == Part::kValues) return out.put(batch.columns[column]);
+    if (tensor.part == Part::kIds) return out.put(batch.ids);
+    out.put(tensor.part == Part::kAges ? batch.ages : batch.uses);
+  }
 };
 
-void add_table(const Var& var, const Table& table, int column, int64_t rows,
-               std::vector<Source>& sources) {
-  const std::string name = var.whole_name();
-  const RowLayout& layout = table.layout();
-  const RowLayout::Column& stored = layout.columns[column];
-  const auto put_column = [&, column, widened = std::vector<float>(stored.width)](
-                              const float* row, Output& out) mutable {
-    // Rows are visited in the order in which they lie in memory.
-    __builtin_prefetch(row + stored.offset + kFloatsAhead);
-    const bool is_wide = stored.dtype == RowDtype::kFloat32;
-    if (!is_wide) table.get({&row, 1}, column, widened.data());
-    out.put(std::as_bytes(std::span(is_wide ? row + stored.offset : widened.data(), stored.width)));
-  };
-  sources.push_back(
-      {.tensor = {.name = name, .variable = name, .shape = {rows, table.width(column)}},
-       .table = &table,
-       .produce_row = put_column});
-  if (column != 0) return;
-  const auto numbers = [&](Part part, int64_t length) {
+void add_table(const FileContents::Rows& table, std::vector<Source>& sources) {
+  for (size_t column = 0; const auto& [name, width] : table.columns) {
+    sources.push_back({.tensor = {.name = name, .variable = name, .shape = {table.count, width}},
+                       .table = &table,
+                       .column = column++});
+  }
+  const auto numbers = [&name = table.columns[0].first](Part part, int64_t length) {
     return SavedTensor{.name = fmt::format("{}:{}", name, to_string(part)),
                        .variable = name,
                        .part = part,
                        .dtype = DType::kInt64,
                        .shape = {length}};
   };
-  const auto add_by_row = [&](Part part, auto number_of) {
-    sources.push_back(
-        {.tensor = numbers(part, rows),
-         .table = &table,
-         .produce_row = [=](const float* row, Output& out) { out.put(number_of(row)); }});
+  for (const auto& [part, has] : {std::pair(Part::kIds, true), {Part::kAges, table.has_ages}, {Part::kUses, table.has_uses}}) {
+    if (has) sources.push_back({.tensor = numbers(part, table.count), .table = &table});
+  }
+  const auto add_list = [&](Part part, const Ints& list) {
+    if (!list.empty())
+      sources.push_back({numbers(part, std::ssize(list)), std::as_bytes(std::span(list))});
   };
-  if (layout.has_stamps) {
-    add_by_row(Part::kIds, [&](const float* row) { return int64_t{layout.stamp(row).id}; });
-  } else {
-    sources.push_back({numbers(Part::kIds, rows),
-                       [&](Output& out) { table.for_each_id([&](int64_t id) { out.put(id); }); }});
-  }
-  if (layout.expire_after || layout.max_rows) {
-    add_by_row(Part::kAges, [&](const float* row) { return table.age_of(row); });
-  }
-  if (layout.max_rows) {
-    add_by_row(Part::kUses, [&](const float* row) { return int64_t{layout.stamp(row).uses}; });
-  }
-  if (const auto waiting = static_cast<int64_t>(table.admission().size()); waiting > 0) {
-    sources.push_back({numbers(Part::kWaitingIds, waiting), [&](Output& out) {
-                         table.admission().for_each([&](int64_t id, int64_t) { out.put(id); });
-                       }});
-    sources.push_back({numbers(Part::kWaitingSteps, waiting), [&](Output& out) {
-                         table.admission().for_each(
-                             [&](int64_t, int64_t steps) { out.put(steps); });
-                       }});
-  }
+  add_list(Part::kWaitingIds, table.waiting.first);
+  add_list(Part::kWaitingSteps, table.waiting.second);
+  if (table.delta) add_list(Part::kGoneIds, table.delta->gone);
 }
 
-void add_scope(const Scope& scope, std::vector<Source>& sources) {
-  std::map<const Table*, int64_t> rows;  // to count them can take a pass over the disk
-  for (const Var& var : scope.program().vars()) {
-    if (!var.persistent()) continue;
-    const Value& value = scope.at(var.name);
-    if (var.is_table()) {
-      const Table& table = *value.table;
-      if (!rows.contains(&table)) rows[&table] = table.size();
-      add_table(var, table, value.column, rows[&table], sources);
-      continue;
-    }
-    sources.push_back({{.name = var.name,
-                        .variable = var.whole_name(),
-                        .first_row = var.first_row(),
-                        .dtype = value.data.dtype(),
-                        .shape = value.data.shape()},
-                       [&value](Output& out) { out.put(value.data.bytes()); }});
-  }
-}
-
-std::vector<Source> sources_of(std::span<Scope* const> scopes) {
+std::vector<Source> sources_of(const FileContents& contents) {
   std::vector<Source> sources;
-  for (const Scope* scope : scopes) add_scope(*scope, sources);
+  sources.reserve(contents.dense.size());
+  for (const FileContents::Dense& dense : contents.dense) {
+    sources.push_back({{.name = dense.name,
+                        .variable = dense.variable,
+                        .first_row = dense.first_row,
+                        .dtype = dense.value.dtype(),
+                        .shape = dense.value.shape()},
+                       dense.value.bytes()});
+  }
+  for (const FileContents::Rows& table : contents.tables) add_table(table, sources);
   // The format allows no gaps, so the widest elements go first to keep all of them aligned.
   std::ranges::stable_sort(sources, std::greater{},
                            [](const Source& source) { return size_of(source.tensor.dtype); });
   return sources;
 }
 
-// One pass over a table's rows makes all its tensors, since those rows may be on a disk.
-void write_tensors(std::span<const Source> sources, std::span<SavedTensor> tensors, File& file) {
+void write_tensors(const FileContents& contents, std::span<const Source> sources,
+                   std::span<SavedTensor> tensors, File& file) {
   const auto output_for = [&](size_t i) {
     const bool has_floats = tensors[i].dtype == DType::kFloat32;
     return Output(file, tensors[i].extent, has_floats ? tensors[i].variable : "");
   };
-  std::map<const Table*, std::vector<size_t>> of_table;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i].table != nullptr) of_table[sources[i].table].push_back(i);
+  std::map<const FileContents::Rows*, std::vector<size_t>> of_table;
+  for (size_t i = 0; i < sources.size(); ++i) of_table[sources[i].table].push_back(i);
+  for (const size_t i : of_table[nullptr]) {
+    Output out = output_for(i);
+    out.put(sources[i].bytes);
+    out.finish();
   }
-  for (size_t first = 0; first < sources.size(); ++first) {
-    const Table* table = sources[first].table;
-    if (table == nullptr) {
-      Output out = output_for(first);
-      sources[first].produce(out);
-      out.finish();
-    } else if (const std::vector<size_t>& own = of_table[table]; own[0] == first) {
-      std::vector<Output> outs;
-      std::ranges::transform(own, std::back_inserter(outs), output_for);
-      table->for_each_row([&](const float* row) {
-        for (size_t i = 0; i < own.size(); ++i) sources[own[i]].produce_row(row, outs[i]);
-      });
-      std::ranges::for_each(outs, &Output::finish);
-    }
+  for (const FileContents::Rows& table : contents.tables) {
+    const std::vector<size_t>& own = of_table[&table];
+    std::vector<Output> outs;
+    std::ranges::transform(own, std::back_inserter(outs), output_for);
+    table.read([&](const RowBatch& batch) {
+      for (size_t i = 0; i < own.size(); ++i) sources[own[i]].put(batch, outs[i]);
+    });
+    std::ranges::for_each(outs, &Output::finish);
   }
 }
 
 }  // namespace
 
-SavedFile write_pserver_file(std::span<Scope* const> scopes, PserverPlace place,
-                             const std::filesystem::path& save) {
-  const std::vector<Source> sources = sources_of(scopes);
-  SavedFile saved{.place = place};
+void write_pserver_file(const FileContents& contents, const std::filesystem::path& folder,
+                        SavedFile& saved) {
+  const std::vector<Source> sources = sources_of(contents);
   std::set<std::string> taken{"__metadata__"};  // which safetensors reserves
   for (const Source& source : sources) {
     SavedTensor& tensor = saved.tensors.emplace_back(source.tensor);
     while (!taken.insert(tensor.name).second) tensor.name += '_';
     tensor.extent.bytes = tensor.shape.elements() * static_cast<int64_t>(size_of(tensor.dtype));
   }
+  for (const FileContents::Rows& table : contents.tables) {
+    if (table.delta)
+      saved.deltas[table.columns[0].first] = {table.delta->steps, table.delta->rows_after};
+  }
   const std::string header = safetensors_header(saved.tensors);
-  int64_t end = saved.header.bytes = std::ssize(header);
+  saved.bytes = saved.header.bytes = std::ssize(header);
   for (SavedTensor& tensor : saved.tensors)
-    tensor.extent.offset = std::exchange(end, end + tensor.extent.bytes);
-  File file = File::create(save / saved.file_name());
+    tensor.extent.offset = std::exchange(saved.bytes, saved.bytes + tensor.extent.bytes);
+  File file = File::create(folder / saved.path);
   try {
     Output out(file, saved.header);
     out.put(std::as_bytes(std::span(header)));
     out.finish();
-    write_tensors(sources, saved.tensors, file);
+    write_tensors(contents, sources, saved.tensors, file);
     file.sync_and_close();
-    sync_folder(save);
+    sync_folder(file.path().parent_path());
   } catch (const Error&) {
     std::error_code ignored;
     std::filesystem::remove(file.path(), ignored);
     throw;
   }
-  return saved;
 }
 
 }  // namespace cleave

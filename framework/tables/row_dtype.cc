@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "framework/base/bfloat16.h"
@@ -14,7 +15,9 @@ namespace cleave {
 namespace {
 
 using Half [[gnu::may_alias]] = uint16_t;
+using Byte [[gnu::may_alias]] = int8_t;
 
+constexpr float kLargestByte = 127;
 constexpr uint32_t kSignBit = 0x80000000U;
 
 // `extend` gives a magnitude's 16-bit code, followed by the kDropped bits that do not fit. Neither
@@ -95,6 +98,15 @@ void check_range(const std::string& table, RowDtype dtype, std::span<const float
 }
 
 void unpack_rows(RowDtype dtype, std::span<const float* const> rows, size_t width, float* out) {
+  if (dtype == RowDtype::kByte) {
+    return vectorized([=] {
+      for (size_t row = 0; row < rows.size(); ++row) {
+        const auto* __restrict from = reinterpret_cast<const Byte*>(rows[row] + 1);
+        const float unit = *rows[row] / kLargestByte;
+        for (size_t i = 0; i < width; ++i) out[(row * width) + i] = static_cast<float>(from[i]) * unit;
+      }
+    });
+  }
   with_form(dtype, [=]<typename Form>(Form) {
     for (size_t row = 0; row < rows.size(); ++row) {
       const Half* __restrict from = reinterpret_cast<const Half*>(rows[row]);
@@ -105,6 +117,13 @@ void unpack_rows(RowDtype dtype, std::span<const float* const> rows, size_t widt
 }
 
 void pack_nearest(RowDtype dtype, std::span<const float> values, float* row) {
+  if (dtype == RowDtype::kByte) {
+    const float largest = *row = largest_magnitude(values);
+    std::ranges::transform(values, reinterpret_cast<Byte*>(row + 1), [=](float value) {
+      return static_cast<Byte>(largest == 0 ? 0 : std::rint(value / largest * kLargestByte));
+    });
+    return;
+  }
   with_form(dtype, [=]<typename Form>(Form) {
     std::ranges::transform(values, reinterpret_cast<Half*>(row), nearest<Form>);
   });

@@ -127,12 +127,14 @@ void RowIndex::find_each(std::span<const RowIndex* const> indexes, const uint8_t
   search_all(homes.data(), ids, rows);
 }
 
-void RowIndex::invert(size_t first, std::span<int64_t> ids) const {
+void RowIndex::invert(size_t first, std::span<int64_t> ids, uint32_t piece, uint32_t pieces) const {
   int64_t unwanted = 0;
-  const auto scan = [&](const Array& array, size_t from) {
+  const uint64_t hashes = UINT64_MAX / pieces;
+  const auto scan = [&](const Array& array, size_t least) {
     const Bucket* buckets = array.pages.as<Bucket>();
-    for (size_t at = from; at < array.buckets || (at > from && buckets[at - 1].overflowed > 0);
-         ++at) {
+    const size_t from = std::max(least, index_of(piece * hashes, array.buckets));
+    const size_t end = std::min(index_of((piece + 1) * hashes, array.buckets) + 1, array.buckets);
+    for (size_t at = from; at < end || (at > from && buckets[at - 1].overflowed > 0); ++at) {
       for (int i = 0; i < Bucket::kEntries; ++i) {
         const size_t place = buckets[at].rows[i] - first;
         *(place < ids.size() ? &ids[place] : &unwanted) = buckets[at].ids[i];

@@ -31,8 +31,9 @@ class RowIndex {
   // The same for up to kMostAtOnce ids, each in the one of these indexes that `which` names.
   static void find_each(std::span<const RowIndex* const> indexes, const uint8_t* which,
                         std::span<const int64_t> ids, Row* rows);
-  // Gives the ids of the rows from `first` on, in one pass over an index that has erased none.
-  void invert(size_t first, std::span<int64_t> ids) const;
+  // Gives the ids of the rows from `first` on, in one pass over an index that has erased none. The
+  // pass is made of so many pieces, between which the index can grow.
+  void invert(size_t first, std::span<int64_t> ids, uint32_t piece, uint32_t pieces) const;
   // For ids that are about to be found or inserted one by one.
   void prefetch(std::span<const int64_t> ids) const;
   // Spares an empty index its growth to that many ids.

@@ -1,23 +1,74 @@
 #include "framework/tables/row_layout.h"
 
+#include <cstring>
 #include <numeric>
-
-#include "framework/base/rows.h"
+#include <type_traits>
+#include <utility>
 
 namespace cleave {
+namespace {
 
-RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool spills)
+constexpr size_t kRowsAtOnce = 512;
+
+// A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
+void copy_floats(const float* from, size_t count, float* to) {
+  constexpr size_t kStep = 4;
+  size_t i = 0;
+  for (; i + kStep <= count; i += kStep) std::memcpy(to + i, from + i, kStep * sizeof(float));
+  for (size_t rest = 1; rest < kStep; ++rest, ++i) {
+    if (i < count) to[i] = from[i];
+  }
+}
+
+void copy_column(std::span<const float* const> rows, const RowLayout::Column& column, auto width, float* out) {
+  const bool is_packed = column.dtype != RowDtype::kFloat32;
+  const size_t stored = is_packed ? floats_for(column.dtype, width) : width;
+  // A group's misses overlap, and its rows are still in the first cache when they are copied.
+  const size_t most = std::max<size_t>(kRowsAtOnce / (1 + (width / 4)), 1);
+  for (size_t first = 0; first < rows.size(); first += most) {
+    const auto group = rows.subspan(first, std::min(most, rows.size() - first));
+    for (const float* row : group) {
+      for (size_t at = 0; at < stored; at += kLineFloats)
+        __builtin_prefetch(row + column.offset + at);
+      if (width > 1) __builtin_prefetch(row + column.offset + stored - 1);
+    }
+    float* to = out + (first * width);
+    if (is_packed) {
+      unpack_rows(column.dtype, group, width, to);
+      continue;
+    }
+    for (const float* row : group)
+      copy_floats(row + column.offset, width, std::exchange(to, to + width));
+  }
+}
+
+}  // namespace
+
+void RowLayout::Column::get(std::span<const float* const> rows, float* out) const {
+  width == 1 ? copy_column(rows, *this, std::integral_constant<size_t, 1>(), out)
+             : copy_column(rows, *this, width, out);
+}
+
+void RowLayout::set(float* row, int column, const float* values) const {
+  const Column& to = columns[column];
+  if (to.dtype == RowDtype::kFloat32) return copy_floats(values, to.width, row + to.offset);
+  check_range(name, to.dtype, {values, to.width});
+  pack_nearest(to.dtype, {values, to.width}, row + to.offset);
+}
+
+RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps, bool in_bytes)
     : name(vars[0]->name),
       admit_after(vars[0]->attrs.get_or<int64_t>("admit_after", 1)),
       expire_after(vars[0]->attrs.get_if<int64_t>("expire_after")),
       max_rows(vars[0]->attrs.get_if<int64_t>("max_rows")),
       shards(vars[0]->shards()),
-      has_stamps(expire_after || max_rows || spills) {
+      has_stamps(expire_after || max_rows || needs_stamps) {
   for (const Var* var : vars) {
     const int64_t width = var->type.shape[1];
-    const RowDtype dtype = dtype_of_rows(*var);
+    RowDtype dtype = dtype_of_rows(*var);
+    if (in_bytes && floats_for(RowDtype::kByte, width) < floats_for(dtype, width)) dtype = RowDtype::kByte;
     columns.push_back({value_floats, static_cast<size_t>(width), dtype, {*var, seed}});
-    value_floats += dtype == RowDtype::kFloat32 ? width : ceil_div(width, 2);
+    value_floats += floats_for(dtype, width);
   }
   floats = value_floats + (has_stamps ? sizeof(Stamp) / sizeof(float) : 0);
 }

@@ -14,6 +14,8 @@
 
 namespace cleave {
 
+inline constexpr size_t kLineFloats = 16;  // in a cache line
+
 // What follows a row's values in a table that can drop rows, or move them to disk.
 struct [[gnu::packed, gnu::may_alias]] Stamp {
   static constexpr int64_t kAbsent = std::numeric_limits<int64_t>::min();
@@ -40,15 +42,21 @@ struct RowLayout {
     size_t width;
     RowDtype dtype;
     InitialValues initializer;
+
+    // As floats, whatever its dtype.
+    void get(std::span<const float* const> rows, float* out) const;
   };
 
   // The table's variable, then its slots'.
-  RowLayout(std::span<const Var* const> vars, uint64_t seed, bool spills);
+  RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps, bool in_bytes = false);
 
   [[nodiscard]] Stamp& stamp(const float* row) const {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)
     return *reinterpret_cast<Stamp*>(const_cast<float*>(row) + value_floats);
   }
+  [[nodiscard]] bool can_drop() const { return expire_after || max_rows; }
+  // Throws if a number is beyond the column's range.
+  void set(float* row, int column, const float* values) const;
   // Only for a table with stamps.
   [[nodiscard]] bool is_live(const float* row, int64_t step) const {
     const int64_t updated = stamp(row).updated;

@@ -65,7 +65,16 @@ Stripe::Row Stripe::add_entry(int64_t id) {
   return row;
 }
 
+void Stripe::erase(int64_t id) {
+  if (const Row row = index_.find(id); row != RowIndex::kNone) drop(row);
+}
+
 void Stripe::drop(Row row) {
+  if (frozen) copy_if_unread(stamp(row).id, row, frozen->copies);
+  if (changes) {
+    changes->changed.remove(row);
+    changes->gone.push_back(int64_t{stamp(row).id});
+  }
   index_.erase(stamp(row).id);
   held_ -= stamp(row).updated == Stamp::kAbsent ? 0 : 1;
   stamp(row) = {std::exchange(first_free_, row), Stamp::kAbsent, 0, 0};
@@ -85,6 +94,7 @@ void Stripe::create(std::span<const Newcomer> newcomers, std::span<float*> start
       const Row row = known == RowIndex::kNone ? add_entry(id) : known;
       starts[place] = rows_[row];
       if (known != RowIndex::kNone && (!layout_->has_stamps || is_live(row))) continue;
+      touch(id, row);
       made[count++] = {id, starts[place]};
       shared_->admission.forget(id);
       held_ += !layout_->has_stamps || stamp(row).updated == Stamp::kAbsent ? 1 : 0;
@@ -208,6 +218,11 @@ void Stripe::sweep(size_t count) {
   }
 }
 
+void Stripe::sweep_all() {
+  sweep_due_ = 0;
+  sweep(last_ + shards_.size());
+}
+
 void Stripe::for_each_row(absl::FunctionRef<void(const float* row)> visit) const {
   for (size_t row = 1; row <= last_; ++row) {
     if (!layout_->has_stamps || is_live(row)) visit(rows_[row]);
@@ -218,19 +233,17 @@ void Stripe::for_each_row(absl::FunctionRef<void(const float* row)> visit) const
   });
 }
 
-void Stripe::for_each_id(absl::FunctionRef<void(int64_t id)> visit) const {
-  if (layout_->has_stamps) {
-    for_each_row([&](const float* row) { visit(layout_->stamp(row).id); });
-    return;
-  }
-  // Only the index has them. A few passes over it need little memory.
-  const size_t most = std::max<size_t>((last_ / 4) + 1, size_t{1} << 18U);
-  std::vector<int64_t> ids;
-  for (size_t first = 1; first <= last_; first += most) {
-    ids.resize(std::min(most, size_t{last_} + 1 - first));
-    index_.invert(first, ids);
-    for (const int64_t id : ids) visit(id);
-  }
+void Stripe::copy_if_unread(int64_t id, Row row, CopiedRows& to) {
+  if (!frozen->unread.remove(row)) return;
+  // The snapshot began with a sweep, so every row that it has was live then.
+  if (layout_->has_stamps && stamp(row).updated == Stamp::kAbsent) return;
+  to.add(layout_->has_stamps ? stamp(row).id : id, rows_[row], layout_->floats);
+}
+
+void Stripe::bound_changes() {
+  constexpr size_t kFew = 1024;
+  if (changes && changes->changed.listed().size() + changes->gone.size() > (held_ / 2) + kFew)
+    changes.reset();
 }
 
 void Stripe::expect(int64_t id, std::vector<ColdRows::Place>& places) {

@@ -10,6 +10,7 @@
 #include "framework/tables/admission.h"
 #include "framework/tables/cold_rows.h"
 #include "framework/tables/pages.h"
+#include "framework/tables/row_changes.h"
 #include "framework/tables/row_index.h"
 #include "framework/tables/row_layout.h"
 
@@ -42,6 +43,7 @@ class alignas(64) Stripe {
   // With those on disk, and the expired ones that have not been dropped yet.
   [[nodiscard]] size_t size() const { return held_ + rows_on_disk(); }
   [[nodiscard]] size_t rows_on_disk() const { return cold_ ? cold_->size() : 0; }
+  [[nodiscard]] Row last() const { return last_; }
   [[nodiscard]] size_t bytes() const;
   void reserve(size_t rows) { index_.reserve(rows); }
 
@@ -51,13 +53,24 @@ class alignas(64) Stripe {
   void create(std::span<const Newcomer> newcomers, std::span<float*> starts, size_t first_column);
   // Looks at the next `count` rows, and drops those that have expired.
   void sweep(size_t count);
+  void sweep_all();
+  // Only for a table that has stamps and no max_rows, and does not spill.
+  void erase(int64_t id);
   // Drops rows until each shard that has passed its quota by more than that fraction is within it.
   // Those of the sorted ids `kept` go last.
   void trim(double tolerance, std::span<const int64_t> kept);
 
-  // These visit the live rows in one order, which lasts until the stripe changes.
+  // The live ones.
   void for_each_row(absl::FunctionRef<void(const float* row)> visit) const;
-  void for_each_id(absl::FunctionRef<void(int64_t id)> visit) const;
+
+  // For snapshots: to be called before a row changes, if either of the two members below is there.
+  void touch(int64_t id, Row row) {
+    if (frozen) copy_if_unread(id, row, frozen->copies);
+    if (changes) changes->changed.add(id, row);
+  }
+  void copy_if_unread(int64_t id, Row row, CopiedRows& to);
+  // Stops noting them once there are so many that a whole snapshot costs little more.
+  void bound_changes();
 
   // For a table that spills. An id in the index is not on disk, so one with no row at all gets an
   // entry too, whose stamp says that it is absent. This makes such an entry, unless it has one, and
@@ -66,6 +79,9 @@ class alignas(64) Stripe {
   void take(const float* cold_row, const ColdRows::Place& place);
   // Moves the least useful quarter of the rows to disk. The others move too, within memory.
   void shed();
+
+  std::unique_ptr<RowChanges> changes;  // null if they are not known
+  std::unique_ptr<FrozenRows> frozen;
 
  private:
   // What a table with max_rows knows of one shard.

@@ -72,7 +72,10 @@ int64_t StripedRows::bytes_for(int64_t rows) const {
 void StripedRows::note_change() {
   shared_ids_.clear();
   size_t bytes = shared.admission.bytes();
-  for (const Stripe& stripe : stripes) bytes += stripe.bytes();
+  for (Stripe& stripe : stripes) {
+    stripe.bound_changes();
+    bytes += stripe.bytes();
+  }
   bytes_ = static_cast<int64_t>(bytes);
 }
 
@@ -89,8 +92,7 @@ const Stripe* StripedRows::only_stripe(int part, int parts) const {
   return std::ssize(stripes) == parts ? &stripes[part] : nullptr;
 }
 
-void StripedRows::find_entries(Ids piece, float** rows, const Stripe* only) {
-  std::array<RowIndex::Row, kPiece> numbers;  // NOLINT(*-member-init)
+void StripedRows::find_entries(Ids piece, float** rows, Stripe::Row* numbers, const Stripe* only) {
   const auto point = [&, none = zeros_.data()](auto stripe_at) {
     for (size_t i = 0; i < piece.size(); ++i) {
       float* const start = stripe_at(i).start_of(numbers[i]);
@@ -98,18 +100,23 @@ void StripedRows::find_entries(Ids piece, float** rows, const Stripe* only) {
     }
   };
   if (only != nullptr) {
-    only->index().find(piece, numbers);
+    only->index().find(piece, {numbers, piece.size()});
     point([only](size_t) -> const Stripe& { return *only; });
     return;
   }
   std::array<uint8_t, kPiece> which;  // NOLINT(*-member-init)
   find_stripes(piece, layout().shards, shared.stripes, which.data());
-  RowIndex::find_each(indexes_, which.data(), piece, numbers.data());
+  RowIndex::find_each(indexes_, which.data(), piece, numbers);
   point([&, all = stripes.data()](size_t i) -> const Stripe& { return all[which[i]]; });
 }
 
-void StripedRows::find(Ids piece, float** rows, const Stripe* only) {
-  find_entries(piece, rows, only);
+void StripedRows::find(Ids piece, float** rows) {
+  std::array<Stripe::Row, kPiece> numbers;  // NOLINT(*-member-init)
+  find(piece, rows, numbers.data(), only_stripe(0, 1));
+}
+
+void StripedRows::find(Ids piece, float** rows, Stripe::Row* numbers, const Stripe* only) {
+  find_entries(piece, rows, numbers, only);
   if (!layout().has_stamps) return;
   const std::span found(rows, piece.size());
   for (const float* row : found) __builtin_prefetch(&layout().stamp(row));
@@ -136,6 +143,7 @@ void StripedRows::select(Ids ids, int parts, Part& part) const {
   select_part(ids, {part.number, parts, shared.stripes, layout().shards}, part.places);
   part.ids.resize(part.places.size());
   part.rows.resize(part.places.size());
+  part.numbers.resize(part.places.size());
   std::ranges::transform(part.places, part.ids.begin(),
                          [ids](uint32_t place) { return ids[place]; });
 }
@@ -145,7 +153,7 @@ void StripedRows::search(Ids ids, Part& part,
   select(ids, part_count_, part);
   for (size_t first = 0; first < part.ids.size(); first += kPiece) {
     const Ids piece = Ids(part.ids).subspan(first, std::min(kPiece, part.ids.size() - first));
-    find(piece, &part.rows[first], only_stripe(part.number, part_count_));
+    find(piece, &part.rows[first], &part.numbers[first], only_stripe(part.number, part_count_));
     found(part, first, piece.size());
   }
 }
@@ -162,9 +170,17 @@ void StripedRows::change(Ids ids, absl::FunctionRef<void(Part& part)> found) {
   const bool was_read = !ids.empty() && std::ranges::equal(ids, shared_ids_);
   if (!was_read) divide(ids);
   const absl::Cleanup count = [&] { note_change(); };
-  parallel_parts(part_count_, [&](int part) {
-    if (!was_read) search(ids, parts_[part], [](Part&, size_t, size_t) {});
-    found(parts_[part]);
+  const bool is_watched = std::ranges::any_of(
+      stripes, [](const Stripe& stripe) { return stripe.changes || stripe.frozen; });
+  parallel_parts(part_count_, [&](int number) {
+    Part& part = parts_[number];
+    if (!was_read) search(ids, part, [](Part&, size_t, size_t) {});
+    const bool has_one = std::ssize(stripes) == part_count_;
+    for (size_t i = 0; is_watched && i < part.ids.size(); ++i) {
+      if (part.rows[i] == no_row()) continue;
+      stripes[has_one ? number : stripe_of(part.ids[i])].touch(part.ids[i], part.numbers[i]);
+    }
+    found(part);
   });
 }
 
@@ -192,7 +208,7 @@ size_t StripedRows::want(Ids ids) {
     for (size_t first = 0; first < part.ids.size(); first += kPiece) {
       const auto rows =
           std::span(part.rows).subspan(first, std::min(kPiece, part.ids.size() - first));
-      find_entries(Ids(part.ids).subspan(first, rows.size()), rows.data(), nullptr);
+      find_entries(Ids(part.ids).subspan(first, rows.size()), rows.data(), &part.numbers[first], nullptr);
       for (const float* row : rows) __builtin_prefetch(&layout().stamp(row));
       for (size_t i = 0; i < rows.size(); ++i) {
         if (rows[i] == no_row()) {

@@ -2,7 +2,10 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <shared_mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -27,6 +30,7 @@ class StripedRows final : public Spill::Member {
     std::vector<uint32_t> places;
     std::vector<int64_t> ids;
     std::vector<float*> rows;
+    std::vector<Stripe::Row> numbers;  // of those, in their stripes
     std::vector<float> spare;
   };
 
@@ -40,12 +44,13 @@ class StripedRows final : public Spill::Member {
   bool shed() override;
 
   [[nodiscard]] const RowLayout& layout() const { return shared.layout; }
+  [[nodiscard]] size_t stripe_of(int64_t id) const;
   [[nodiscard]] int64_t bytes_for(int64_t rows) const;
   // What an id with no row finds. It is all zeros.
   [[nodiscard]] const float* no_row() const { return zeros_.data(); }
 
   // Gives the live row of each of up to kPiece ids. Thread-safe.
-  void find(Ids piece, float** rows) { find(piece, rows, only_stripe(0, 1)); }
+  void find(Ids piece, float** rows) ;
   // Divides the ids among the threads. Each keeps to the same stripes, so that their rows stay in
   // its cache. It finds its rows, and calls `found` after every kPiece of them.
   void read(Ids ids, absl::FunctionRef<void(Part& part, size_t first, size_t count)> found);
@@ -69,9 +74,13 @@ class StripedRows final : public Spill::Member {
   TableStorage storage;
   Stripe::Shared shared;
   std::vector<Stripe> stripes;
+  int64_t snapshot_step = 0;
+  std::mutex mutex;  // is held by whatever changes rows, and by the reader of a snapshot
+  // For a patch that is absorbed while others read. They make way for it at the mutex.
+  std::shared_mutex readers;
+  std::atomic<bool> is_awaited = false;
 
  private:
-  [[nodiscard]] size_t stripe_of(int64_t id) const;
   [[nodiscard]] int parts_for_ids(size_t ids) const;
   void divide(Ids ids);
   void select(Ids ids, int parts, Part& part) const;
@@ -80,8 +89,8 @@ class StripedRows final : public Spill::Member {
   // Null if that part has several.
   [[nodiscard]] const Stripe* only_stripe(int part, int parts) const;
   // Live or not.
-  void find_entries(Ids piece, float** rows, const Stripe* only);
-  void find(Ids piece, float** rows, const Stripe* only);
+  void find_entries(Ids piece, float** rows, Stripe::Row* numbers, const Stripe* only);
+  void find(Ids piece, float** rows, Stripe::Row* numbers, const Stripe* only);
 
   std::vector<const RowIndex*> indexes_;  // of the stripes
   std::vector<float> zeros_;

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <type_traits>
+#include <mutex>
 
 #include "framework/base/error.h"
 #include "framework/base/rows.h"
 #include "framework/base/simd.h"
 #include "framework/base/thread_pool.h"
+#include "framework/tables/patch.h"
 #include "framework/tables/striped_rows.h"
 
 namespace cleave {
@@ -18,46 +18,8 @@ using Column = RowLayout::Column;
 using Ids = std::span<const int64_t>;
 
 constexpr size_t kPiece = StripedRows::kPiece;
-constexpr size_t kLineFloats = 16;
 // Of a quota, until the last row has come. Choosing once for many keeps the same rows as for each.
 constexpr double kTolerance = 0.25;
-
-// A call to memcpy would cost more than a narrow row's copy, and copy_row is slower on wide rows.
-void copy_floats(const float* from, size_t count, float* to) {
-  constexpr size_t kStep = 4;
-  size_t i = 0;
-  for (; i + kStep <= count; i += kStep) std::memcpy(to + i, from + i, kStep * sizeof(float));
-  for (size_t rest = 1; rest < kStep; ++rest, ++i) {
-    if (i < count) to[i] = from[i];
-  }
-}
-
-void copy_column(std::span<const float* const> rows, const Column& column, auto width, float* out) {
-  const bool is_packed = column.dtype != RowDtype::kFloat32;
-  const size_t stored = is_packed ? (width + 1) / 2 : width;
-  // A group's misses overlap, and its rows are still in the first cache when they are copied.
-  const size_t most = std::max<size_t>(kPiece / (1 + (width / 4)), 1);
-  for (size_t first = 0; first < rows.size(); first += most) {
-    const auto group = rows.subspan(first, std::min(most, rows.size() - first));
-    for (const float* row : group) {
-      for (size_t at = 0; at < stored; at += kLineFloats)
-        __builtin_prefetch(row + column.offset + at);
-      if (width > 1) __builtin_prefetch(row + column.offset + stored - 1);
-    }
-    float* to = out + (first * width);
-    if (is_packed) {
-      unpack_rows(column.dtype, group, width, to);
-      continue;
-    }
-    for (const float* row : group)
-      copy_floats(row + column.offset, width, std::exchange(to, to + width));
-  }
-}
-
-void get_column(std::span<const float* const> rows, const Column& column, float* out) {
-  column.width == 1 ? copy_column(rows, column, std::integral_constant<size_t, 1>(), out)
-                    : copy_column(rows, column, column.width, out);
-}
 
 // Of up to kPiece ids, some of which may have found `no_row`.
 void fill_in_initial_values(Ids ids, std::span<float* const> rows, const float* no_row,
@@ -98,8 +60,10 @@ void find_by_place(StripedRows& table, Ids ids, auto visit) {
 }  // namespace
 
 Table::Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage)
-    : rows_(std::make_unique<StripedRows>(RowLayout(columns, seed, storage.spill != nullptr),
+    : rows_(std::make_shared<StripedRows>(RowLayout(columns, seed, storage.spill != nullptr || storage.erases, storage.in_bytes),
                                           storage)) {}
+
+Table::Table(std::shared_ptr<StripedRows> rows) : rows_(std::move(rows)) {}
 
 Table::Table(Table&&) noexcept = default;
 Table& Table::operator=(Table&&) noexcept = default;
@@ -130,7 +94,8 @@ int64_t Table::rows_on_disk() const {
 int64_t Table::size() const {
   if (!layout().expire_after) return rows_held();
   int64_t live = 0;
-  for_each_row([&](const float*) { ++live; });
+  rows_->check_is_whole();
+  for (const Stripe& stripe : rows_->stripes) stripe.for_each_row([&](const float*) { ++live; });
   return live;
 }
 
@@ -154,6 +119,8 @@ bool Table::needs_fetch(Ids ids) const {
   return rows_->storage.spill != nullptr && rows_->want(ids) > 0;
 }
 
+bool Table::spills() const { return rows_->storage.spill != nullptr; }
+
 void Table::fetch(Ids ids) { rows_->fetch(ids); }
 
 void Table::read(Ids ids, int column, Missing missing, std::span<float> out) const {
@@ -162,9 +129,12 @@ void Table::read(Ids ids, int column, Missing missing, std::span<float> out) con
   std::unique_lock<std::mutex> turn;
   if (Spill* spill = rows_->storage.spill) turn = std::unique_lock(spill->mutex());
   rows_->fetch(ids);
+  if (rows_->is_awaited) const std::scoped_lock make_way(rows_->mutex);
+  const std::shared_lock reading(rows_->readers);
   find_by_place(*rows_, ids, [&](size_t first, Ids piece, std::span<float*> rows) {
+    if (patch_) patch_->redirect(piece, rows);
     float* to = &out[first * from.width];
-    get_column(rows, from, to);
+    from.get(rows, to);
     if (missing == Missing::kInitialValue)
       fill_in_initial_values(piece, rows, rows_->no_row(), from, to);
   });
@@ -181,7 +151,7 @@ void Table::read_for_update(Ids ids, int column, std::span<float> out) {
     if (!is_alone) part.spare.resize(std::max(part.spare.size(), start + (count * from.width)));
     float* to = is_alone ? &out[first * from.width] : &part.spare[start];
     const auto rows = std::span(part.rows).subspan(first, count);
-    get_column(rows, from, to);
+    from.get(rows, to);
     fill_in_initial_values(Ids(part.ids).subspan(first, count), rows, rows_->no_row(), from, to);
     if (!is_alone && !is_narrow)
       scatter(to, std::span(part.places).subspan(first, count), from.width, out.data());
@@ -193,6 +163,7 @@ void Table::read_for_update(Ids ids, int column, std::span<float> out) {
 
 void Table::write(Ids ids, int column, std::span<const float> values) {
   StripedRows& table = *rows_;
+  const std::scoped_lock lock(table.mutex);
   check_range(layout().name, layout().columns.at(column).dtype, values);
   if (table.storage.spill != nullptr) table.storage.spill->check();
   std::vector<int64_t> kept(ids.begin(), layout().max_rows ? ids.end() : ids.begin());
@@ -215,6 +186,7 @@ void Table::write(Ids ids, int column, std::span<const float> values) {
 
 void Table::update(Ids ids, absl::FunctionRef<void(const Part& part)> change) {
   StripedRows& table = *rows_;
+  const std::scoped_lock lock(table.mutex);
   const RowLayout& own = layout();
   table.fetch(ids);
   table.change(ids, [&](StripedRows::Part& part) {
@@ -237,30 +209,34 @@ void Table::update(Ids ids, absl::FunctionRef<void(const Part& part)> change) {
   ++table.shared.step;
 }
 
-void Table::clear() { rows_ = std::make_unique<StripedRows>(layout(), rows_->storage); }
+void Table::clear() { rows_ = std::make_shared<StripedRows>(layout(), rows_->storage); }
 
 void Table::get(std::span<const float* const> rows, int column, float* out) const {
-  get_column(rows, layout().columns.at(column), out);
+  layout().columns.at(column).get(rows, out);
 }
 
 void Table::set(float* row, int column, const float* values) const {
-  const Column& to = layout().columns[column];
-  if (to.dtype == RowDtype::kFloat32) return copy_floats(values, to.width, row + to.offset);
-  check_range(layout().name, to.dtype, {values, to.width});
-  pack_nearest(to.dtype, {values, to.width}, row + to.offset);
+  layout().set(row, column, values);
 }
 
-void Table::for_each_row(absl::FunctionRef<void(const float* row)> visit) const {
-  rows_->check_is_whole();
-  for (const Stripe& stripe : rows_->stripes) stripe.for_each_row(visit);
+Table Table::patched(std::unique_ptr<Patch> patch) const {
+  Table next(rows_);
+  next.patch_ = std::move(patch);
+  return next;
 }
 
-void Table::for_each_id(absl::FunctionRef<void(int64_t id)> visit) const {
-  for (const Stripe& stripe : rows_->stripes) stripe.for_each_id(visit);
-}
-
-int64_t Table::age_of(const float* row) const {
-  return rows_->shared.step - layout().stamp(row).updated;
+void Table::absorb_patch() {
+  if (!patch_) return;
+  const auto alone = [&](absl::FunctionRef<void()> change) {
+    const std::scoped_lock lock(rows_->mutex);
+    rows_->is_awaited = true;
+    const std::scoped_lock no_readers(rows_->readers);
+    rows_->is_awaited = false;
+    change();
+  };
+  patch_->apply(alone);
+  std::unique_ptr<Patch> absorbed;
+  alone([&] { absorbed = std::move(patch_); });
 }
 
 void Table::reserve(int64_t rows) {
@@ -271,6 +247,7 @@ void Table::reserve(int64_t rows) {
 
 void Table::restore(Ids ids, Ids ages, Ids uses, absl::FunctionRef<void(const Part& part)> fill) {
   StripedRows& table = *rows_;
+  const std::scoped_lock lock(table.mutex);
   if (Spill* spill = table.storage.spill) {
     spill->make_room(table.bytes_for(std::ssize(ids)));
     spill->check();

@@ -15,10 +15,12 @@ class Spill;
 class StripedRows;
 struct RowLayout;
 
-// Where a table keeps its rows. None of this changes any result.
+// Where a table keeps its rows.
 struct TableStorage {
   int threads = 1;  // that can make rows at once
   Spill* spill = nullptr;
+  bool in_bytes = false;  // as RowDtype::kByte, if that is smaller. Only this changes any result
+  bool erases = false;    // a patch can remove rows
 };
 
 // Rows keyed by any 64-bit id. A row is the table's values (column 0) followed by those of its
@@ -48,6 +50,7 @@ class Table {
   ~Table();
 
   [[nodiscard]] const RowLayout& layout() const;
+  [[nodiscard]] bool spills() const;
   [[nodiscard]] int64_t width(int column) const;
   // Where a column starts in a row, in floats.
   [[nodiscard]] int64_t offset(int column) const;
@@ -84,11 +87,14 @@ class Table {
   // Throws if a number is beyond the column's range.
   void set(float* row, int column, const float* values) const;
 
-  // For checkpoints. These two visit every row, in one order that lasts until the table changes.
-  void for_each_row(absl::FunctionRef<void(const float* row)> visit) const;
-  void for_each_id(absl::FunctionRef<void(int64_t id)> visit) const;
-  // The steps since the row's last update. Only for a table that can drop rows.
-  [[nodiscard]] int64_t age_of(const float* row) const;
+  // For a table that only serves, and has no slots. Gives the table as it will be with these changes.
+  // The two share their rows, and both can be read.
+  class Patch;
+  [[nodiscard]] Table patched(std::unique_ptr<Patch> patch) const;
+  // Moves any patch into the shared rows, once the other table is read no more. This one can be.
+  void absorb_patch();
+
+  // For checkpoints: see also TableSnapshot.
   // Makes restoring about that many rows into an empty table quicker.
   void reserve(int64_t rows);
   // Makes rows for ids that have none, and calls `fill`, which must set column 0, as `update`
@@ -101,7 +107,12 @@ class Table {
   void restore_admission(std::span<const int64_t> ids, std::span<const int64_t> steps);
 
  private:
-  std::unique_ptr<StripedRows> rows_;
+  friend class TableSnapshot;
+
+  explicit Table(std::shared_ptr<StripedRows> rows);
+
+  std::shared_ptr<StripedRows> rows_;
+  std::unique_ptr<Patch> patch_;
 };
 
 }  // namespace cleave
