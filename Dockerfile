@@ -7,7 +7,8 @@ RUN /cleave/scripts/wheel /wheels
 RUN python3 -m venv /opt/cleave && /opt/cleave/bin/pip install /wheels/*.whl
 
 FROM debian:12-slim
-RUN apt-get update && apt-get install -y --no-install-recommends python3 && rm -rf /var/lib/apt/lists
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 \
+    && rm -rf /var/lib/apt/lists
 COPY --from=build /opt/cleave /opt/cleave
 ENV PATH=/opt/cleave/bin:$PATH
 WORKDIR /app

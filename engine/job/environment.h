@@ -1,24 +1,12 @@
 #pragma once
 
-#include <absl/strings/ascii.h>
-
-#include <charconv>
-#include <cstdlib>
 #include <fstream>
 #include <string>
 #include <string_view>
-#include <type_traits>
 
-#include "framework/base/error.h"
+#include "framework/base/environment.h"
 
 namespace cleave::environment {
-
-// Trimmed, and empty if it is not set.
-inline std::string variable(const char* name) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): Cleave never sets one.
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
-}
 
 // Adds a line to the file from which `cleave launch` judges a process that has ended, if there is
 // one: see Roll in python/cleave/_launcher/roles.py.
@@ -26,17 +14,6 @@ inline void tell_launcher(std::string_view what, std::string_view role, int numb
   const std::string roll = variable("CLEAVE_ROLL");
   if (roll.empty()) return;
   std::ofstream(roll, std::ios::app) << fmt::format("{} {} {}\n", what, role, number);
-}
-
-// Leaves the number alone if the variable is not set.
-template <typename Number>
-void read_number(const char* name, Number& number) {
-  const std::string text = variable(name);
-  if (text.empty()) return;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    fail("{} must be a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", text);
-  }
 }
 
 }  // namespace cleave::environment

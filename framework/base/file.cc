@@ -1,227 +1,136 @@
 #include "framework/base/file.h"
 
-#include <fcntl.h>
-#include <pthread.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <chrono>
-#include <mutex>
+#include <algorithm>
 #include <random>
-#include <set>
-#include <system_error>
-#include <thread>
 #include <utility>
 
 #include "framework/base/error.h"
+#include "framework/base/storage.h"
 
 namespace cleave {
 namespace {
 
-// A child that outlived a killed job would otherwise keep the next one out of its folder.
-class OpenFolders {
- public:
-  static void add(int descriptor) {
-    const std::scoped_lock lock(all().mutex_);
-    all().descriptors_.insert(descriptor);
-  }
-  // False in a child that has closed it already.
-  static bool remove(int descriptor) {
-    const std::scoped_lock lock(all().mutex_);
-    return all().descriptors_.erase(descriptor) > 0;
-  }
+namespace fs = std::filesystem;
 
- private:
-  OpenFolders() {
-    ::pthread_atfork([] { all().mutex_.lock(); }, [] { all().mutex_.unlock(); },
-                     [] {
-                       for (const int descriptor : all().descriptors_) ::close(descriptor);
-                       all().descriptors_.clear();
-                       all().mutex_.unlock();
-                     });
-  }
-  static OpenFolders& all() {
-    static auto* const folders = new OpenFolders;  // outlives the objects that end at exit
-    return *folders;
-  }
-
-  std::mutex mutex_;
-  std::set<int> descriptors_;
-};
+const Storage& storage_of(const fs::path& path) {
+  return is_remote(path) ? s3_storage() : local_storage();
+}
 
 }  // namespace
 
-File::File(std::filesystem::path path, int flags, std::string_view action)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, DEFFILEMODE)) {
-  if (descriptor_ < 0) fail_to(action);
+void FileHandle::refuse() { fail("a file is used for something that it was not opened for"); }
+
+File::File(fs::path path, std::unique_ptr<FileHandle> handle)
+    : path_(std::move(path)), handle_(std::move(handle)) {}
+File::File(File&& other) noexcept = default;
+File::~File() = default;
+
+File File::open(const fs::path& path) {
+  return {path, storage_of(path).open(path, Storage::Use::kRead)};
 }
 
-File File::open(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  File file(path, O_RDONLY | O_NONBLOCK, "open");
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) fail("{} is not a file", path.string());
-  return file;
+std::optional<File> File::open_if_there(const fs::path& path) {
+  auto handle = storage_of(path).open(path, Storage::Use::kReadIfThere);
+  if (!handle) return std::nullopt;
+  return File(path, std::move(handle));
 }
 
-File File::open_folder(const std::filesystem::path& folder) {
-  File file(folder, O_RDONLY | O_DIRECTORY, "open");
-  OpenFolders::add(file.descriptor_);
-  file.is_folder_ = true;
-  return file;
+File File::open_folder(const fs::path& folder) {
+  return {folder, storage_of(folder).open(folder, Storage::Use::kLockFolder)};
 }
 
-// NFS gives an exclusive lock only on a file that is open for writing.
-File File::open_to_lock(const std::filesystem::path& path) {
-  return {path, O_RDWR | O_CREAT | O_NOFOLLOW, "open"};
+File File::open_to_lock(const fs::path& path) {
+  return {path, storage_of(path).open(path, Storage::Use::kLockFile)};
 }
 
-bool File::lock(Lock kind, double patience) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
-  const int operation = (kind == Lock::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB;
-  while (::flock(descriptor_, operation) != 0) {
-    if (errno != EWOULDBLOCK) return errno != ESTALE;
-    if (std::chrono::steady_clock::now() >= deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+File File::create(const fs::path& path, int64_t bytes) {
+  return {path, storage_of(path).create(path, bytes)};
+}
+
+int64_t File::size() const { return handle_->size(); }
+std::string File::version() const { return handle_->version(); }
+void File::read(int64_t offset, std::span<std::byte> bytes) const { handle_->read(offset, bytes); }
+void File::write(int64_t offset, std::span<const std::byte> bytes) { handle_->write(offset, bytes); }
+bool File::lock(Lock kind, double patience) { return handle_->lock(kind, patience); }
+bool File::is_locked() const { return handle_->is_locked(); }
+bool File::is_at_path() const { return handle_->is_at_path(); }
+void File::sync_and_close() { handle_->sync_and_close(); }
+
+std::string File::read_all(size_t max_bytes) const {
+  const auto bytes = static_cast<size_t>(size());
+  if (bytes > max_bytes) {
+    fail("{} has {} bytes, over the limit of {}", path_.string(), bytes, max_bytes);
   }
-  locked_by_ = ::getpid();
-  return true;
-}
-
-bool File::is_at_path() const {
-  struct stat own{};
-  struct stat named{};
-  return ::fstat(descriptor_, &own) == 0 && ::stat(path_.c_str(), &named) == 0 &&
-         own.st_dev == named.st_dev && own.st_ino == named.st_ino;
-}
-
-File File::create(const std::filesystem::path& path) {
-  return {path, O_WRONLY | O_CREAT | O_EXCL, "create"};
-}
-
-File::File(File&& other) noexcept
-    : path_(std::move(other.path_)),
-      descriptor_(std::exchange(other.descriptor_, -1)),
-      locked_by_(std::exchange(other.locked_by_, 0)),
-      is_folder_(std::exchange(other.is_folder_, false)) {}
-
-File::~File() {
-  if (is_folder_ && !OpenFolders::remove(descriptor_)) return;
-  // A forked child shares the lock, and would hold it past the close.
-  if (locked_by_ != 0 && locked_by_ == ::getpid()) ::flock(descriptor_, LOCK_UN);
-  if (descriptor_ >= 0) ::close(descriptor_);
-}
-
-void File::fail_to(std::string_view action) const {
-  const std::string cause = std::generic_category().message(errno);
-  fail("could not {} {}: {}", action, path_.string(), cause);
-}
-
-int64_t File::size() const {
-  struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) fail_to("read");
-  return status.st_size;
-}
-
-std::string File::version() const {
-  struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) fail_to("read");
-  return fmt::format("{} {} {}.{}", status.st_ino, status.st_size, status.st_ctim.tv_sec,
-                     status.st_ctim.tv_nsec);
-}
-
-void File::read(int64_t offset, std::span<std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_to("read");
-    if (count == 0) fail("{} is cut short", path_.string());
-    bytes = bytes.subspan(count);
-    offset += count;
-  }
-}
-
-// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file.
-void File::write(int64_t offset, std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_to("write");
-    // Lets the disk work while the caller prepares more. Any failure shows again when syncing.
-    if (count >= 65536) ::sync_file_range(descriptor_, offset, count, SYNC_FILE_RANGE_WRITE);
-    bytes = bytes.subspan(count);
-    offset += count;
-  }
-}
-
-void File::sync_and_close() {
-  if (::fsync(descriptor_) != 0) fail_to("sync");
-  if (::close(std::exchange(descriptor_, -1)) != 0) fail_to("close");
-}
-
-std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> entries;
-  std::error_code error;
-  std::filesystem::directory_iterator at(folder, error);
-  for (; !error && at != std::filesystem::directory_iterator(); at.increment(error)) {
-    entries.push_back(at->path());
-  }
-  return entries;
-}
-
-void make_folder(const std::filesystem::path& folder) {
-  std::error_code error;
-  if (folder.empty() || std::filesystem::is_directory(folder, error)) return;
-  if (folder.has_relative_path()) make_folder(folder.parent_path());
-  std::filesystem::create_directory(folder, error);
-  if (error) fail("could not make the folder {}: {}", folder.string(), error.message());
-  sync_folder(folder.parent_path());
-}
-
-void check_can_write(const std::filesystem::path& folder) {
-  std::filesystem::path nearest = std::filesystem::absolute(folder);
-  while (::access((nearest / ".").c_str(), W_OK) != 0) {
-    if (errno != ENOENT) {
-      const std::string cause = std::generic_category().message(errno);
-      fail("cannot write to {}: {}", folder.string(), cause);
-    }
-    nearest = nearest.parent_path();
-  }
-}
-
-void sync_folder(const std::filesystem::path& folder) {
-  const File file = File::open_folder(folder.empty() ? "." : folder);
-  // EINVAL is how a file system says that it does not sync folders.
-  if (::fsync(file.descriptor_) != 0 && errno != EINVAL) file.fail_to("sync");
-}
-
-std::string read_file(const std::filesystem::path& path, size_t max_bytes) {
-  const File file = File::open(path);
-  const auto size = static_cast<size_t>(file.size());
-  if (size > max_bytes) {
-    fail("{} has {} bytes, over the limit of {}", path.string(), size, max_bytes);
-  }
-  std::string content(size, '\0');
-  file.read(0, std::as_writable_bytes(std::span(content)));
+  std::string content(bytes, '\0');
+  read(0, std::as_writable_bytes(std::span(content)));
   return content;
 }
 
-void replace_file(const std::filesystem::path& path, std::string_view content) {
-  const std::filesystem::path draft = fmt::format("{}.{}.tmp", path.string(), unique_suffix());
-  std::error_code error;
-  try {
-    File file = File::create(draft);
-    file.write(0, std::as_bytes(std::span(content)));
-    file.sync_and_close();
-    std::filesystem::rename(draft, path, error);
-    if (error) fail("could not replace {}: {}", path.string(), error.message());
-  } catch (const Error&) {
-    std::filesystem::remove(draft, error);
-    throw;
+bool is_remote(const fs::path& path) { return path.native().starts_with("s3:/"); }
+
+fs::path absolute_path(const fs::path& path) {
+  const std::string& text = path.native();
+  const size_t scheme = text.find("://");
+  if (!is_remote(path) && scheme != std::string::npos && scheme < text.find('/')) {
+    fail("{} is neither a folder nor an s3:// path, and Cleave knows no {}://", text,
+         text.substr(0, scheme));
   }
-  sync_folder(path.parent_path());
+  return storage_of(path).absolute(path);
+}
+
+fs::path resolved_path(const fs::path& path) { return storage_of(path).resolved(path); }
+
+PathKind kind_of(const fs::path& path) { return storage_of(path).kind_of(path); }
+
+std::vector<FolderEntry> list_folder(const fs::path& folder) {
+  std::vector<FolderEntry> entries = storage_of(folder).list(folder);
+  std::ranges::sort(entries, {}, &FolderEntry::path);
+  return entries;
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  try {
+    for (FolderEntry& entry : list_folder(folder)) paths.push_back(std::move(entry.path));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return paths;
+}
+
+std::vector<fs::path> paths_matching(const std::string& pattern) {
+  std::vector<fs::path> paths = storage_of(pattern).match(pattern);
+  std::ranges::sort(paths, {}, &fs::path::native);  // glob's own order depends on the locale
+  return paths;
+}
+
+void make_folder(const fs::path& folder) { storage_of(folder).make_folder(folder); }
+void make_mark(const fs::path& path) { storage_of(path).make_mark(path); }
+void check_can_write(const fs::path& folder) { storage_of(folder).check_can_write(folder); }
+void sync_folder(const fs::path& folder) { storage_of(folder).sync_folder(folder); }
+void remove_path(const fs::path& path) { storage_of(path).remove(path); }
+
+void remove_if_possible(const fs::path& path) {
+  try {
+    remove_path(path);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+void drop_unfinished_files(const fs::path& folder,
+                           absl::FunctionRef<bool(const fs::path&)> is_abandoned) {
+  storage_of(folder).drop_unfinished(folder, is_abandoned);
+}
+
+std::string read_file(const fs::path& path, size_t max_bytes) {
+  return File::open(path).read_all(max_bytes);
+}
+
+void replace_file(const fs::path& path, std::string_view content) {
+  storage_of(path).replace(path, content, std::nullopt);
+}
+
+bool replace_version(const fs::path& path, std::string_view content, const std::string& version) {
+  return storage_of(path).replace(path, content, version);
 }
 
 std::string unique_suffix() {

@@ -3,12 +3,9 @@
 #include <chrono>
 #include <mutex>
 
-namespace cleave {
+#include "framework/base/interrupt.h"
 
-// Every wait, and every loop over batches, calls check_interrupt several times a second with no
-// lock held. A check cancels the call by throwing; Python's runs the signal handlers.
-void set_interrupt_check(void (*check)());
-void check_interrupt();
+namespace cleave {
 
 // For a loop: checks no more often than a wait does, since a check may be slow.
 class InterruptPoll {

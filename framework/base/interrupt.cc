@@ -1,4 +1,4 @@
-#include "framework/runtime/interrupt.h"
+#include "framework/base/interrupt.h"
 
 #include <atomic>
 
