@@ -10,6 +10,7 @@
 
 namespace cleave {
 
+class CheckpointReader;
 class Scope;
 
 // Reads a checkpoint with no trainer, and holds none of its values in memory. It stays at the save
@@ -38,13 +39,15 @@ class Checkpoint {
   // The ids that have a row, in increasing order.
   [[nodiscard]] Tensor ids(const std::string& table) const;
   [[nodiscard]] int64_t row_count(const std::string& table) const;
+  // Writes a copy that stands alone, as a new save in that folder. Returns its subfolder.
+  std::filesystem::path fold(const std::filesystem::path& folder) const;  // NOLINT(*-nodiscard)
   // Fills the persistent variables of a scope whose program is a part of this one.
   void load_into(Scope& scope) const;
 
  private:
-  class Files;
+  friend class ServedModel;
 
-  std::shared_ptr<Files> files_;
+  std::shared_ptr<CheckpointReader> files_;
 };
 
 }  // namespace cleave

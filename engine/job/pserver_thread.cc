@@ -1,6 +1,7 @@
 #include "engine/job/pserver_thread.h"
 
 #include <chrono>
+#include <list>
 
 #include "engine/build/all_ops.h"
 #include "framework/base/thread_pool.h"
@@ -44,13 +45,18 @@ PserverThread::~PserverThread() {
 
 std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOptions options) {
   const ThreadPool::Use use(pool_);
-  std::future<void> background;
+  std::mutex background_mutex;
+  std::list<std::future<void>> background;
   options.in_background = [&](std::function<void()> work) {
-    background = std::async(std::launch::async, [this, &network, work = std::move(work)] {
+    const std::scoped_lock lock(background_mutex);
+    background.remove_if([](const std::future<void>& one) {
+      return one.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    background.push_back(std::async(std::launch::async, [this, &network, work = std::move(work)] {
       const ThreadPool::Use own_use(pool_);
       work();
       network->wake();
-    });
+    }));
   };
   Pserver pserver(*network, std::move(options), all_ops());
   network->offer_to([this](LinkEvent& event) {

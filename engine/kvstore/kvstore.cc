@@ -12,6 +12,7 @@
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/variables.h"
 #include "rpc/client/remote_state.h"
+#include "rpc/client/save.h"
 #include "rpc/wire/description.h"
 #include "transpiler/pass.h"
 
@@ -403,8 +404,9 @@ void KVStore::save(const fs::path& folder, std::string_view attachment) {
   const fs::path path = remote::absolute_folder(folder);
   const std::string call = fmt::format("save('{}')", folder.native());
   own.agree_and_settle(call);
-  own.on_leader(
-      call, [&] { remote::save(own.client, path, own.saved, 1, own.plan_numbers(), attachment); });
+  own.on_leader(call, [&] {
+    remote::Save(own.client, path, own.saved, 1, own.plan_numbers(), attachment).finish();
+  });
 }
 
 std::string KVStore::load(const fs::path& folder) {

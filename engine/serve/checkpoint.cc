@@ -10,11 +10,6 @@
 
 namespace cleave {
 
-class Checkpoint::Files : public CheckpointReader {
- public:
-  using CheckpointReader::CheckpointReader;
-};
-
 Checkpoint::Checkpoint(const std::filesystem::path& path) {
   // A running job may remove the latest save, for a newer one, before its files are open.
   constexpr int kMostTries = 100;
@@ -22,7 +17,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) {
   for (int tries = 1; !files_; ++tries) {
     const Names listed = saves();
     try {
-      files_ = std::make_shared<Files>(path);
+      files_ = std::make_shared<CheckpointReader>(path);
     } catch (const Error&) {
       if (tries == kMostTries || saves() == listed) throw;
     }
@@ -71,6 +66,10 @@ Tensor Checkpoint::read(const std::string& name, std::span<const int64_t> ids) c
 Tensor Checkpoint::ids(const std::string& table) const { return files_->read_ids(table); }
 
 int64_t Checkpoint::row_count(const std::string& table) const { return files_->row_count(table); }
+
+std::filesystem::path Checkpoint::fold(const std::filesystem::path& folder) const {
+  return fold_checkpoint(*files_, folder);
+}
 
 void Checkpoint::load_into(Scope& scope) const {
   Names names;

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "engine/train/trainer_state.h"
-#include "rpc/client/remote_state.h"
 
 namespace cleave {
 namespace {
@@ -37,6 +36,7 @@ double Saver::probe_loss() {
 }
 
 void Saver::note_batch(const Feed& feed) {
+  if (behind_ && behind_->has_ended()) settle();
   last_batch_was_bad_ = false;
   if (first_loss_ || probes_tried_ == kMostProbes) return;
   ++probes_tried_;
@@ -46,7 +46,24 @@ void Saver::note_batch(const Feed& feed) {
   if (const double loss = probe_loss(); std::isfinite(loss)) first_loss_ = loss;
 }
 
-void Saver::save(const std::filesystem::path& folder) {
+void Saver::note_failure(const std::string& error, bool reports) {
+  // Only the first is reported, since a full disk would fill the log.
+  if (failed_saves_++ > 0) return;
+  first_failure_ = error;
+  if (reports) state_->session().report(first_failure_ + ". Training goes on");
+}
+
+void Saver::settle() {
+  try {
+    if (const auto save = std::exchange(behind_, nullptr)) save->finish();
+  } catch (const Error& error) {
+    if (!state_->job->is_open()) throw;
+    note_failure(error.what(), true);
+  }
+}
+
+void Saver::save(const std::filesystem::path& folder, bool periodic) {
+  settle();
   const double loss = probe_loss();
   if (!first_loss_ && std::isfinite(loss)) first_loss_ = loss;
   const double growth = last_batch_was_bad_ ? kMostGrowthAtFailure : kMostGrowth;
@@ -56,14 +73,18 @@ void Saver::save(const std::filesystem::path& folder) {
         "gone from {:.4g} to {:.4g}. Any earlier save stands; try a lower learning rate",
         folder.native(), *first_loss_, loss);
   }
-  remote::save(state_->client, folder, state_->source(), state_->options.keep);
+  auto save = std::make_unique<remote::Save>(state_->client, folder, state_->source(),
+                                             state_->options.keep);
+  if (!periodic || !save->is_large()) return save->finish();
+  save->go_behind();
+  behind_ = std::move(save);
 }
 
 void Saver::save_jointly(bool periodic) {
   if (!state_->options.checkpoint_dir) return;
   ++state_->changes;
   const auto task = [&](const PlanClient::Gathered&) {
-    save(*state_->options.checkpoint_dir);
+    save(*state_->options.checkpoint_dir, periodic);
     return std::string();
   };
   state_->client.jointly("a periodic save", Urgency::kPeriodicSave, {}, task, periodic);
@@ -76,11 +97,7 @@ void Saver::save_periodically() {
     if (!state_->job->is_open()) throw;
     // An idle trainer has pushed meanwhile, and the job will try again.
     if (state_->client.progress().save_due()) return;
-    // Only the first is reported, since a full disk would fill the log.
-    if (failed_saves_++ > 0) return;
-    first_failure_ = error.what();
-    if (state_->session().rank() == 0)
-      state_->session().report(first_failure_ + ". Training goes on");
+    note_failure(error.what(), state_->session().rank() == 0);
   }
 }
 
@@ -91,6 +108,7 @@ void Saver::leave() {
     return;
   }
   try {
+    settle();
     while (!client.leave_if_saved(failed_saves_ == 0)) save_jointly();
   } catch (...) {
     client.leave();

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "framework/runtime/value.h"
+#include "rpc/client/save.h"
 
 namespace cleave {
 
@@ -20,8 +22,11 @@ class Saver {
   void note_batch(const Feed& feed);
   void note_bad_batch() { last_batch_was_bad_ = true; }
 
-  // By a trainer that acts for all. Throws if training has diverged.
-  void save(const std::filesystem::path& folder);
+  // By a trainer that acts for all. Throws if training has diverged. A large save that is periodic
+  // goes on behind the steps.
+  void save(const std::filesystem::path& folder, bool periodic = false);
+  // Waits for any such save, and notes its failure.
+  void settle();
   // These save to checkpoint_dir, if there is one. The second notes a failure and goes on.
   void save_jointly(bool periodic = false);
   void save_periodically();
@@ -32,6 +37,7 @@ class Saver {
  private:
   // The largest of the losses on probe_; NaN if there is none.
   [[nodiscard]] double probe_loss();
+  void note_failure(const std::string& error, bool reports);
 
   TrainerState* state_;
   // One of the first batches, and the first finite loss that the model was seen to have on it.
@@ -41,6 +47,7 @@ class Saver {
   bool last_batch_was_bad_ = false;
   int64_t failed_saves_ = 0;
   std::string first_failure_;
+  std::unique_ptr<remote::Save> behind_;
 };
 
 }  // namespace cleave

@@ -159,6 +159,7 @@ std::string TrainerState::jointly(
     const std::string& call, const std::vector<Value>& values,
     const std::function<std::string(const PlanClient::Gathered&)>& task) {
   ++changes;
+  saver.settle();
   return client.jointly(call, urgency(), values, task);
 }
 

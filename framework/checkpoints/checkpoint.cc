@@ -87,7 +87,8 @@ void remove_files(const fs::path& save, const std::set<fs::path>& needed = {}) {
            });
   };
   for (const fs::path& file : files) {
-    if (is_file_of_save(file) && !needed.contains(file) && !is_awaited(file)) fs::remove(file, ignored);
+    if (is_file_of_save(file) && !needed.contains(file) && !is_awaited(file))
+      fs::remove(file, ignored);
   }
   for (const char* mark : {kClosedMark, kInTransit}) {
     if (fs::is_directory(save / mark, ignored)) fs::remove(save / mark, ignored);
@@ -129,7 +130,8 @@ void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped
     if (fs::is_directory(fs::symlink_status(entry, ignored))) {
       if (is_listed) {
         fs::remove(entry / kInTransit, ignored);
-      } else if ((std::ranges::count(dropped, name) > 0 || is_left_over(entry)) && retire_save(entry)) {
+      } else if ((std::ranges::count(dropped, name) > 0 || is_left_over(entry)) &&
+                 retire_save(entry)) {
         retired.push_back(entry);
         continue;
       }

@@ -379,7 +379,7 @@ void CheckpointReader::read_dense(const std::string& name, int64_t first_row, Te
       continue;
     }
     files_[pserver][0].file.read(tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
-                         bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
+                                 bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
     next += count;
   }
   if (next != end) fail("the checkpoint {} lacks row {} of '{}'", save_.string(), next, name);

@@ -36,7 +36,8 @@ std::vector<FileContents::Rows> fold_tables(std::span<const OpenFile> files,
     if (saved.is_whole()) {
       rows.count = saved.row_count();
     } else {
-      Ints gone = saved.read([&](SavedRows::Batch& batch) { rows.count += std::ssize(batch.ids()); });
+      Ints gone =
+          saved.read([&](SavedRows::Batch& batch) { rows.count += std::ssize(batch.ids()); });
       rows.delta = {std::move(gone), saved.steps(), saved.row_count()};
     }
     rows.read = [saved, names = columns, check_goes_on](auto visit) {

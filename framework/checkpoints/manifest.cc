@@ -25,8 +25,8 @@ constexpr int64_t kMaxSteps = kMaxCount / kMostEarlierFiles;
 
 // In the order of their enums.
 constexpr std::array<std::string_view, 4> kDTypes{"F32", "I64", "F64", "U8"};
-constexpr std::array<std::string_view, 7> kParts{"values",      "ids",           "ages",
-                                                 "waiting_ids", "waiting_steps", "uses", "gone_ids"};
+constexpr std::array<std::string_view, 7> kParts{"values",        "ids",  "ages",    "waiting_ids",
+                                                 "waiting_steps", "uses", "gone_ids"};
 
 std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
 
@@ -55,8 +55,11 @@ Json encode_contents(const SavedFile& saved) {
     out["part"] = to_string(tensor.part);
     out["first_row"] = tensor.first_row;
   }
-  Json json{{"path", saved.path}, {"bytes", saved.bytes}, {"number", saved.number},
-            {"header", encode(saved.header)}, {"tensors", std::move(tensors)}};
+  Json json{{"path", saved.path},
+            {"bytes", saved.bytes},
+            {"number", saved.number},
+            {"header", encode(saved.header)},
+            {"tensors", std::move(tensors)}};
   for (const auto& [table, delta] : saved.deltas)
     json["deltas"][table] = {{"steps", delta.steps}, {"rows_after", delta.rows_after}};
   return json;
@@ -68,7 +71,8 @@ Json encode(const SavedFile& saved) {
   json["pserver"] = saved.place.pserver;
   json["pservers"] = saved.place.pservers;
   json["chain"] = saved.chain;
-  for (const SavedFile& earlier : saved.earlier) json["earlier"].push_back(encode_contents(earlier));
+  for (const SavedFile& earlier : saved.earlier)
+    json["earlier"].push_back(encode_contents(earlier));
   return json;
 }
 
@@ -192,7 +196,8 @@ SavedFile decode_contents(const Json& json, PserverPlace place) {
   for (const Json& entry : list(json, "tensors")) saved.tensors.push_back(decode_tensor(entry));
   if (!json.contains("deltas")) return saved;
   for (const auto& [table, delta] : json.at("deltas").get_ref<const Json::object_t&>())
-    saved.deltas[table] = {to_count(delta.at("steps"), "steps", kMaxSteps), count(delta, "rows_after")};
+    saved.deltas[table] = {to_count(delta.at("steps"), "steps", kMaxSteps),
+                           count(delta, "rows_after")};
   return saved;
 }
 
@@ -212,7 +217,8 @@ SavedFile decode_earlier(const Json& json, PserverPlace place) {
 }
 
 SavedFile decode_file(const Json& json) {
-  SavedFile saved = decode_contents(json, {small_count(json, "pserver"), small_count(json, "pservers")});
+  SavedFile saved =
+      decode_contents(json, {small_count(json, "pserver"), small_count(json, "pservers")});
   saved.bytes = saved.header.offset + saved.header.bytes;
   for (const SavedTensor& tensor : saved.tensors) {
     if (tensor.extent.offset != saved.bytes) fail("'{}' is out of place", tensor.name);

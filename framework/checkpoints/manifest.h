@@ -64,7 +64,8 @@ struct SavedFile {
   // A chain is one pserver's snapshots, each of which follows the last with no gap.
   std::string chain;
   int64_t number = 0;  // of the file's last snapshot in that
-  // The files that the deltas build on, the newest first. Each lists only the tables that are needed.
+  // The files that the deltas build on, the newest first. Each lists only the tables that are
+  // needed.
   std::vector<SavedFile> earlier;
 
   // In its save's subfolder.

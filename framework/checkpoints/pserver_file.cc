@@ -41,7 +41,9 @@ class Output {
   }
 
   template <typename T>
-  void put(const std::vector<T>& numbers) { put(std::as_bytes(std::span(numbers))); }
+  void put(const std::vector<T>& numbers) {
+    put(std::as_bytes(std::span(numbers)));
+  }
 
   void finish() {
     if (at_ != end()) fail("a table has fewer rows than it has counted");
@@ -100,7 +102,9 @@ void add_table(const FileContents::Rows& table, std::vector<Source>& sources) {
                        .dtype = DType::kInt64,
                        .shape = {length}};
   };
-  for (const auto& [part, has] : {std::pair(Part::kIds, true), {Part::kAges, table.has_ages}, {Part::kUses, table.has_uses}}) {
+  for (const auto& [part, has] : {std::pair(Part::kIds, true),
+                                  {Part::kAges, table.has_ages},
+                                  {Part::kUses, table.has_uses}}) {
     if (has) sources.push_back({.tensor = numbers(part, table.count), .table = &table});
   }
   const auto add_list = [&](Part part, const Ints& list) {
@@ -123,7 +127,13 @@ std::vector<Source> sources_of(const FileContents& contents) {
                         .shape = dense.value.shape()},
                        dense.value.bytes()});
   }
-  for (const FileContents::Rows& table : contents.tables) add_table(table, sources);
+  for (const FileContents::Rows& table : contents.tables) {
+    const size_t first = sources.size();
+    add_table(table, sources);
+    if (!table.delta) continue;
+    // So that no other reader takes them for the whole table.
+    for (Source& source : std::span(sources).subspan(first)) source.tensor.name.insert(0, "delta:");
+  }
   // The format allows no gaps, so the widest elements go first to keep all of them aligned.
   std::ranges::stable_sort(sources, std::greater{},
                            [](const Source& source) { return size_of(source.tensor.dtype); });

@@ -20,7 +20,8 @@ Ints read_numbers(const OpenFile& from, const SavedTensor* tensor) {
 // The rows that fill about a piece, with their ids and a slot.
 int64_t rows_at_once(const SavedFile& saved, const std::string& table) {
   const int64_t width = saved.find(table, Part::kValues)->shape.row_size();
-  return std::max<int64_t>(1, static_cast<int64_t>(kPieceBytes / sizeof(float)) / ((2 * width) + 2));
+  return std::max<int64_t>(1,
+                           static_cast<int64_t>(kPieceBytes / sizeof(float)) / ((2 * width) + 2));
 }
 
 }  // namespace
@@ -82,7 +83,8 @@ void SavedRows::Batch::read_uses(Ints& out) const {
   read(file_->saved->find(*table_, Part::kUses), out);
 }
 
-SavedRows::SavedRows(std::span<const OpenFile> files, std::string table) : table_(std::move(table)) {
+SavedRows::SavedRows(std::span<const OpenFile> files, std::string table)
+    : table_(std::move(table)) {
   size_t count = 1;
   while (count < files.size() && files[count - 1].saved->deltas.contains(table_)) ++count;
   files_ = files.first(count);

@@ -30,6 +30,17 @@ struct Fold {
       failed = true;
     }
     done = true;
+    if (cancelled) remove_result();
+  }
+
+  void cancel() {
+    cancelled = true;
+    if (done) remove_result();
+  }
+
+  void remove_result() const {
+    std::error_code ignored;
+    fs::remove(folder / result.path, ignored);
   }
 
   fs::path folder;
@@ -60,7 +71,8 @@ void prune(Files& files, const TableColumns& tables) {
     const auto& wanted = files[i - 1].deltas;
     if (wanted.empty()) return files.resize(i);
     std::set<std::string> names;
-    for (const auto& [table, delta] : wanted) names.insert(tables.at(table).begin(), tables.at(table).end());
+    for (const auto& [table, delta] : wanted)
+      names.insert(tables.at(table).begin(), tables.at(table).end());
     std::erase_if(files[i].deltas, [&](const auto& at) { return !wanted.contains(at.first); });
     std::erase_if(files[i].tensors, [&](const SavedTensor& tensor) {
       return !names.contains(tensor.variable) || tensor.part == Part::kWaitingIds ||
@@ -103,13 +115,22 @@ struct Snapshot {
   TableColumns columns;
   std::list<TableSnapshot> tables;
   FileContents contents;
+  bool is_written = false;
+
+  void write() {
+    if (std::exchange(is_written, true)) return;
+    make_save_folder(folder, save_name);
+    write_pserver_file(contents, folder, saved);
+    contents = {};
+    tables.clear();
+  }
 };
 
 }  // namespace
 
 struct ShardSaver::State {
   void cancel_fold() {
-    if (const std::shared_ptr<Fold> old = std::exchange(fold, nullptr)) old->cancelled = true;
+    if (const std::shared_ptr<Fold> old = std::exchange(fold, nullptr)) old->cancel();
   }
 
   // If the fold has failed, the chain may be damaged, and so it ends.
@@ -161,9 +182,8 @@ ShardSaver::~ShardSaver() {
   if (state_) state_->cancel_fold();
 }
 
-ShardSaver::Frozen ShardSaver::freeze(std::span<Scope* const> scopes, PserverPlace place,
-                                      const fs::path& folder, const std::string& save_name,
-                                      const std::optional<std::string>& parent) {
+bool ShardSaver::freeze(std::span<Scope* const> scopes, PserverPlace place, const fs::path& folder,
+                        const std::string& save_name, const std::optional<std::string>& parent) {
   State& own = *state_;
   own.snapshot.reset();
   auto next = std::make_unique<Snapshot>();
@@ -209,12 +229,14 @@ ShardSaver::Frozen ShardSaver::freeze(std::span<Scope* const> scopes, PserverPla
     using enum TableSnapshot::Kind;
     const Names& columns = next->columns[names[table][0]] = names[table];
     const auto last = own.columns.find(columns[0]);
-    const bool follows = !next->earlier.empty() && last != own.columns.end() && last->second == columns;
+    const bool follows =
+        !next->earlier.empty() && last != own.columns.end() && last->second == columns;
     const TableSnapshot::Kind in_chain = follows ? kDelta : kWhole;
     next->add(*table, columns, next->is_in_chain ? in_chain : kAside);
   }
+  if (spills) next->write();
   own.snapshot = std::move(next);
-  return {.is_large = dense_bytes + table_bytes >= own.options.small_bytes, .holds_steps = spills};
+  return !spills && dense_bytes + table_bytes >= own.options.small_bytes;
 }
 
 std::string ShardSaver::write(const std::string& save_name) {
@@ -222,8 +244,7 @@ std::string ShardSaver::write(const std::string& save_name) {
   if (!own.snapshot || own.snapshot->save_name != save_name)
     fail("it has no snapshot for {}", save_name);
   const std::unique_ptr<Snapshot> snapshot = std::move(own.snapshot);
-  make_save_folder(snapshot->folder, save_name);
-  write_pserver_file(snapshot->contents, snapshot->folder, snapshot->saved);
+  snapshot->write();
   SavedFile saved = snapshot->saved;
   if (!snapshot->is_in_chain) return to_record(saved);
   own.last_save = save_name;
@@ -236,8 +257,9 @@ std::string ShardSaver::write(const std::string& save_name) {
   return to_record(saved);
 }
 
-void ShardSaver::drop(const std::string& save_name) {
-  if (state_->snapshot && state_->snapshot->save_name == save_name) state_->snapshot.reset();
+void ShardSaver::drop(const std::optional<std::string>& save_name) {
+  std::unique_ptr<Snapshot>& snapshot = state_->snapshot;
+  if (snapshot && (!save_name || snapshot->save_name == *save_name)) snapshot.reset();
 }
 
 }  // namespace cleave

@@ -27,21 +27,18 @@ class ShardSaver {
   ShardSaver(ShardSaver&&) noexcept;
   ~ShardSaver();
 
-  struct Frozen {
-    bool is_large = false;
-    bool holds_steps = false;  // the values must not change until they are written
-  };
-
   // Takes a snapshot, in the place of any that is not written yet. `parent` is the folder's latest
   // save, or empty. With none, the save is whole and the next one does not build on it.
-  Frozen freeze(std::span<Scope* const> scopes, PserverPlace place,
-                const std::filesystem::path& folder, const std::string& save_name,
-                const std::optional<std::string>& parent);
+  // Tables that spill cannot change under a snapshot, and so it writes theirs at once. True if
+  // there is much left to write.
+  bool freeze(std::span<Scope* const> scopes, PserverPlace place,
+              const std::filesystem::path& folder, const std::string& save_name,
+              const std::optional<std::string>& parent);
   // Writes and syncs one safetensors file, while another thread may change the scopes. Returns a
   // record of it for commit_checkpoint.
   std::string write(const std::string& save_name);
-  // Lets go of that snapshot, if it has it.
-  void drop(const std::string& save_name);
+  // Lets go of its snapshot, or only of one with that name.
+  void drop(const std::optional<std::string>& save_name = {});
 
  private:
   struct State;

@@ -24,7 +24,8 @@ void Table::Patch::put(std::span<const int64_t> ids, std::span<const float> valu
       layout.set(row, 0, &values[(first + i) * layout.columns[0].width]);
       const bool is_known = found[i] != table_->no_row();
       known_ += is_known ? 1 : 0;
-      if (is_known && std::memcmp(row, found[i], layout.value_floats * sizeof(float)) == 0) continue;
+      if (is_known && std::memcmp(row, found[i], layout.value_floats * sizeof(float)) == 0)
+        continue;
       if (index_.find(piece[i]) != RowIndex::kNone) continue;
       ids_.push_back(piece[i]);
       index_.insert(piece[i], ids_.size());
@@ -74,7 +75,8 @@ void Table::Patch::apply(absl::FunctionRef<void(absl::FunctionRef<void()>)> alon
   });
   in_pieces(ids_, [&](size_t first, std::span<const int64_t> ids) {
     table_->change(ids, [&](StripedRows::Part& part) {
-      table_->add_missing(part, [&](Stripe& stripe, auto& added) { stripe.create(added, part.rows, 1); });
+      table_->add_missing(part,
+                          [&](Stripe& stripe, auto& added) { stripe.create(added, part.rows, 1); });
       for (size_t i = 0; i < part.rows.size(); ++i) {
         std::copy_n(rows_[first + part.places[i]], table_->layout().value_floats, part.rows[i]);
       }

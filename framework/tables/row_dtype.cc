@@ -103,7 +103,8 @@ void unpack_rows(RowDtype dtype, std::span<const float* const> rows, size_t widt
       for (size_t row = 0; row < rows.size(); ++row) {
         const auto* __restrict from = reinterpret_cast<const Byte*>(rows[row] + 1);
         const float unit = *rows[row] / kLargestByte;
-        for (size_t i = 0; i < width; ++i) out[(row * width) + i] = static_cast<float>(from[i]) * unit;
+        for (size_t i = 0; i < width; ++i)
+          out[(row * width) + i] = static_cast<float>(from[i]) * unit;
       }
     });
   }

@@ -20,7 +20,8 @@ void copy_floats(const float* from, size_t count, float* to) {
   }
 }
 
-void copy_column(std::span<const float* const> rows, const RowLayout::Column& column, auto width, float* out) {
+void copy_column(std::span<const float* const> rows, const RowLayout::Column& column, auto width,
+                 float* out) {
   const bool is_packed = column.dtype != RowDtype::kFloat32;
   const size_t stored = is_packed ? floats_for(column.dtype, width) : width;
   // A group's misses overlap, and its rows are still in the first cache when they are copied.
@@ -56,7 +57,8 @@ void RowLayout::set(float* row, int column, const float* values) const {
   pack_nearest(to.dtype, {values, to.width}, row + to.offset);
 }
 
-RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps, bool in_bytes)
+RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps,
+                     bool in_bytes)
     : name(vars[0]->name),
       admit_after(vars[0]->attrs.get_or<int64_t>("admit_after", 1)),
       expire_after(vars[0]->attrs.get_if<int64_t>("expire_after")),
@@ -66,7 +68,8 @@ RowLayout::RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs
   for (const Var* var : vars) {
     const int64_t width = var->type.shape[1];
     RowDtype dtype = dtype_of_rows(*var);
-    if (in_bytes && floats_for(RowDtype::kByte, width) < floats_for(dtype, width)) dtype = RowDtype::kByte;
+    if (in_bytes && floats_for(RowDtype::kByte, width) < floats_for(dtype, width))
+      dtype = RowDtype::kByte;
     columns.push_back({value_floats, static_cast<size_t>(width), dtype, {*var, seed}});
     value_floats += floats_for(dtype, width);
   }

@@ -48,7 +48,8 @@ struct RowLayout {
   };
 
   // The table's variable, then its slots'.
-  RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps, bool in_bytes = false);
+  RowLayout(std::span<const Var* const> vars, uint64_t seed, bool needs_stamps,
+            bool in_bytes = false);
 
   [[nodiscard]] Stamp& stamp(const float* row) const {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)

@@ -34,9 +34,8 @@ class TableSnapshot::Reader {
         const std::scoped_lock lock(table_->mutex);
         stripe.index().invert(first, ids, piece, pieces);
       }
-      read(stripe, ids.size(), [&](size_t i) {
-        return RowSet::Entry{ids[i], static_cast<RowSet::Row>(first + i)};
-      });
+      read(stripe, ids.size(),
+           [&](size_t i) { return RowSet::Entry{ids[i], static_cast<RowSet::Row>(first + i)}; });
     }
   }
 
@@ -59,7 +58,8 @@ class TableSnapshot::Reader {
       }
       // Those of all stripes, so that they never pile up.
       for (Stripe& each : table_->stripes) {
-        if (!each.frozen->copies.ids.empty()) copies.push_back(std::exchange(each.frozen->copies, {}));
+        if (!each.frozen->copies.ids.empty())
+          copies.push_back(std::exchange(each.frozen->copies, {}));
       }
       lock.unlock();
       pass_on(rows_);
@@ -118,7 +118,8 @@ TableSnapshot::TableSnapshot(Table& table, Kind kind)
   for (Stripe& stripe : stripes) {
     last_rows_.push_back(stripe.last());
     stripe.frozen = std::make_unique<FrozenRows>();
-    stripe.frozen->unread = delta_ ? std::move(stripe.changes->changed) : RowSet::up_to(stripe.last());
+    stripe.frozen->unread =
+        delta_ ? std::move(stripe.changes->changed) : RowSet::up_to(stripe.last());
     rows_ += static_cast<int64_t>(delta_ ? stripe.frozen->unread.size() : stripe.size());
     if (delta_) std::ranges::copy(stripe.changes->gone, std::back_inserter(delta_->gone));
     if (kind != Kind::kAside) stripe.changes = std::make_unique<RowChanges>();

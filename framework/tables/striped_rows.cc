@@ -208,7 +208,8 @@ size_t StripedRows::want(Ids ids) {
     for (size_t first = 0; first < part.ids.size(); first += kPiece) {
       const auto rows =
           std::span(part.rows).subspan(first, std::min(kPiece, part.ids.size() - first));
-      find_entries(Ids(part.ids).subspan(first, rows.size()), rows.data(), &part.numbers[first], nullptr);
+      find_entries(Ids(part.ids).subspan(first, rows.size()), rows.data(), &part.numbers[first],
+                   nullptr);
       for (const float* row : rows) __builtin_prefetch(&layout().stamp(row));
       for (size_t i = 0; i < rows.size(); ++i) {
         if (rows[i] == no_row()) {

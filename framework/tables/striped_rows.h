@@ -50,7 +50,7 @@ class StripedRows final : public Spill::Member {
   [[nodiscard]] const float* no_row() const { return zeros_.data(); }
 
   // Gives the live row of each of up to kPiece ids. Thread-safe.
-  void find(Ids piece, float** rows) ;
+  void find(Ids piece, float** rows);
   // Divides the ids among the threads. Each keeps to the same stripes, so that their rows stay in
   // its cache. It finds its rows, and calls `found` after every kPiece of them.
   void read(Ids ids, absl::FunctionRef<void(Part& part, size_t first, size_t count)> found);

@@ -60,8 +60,9 @@ void find_by_place(StripedRows& table, Ids ids, auto visit) {
 }  // namespace
 
 Table::Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage)
-    : rows_(std::make_shared<StripedRows>(RowLayout(columns, seed, storage.spill != nullptr || storage.erases, storage.in_bytes),
-                                          storage)) {}
+    : rows_(std::make_shared<StripedRows>(
+          RowLayout(columns, seed, storage.spill != nullptr || storage.erases, storage.in_bytes),
+          storage)) {}
 
 Table::Table(std::shared_ptr<StripedRows> rows) : rows_(std::move(rows)) {}
 

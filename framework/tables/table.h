@@ -87,8 +87,8 @@ class Table {
   // Throws if a number is beyond the column's range.
   void set(float* row, int column, const float* values) const;
 
-  // For a table that only serves, and has no slots. Gives the table as it will be with these changes.
-  // The two share their rows, and both can be read.
+  // For a table that only serves, and has no slots. Gives the table as it will be with these
+  // changes. The two share their rows, and both can be read.
   class Patch;
   [[nodiscard]] Table patched(std::unique_ptr<Patch> patch) const;
   // Moves any patch into the shared rows, once the other table is read no more. This one can be.

@@ -82,6 +82,13 @@ void bind_checkpoint(nb::module_& module) {
           [](const Checkpoint& self, nb::handle table) { return self.row_count(to_name(table)); },
           "table"_a, nb::sig("def row_count(self, table: str | Variable) -> int"),
           "How many ids have a row.")
+      .def(
+          "fold",
+          [](const Checkpoint& self, const std::filesystem::path& folder) {
+            return without_gil([&] { return self.fold(folder); });
+          },
+          "folder"_a,
+          "Writes a copy that stands alone, as a new save in that folder. Returns its subfolder.")
       .def("__repr__", [](const Checkpoint& self) {
         return fmt::format("<cleave.Checkpoint at step {}>", self.step());
       });

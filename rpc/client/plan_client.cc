@@ -99,16 +99,22 @@ void PlanClient::note(const Replies& replies) {
   spills_ |= replies.spills;
 }
 
+std::vector<Message> PlanClient::wait(std::span<const Session::Ticket> tickets,
+                                      const std::string& call,
+                                      const std::function<void()>& meanwhile) {
+  return session_->wait(tickets, call, [&] {
+    while_waiting_(0);
+    if (meanwhile) meanwhile();
+  });
+}
+
 std::vector<Message> PlanClient::ask(Requests requests, const std::string& call,
                                      const std::function<void()>& meanwhile) {
   finish_exchange();
   std::vector<Session::Ticket> tickets;
   tickets.reserve(requests.size());
   for (auto& [pserver, request] : requests) tickets.push_back(post(pserver, std::move(request)));
-  Replies replies(*session_, tickets, session_->wait(tickets, call, [&] {
-    while_waiting_(0);
-    if (meanwhile) meanwhile();
-  }));
+  Replies replies(*session_, tickets, wait(tickets, call, meanwhile));
   note(replies);
   if (!replies.error.empty()) throw Error(replies.error);
   return std::move(replies.messages);

@@ -97,6 +97,9 @@ class PlanClient {
   // For those who wait for the reply themselves. Thread-safe if no position is ever set.
   Session::Ticket post(int pserver, Message request);
   Exchange send(std::span<Outbox> outboxes, const ExchangeOptions& options);
+  // As in Session. It leaves `progress` alone, since the replies may be old.
+  std::vector<Message> wait(std::span<const Session::Ticket> tickets, const std::string& call,
+                            const std::function<void()>& meanwhile = {});
   // Sends each request to its pserver. Once all have answered, throws the first error, if any.
   std::vector<Message> ask(Requests requests, const std::string& call,
                            const std::function<void()>& meanwhile = {});

@@ -170,38 +170,6 @@ fs::path absolute_folder(const fs::path& folder) {
   return fs::absolute(folder);
 }
 
-void save(PlanClient& client, const fs::path& folder, const Program& source, int keep,
-          std::span<const uint64_t> with_plans, std::string_view attachment) {
-  wire::Save save;
-  save.mutable_save()->set_folder(folder.native());
-  save.mutable_save()->set_name(new_save_name(client.progress().step()));
-  save.mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
-  *save.mutable_idle() = client.progress().idle();
-  try {
-    Message request{.values = {Tensor::of_bytes(to_binary(source)), Tensor::of_bytes(attachment)}};
-    wire::Commit& commit = *request.as_request().mutable_query()->mutable_commit();
-    *commit.mutable_save() = save.save();
-    *commit.mutable_idle() = save.idle();
-    commit.set_keep(keep);
-    const Message write = command([&](auto& to) { *to.mutable_save() = save; });
-    for (const Message& reply : client.ask(client.to_all(write), "save")) {
-      commit.mutable_pushes()->MergeFrom(reply.header.reply().saved().pushes());
-      request.values.push_back(reply.values.at(0));
-    }
-    client.ask_coordinator(std::move(request), "save");
-  } catch (const Error& error) {
-    if (!client.session().is_open()) throw;
-    try {
-      const Message discard = command([&](auto& to) { *to.mutable_discard() = save.save(); });
-      client.ask(client.to_all(discard), "save");
-    } catch (const Error&) {
-      // A pserver that refused the folder refuses this too, for the same reason.
-      if (!client.session().is_open()) throw;
-    }
-    fail("cannot save to {}: {}", folder.native(), error.what());
-  }
-}
-
 bool claim(PlanClient& client, const fs::path& folder) {
   const Message request = query([&](auto& to) { to.set_claim(folder.native()); });
   return client.ask_coordinator(request, "load").header.reply().yes();

@@ -41,10 +41,6 @@ void write_rows(PlanClient& client, const Var& table, const Tensor& ids, const T
 
 // A checkpoint's folder as the pservers need it. Throws if the path is empty.
 std::filesystem::path absolute_folder(const std::filesystem::path& folder);
-// All pservers write in parallel, and the coordinator commits. The folder must be absolute.
-// `source` declares the variables of `with_plans` too.
-void save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep,
-          std::span<const uint64_t> with_plans = {}, std::string_view attachment = {});
 
 struct FoundSave {
   std::filesystem::path path;

@@ -122,7 +122,7 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
   };
   while (is_owed_any()) {
     throw_if_ended();
-    read_event(lock);
+    read_event(lock, kTick);
     if (network_->now() < checked_at + kTick) continue;
     checked_at = network_->now();
     if (is_owed_any()) watch(wait);
@@ -147,6 +147,16 @@ std::vector<Message> Session::wait(std::span<const Ticket> tickets, const std::s
   return replies;
 }
 
+bool Session::has_replies(std::span<const Ticket> tickets) {
+  std::unique_lock lock(mutex_);
+  const auto is_answered = [&](const Ticket& ticket) { return replies_.contains(ticket.id); };
+  while (!std::ranges::all_of(tickets, is_answered)) {
+    throw_if_ended();
+    if (!read_event(lock, 0)) return false;
+  }
+  return true;
+}
+
 void Session::check_not_in_wait() {
   if (!is_in_wait()) return;
   fail(
@@ -155,18 +165,19 @@ void Session::check_not_in_wait() {
 }
 
 // One waiting thread reads for all.
-void Session::read_event(std::unique_lock<std::mutex>& lock) {
+bool Session::read_event(std::unique_lock<std::mutex>& lock, Seconds patience) {
   if (reading_) {
-    has_read_.wait_for(lock, std::chrono::duration<Seconds>(kTick));
-    return;
+    has_read_.wait_for(lock, std::chrono::duration<Seconds>(patience));
+    return false;
   }
   reading_ = true;
   lock.unlock();
-  std::optional<LinkEvent> event = network_->next(kTick);
+  std::optional<LinkEvent> event = network_->next(patience);
   lock.lock();
   reading_ = false;
   if (event) take(std::move(*event));
   has_read_.notify_all();
+  return event.has_value();
 }
 
 void Session::take(LinkEvent event) {

@@ -23,7 +23,8 @@ struct SessionOptions {
   // The pservers are threads of this process, and always answer: no wait needs interrupting, so
   // an interrupt never costs the job.
   bool embedded = false;
-  bool colocated = false;  // each pserver is in the trainer process of its number
+  bool colocated = false;        // each pserver is in the trainer process of its number
+  bool single_threaded = false;  // no other thread may use the network
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure = [] {};
 };
@@ -43,6 +44,7 @@ class Session {
   [[nodiscard]] int rank() const { return options_.rank; }
   [[nodiscard]] int trainers() const { return options_.trainers; }
   [[nodiscard]] bool is_embedded() const { return options_.embedded; }
+  [[nodiscard]] bool is_single_threaded() const { return options_.single_threaded; }
   [[nodiscard]] int pservers() const { return static_cast<int>(pservers_.size()); }
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
@@ -60,6 +62,8 @@ class Session {
   // that times out or is interrupted fails the job. `meanwhile` runs after each check for that.
   std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call,
                             const std::function<void()>& meanwhile = {});
+  // Whether that would return at once.
+  bool has_replies(std::span<const Ticket> tickets);
   // Throws in a signal handler that a wait is running: the call that waits is only half done.
   static void check_not_in_wait();
 
@@ -85,7 +89,8 @@ class Session {
   void add_pserver(const std::string& address);
   void throw_if_ended() const;
   void end(const std::string& cause, bool is_failure = true);
-  void read_event(std::unique_lock<std::mutex>& lock);
+  // False if none has come in that time.
+  bool read_event(std::unique_lock<std::mutex>& lock, Seconds patience);
   void take(LinkEvent event);
   void watch(Wait& wait);
   [[nodiscard]] std::string describe(const Wait& wait) const;

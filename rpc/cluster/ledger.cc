@@ -22,28 +22,34 @@ bool Ledger::claim(const fs::path& folder) {
   return true;
 }
 
-void Ledger::commit(const fs::path& folder, CheckpointInfo info,
-                    const std::vector<std::string>& records, int keep,
-                    std::string_view attachment) {
+Ledger::Save Ledger::begin_save(const fs::path& folder, const std::string& name, int64_t step) {
+  Save save{.folder = folder, .changes = changes_};
+  CheckpointInfo& info = save.info;
+  info.save_name = name;
+  info.step = step;
   info.samples = samples;
   info.calls = calls_;
   info.calls.insert(info.calls.end(), calls_to_recall_.begin(), calls_to_recall_.end());
   passes.describe(info);
   std::error_code ignored;
   const auto continued = jobs_by_folder_.find(fs::canonical(folder, ignored));
-  CommitOptions options{keep, continued == jobs_by_folder_.end() ? job_ : continued->second};
-  options.attachment = attachment;
+  save.options.job = continued == jobs_by_folder_.end() ? job_ : continued->second;
   const bool is_own = own_folder_ && fs::equivalent(folder, own_folder_->path(), ignored);
+  // A save elsewhere must not break the chain in the job's own folder.
+  if (is_own || !own_folder_) save.parent = latest_save_of(folder, save.options.job);
   if (is_own) {
     info.interrupted = true;
-    options.follows = own_saves_;
-    own_saves_.push_back(info.save_name);
+    save.options.follows = own_saves_;
+    own_saves_.push_back(name);
   }
-  commit_checkpoint(folder, info, records, options);
-  if (!is_own) return;
-  own_saves_ = {info.save_name};
-  saved_step = info.step;
-  unsaved = false;
+  return save;
+}
+
+void Ledger::note_commit(const Save& save) {
+  if (!save.options.follows) return;
+  own_saves_ = {save.info.save_name};
+  saved_step = save.info.step;
+  unsaved = changes_ != save.changes;
 }
 
 void Ledger::note_load(const fs::path& save, const CheckpointInfo& info) {
@@ -67,8 +73,13 @@ bool Ledger::recall(const std::string& call) {
   return true;
 }
 
-void Ledger::note_step() {
+void Ledger::note_write() {
   unsaved = true;
+  ++changes_;
+}
+
+void Ledger::note_step() {
+  note_write();
   resumes_run_ = false;
   calls_to_recall_.clear();
 }

@@ -15,6 +15,15 @@ namespace cleave {
 // job's. The coordinator's counts.
 class Ledger {
  public:
+  // A save that has begun, with what the ledger knew then.
+  struct Save {
+    std::filesystem::path folder;
+    CheckpointInfo info;
+    CommitOptions options;
+    std::optional<std::string> parent;  // as in ShardSaver
+    int64_t changes = 0;
+  };
+
   int64_t samples = 0;
   PassLedger passes;
   // Of the latest save in the job's own folder, or -1 once another was loaded.
@@ -25,15 +34,15 @@ class Ledger {
   // checkpoint.
   bool claim(const std::filesystem::path& folder);
   void give_up_folder() { own_folder_.reset(); }
-  // Adds what it knows to `info`.
-  void commit(const std::filesystem::path& folder, CheckpointInfo info,
-              const std::vector<std::string>& records, int keep, std::string_view attachment = {});
+  Save begin_save(const std::filesystem::path& folder, const std::string& name, int64_t step);
+  void note_commit(const Save& save);
   // Once all of that save's values are in place. Throws, changing nothing, if it is malformed.
   void note_load(const std::filesystem::path& save, const CheckpointInfo& info);
   // For the calls that a restart must not repeat. The second is true once for each time that the
   // job made the call before its restart, until its first step.
   void note_call(const std::string& call) { calls_.push_back(call); }
   bool recall(const std::string& call);
+  void note_write();
   void note_step();
   // The job has come to its end, with all saved.
   void close();
@@ -43,7 +52,8 @@ class Ledger {
   // Loading a save continues the job that wrote it, within that save's folder.
   std::map<std::filesystem::path, std::string> jobs_by_folder_;
   std::optional<File> own_folder_;
-  Names own_saves_;  // the latest, and those whose commit failed after it
+  Names own_saves_;      // the latest, and those that have begun after it
+  int64_t changes_ = 0;  // steps and writes
   Names calls_;
   Names calls_to_recall_;
   bool resumes_run_ = false;  // from a save that was interrupted, and has yet to take a step

@@ -25,7 +25,7 @@ void SaveSchedule::note_steps(int64_t before, int64_t after, int64_t bytes, Seco
   if (!first_step_at_) first_step_at_ = ended_at_ = now;
   bytes_ = bytes;
   due_ |= steps_ > 0 && after / steps_ > before / steps_;
-  due_ |= seconds_ != kNever && now - ended_at_ >= interval();
+  due_ |= seconds_ != kNever && !began_at_ && now - ended_at_ >= interval();
 }
 
 void SaveSchedule::begin_save(Seconds now) {

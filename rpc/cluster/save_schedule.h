@@ -22,7 +22,7 @@ class SaveSchedule {
   [[nodiscard]] bool is_due() const { return due_; }
   // `bytes` are what a save would write now.
   void note_steps(int64_t before, int64_t after, int64_t bytes, Seconds now);
-  // Whether the save succeeds or not.
+  // Whether the save succeeds or not. In between, time makes no other due.
   void begin_save(Seconds now);
   void end_save(Seconds now);
   void try_again() { due_ = true; }

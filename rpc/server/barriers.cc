@@ -40,16 +40,25 @@ bool ServedPlan::do_without_the_idle() {
   return true;
 }
 
-void ServedPlan::check_stayed_idle(const wire::Commit& commit) {
-  if (commit.idle().empty()) return;
-  for (int i = 0; i < commit.pushes_size(); ++i) {
-    const uint32_t rank = commit.idle(i % commit.idle_size());
-    if (commit.pushes(i) == steps_of(rank)) continue;
-    // It may only have slow steps, so the next try waits longer for it.
-    idle_after_ *= 4;
-    schedule_.try_again();
-    fail("trainer {} pushed in the middle of the save", rank);
-  }
+void ServedPlan::begin_save(int leader, Ledger::Save save) {
+  save_.emplace(leader, std::move(save));
+  if (!has_member(leader)) end_save();
+}
+
+std::optional<Ledger::Save> ServedPlan::save_under_way(const std::string& name) const {
+  if (!save_ || save_->second.info.save_name != name) return std::nullopt;
+  return save_->second;
+}
+
+void ServedPlan::end_save() {
+  save_.reset();
+  schedule_.end_save(clock_());
+}
+
+void ServedPlan::try_to_save_again() {
+  // It may only have slow steps, so the next try waits longer for it.
+  idle_after_ *= 4;
+  schedule_.try_again();
 }
 
 std::vector<ServedPlan::Member*> ServedPlan::next_barrier() {
@@ -130,7 +139,7 @@ void ServedPlan::release_barrier() {
   // If the leader is missing, the others will start the call again.
   if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) {
     leader_.reset();
-    schedule_.end_save(clock_());
+    if (!save_) end_save();
     for (Member* member : members_in(kIdle)) {
       member->idle = false;
       file(*member);

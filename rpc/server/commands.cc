@@ -44,22 +44,26 @@ class CommandRunner::Work {
     reply_->set_id(header().id());
     if (header().has_query() && !target_.plan->is_coordinator())
       fail("only the coordinator answers queries");
-    if (header().query().has_commit()) target_.plan->check_stayed_idle(header().query().commit());
     const wire::Command& command = header().command();
-    for (const auto* others : {&command.save().with_plans(), &command.check_load().with_plans(),
+    const wire::Query& query = header().query();
+    if (query.has_commit()) save_ = target_.plan->save_under_way(query.commit().name());
+    for (const auto* others : {&command.freeze().with_plans(), &command.check_load().with_plans(),
                                &command.load().with_plans()}) {
       for (const uint64_t plan : *others) plans_.push_back(&target_.other_plan(plan));
     }
-    for (const uint32_t rank : command.save().idle()) {
-      reply_->mutable_saved()->add_pushes(target_.plan->steps_of(rank));
-    }
+    for (const uint32_t rank :
+         (query.has_begin_save() ? query.begin_save() : command.freeze()).idle())
+      reply_->mutable_saving()->add_pushes(target_.plan->steps_of(rank));
   }
 
   [[nodiscard]] const wire::Request& header() const { return request.header.request(); }
 
   Message finish(std::future<void>& outcome) {
+    // Even if the folder is refused.
+    if (header().command().has_discard()) end_discarded_save(header().command().discard());
     try {
       outcome.get();
+      note_outcome();
       check_room();
       target_.plan->fill(*reply_->mutable_progress());
     } catch (const StateLost&) {
@@ -90,10 +94,16 @@ class CommandRunner::Work {
       }
       case wire::Command::kWriteRows:
         return write_rows(command.write_rows());
-      case wire::Command::kSave:
-        return save(command.save());
-      case wire::Command::kDiscard:
-        return discard_save(folder(command.discard().folder()), name_of(command.discard()));
+      case wire::Command::kFreeze:
+        return freeze(command.freeze());
+      case wire::Command::kWrite:
+        answers_->emplace_back(Tensor::of_bytes(target_.plan->saver().write(command.write())));
+        return;
+      case wire::Command::kDiscard: {
+        const wire::SaveName& save = command.discard().save();
+        target_.plan->saver().drop(save.name());
+        return discard_save(folder(save.folder()), name_of(save));
+      }
       case wire::Command::kCheckLoad:
         return check_load(command.check_load());
       case wire::Command::kLoad:
@@ -108,6 +118,8 @@ class CommandRunner::Work {
     switch (query.verb_case()) {
       case wire::Query::kClaim:
         return reply_->set_yes(ledger_->claim(folder(query.claim())));
+      case wire::Query::kBeginSave:
+        return begin_save(query.begin_save().save());
       case wire::Query::kCommit:
         return commit(query.commit());
       case wire::Query::kFindSave:
@@ -118,8 +130,7 @@ class CommandRunner::Work {
         answers_->emplace_back(Tensor::of_bytes(read_attachment(folder(query.read_attachment()))));
         return;
       case wire::Query::kNoteWrite:
-        ledger_->unsaved = true;
-        return;
+        return ledger_->note_write();
       case wire::Query::kNoteCall:
         return ledger_->note_call(query.note_call());
       case wire::Query::kRecall:
@@ -181,7 +192,7 @@ class CommandRunner::Work {
     const std::optional<fs::path>& storage = target_.storage;
     if (!storage) return given;
     fs::path folder = confine(given, *storage);
-    for (const fs::path& link : links_in_checkpoint(folder)) confine(link, *storage);
+    for (const fs::path& way : ways_out_of_checkpoint(folder)) confine(way, *storage);
     return folder;
   }
 
@@ -245,17 +256,43 @@ class CommandRunner::Work {
     table->write(ids, number, given.read<float>());
   }
 
-  void save(const wire::Save& save) {
-    answers_->emplace_back(Tensor::of_bytes(save_pserver(
-        scopes(), blocks_->place(), folder(save.save().folder()), name_of(save.save()))));
+  void begin_save(const wire::SaveName& name) {
+    save_ = ledger_->begin_save(folder(name.folder()), name_of(name), blocks_->step());
+    if (save_->parent) reply_->mutable_saving()->set_parent(*save_->parent);
+  }
+
+  void freeze(const wire::Save& save) {
+    const auto parent = save.has_parent() ? std::optional(save.parent()) : std::nullopt;
+    reply_->mutable_saving()->set_is_large(target_.plan->saver().freeze(
+        scopes(), blocks_->place(), folder(save.save().folder()), name_of(save.save()), parent));
   }
 
   void commit(const wire::Commit& commit) {
+    if (!save_) return;
     std::vector<std::string> records;
     for (size_t i = 2; i < values_.size(); ++i) records.emplace_back(bytes(i));
-    ledger_->commit(folder(commit.save().folder()),
-                    {name_of(commit.save()), parse_binary(bytes(0)), blocks_->step()}, records,
-                    commit.keep(), bytes(1));
+    save_->info.source = parse_binary(bytes(0));
+    save_->options.keep = commit.keep();
+    save_->options.attachment = bytes(1);
+    commit_checkpoint(folder(save_->folder), save_->info, records, save_->options);
+    reply_->set_yes(true);
+  }
+
+  // These two are for the pserver's own thread, which may lose a trainer at any time.
+  void note_outcome() {
+    ServedPlan& plan = *target_.plan;
+    if (header().command().has_load()) plan.end_save();
+    if (!save_) return;
+    if (header().query().has_begin_save()) return plan.begin_save(target_.rank, std::move(*save_));
+    ledger_->note_commit(*save_);
+    plan.end_save();
+  }
+
+  void end_discarded_save(const wire::Discard& discard) {
+    if (!target_.plan->save_under_way(discard.save().name())) return;
+    target_.plan->end_save();
+    if (discard.try_again()) target_.plan->try_to_save_again();
+    reply_->set_yes(true);
   }
 
   void find(const std::string& given) {
@@ -292,6 +329,7 @@ class CommandRunner::Work {
     const fs::path save = folder(load.folder());
     const CheckpointInfo info = read_checkpoint_info(save);
     const std::vector<Scope*> loaded = scopes();
+    target_.plan->saver().drop();
     try {
       load_pserver(loaded, blocks_->place(), save, only(load));
       if (!load.has_only()) {
@@ -312,6 +350,7 @@ class CommandRunner::Work {
   Message answer_;
   wire::Reply* reply_ = &answer_.as_reply();
   std::vector<Value>* answers_ = &answer_.values;
+  std::optional<Ledger::Save> save_;  // that it begins or commits
   int64_t more_bytes_ = 0;  // that the tables would take after the write or load that is checked
 };
 
@@ -325,12 +364,19 @@ bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) 
   const wire::Query& query = request.query();
   if (command.has_read_rows() || command.has_write_rows() || command.has_count_rows())
     return tables_spill;
-  return command.has_save() || command.has_discard() || command.has_check_load() ||
-         command.has_load() || query.has_claim() || query.has_commit() || query.has_find_save() ||
+  return command.has_freeze() || command.has_write() || command.has_discard() ||
+         command.has_check_load() || command.has_load() || query.has_claim() ||
+         query.has_begin_save() || query.has_commit() || query.has_find_save() ||
          query.has_read_saved() || query.has_read_attachment();
 }
 
-bool CommandRunner::is_save() const { return work_->header().command().has_save(); }
+bool CommandRunner::goes_behind_steps() const {
+  return work_->header().command().has_write() || work_->header().query().has_commit();
+}
+
+bool CommandRunner::is_save() const {
+  return work_->header().command().has_freeze() || work_->header().command().has_write();
+}
 
 const char* CommandRunner::name() const {
   const wire::Command& command = work_->header().command();

@@ -14,6 +14,7 @@ namespace cleave {
 // What a command acts on.
 struct CommandTarget {
   ServedPlan* plan;
+  int rank;  // of the trainer that asks
   // Of the same trainer. Only the runner's constructor calls it.
   std::function<ServedPlan&(uint64_t number)> other_plan;
   std::optional<std::filesystem::path> storage;  // no path outside it is touched
@@ -30,6 +31,8 @@ class CommandRunner {
 
   // If so, `run` can be on another thread. It touches only the plans' values and ledgers.
   [[nodiscard]] static bool uses_files(const wire::Request& request, bool tables_spill);
+  // If so, `run` touches neither, and the plans can go on meanwhile.
+  [[nodiscard]] bool goes_behind_steps() const;
   [[nodiscard]] bool is_save() const;
   // Such as "writing a checkpoint".
   [[nodiscard]] const char* name() const;

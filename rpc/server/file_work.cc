@@ -7,9 +7,13 @@
 
 namespace cleave {
 
+bool Pserver::is_in_work(uint64_t plan) const {
+  return work_ && std::ranges::count(work_->plans, plan) > 0;
+}
+
 bool Pserver::is_busy(uint64_t plan) const {
   // A table that spills can move the rows of any other.
-  return work_ && (spill_ != nullptr || std::ranges::count(work_->plans, plan) > 0);
+  return work_ && (spill_ != nullptr || (work_->stops_plans && is_in_work(plan)));
 }
 
 bool Pserver::must_defer(const LinkEvent& event) const {
@@ -33,11 +37,7 @@ void Pserver::begin_work(FileWork work) {
   const auto outcome = std::make_shared<std::packaged_task<void()>>(std::exchange(work.run, {}));
   work_ = std::move(work);
   outcome_ = outcome->get_future();
-  if (options_.in_background) {
-    options_.in_background([outcome] { (*outcome)(); });
-  } else {
-    (*outcome)();
-  }
+  options_.in_background([outcome] { (*outcome)(); });
 }
 
 void Pserver::collect_work() {
@@ -68,6 +68,7 @@ void Pserver::command(int rank, Message request) {
   };
   const auto runner = std::make_shared<CommandRunner>(
       std::move(request), CommandTarget{.plan = &plan_of(rank, number),
+                                        .rank = rank,
                                         .other_plan = other_plan,
                                         .storage = options_.storage,
                                         .shortage = [this](int64_t more) {
@@ -77,6 +78,7 @@ void Pserver::command(int rank, Message request) {
                        began = network_->now()](std::future<void>& outcome) {
     Message reply = runner->finish(outcome);
     for (const uint64_t plan : plans) count_table_bytes(plan);
+    changed_.insert(plans.begin(), plans.end());
     progress_at_ = network_->now();
     // To end after its own part of a last save would fail the job before a slower pserver is done.
     if (stop_at_ && runner->is_save()) {
@@ -85,7 +87,8 @@ void Pserver::command(int rank, Message request) {
     network_->send(link, std::move(reply));
   };
   if (uses_files) {
-    begin_work({runner->name(), plans, [runner] { runner->run(); }, finish});
+    begin_work(
+        {runner->name(), plans, [runner] { runner->run(); }, finish, !runner->goes_behind_steps()});
     return;
   }
   std::future<void> at_once = std::async(std::launch::deferred, [&] { runner->run(); });

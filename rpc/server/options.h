@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "framework/checkpoints/shard_saver.h"
 #include "framework/ir/program.h"
 #include "framework/tables/spill.h"
 #include "rpc/cluster/coordinator.h"
@@ -30,8 +31,10 @@ struct PserverOptions {
   std::optional<int64_t> memory_limit;
   std::shared_ptr<Spill> spill;
   int threads = 1;  // that parallel_for will have
-  // Runs work with files on another thread, and then has `tick` called. It may be null.
-  std::function<void(std::function<void()>)> in_background;
+  // Runs work with files, as a rule on another thread, and then has `tick` called. Such work can
+  // call it too.
+  std::function<void(std::function<void()>)> in_background = ShardSaverOptions().in_background;
+  int64_t small_save_bytes = ShardSaverOptions().small_bytes;
   TimeLimits limits;
   // In a trainer's own process, which does the reporting and the timing out.
   bool embedded = false;

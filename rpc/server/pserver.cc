@@ -309,7 +309,8 @@ void Pserver::add_plan(uint64_t number, Program program, std::string description
       std::move(program), std::move(description), members_.size(), *registry_,
       TableStorage{options_.threads, spill_},
       [this](int rank, Message reply) { network_->send(members_.link(rank), std::move(reply)); },
-      [this] { return network_->now(); }, [this, number] { return check_memory(number); });
+      [this] { return network_->now(); }, [this, number] { return check_memory(number); },
+      ShardSaverOptions{options_.small_save_bytes, options_.in_background});
   const PserverPlace place = plan->blocks().place();
   if (place.pserver != options_.index || place.pservers != options_.pservers) {
     fail("the program is for pserver {} of {}, not {} of {}", place.pserver, place.pservers,
@@ -419,7 +420,7 @@ void Pserver::advance() {
     }
     at = changed_.erase(at);
     plans_.at(number)->advance();
-    if (!plans_.at(number)->is_over()) continue;
+    if (!plans_.at(number)->is_over() || is_in_work(number)) continue;
     plans_.erase(number);
     count_table_bytes(number);
   }

@@ -23,7 +23,8 @@ namespace cleave {
 // bring, and ends when they have left or the job has failed. No message makes it throw.
 //
 // Work with files runs in the background, one piece at a time. The plans that it concerns are busy
-// meanwhile: their messages wait, and nothing looks at their values or ledgers.
+// meanwhile: their messages wait, and nothing looks at their values or ledgers. Only writing and
+// committing a snapshot leaves them free.
 class Pserver {
  public:
   Pserver(Network& network, PserverOptions options, const OpRegistry& registry);
@@ -52,6 +53,7 @@ class Pserver {
     std::vector<uint64_t> plans;
     std::function<void()> run;
     std::function<void(std::future<void>& outcome)> finish;
+    bool stops_plans = true;
   };
 
   static constexpr Seconds kGrace = 3;
@@ -63,6 +65,7 @@ class Pserver {
   // Does that for the peer on the link, and then all that can go on. An error ends the job.
   void guarded(Link link, absl::FunctionRef<void()> action);
 
+  [[nodiscard]] bool is_in_work(uint64_t plan) const;
   [[nodiscard]] bool is_busy(uint64_t plan) const;
   [[nodiscard]] bool must_defer(const LinkEvent& event) const;
   void defer(LinkEvent event);

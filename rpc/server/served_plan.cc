@@ -33,7 +33,8 @@ const wire::Barrier* ServedPlan::Member::barrier() const {
 
 ServedPlan::ServedPlan(Program program, std::string description, int processes,
                        const OpRegistry& registry, const TableStorage& storage, Respond respond,
-                       std::function<Seconds()> clock, std::function<std::string()> over_limit)
+                       std::function<Seconds()> clock, std::function<std::string()> over_limit,
+                       ShardSaverOptions saving)
     : blocks_(std::move(program), registry, storage),
       fingerprint_(blocks_.program().attrs.get<std::string>("plan")),
       description_(std::move(description)),
@@ -45,7 +46,8 @@ ServedPlan::ServedPlan(Program program, std::string description, int processes,
       members_(processes),
       roster_(processes),
       ranked_at_(processes),
-      combiner_(processes, respond_) {
+      combiner_(processes, respond_),
+      saver_(std::move(saving)) {
   // One pserver is enough to hold a trainer back.
   if (blocks_.program().attrs.has("max_lead") && is_coordinator()) {
     max_lead_ = blocks_.program().attrs.get<int64_t>("max_lead");
@@ -128,6 +130,7 @@ bool ServedPlan::leave_if_saved(int rank, bool ends_well) {
 void ServedPlan::leave(int rank) {
   Member& member = members_[rank];
   combiner_.drop(rank, "has left");
+  if (save_ && save_->first == rank) end_save();
   member.leaves = true;
   if (member.longest_queue > 0 && member.request) return;
   member = {.state = State::kLeft, .steps = member.steps};
@@ -137,6 +140,7 @@ void ServedPlan::leave(int rank) {
 void ServedPlan::lose(int rank) {
   Member& member = members_[rank];
   combiner_.drop(rank, "was lost");
+  if (save_ && save_->first == rank) end_save();
   if (!member.counts()) return;
   member = {.state = State::kLost, .steps = member.steps};
   file(member);

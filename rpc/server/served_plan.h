@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/base/error.h"
+#include "framework/checkpoints/shard_saver.h"
 #include "rpc/cluster/coordinator.h"
 #include "rpc/cluster/ledger.h"
 #include "rpc/cluster/save_schedule.h"
@@ -35,11 +36,12 @@ class ServedPlan {
   // It halts if `over_limit` gives a reason after a step.
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
              const TableStorage& storage, Respond respond, std::function<Seconds()> clock,
-             std::function<std::string()> over_limit);
+             std::function<std::string()> over_limit, ShardSaverOptions saving);
 
   [[nodiscard]] BlockRunner& blocks() { return blocks_; }
   [[nodiscard]] const BlockRunner& blocks() const { return blocks_; }
   [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] ShardSaver& saver() { return saver_; }
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
   [[nodiscard]] const std::string& description() const { return description_; }
   [[nodiscard]] bool is_sync() const { return sync_; }
@@ -66,8 +68,13 @@ class ServedPlan {
 
   // Whether a save may go ahead, once time has passed, without the trainers that it waits for.
   [[nodiscard]] bool is_save_due() const { return schedule_.is_due(); }
-  // Throws unless every pserver saved after just those pushes of theirs that this one has now.
-  void check_stayed_idle(const wire::Commit& commit);
+  // The coordinator has one save under way at most, from its snapshots until its commit or the loss
+  // of the trainer that leads it.
+  void begin_save(int leader, Ledger::Save save);
+  [[nodiscard]] std::optional<Ledger::Save> save_under_way(const std::string& name) const;
+  void end_save();
+  // After one that failed because a trainer was not idle after all.
+  void try_to_save_again();
 
   void join(int rank, const wire::Join& join);
   // False, with nothing done, if it is the last trainer and has work to save.
@@ -181,6 +188,8 @@ class ServedPlan {
   Ledger ledger_;
   std::optional<int> leader_;
   SaveSchedule schedule_;
+  ShardSaver saver_;
+  std::optional<std::pair<int, Ledger::Save>> save_;  // with its leader
   Seconds idle_after_ = 1;
   uint64_t calls_made_ = 0;
   bool frozen_ = false;  // for a last save

@@ -1,144 +1,15 @@
 #include "framework/checkpoints/checkpoint.h"
 
-#include <deque>
-#include <map>
-#include <numeric>
-
 #include "framework/checkpoints/checkpoint_reader.h"
-#include "framework/tables/admission.h"
-#include "framework/tables/sharding.h"
-#include "framework/tables/table.h"
-#include "tests/framework/support.h"
+#include "tests/framework/saving_job.h"
 
 namespace cleave {
 namespace {
 
-namespace fs = std::filesystem;
+using namespace saving;  // NOLINT(google-build-using-namespace)
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::UnorderedElementsAre;
-using State = std::map<std::string, std::vector<double>>;
-
-constexpr int64_t kRows = 7;  // of w
-
-Program model(const std::string& table_attrs = "", int width = 3) {
-  return program_of(fmt::format(R"(
-    parameter w: float32[7, 3] {{init = "constant", init_args = [0.0]}}
-    parameter emb: table float32[?, {}] {{init = "normal", init_args = [0.0, 1.0], {}}}
-    state emb.sum: table float32[?, 1] {{init = "constant", init_args = [0.5], slot_of = "emb"}}
-    state step: int64[] {{init = "constant", init_args = [0.0]}})",
-                                width, table_attrs));
-}
-
-// The scopes of some pservers. Each has a slice of w, its shards of the table, and a copy of step.
-class Job {
- public:
-  explicit Job(int pservers, Program program = model()) : source_(std::move(program)) {
-    for (int p = 0; p < pservers; ++p) {
-      Program& part = programs_.emplace_back();
-      for (Var var : source_.vars()) {
-        if (var.name == "w") {
-          const int64_t first = kRows * p / pservers;
-          var.type.shape[0] = (kRows * (p + 1) / pservers) - first;
-          var.attrs.set("slice_of", std::exchange(var.name, "w.block"));
-          var.attrs.set("first_row", first);
-        }
-        part.add_var(var);
-      }
-      scopes_.emplace_back(part);
-    }
-  }
-
-  // Changes every dense element, and these ids' rows, in a way that tells them all apart.
-  void train(const Ints& ids) {
-    for (const PserverPlace at : places()) {
-      Scope& scope = scopes_[at.pserver];
-      auto next = static_cast<float>(scope.program().var("w.block").first_row() * 3);
-      for (float& element : scope.at("w.block").data.write<float>()) element += ++next;
-      ++scope.at("step").data.write<int64_t>()[0];
-      Ints owned = ids;
-      std::erase_if(owned, [&](int64_t id) { return owner_of(id, at.pservers) != at.pserver; });
-      Table& table = *scope.at("emb").table;
-      table.update(owned, [&](const Table::Part& part) {
-        for (float* row : part.rows) row[table.offset(1)] += ++row[0];
-      });
-    }
-  }
-
-  // The same for any number of pservers.
-  State state() {
-    State state;
-    for (const PserverPlace at : places()) {
-      const Scope& scope = scopes_[at.pserver];
-      for (const float element : scope.at("w.block").data.read<float>())
-        state["w"].push_back(element);
-      state[fmt::format("step {}", scope.at("step").data.item<int64_t>())];
-      const Table& table = *scope.at("emb").table;
-      Ints ids;
-      table.for_each_id([&](int64_t id) { ids.push_back(id); });
-      auto id = ids.begin();
-      table.for_each_row([&](const float* row) {
-        EXPECT_EQ(owner_of(*id, at.pservers), at.pserver);
-        state[fmt::format("row {}", *id++)].assign(row, row + table.offset(1) + 1);
-      });
-      table.admission().for_each(
-          [&](int64_t id, int64_t steps) { state[fmt::format("{} waits {}", id, steps)]; });
-    }
-    return state;
-  }
-
-  std::vector<std::string> write(const fs::path& folder, const std::string& name) {
-    std::vector<std::string> records;
-    for (const PserverPlace at : places()) {
-      records.push_back(save_pserver(std::array{&scopes_[at.pserver]}, at, folder, name));
-    }
-    return records;
-  }
-
-  fs::path save(const fs::path& folder, int keep = 1) {
-    const std::string name = new_save_name(1);
-    commit_checkpoint(folder, {.save_name = name, .source = source_}, write(folder, name), {keep});
-    return folder / name;
-  }
-
-  void load(const fs::path& folder, const std::optional<Names>& only = {}) {
-    for (const PserverPlace at : places()) check_checkpoint(folder, source_, at, only);
-    for (const PserverPlace at : places())
-      load_pserver(std::array{&scopes_[at.pserver]}, at, folder, only);
-  }
-
-  std::string load_error(const fs::path& folder) {
-    const State before = state();
-    std::string error = error_of([&] { load(folder); });
-    if (error != "no error") {
-      EXPECT_EQ(state(), before);
-    }
-    return error;
-  }
-
- private:
-  std::vector<PserverPlace> places() const {
-    std::vector<PserverPlace> all(scopes_.size());
-    for (int p = 0; p < std::ssize(all); ++p) all[p] = {p, static_cast<int>(all.size())};
-    return all;
-  }
-
-  Program source_;
-  std::deque<Program> programs_;
-  std::vector<Scope> scopes_;
-};
-
-Ints range(int64_t first, int64_t count) {
-  Ints ids(count);
-  std::iota(ids.begin(), ids.end(), first);
-  return ids;
-}
-
-Names names_in(const fs::path& folder) {
-  Names names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
-  return names;
-}
 
 class Checkpoint : public InFolder {
  public:

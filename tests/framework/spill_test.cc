@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/base/thread_pool.h"
+#include "framework/tables/snapshot.h"
 #include "framework/tables/table.h"
 #include "tests/framework/support.h"
 
@@ -21,12 +22,14 @@ Table table_with(const std::string& attrs, int64_t width, const TableStorage& st
   return Table(std::array{&program.var("t")}, 0, storage);
 }
 
-std::map<int64_t, std::vector<float>> contents_of(const Table& table) {
-  Ints ids;
-  table.for_each_id([&](int64_t id) { ids.push_back(id); });
+std::map<int64_t, std::vector<float>> contents_of(Table& table) {
   std::map<int64_t, std::vector<float>> rows;
-  auto id = ids.begin();
-  table.for_each_row([&](const float* row) { rows[*id++].assign(row, row + table.width(0)); });
+  TableSnapshot(table, TableSnapshot::Kind::kAside).read([&](const RowBatch& batch) {
+    for (const float* row = batch.columns[0].data(); const int64_t id : batch.ids) {
+      rows[id].assign(row, row + table.width(0));
+      row += table.width(0);
+    }
+  });
   EXPECT_EQ(std::ssize(rows), table.size());
   return rows;
 }

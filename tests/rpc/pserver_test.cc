@@ -14,15 +14,20 @@ using Verb = void (*)(wire::Command&, const std::string& name);
 constexpr Verb kReadRows = [](auto& command, const auto& name) { command.set_read_rows(name); };
 constexpr Verb kWriteRows = [](auto& command, const auto& name) { command.set_write_rows(name); };
 constexpr Verb kCountRows = [](auto& command, const auto& name) { command.set_count_rows(name); };
-constexpr std::array<Verb, 10> kVerbs{
+constexpr std::array<Verb, 11> kVerbs{
     kReadRows,
     kWriteRows,
     kCountRows,
     [](auto& command, const auto& name) { command.set_read_slices(name); },
     [](auto& command, const auto& name) { command.set_check_room(name); },
     [](auto& command, const auto& name) { command.mutable_write_slice()->set_variable(name); },
-    [](auto& command, const auto& name) { command.mutable_save()->mutable_save()->set_name(name); },
-    [](auto& command, const auto& name) { command.mutable_discard()->set_name(name); },
+    [](auto& command, const auto& name) {
+      command.mutable_freeze()->mutable_save()->set_name(name);
+    },
+    [](auto& command, const auto& name) { command.set_write(name); },
+    [](auto& command, const auto& name) {
+      command.mutable_discard()->mutable_save()->set_name(name);
+    },
     [](auto& command, const auto& name) { command.mutable_check_load()->set_folder(name); },
     [](auto& command, const auto& name) { command.mutable_load()->set_folder(name); }};
 
@@ -121,7 +126,7 @@ TEST_P(PserverTest, RefusesAMalformedCommandAndGoesOn) {
   expect_refused(pull, "100");
   expect_refused(command(kCountRows, "nothing", {}), "'nothing'");
   Message other;
-  other.as_request().mutable_command()->mutable_save()->mutable_save()->set_name("../up");
+  other.as_request().mutable_command()->mutable_freeze()->mutable_save()->set_name("../up");
   expect_refused(other, "cannot be the name of a save");
   other.as_request().mutable_command()->clear_verb();
   expect_refused(other, "no such command");

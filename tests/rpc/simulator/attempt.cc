@@ -168,6 +168,7 @@ class Attempt {
     }
     options.threads = setup_->threads;
     if (setup_->spills) options.spill = spill();
+    if (setup_->saves_deltas) options.small_save_bytes = 0;
     options.in_background = [this, &process](const std::function<void()>& work) {
       timeline_.after(dice_.between(0, 4 * setup_->usual_delay), [this, &process, work] {
         if (process.has_ended) return;
@@ -221,7 +222,8 @@ class Attempt {
     SessionOptions options{.rendezvous = machine_of({false, 0}),
                            .rank = process.ending.role.number,
                            .trainers = workload_->trainers(),
-                           .limits = kLimits};
+                           .limits = kLimits,
+                           .single_threaded = true};
     for (int pserver = 0; pserver < setup_->pservers && !setup_->has_rendezvous; ++pserver) {
       options.pservers.push_back(machine_of({false, pserver}));
     }

@@ -54,9 +54,10 @@ struct Setup {
   TrainerOptions options;
   int pservers = 1;
   bool has_rendezvous = false;
-  bool colocated = false;  // each pserver lives and dies with the trainer of its number
-  int threads = 1;         // for which the tables are striped
-  bool spills = false;     // all rows go to disk at random moments
+  bool colocated = false;     // each pserver lives and dies with the trainer of its number
+  int threads = 1;            // for which the tables are striped
+  bool spills = false;        // all rows go to disk at random moments
+  bool saves_deltas = false;  // and behind the steps, as a large model does
   Seconds usual_delay = 0;
   Seconds start_spread = 0;
   std::vector<Fault> faults;

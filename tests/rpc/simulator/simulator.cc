@@ -35,6 +35,7 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
   Dice storage(setup.seed + 1);
   setup.threads = storage.from(1, 3);
   setup.spills = storage.chance(0.05);
+  setup.saves_deltas = storage.chance(0.5);
   if (setup.colocated) setup.pservers = reference.workload.trainers();
   const int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
   const auto draw_role = [&](bool is_trainer) {

@@ -1,0 +1,165 @@
+#include <future>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "framework/checkpoints/follow.h"
+#include "tests/framework/saving_job.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+// For each kind of table. A job that has never saved is what all are compared with.
+class Deltas : public InFolder, public testing::WithParamInterface<const char*> {
+ public:
+  Deltas() {
+    job.save_deltas({.small_bytes = 0, .in_background = [this](std::function<void()> fold) {
+                       folds.push_back(std::move(fold));
+                     }});
+    for (int i = 0; i < 2; ++i) train(saving::range(0, 600));
+  }
+
+  void train(const Ints& ids) {
+    job.train(ids);
+    twin.train(ids);
+  }
+
+  Ints draw_ids() {
+    std::set<int64_t> ids;
+    for (size_t left = random() % 40; left > 0; --left)
+      ids.insert(random() % (1 + (random() % 900)));
+    return {ids.begin(), ids.end()};
+  }
+
+  saving::State state_of(const fs::path& save, int pservers = 2) {
+    saving::Job other(pservers, program);
+    other.load(save);
+    return other.state();
+  }
+
+  void run_folds() {
+    for (const auto& fold : std::exchange(folds, {})) fold();
+  }
+
+  Program program = saving::model(GetParam());
+  std::vector<std::function<void()>> folds;
+  saving::Job job{2, program};
+  saving::Job twin{2, program};
+  std::mt19937 random{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+};
+
+INSTANTIATE_TEST_SUITE_P(Tables, Deltas,
+                         testing::Values("", "expire_after = 60", "admit_after = 2",
+                                         "max_rows = 512, shards = 4"));
+
+TEST_P(Deltas, EveryKeptSaveIsTheStateAtItsSnapshot) {
+  std::deque<std::pair<fs::path, saving::State>> kept;
+  int deltas = 0;
+  int folded = 0;
+  for (int round = 0; round < 120; ++round) {
+    const std::string name = new_save_name(round);
+    job.freeze(folder, name);
+    const saving::State frozen = twin.state();
+    for (size_t steps = random() % 3; steps > 0; --steps) train(draw_ids());
+    if (random() % 20 == 0) continue;  // its leader is lost
+    const std::vector<std::string> records = job.write_frozen(name);
+    if (random() % 2 == 0) run_folds();
+    if (random() % 30 == 0) continue;
+    kept.emplace_back(job.commit(folder, name, records, 2), frozen);
+    if (kept.size() > 2) kept.pop_front();
+    for (const auto& [save, state] : kept)
+      ASSERT_EQ(state_of(save, 1 + (round % 3)), state) << round;
+    const CheckpointReader reader(folder);
+    deltas += reader.files()[0].size() > 1 ? 1 : 0;
+    for (const OpenFile& file : reader.files()[0])
+      folded += file.saved->path.find("fold") == std::string::npos ? 0 : 1;
+    if (round % 10 == 0) {
+      const fs::path alone = fold_checkpoint(reader, folder / "alone");
+      fs::rename(alone, folder / "moved");
+      EXPECT_EQ(state_of(folder / "moved"), frozen);
+      fs::remove_all(folder / "moved");
+      fs::remove_all(folder / "alone");
+    }
+  }
+  EXPECT_GT(deltas, 80);
+  EXPECT_GT(folded, 20);
+  EXPECT_EQ(job.state(), twin.state());
+}
+
+TEST_P(Deltas, AreWrittenWhileAnotherThreadTrains) {
+  for (int round = 0; round < 20; ++round) {
+    const std::string name = new_save_name(round);
+    job.freeze(folder, name);
+    const saving::State frozen = twin.state();
+    auto records = std::async(std::launch::async, [&] { return job.write_frozen(name); });
+    do {
+      train(draw_ids());
+    } while (records.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+    ASSERT_EQ(state_of(job.commit(folder, name, records.get())), frozen) << round;
+    run_folds();
+  }
+}
+
+TEST_P(Deltas, KeepTheDiskBounded) {
+  const auto bytes = [&] {
+    uintmax_t total = 0;
+    for (const auto& entry : fs::recursive_directory_iterator(folder))
+      total += entry.path().extension() == ".safetensors" ? entry.file_size() : 0;
+    return total;
+  };
+  job.save(folder);
+  const uintmax_t whole = bytes();
+  for (int round = 0; round < 300; ++round) {
+    train(saving::range(int64_t{round % 30} * 20, 20));
+    job.save(folder);
+    run_folds();
+    ASSERT_LT(bytes(), 5 * whole) << round;
+    ASSERT_LT(saving::names_in(folder).size(), 20) << round;
+  }
+}
+
+TEST_P(Deltas, StartAfreshWhenAnEarlierFileIsLost) {
+  const fs::path first = job.save(folder);
+  train({1, 2, 3});
+  job.save(folder);
+  fs::remove_all(first);
+  EXPECT_THAT(error_of([&] { state_of(folder); }), testing::HasSubstr("cleave fold"));
+  train({4});
+  EXPECT_EQ(state_of(job.save(folder)), twin.state());
+}
+
+TEST_P(Deltas, AreFollowedByATableThatIsBeingRead) {
+  Var served = program.var("emb");
+  for (const char* name : {"admit_after", "expire_after", "max_rows"}) served.attrs.erase(name);
+  Table table(std::array<const Var*, 1>{&served}, 0, {.erases = true});
+  const Ints all = saving::range(0, 900);
+  const auto rows_of = [&](const Table& from) {
+    std::vector<float> rows(all.size() * 3);
+    from.read(all, 0, Table::Missing::kInitialValue, rows);
+    return rows;
+  };
+  ChainPlaces places;
+  for (int round = 0; round < 100; ++round) {
+    train(draw_ids());
+    job.save(folder);
+    run_folds();
+    if (random() % 3 == 0 || (round > 40 && round < 70)) continue;
+    const CheckpointReader save(folder);
+    const Tensor saved = save.read_rows("emb", all);
+    const std::vector<float> expected(saved.read<float>().begin(), saved.read<float>().end());
+    const std::vector<float> before = rows_of(table);
+    Table next = table.patched(read_patch(save, "emb", table, places));
+    ASSERT_EQ(rows_of(table), before);
+    std::jthread absorber([&] { next.absorb_patch(); });
+    for (int i = 0; i < 3; ++i) ASSERT_EQ(rows_of(next), expected) << round;
+    absorber.join();
+    ASSERT_EQ(rows_of(table), expected) << round;
+    ASSERT_EQ(table.size(), save.row_count("emb")) << round;
+    places = chain_places(save);
+  }
+}
+
+}  // namespace
+}  // namespace cleave
