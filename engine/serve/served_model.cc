@@ -1,6 +1,5 @@
 #include "engine/serve/served_model.h"
 
-#include <map>
 #include <mutex>
 #include <set>
 #include <shared_mutex>
@@ -8,77 +7,45 @@
 #include "engine/build/all_ops.h"
 #include "engine/checkpoint.h"
 #include "engine/serve/forward_program.h"
+#include "engine/serve/remote_tables.h"
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
 #include "framework/base/thread_pool.h"
-#include "framework/checkpoints/follow.h"
+#include "framework/checkpoints/followed_tables.h"
 #include "framework/ir/binary.h"
 #include "framework/runtime/compiled_program.h"
-#include "framework/tables/memory_watch.h"
 #include "framework/tables/spill.h"
 
 namespace cleave {
 namespace {
 
-// The values of one save. Its tables share their rows with the version before, where they can.
+// The values of one save.
 struct Version {
   Version(const CompiledProgram& compiled, const CheckpointReader& from,
-          const PredictorMemory& memory, const Version* before)
+          const PredictorMemory& memory, RemoteTables* remote, const Version* before)
       : spill(memory.spill ? std::make_unique<Spill>(*memory.spill, memory.limit) : nullptr),
         step(from.info().step),
         save(from.save()),
-        places(chain_places(from)),
         weights(compiled.program()) {
-    Names whole;
+    if (remote != nullptr) {
+      remote_version = remote->open(save, weights);
+    } else {
+      tables = std::make_unique<FollowedTables>(
+          compiled.program(), from,
+          FollowOptions{
+              .in_bytes = memory.int8, .memory_limit = memory.limit, .spill = spill.get()},
+          before != nullptr ? before->tables.get() : nullptr);
+    }
+    Names dense;
     for (const Var& var : compiled.program().vars()) {
       if (!var.persistent()) continue;
       from.check_variable(var);
-      if (var.is_table()) {
-        tables[var.name] = weights.at(var.name).table;
-      } else {
-        whole.push_back(var.name);
-      }
+      if (!var.is_table()) dense.push_back(var.name);
+      if (var.is_table() && tables) weights.at(var.name).table = &tables->at(var.name);
     }
-    make_tables(from, memory.int8);
-    check_room(from, memory.limit, before);
-    for (const auto& [name, table] : tables) {
-      if (before != nullptr && !spill) {
-        const Table& held = *before->tables.at(name);
-        if (auto patch = read_patch(from, name, held, before->places)) {
-          *table = held.patched(std::move(patch));
-          continue;
-        }
-      }
-      whole.push_back(name);
-    }
-    from.check_share({}, whole);
-    load_scope(weights, {}, from, whole);
+    from.check_share({}, dense);
+    load_scope(weights, {}, from, dense);
     compute_constants(compiled);
-  }
-
-  void make_tables(const CheckpointReader& from, bool int8) {
-    const Program& program = weights.program();
-    for (const auto& [name, table] : tables) {
-      const Attrs& trained = from.variable(name).attrs;
-      *table = Table(std::array{&program.var(name)}, program.seed(),
-                     {.spill = spill.get(),
-                      .in_bytes = int8,
-                      .erases = trained.has("expire_after") || trained.has("max_rows")});
-    }
-  }
-
-  void check_room(const CheckpointReader& from, std::optional<int64_t> limit,
-                  const Version* before) const {
-    int64_t held = 0;
-    int64_t more = 0;
-    for (const auto& [name, table] : before != nullptr && !spill ? before->tables : tables) {
-      held += table->bytes();
-      more += table->bytes_for(std::max<int64_t>(from.row_count(name) - table->rows_held(), 0));
-    }
-    if (const std::string shortage = MemoryWatch(limit).check(held, more); !shortage.empty()) {
-      fail("with {:.1f} MiB of rows, the predictor {}. {}",
-           static_cast<double>(held + more) / (1U << 20U), shortage, kSpillAdvice);
-    }
   }
 
   void compute_constants(const CompiledProgram& compiled) {
@@ -89,10 +56,6 @@ struct Version {
     for (const Var& var : compiled.program().vars()) {
       if (!read.contains(var.name)) weights.at(var.name) = Value();
     }
-  }
-
-  void absorb_patches() const {
-    for (const auto& [name, table] : tables) table->absorb_patch();
   }
 
   // What one call at a time uses. Its parameters are those of `weights`.
@@ -115,9 +78,9 @@ struct Version {
   std::unique_ptr<Spill> spill;
   int64_t step;
   std::filesystem::path save;
-  ChainPlaces places;
+  std::unique_ptr<FollowedTables> tables;  // unless pservers hold them
+  uint64_t remote_version = 0;
   Scope weights;
-  std::map<std::string, Table*> tables;
   std::shared_mutex in_use;  // by calls
   std::mutex mutex;
   std::vector<std::unique_ptr<Call>> idle;
@@ -133,7 +96,17 @@ struct ServedModel::State {
         memory(std::move(room)),
         pool(threads),
         source_hash(hash_bytes(to_binary(source))),
-        compiled(forward_program(source, fetch), all_ops(), fetch) {}
+        compiled(forward_program(source, fetch), all_ops(), fetch) {
+    if (!memory.cluster) return;
+    if (memory.limit || memory.spill)
+      fail("pservers hold the predictor's tables, so give any memory limit to them");
+    remote = std::make_unique<RemoteTables>(*memory.cluster, memory.int8);
+  }
+
+  // Once no call uses an older version.
+  void keep_version() const {
+    remote ? remote->keep(version->remote_version) : version->tables->absorb_patches();
+  }
 
   void check_is_same_model(const Checkpoint& checkpoint) {
     const uint64_t hash = hash_bytes(to_binary(checkpoint.program()));
@@ -150,6 +123,7 @@ struct ServedModel::State {
   ThreadPool pool;
   uint64_t source_hash;
   CompiledProgram compiled;
+  std::unique_ptr<RemoteTables> remote;
   std::mutex refreshing;
   std::mutex mutex;  // of `version`, which only a refresh changes
   std::unique_ptr<Version> version;
@@ -160,7 +134,9 @@ ServedModel::ServedModel(const std::filesystem::path& checkpoint, Names fetch, i
   const Checkpoint first(checkpoint);
   state_ = std::make_unique<State>(std::filesystem::absolute(checkpoint), first.program(),
                                    std::move(fetch), threads, memory);
-  state_->version = std::make_unique<Version>(state_->compiled, *first.files_, memory, nullptr);
+  state_->version = std::make_unique<Version>(state_->compiled, *first.files_, memory,
+                                              state_->remote.get(), nullptr);
+  state_->keep_version();
 }
 
 ServedModel::~ServedModel() = default;
@@ -197,14 +173,14 @@ ServedModel::Answer ServedModel::predict(const Feed& feed) const {
 int64_t ServedModel::refresh() {
   State& own = *state_;
   const std::scoped_lock one_at_a_time(own.refreshing);
-  own.version->absorb_patches();  // in case the last refresh ran out of memory
+  own.keep_version();  // in case the last refresh ran out of memory
   const Names saves = read_manifest(own.folder).value_or(Manifest()).saves;
   if (!saves.empty() && saves.back() == own.version->save.filename()) return own.version->step;
   const Checkpoint checkpoint(own.folder);
   if (saves.empty() && checkpoint.step() == own.version->step) return own.version->step;
   own.check_is_same_model(checkpoint);
-  auto other =
-      std::make_unique<Version>(own.compiled, *checkpoint.files_, own.memory, own.version.get());
+  auto other = std::make_unique<Version>(own.compiled, *checkpoint.files_, own.memory,
+                                         own.remote.get(), own.version.get());
   {
     const std::scoped_lock lock(own.mutex);
     own.version.swap(other);
@@ -213,7 +189,7 @@ int64_t ServedModel::refresh() {
     const std::scoped_lock no_calls(other->in_use);
   }
   other.reset();
-  own.version->absorb_patches();
+  own.keep_version();
   return own.version->step;
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "engine/cluster.h"
 #include "framework/ir/program.h"
 #include "framework/runtime/value.h"
 
@@ -15,6 +16,7 @@ struct PredictorMemory {
   std::optional<int64_t> limit;  // of the tables, in bytes
   std::optional<std::filesystem::path> spill;
   bool int8 = false;  // holds each number of a table in 8 bits, with a scale for each row
+  std::optional<Cluster> cluster;  // whose pservers hold the tables, under their own limits
 };
 
 // The forward pass of a checkpoint, which can follow its later saves. All calls are thread-safe.

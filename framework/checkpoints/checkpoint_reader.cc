@@ -396,6 +396,18 @@ void CheckpointReader::check_fits_float16(const std::string& table, PserverPlace
   }
 }
 
+std::vector<int> CheckpointReader::pservers_with(const std::string& table, PserverPlace place,
+                                                 uint32_t shards) const {
+  const auto [own_first, own_end] = run_of(place, shards);
+  std::vector<int> pservers;
+  for (const SavedFile& saved : manifest_.files) {
+    const auto [first, end] = run_of(saved.place, variable(table).shards());
+    if (std::max(first, own_first) < std::min(end, own_end))
+      pservers.push_back(saved.place.pserver);
+  }
+  return pservers;
+}
+
 void CheckpointReader::read_table(const Names& columns, PserverPlace place, Table& table) const {
   for (int column = 0; column < std::ssize(columns); ++column) {
     const std::string& name = columns[column];
@@ -406,13 +418,8 @@ void CheckpointReader::read_table(const Names& columns, PserverPlace place, Tabl
   }
   const int64_t share = row_count(columns[0], place);
   table.reserve(share + (share / 32));
-  const uint32_t shards = table.layout().shards;
-  for (int pserver = 0; pserver < std::ssize(files_); ++pserver) {
-    const auto [first, end] = run_of(manifest_.files[pserver].place, variable(columns[0]).shards());
-    const auto [own_first, own_end] = run_of(place, shards);
-    if (std::max(first, own_first) >= std::min(end, own_end)) continue;
+  for (const int pserver : pservers_with(columns[0], place, table.layout().shards))
     restore_rows(SavedRows(files_[pserver], columns[0]), columns, place, table);
-  }
   table.end_restore();
 }
 

@@ -47,6 +47,9 @@ class CheckpointReader {
   // Fills `out` with the rows of a dense variable from `first_row` on.
   void read_dense(const std::string& name, int64_t first_row, Tensor& out) const;
   [[nodiscard]] Tensor read_dense(const std::string& name) const;
+  // Those whose files can have rows that this pserver owns, of a table with so many shards.
+  [[nodiscard]] std::vector<int> pservers_with(const std::string& table, PserverPlace place,
+                                               uint32_t shards) const;
   // Adds the rows that this pserver owns. Columns without a name keep their initial values.
   void read_table(const Names& columns, PserverPlace place, Table& table) const;
 

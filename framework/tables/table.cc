@@ -125,6 +125,7 @@ bool Table::spills() const { return rows_->storage.spill != nullptr; }
 void Table::fetch(Ids ids) { rows_->fetch(ids); }
 
 void Table::read(Ids ids, int column, Missing missing, std::span<float> out) const {
+  if (reader_) return reader_(ids, missing, out);
   const Column& from = layout().columns.at(column);
   if (out.size() < ids.size() * from.width) fail("there is no room for {} rows", ids.size());
   std::unique_lock<std::mutex> turn;

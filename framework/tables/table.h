@@ -3,6 +3,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -93,6 +94,10 @@ class Table {
   [[nodiscard]] Table patched(std::unique_ptr<Patch> patch) const;
   // Moves any patch into the shared rows, once the other table is read no more. This one can be.
   void absorb_patch();
+  // For such a table, when its rows are in other processes. Any thread may call `reader`.
+  using Reader =
+      std::function<void(std::span<const int64_t> ids, Missing missing, std::span<float> out)>;
+  void read_through(Reader reader) { reader_ = std::move(reader); }
 
   // For checkpoints: see also TableSnapshot.
   // Makes restoring about that many rows into an empty table quicker.
@@ -113,6 +118,7 @@ class Table {
 
   std::shared_ptr<StripedRows> rows_;
   std::unique_ptr<Patch> patch_;
+  Reader reader_;
 };
 
 }  // namespace cleave

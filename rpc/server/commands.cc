@@ -37,6 +37,14 @@ void apply_edited_rates(Scope& scope, const Program& saved) {
 
 }  // namespace
 
+fs::path allowed_folder(const std::string& given, const std::optional<fs::path>& storage) {
+  if (given.find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
+  if (!storage) return given;
+  fs::path folder = confine(given, *storage);
+  for (const fs::path& way : ways_out_of_checkpoint(folder)) confine(way, *storage);
+  return folder;
+}
+
 class CommandRunner::Work {
  public:
   Work(Message given, CommandTarget target)
@@ -188,12 +196,7 @@ class CommandRunner::Work {
   }
 
   [[nodiscard]] fs::path folder(const std::string& given) const {
-    if (given.find('\0') != std::string::npos) fail("a path cannot hold a zero byte");
-    const std::optional<fs::path>& storage = target_.storage;
-    if (!storage) return given;
-    fs::path folder = confine(given, *storage);
-    for (const fs::path& way : ways_out_of_checkpoint(folder)) confine(way, *storage);
-    return folder;
+    return allowed_folder(given, target_.storage);
   }
 
   [[nodiscard]] std::vector<Scope*> scopes() const {
@@ -362,6 +365,7 @@ CommandRunner::~CommandRunner() = default;
 bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) {
   const wire::Command& command = request.command();
   const wire::Query& query = request.query();
+  if (request.has_serving()) return !request.serving().has_read();
   if (command.has_read_rows() || command.has_write_rows() || command.has_count_rows())
     return tables_spill;
   return command.has_freeze() || command.has_write() || command.has_discard() ||

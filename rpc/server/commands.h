@@ -11,6 +11,10 @@
 
 namespace cleave {
 
+// A checkpoint's folder as a trainer has given it. Throws if it leads out of the storage.
+std::filesystem::path allowed_folder(const std::string& given,
+                                     const std::optional<std::filesystem::path>& storage);
+
 // What a command acts on.
 struct CommandTarget {
   ServedPlan* plan;

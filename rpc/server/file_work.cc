@@ -95,6 +95,27 @@ void Pserver::command(int rank, Message request) {
   finish(at_once);
 }
 
+void Pserver::change_served_tables(int rank, Message request) {
+  if (spill_ != nullptr) fail("a pserver that spills cannot serve a predictor");
+  const auto finish = [this, link = members_.link(rank),
+                       id = request.header.request().id()](std::future<void>& outcome) {
+    answer_or_refuse(link, id, [&](Message&) {
+      outcome.get();
+      return true;
+    });
+  };
+  const FollowOptions options{.place = {options_.index, options_.pservers},
+                              .in_bytes = request.header.request().serving().open().in_bytes(),
+                              .memory_limit = options_.memory_limit};
+  const auto change = [this, options, request = std::move(request)] {
+    const wire::Serving& serving = request.header.request().serving();
+    if (!serving.has_open()) return served_tables_.keep(serving.version());
+    served_tables_.open(serving.version(), allowed_folder(serving.open().save(), options_.storage),
+                        request.values, options, *registry_);
+  };
+  begin_work({"loading a checkpoint", {}, change, finish});
+}
+
 void Pserver::fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::function<void()> then) {
   const auto fetch = [wanted = std::move(wanted)] {
     for (const auto& [table, ids] : wanted) table->fetch(ids.read<int64_t>());

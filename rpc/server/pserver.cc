@@ -249,6 +249,14 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
     join(rank, request, reply);
     return true;
   }
+  if (header.serving().has_read()) {
+    reply.values.emplace_back(served_tables_.read(header.serving(), request.values));
+    return true;
+  }
+  if (header.has_serving()) {
+    change_served_tables(rank, std::move(request));
+    return false;
+  }
   ServedPlan& plan = plan_of(rank, header.plan());
   if (!header.exchange().pushes().empty()) {
     members_.note_push(rank);

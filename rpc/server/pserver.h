@@ -16,6 +16,7 @@
 #include "rpc/server/figures.h"
 #include "rpc/server/options.h"
 #include "rpc/server/served_plan.h"
+#include "rpc/server/served_tables.h"
 
 namespace cleave {
 
@@ -72,6 +73,7 @@ class Pserver {
   void begin_work(FileWork work);
   void collect_work();
   void command(int rank, Message request);
+  void change_served_tables(int rank, Message request);
   void fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::function<void()> then);
   void expect(int rank, const Message& message);
   // Gives the plan a request, once the rows that it needs are in memory.
@@ -115,6 +117,7 @@ class Pserver {
   Membership members_;
   Coordinator coordinator_;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
+  ServedTables served_tables_;
   std::set<uint64_t> changed_;  // the plans that may be able to go on
   std::map<uint64_t, int64_t> table_bytes_of_;
   int64_t table_bytes_ = 0;

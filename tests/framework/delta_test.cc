@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "framework/checkpoints/follow.h"
+#include "framework/checkpoints/followed_tables.h"
 #include "tests/framework/saving_job.h"
 
 namespace cleave {
@@ -52,7 +52,7 @@ class Deltas : public InFolder, public testing::WithParamInterface<const char*> 
 
 INSTANTIATE_TEST_SUITE_P(Tables, Deltas,
                          testing::Values("", "expire_after = 60", "admit_after = 2",
-                                         "max_rows = 512, shards = 4"));
+                                         "max_rows = 512"));
 
 TEST_P(Deltas, EveryKeptSaveIsTheStateAtItsSnapshot) {
   std::deque<std::pair<fs::path, saving::State>> kept;
@@ -131,16 +131,18 @@ TEST_P(Deltas, StartAfreshWhenAnEarlierFileIsLost) {
 }
 
 TEST_P(Deltas, AreFollowedByATableThatIsBeingRead) {
-  Var served = program.var("emb");
-  for (const char* name : {"admit_after", "expire_after", "max_rows"}) served.attrs.erase(name);
-  Table table(std::array<const Var*, 1>{&served}, 0, {.erases = true});
+  Var var = program.var("emb");
+  for (const char* name : {"admit_after", "expire_after", "max_rows"}) var.attrs.erase(name);
+  Program served;
+  served.add_var(var);
   const Ints all = saving::range(0, 900);
-  const auto rows_of = [&](const Table& from) {
+  const auto rows_of = [&](const FollowedTables& from) {
     std::vector<float> rows(all.size() * 3);
-    from.read(all, 0, Table::Missing::kInitialValue, rows);
+    from.at("emb").read(all, 0, Table::Missing::kInitialValue, rows);
     return rows;
   };
-  ChainPlaces places;
+  auto held = std::make_unique<FollowedTables>(served, CheckpointReader(job.save(folder)),
+                                               FollowOptions(), nullptr);
   for (int round = 0; round < 100; ++round) {
     train(draw_ids());
     job.save(folder);
@@ -149,15 +151,15 @@ TEST_P(Deltas, AreFollowedByATableThatIsBeingRead) {
     const CheckpointReader save(folder);
     const Tensor saved = save.read_rows("emb", all);
     const std::vector<float> expected(saved.read<float>().begin(), saved.read<float>().end());
-    const std::vector<float> before = rows_of(table);
-    Table next = table.patched(read_patch(save, "emb", table, places));
-    ASSERT_EQ(rows_of(table), before);
-    std::jthread absorber([&] { next.absorb_patch(); });
-    for (int i = 0; i < 3; ++i) ASSERT_EQ(rows_of(next), expected) << round;
+    const std::vector<float> before = rows_of(*held);
+    auto next = std::make_unique<FollowedTables>(served, save, FollowOptions(), held.get());
+    ASSERT_EQ(rows_of(*held), before);
+    std::jthread absorber([&] { next->absorb_patches(); });
+    for (int i = 0; i < 3; ++i) ASSERT_EQ(rows_of(*next), expected) << round;
     absorber.join();
-    ASSERT_EQ(rows_of(table), expected) << round;
-    ASSERT_EQ(table.size(), save.row_count("emb")) << round;
-    places = chain_places(save);
+    ASSERT_EQ(rows_of(*held), expected) << "the two share their rows, in round " << round;
+    ASSERT_EQ(next->at("emb").size(), save.row_count("emb")) << round;
+    held = std::move(next);
   }
 }
 

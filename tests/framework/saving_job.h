@@ -55,8 +55,10 @@ class Job {
       for (float& element : scope.at("w.block").data.write<float>()) element += ++next;
       ++scope.at("step").data.write<int64_t>()[0];
       Ints owned = ids;
-      std::erase_if(owned, [&](int64_t id) { return owner_of(id, at.pservers) != at.pserver; });
       Table& table = *scope.at("emb").table;
+      std::erase_if(owned, [&](int64_t id) {
+        return owner_of(id, at.pservers, table.layout().shards) != at.pserver;
+      });
       table.update(owned, [&](const Table::Part& part) {
         for (float* row : part.rows) row[table.offset(1)] += ++row[0];
       });
@@ -74,7 +76,7 @@ class Job {
       Table& table = *scope.at("emb").table;
       TableSnapshot(table, TableSnapshot::Kind::kAside).read([&](const RowBatch& batch) {
         for (size_t i = 0; const int64_t id : batch.ids) {
-          EXPECT_EQ(owner_of(id, at.pservers), at.pserver);
+          EXPECT_EQ(owner_of(id, at.pservers, table.layout().shards), at.pserver);
           const auto values =
               std::span(batch.columns[0]).subspan(i * table.width(0), table.width(0));
           std::vector<double>& row = state[fmt::format("row {}", id)];

@@ -23,7 +23,7 @@ constexpr std::array kFaultNames{
 std::string describe(const Message& message) {
   constexpr std::array kRequests{"hello",    "locate",  "status",         "probe", "join",
                                  "exchange", "barrier", "command",        "leave", "stop",
-                                 "combine",  "halt",    "leave_if_saved", "query"};
+                                 "combine",  "halt",    "leave_if_saved", "query", "serving"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
