@@ -60,8 +60,9 @@ void find_by_place(StripedRows& table, Ids ids, auto visit) {
 }  // namespace
 
 Table::Table(std::span<const Var* const> columns, uint64_t seed, const TableStorage& storage)
-    : rows_(std::make_shared<StripedRows>(RowLayout(columns, seed, storage.spill != nullptr || storage.erases, storage.in_bytes),
-                                          storage)) {}
+    : rows_(std::make_shared<StripedRows>(
+          RowLayout(columns, seed, storage.spill != nullptr || storage.erases, storage.in_bytes),
+          storage)) {}
 
 Table::Table(std::shared_ptr<StripedRows> rows) : rows_(std::move(rows)) {}
 
@@ -124,6 +125,7 @@ bool Table::spills() const { return rows_->storage.spill != nullptr; }
 void Table::fetch(Ids ids) { rows_->fetch(ids); }
 
 void Table::read(Ids ids, int column, Missing missing, std::span<float> out) const {
+  if (reader_) return reader_(ids, missing, out);
   const Column& from = layout().columns.at(column);
   if (out.size() < ids.size() * from.width) fail("there is no room for {} rows", ids.size());
   std::unique_lock<std::mutex> turn;

@@ -11,9 +11,14 @@
 
 namespace cleave {
 
+// A checkpoint's folder as a trainer has given it. Throws if it leads out of the storage.
+std::filesystem::path allowed_folder(const std::string& given,
+                                     const std::optional<std::filesystem::path>& storage);
+
 // What a command acts on.
 struct CommandTarget {
   ServedPlan* plan;
+  int rank;  // of the trainer that asks
   // Of the same trainer. Only the runner's constructor calls it.
   std::function<ServedPlan&(uint64_t number)> other_plan;
   std::optional<std::filesystem::path> storage;  // no path outside it is touched
@@ -30,6 +35,8 @@ class CommandRunner {
 
   // If so, `run` can be on another thread. It touches only the plans' values and ledgers.
   [[nodiscard]] static bool uses_files(const wire::Request& request, bool tables_spill);
+  // If so, `run` touches neither, and the plans can go on meanwhile.
+  [[nodiscard]] bool goes_behind_steps() const;
   [[nodiscard]] bool is_save() const;
   // Such as "writing a checkpoint".
   [[nodiscard]] const char* name() const;

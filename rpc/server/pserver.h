@@ -16,6 +16,7 @@
 #include "rpc/server/figures.h"
 #include "rpc/server/options.h"
 #include "rpc/server/served_plan.h"
+#include "rpc/server/served_tables.h"
 
 namespace cleave {
 
@@ -23,7 +24,8 @@ namespace cleave {
 // bring, and ends when they have left or the job has failed. No message makes it throw.
 //
 // Work with files runs in the background, one piece at a time. The plans that it concerns are busy
-// meanwhile: their messages wait, and nothing looks at their values or ledgers.
+// meanwhile: their messages wait, and nothing looks at their values or ledgers. Only writing and
+// committing a snapshot leaves them free.
 class Pserver {
  public:
   Pserver(Network& network, PserverOptions options, const OpRegistry& registry);
@@ -52,6 +54,7 @@ class Pserver {
     std::vector<uint64_t> plans;
     std::function<void()> run;
     std::function<void(std::future<void>& outcome)> finish;
+    bool stops_plans = true;
   };
 
   static constexpr Seconds kGrace = 3;
@@ -63,12 +66,14 @@ class Pserver {
   // Does that for the peer on the link, and then all that can go on. An error ends the job.
   void guarded(Link link, absl::FunctionRef<void()> action);
 
+  [[nodiscard]] bool is_in_work(uint64_t plan) const;
   [[nodiscard]] bool is_busy(uint64_t plan) const;
   [[nodiscard]] bool must_defer(const LinkEvent& event) const;
   void defer(LinkEvent event);
   void begin_work(FileWork work);
   void collect_work();
   void command(int rank, Message request);
+  void change_served_tables(int rank, Message request);
   void fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::function<void()> then);
   void expect(int rank, const Message& message);
   // Gives the plan a request, once the rows that it needs are in memory.
@@ -112,6 +117,7 @@ class Pserver {
   Membership members_;
   Coordinator coordinator_;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
+  ServedTables served_tables_;
   std::set<uint64_t> changed_;  // the plans that may be able to go on
   std::map<uint64_t, int64_t> table_bytes_of_;
   int64_t table_bytes_ = 0;
