@@ -1,7 +1,5 @@
 #include "formats/source.h"
 
-#include <glob.h>
-
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
@@ -48,6 +46,8 @@ uint64_t hash_of_file(const std::string& path) {
   static std::mutex mutex;
   static std::map<std::string, std::pair<std::string, uint64_t>> known;
   const File file = File::open(path);
+  // The store has hashed it, and every trainer would otherwise download all of the data once more.
+  if (is_remote(path)) return hash_bytes(file.version(), file.size());
   if (file.size() < kLargeBytes) return hash_of_content(file);
   const std::string version = file.version();
   if (const std::scoped_lock lock(mutex); known[path].first == version) return known[path].second;
@@ -78,17 +78,15 @@ std::unique_ptr<ByteStream> open_file(const std::string& path) {
   });
 }
 
-void add_files(const fs::path& path, Names& found) {
-  if (!fs::is_directory(path)) {
-    if (!fs::is_regular_file(path)) fail("{} is not a regular file", path.string());
+void add_files(const fs::path& path, PathKind kind, Names& found) {
+  if (kind != PathKind::kFolder) {
+    if (kind != PathKind::kFile) fail("{} is not a regular file", path.string());
     found.push_back(path);
     return;
   }
-  std::vector<fs::path> entries{fs::directory_iterator(path), {}};
-  std::ranges::sort(entries);
-  for (const fs::path& entry : entries) {
-    const char first = entry.filename().string().front();
-    if (first != '.' && first != '_') add_files(entry, found);
+  for (const FolderEntry& entry : list_folder(path)) {
+    const char first = entry.path.filename().string().front();
+    if (first != '.' && first != '_') add_files(entry.path, entry.kind, found);
   }
 }
 
@@ -107,15 +105,6 @@ std::string_view table_format_of(std::string_view start) {
   if (start.starts_with("PAR1")) return "Parquet";
   if (start.starts_with("ARROW1")) return "Arrow";
   return start.starts_with("\xFF\xFF\xFF\xFF") ? "Arrow stream" : "";
-}
-
-Names matches_of(const std::string& pattern) {
-  glob_t result{};
-  glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &result);
-  Names matches(result.gl_pathv, result.gl_pathv + result.gl_pathc);
-  globfree(&result);
-  std::ranges::sort(matches);  // glob's own order depends on the locale
-  return matches;
 }
 
 // Hive writes '/' as %2F.
@@ -138,7 +127,7 @@ std::string without_escapes(std::string_view text) {
 
 std::vector<Partition> partitions_of(const fs::path& file) {
   std::vector<Partition> partitions;
-  for (const fs::path& folder : fs::absolute(file).lexically_normal().parent_path()) {
+  for (const fs::path& folder : absolute_path(file).lexically_normal().parent_path()) {
     const std::string_view name = folder.native();
     const size_t sign = name.find('=');
     if (sign == 0 || sign == kNone || !is_utf8(name)) continue;
@@ -162,13 +151,11 @@ Names find_files(const Names& paths) {
       continue;
     }
     const size_t before = found.size();
-    try {
-      const Names matches = fs::exists(path) ? Names{path} : matches_of(path);
-      if (matches.empty()) fail("cannot read {}: no such file or folder", path);
-      for (const std::string& match : matches) add_files(match, found);
-    } catch (const fs::filesystem_error& error) {
-      fail("cannot read {}: {}", error.path1().string(), error.code().message());
-    }
+    const PathKind kind = kind_of(path);
+    const std::vector<FolderEntry> matches =
+        kind == PathKind::kMissing ? entries_matching(path) : std::vector{FolderEntry{path, kind}};
+    if (matches.empty()) fail("cannot read {}: no such file or folder", path);
+    for (const FolderEntry& match : matches) add_files(match.path, match.kind, found);
     if (found.size() == before) fail("there are no data files in {}", path);
   }
   return found;

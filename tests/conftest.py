@@ -8,14 +8,16 @@ import pytest
 
 from support.gpus import device, dials, each_device, gpu  # noqa: F401
 from support.hosts import TwoHosts
+from support.object_store import faults, seaweed, store  # noqa: F401
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_configure():
-    """Keeps the tests, and the processes they start, out of the user's jobs and token file."""
-    for name in [name for name in os.environ if name.startswith(("CLEAVE_", "SLURM_"))]:
+    """Keeps the tests, and the processes they start, out of the user's jobs, keys and token file."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "CLEAVE_", "SLURM_"))]:
         del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["CLEAVE_TOKEN"] = secrets.token_hex(16)
     # A run in the background or under nohup ignores these, and so would the tests' processes.
     signal.signal(signal.SIGINT, signal.default_int_handler)

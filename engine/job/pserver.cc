@@ -6,6 +6,7 @@
 #include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
+#include "framework/base/file.h"
 #include "framework/base/thread_pool.h"
 #include "framework/ir/verifier.h"
 #include "rpc/client/session.h"
@@ -33,7 +34,8 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     environment::tell_launcher("follows", "pserver", index);
   };
   if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
-  if (settings.storage && !std::filesystem::is_directory(*settings.storage)) {
+  if (settings.storage && !is_remote(*settings.storage) &&
+      kind_of(*settings.storage) != PathKind::kFolder) {
     fail("the storage {} is not a folder", settings.storage->native());
   }
   const int peers = peers_on_this_host(settings.rendezvous, settings.pservers);

@@ -132,8 +132,8 @@ struct ServedModel::State {
 ServedModel::ServedModel(const std::filesystem::path& checkpoint, Names fetch, int threads,
                          const PredictorMemory& memory) {
   const Checkpoint first(checkpoint);
-  state_ = std::make_unique<State>(std::filesystem::absolute(checkpoint), first.program(),
-                                   std::move(fetch), threads, memory);
+  state_ = std::make_unique<State>(absolute_path(checkpoint), first.program(), std::move(fetch),
+                                   threads, memory);
   state_->version = std::make_unique<Version>(state_->compiled, *first.files_, memory,
                                               state_->remote.get(), nullptr);
   state_->keep_version();

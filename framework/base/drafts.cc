@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <optional>
@@ -19,6 +20,20 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kPrefix = ".cleave-drafts.";
+
+void upload(const fs::path& draft, const fs::path& path) {
+  constexpr int64_t kPieceBytes = 1 << 20;
+  const File from = File::open(draft);
+  const int64_t size = from.size();
+  File to = File::create(path, size);
+  std::vector<std::byte> piece;
+  for (int64_t offset = 0; offset < size; offset += kPieceBytes) {
+    piece.resize(std::min(kPieceBytes, size - offset));
+    from.read(offset, piece);
+    to.write(offset, piece);
+  }
+  to.sync_and_close();
+}
 
 }  // namespace
 
@@ -83,14 +98,16 @@ class Drafts::Claim {
 };
 
 Drafts::Drafts(fs::path folder) : folder_(folder.empty() ? "." : std::move(folder)) {
-  for (const fs::path& child : entries_of(folder_)) {
+  const fs::path place = is_remote(folder_) ? fs::temp_directory_path() : folder_;
+  for (const fs::path& child : entries_of(place)) {
     std::error_code ignored;
     if (child.filename().native().starts_with(kPrefix) &&
         fs::is_directory(fs::symlink_status(child, ignored))) {
       const Claim if_abandoned(child);
     }
   }
-  own_ = Claim::make(folder_, unique_suffix());
+  own_ = Claim::make(place, unique_suffix());
+  if (is_remote(folder_)) fs::permissions(own_->path, fs::perms::owner_all);
 }
 
 Drafts::~Drafts() = default;
@@ -98,6 +115,10 @@ Drafts::~Drafts() = default;
 fs::path Drafts::path_of(const std::string& name) const { return own_->path / name; }
 
 void Drafts::publish(std::span<const std::string> names) const {
+  if (is_remote(folder_)) {
+    for (const std::string& name : names) upload(path_of(name), folder_ / name);
+    return;
+  }
   for (const std::string& name : names) File::open(path_of(name)).sync_and_close();
   {
     // Files that belong together must not be mixed with another writer's. Users who share a

@@ -50,7 +50,9 @@ File File::create(const fs::path& path, int64_t bytes) {
 int64_t File::size() const { return handle_->size(); }
 std::string File::version() const { return handle_->version(); }
 void File::read(int64_t offset, std::span<std::byte> bytes) const { handle_->read(offset, bytes); }
-void File::write(int64_t offset, std::span<const std::byte> bytes) { handle_->write(offset, bytes); }
+void File::write(int64_t offset, std::span<const std::byte> bytes) {
+  handle_->write(offset, bytes);
+}
 bool File::lock(Lock kind, double patience) { return handle_->lock(kind, patience); }
 bool File::is_locked() const { return handle_->is_locked(); }
 bool File::is_at_path() const { return handle_->is_at_path(); }
@@ -80,6 +82,12 @@ fs::path absolute_path(const fs::path& path) {
 
 fs::path resolved_path(const fs::path& path) { return storage_of(path).resolved(path); }
 
+bool is_same_path(const fs::path& one, const fs::path& other) {
+  std::error_code ignored;
+  return is_remote(one) || is_remote(other) ? resolved_path(one) == resolved_path(other)
+                                            : fs::equivalent(one, other, ignored);
+}
+
 PathKind kind_of(const fs::path& path) { return storage_of(path).kind_of(path); }
 
 std::vector<FolderEntry> list_folder(const fs::path& folder) {
@@ -97,10 +105,12 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return paths;
 }
 
-std::vector<fs::path> paths_matching(const std::string& pattern) {
-  std::vector<fs::path> paths = storage_of(pattern).match(pattern);
-  std::ranges::sort(paths, {}, &fs::path::native);  // glob's own order depends on the locale
-  return paths;
+std::vector<FolderEntry> entries_matching(const std::string& pattern) {
+  std::vector<FolderEntry> entries = storage_of(pattern).match(pattern);
+  // glob's own order depends on the locale.
+  std::ranges::sort(entries, {},
+                    [](const FolderEntry& entry) -> auto& { return entry.path.native(); });
+  return entries;
 }
 
 void make_folder(const fs::path& folder) { storage_of(folder).make_folder(folder); }

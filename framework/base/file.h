@@ -68,6 +68,8 @@ bool is_remote(const std::filesystem::path& path);
 std::filesystem::path absolute_path(const std::filesystem::path& path);
 // Absolute, and without links or dots. It need not exist.
 std::filesystem::path resolved_path(const std::filesystem::path& path);
+// Also through a second mount of a folder.
+bool is_same_path(const std::filesystem::path& one, const std::filesystem::path& other);
 
 // Links are followed. A store has a folder while some object is in it.
 enum class PathKind : uint8_t { kMissing, kFile, kFolder, kOther };
@@ -85,7 +87,7 @@ std::vector<FolderEntry> list_folder(const std::filesystem::path& folder);
 // The same, but it ignores errors, as clearing up must.
 std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
 // What a glob pattern matches, in sorted order.
-std::vector<std::filesystem::path> paths_matching(const std::string& pattern);
+std::vector<FolderEntry> entries_matching(const std::string& pattern);
 
 // Makes the folder and its parents where they are missing, so that they survive a power cut.
 void make_folder(const std::filesystem::path& folder);

@@ -225,11 +225,14 @@ class LocalStorage final : public Storage {
     return entries;
   }
 
-  [[nodiscard]] std::vector<Path> match(const std::string& pattern) const override {
+  [[nodiscard]] std::vector<FolderEntry> match(const std::string& pattern) const override {
     glob_t result{};
     ::glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &result);
-    std::vector<Path> matches(result.gl_pathv, result.gl_pathv + result.gl_pathc);
+    const std::vector<Path> paths(result.gl_pathv, result.gl_pathv + result.gl_pathc);
     ::globfree(&result);
+    std::vector<FolderEntry> matches;
+    matches.reserve(paths.size());
+    for (const Path& path : paths) matches.push_back({path, kind_of(path)});
     return matches;
   }
 

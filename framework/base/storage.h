@@ -46,7 +46,7 @@ class Storage {
 
   [[nodiscard]] virtual PathKind kind_of(const Path& path) const = 0;
   [[nodiscard]] virtual std::vector<FolderEntry> list(const Path& folder) const = 0;
-  [[nodiscard]] virtual std::vector<Path> match(const std::string& pattern) const = 0;
+  [[nodiscard]] virtual std::vector<FolderEntry> match(const std::string& pattern) const = 0;
   [[nodiscard]] virtual Path absolute(const Path& path) const = 0;
   [[nodiscard]] virtual Path resolved(const Path& path) const = 0;
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -21,7 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// An empty folder in a save that is about to enter or leave the list of saves. It tells what a
+// A mark in a save that is about to enter or leave the list of saves. It tells what a
 // crash left from a save that a user put there, which is never removed.
 constexpr const char* kInTransit = "in-transit";
 constexpr const char* kCommitLock = "commit.lock";
@@ -56,44 +57,58 @@ bool is_file_of_save(const fs::path& file) {
                              });
 }
 
-// Takes its manifest, so that what a crash leaves counts as unfinished. False if it has a reader.
-bool retire_save(const fs::path& save) {
+bool has_entry(const std::vector<FolderEntry>& entries, const fs::path& path) {
+  return std::ranges::count(entries, path, &FolderEntry::path) > 0;
+}
+
+bool is_link(const fs::path& path) {
   std::error_code ignored;
+  return !is_remote(path) && fs::is_symlink(path, ignored);
+}
+
+// Takes its manifest, so that what a crash leaves counts as unfinished. False if it has a reader.
+bool retire_save(const fs::path& save, const std::vector<FolderEntry>& entries) {
   std::optional<File> unread;
   try {
     // A reader locks the program, since on NFS a file that is removed goes stale in its hands.
-    if (fs::exists(save / kProgramFile, ignored) &&
+    if (has_entry(entries, save / kProgramFile) &&
         !unread.emplace(File::open_to_lock(save / kProgramFile)).lock(File::Lock::kExclusive)) {
       return false;
     }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nobody can read it.
+  } catch (const Error&) {
+    if (is_remote(save)) throw;  // on a disk, nobody can read it
   }
-  fs::remove(save / kManifestFile, ignored);
+  if (has_entry(entries, save / kManifestFile)) remove_path(save / kManifestFile);
   return true;
 }
 
 // Of a retired save. Removes only what a save writes, and the subfolder only if that empties it.
-void remove_files(const fs::path& save, const std::set<fs::path>& needed = {}) {
-  std::error_code ignored;
-  const std::vector<fs::path> files = entries_of(save);
+void remove_files(const fs::path& save, const std::vector<FolderEntry>& entries,
+                  const std::set<fs::path>& needed = {}) {
   const auto pserver_of = [](const fs::path& file) {
     const std::string name = file.filename();
     return name.substr(0, name.find('.'));
   };
   // A fold that no save lists yet lies beside the newest of the files that it will replace.
   const auto is_awaited = [&](const fs::path& file) {
-    return file.stem().has_extension() && std::ranges::any_of(files, [&](const fs::path& other) {
-             return needed.contains(other) && pserver_of(other) == pserver_of(file);
+    return file.stem().has_extension() && std::ranges::any_of(needed, [&](const fs::path& other) {
+             return other.parent_path() == save && pserver_of(other) == pserver_of(file);
            });
   };
-  for (const fs::path& file : files) {
-    if (is_file_of_save(file) && !needed.contains(file) && !is_awaited(file))
-      fs::remove(file, ignored);
+  bool is_emptied = true;
+  for (const auto& [path, kind] : entries) {
+    const bool is_mark = (path.filename() == kClosedMark || path.filename() == kInTransit) &&
+                         (kind == PathKind::kFolder || is_remote(path));
+    // A reader that died in a store leaves its lock beside the program.
+    const bool is_lock = is_remote(path) && path.stem() == kProgramFile;
+    if (is_mark || is_lock ||
+        (is_file_of_save(path) && !needed.contains(path) && !is_awaited(path))) {
+      remove_if_possible(path);
+    } else {
+      is_emptied = false;
+    }
   }
-  for (const char* mark : {kClosedMark, kInTransit}) {
-    if (fs::is_directory(save / mark, ignored)) fs::remove(save / mark, ignored);
-  }
-  fs::remove(save, ignored);
+  if (is_emptied) remove_if_possible(save);
 }
 
 // The paths of the files that a save builds on, from the folder around it.
@@ -107,44 +122,44 @@ Names earlier_files(const fs::path& save) {
 }
 
 // For a save that is not in the list.
-bool is_left_over(const fs::path& save) {
-  std::error_code error;
-  return fs::exists(save / kInTransit, error) ||
-         (!fs::exists(save / kManifestFile, error) && !error);
+bool is_left_over(const fs::path& save, const std::vector<FolderEntry>& entries) {
+  return has_entry(entries, save / kInTransit) || !has_entry(entries, save / kManifestFile);
 }
 
-void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped) {
+// Never throws, since the next commit clears up what this one leaves.
+void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped,
+              const File& lock) {
   Names own;
   for (size_t i = 0; i < list.saves.size(); ++i) {
     if (list.jobs[i] == list.jobs.back()) own.push_back(list.saves[i]);
   }
-  std::error_code ignored;
-  std::vector<fs::path> retired;
+  std::map<fs::path, std::vector<FolderEntry>> retired;
   std::set<fs::path> needed;
-  bool knows_needs = true;
   for (const fs::path& entry : entries_of(folder)) {
     const std::string name = entry.filename();
-    if (is_draft_of(entry, kManifestFile)) fs::remove(entry, ignored);
+    if (is_draft_of(entry, kManifestFile)) remove_if_possible(entry);
     if (!is_save_name(name)) continue;
     const bool is_listed = std::ranges::count(list.saves, name) > 0;
-    if (fs::is_directory(fs::symlink_status(entry, ignored))) {
-      if (is_listed) {
-        fs::remove(entry / kInTransit, ignored);
-      } else if ((std::ranges::count(dropped, name) > 0 || is_left_over(entry)) &&
-                 retire_save(entry)) {
-        retired.push_back(entry);
-        continue;
-      }
-    }
     try {
+      if (is_listed && !is_link(entry)) remove_if_possible(entry / kInTransit);
+      if (!is_listed && !is_link(entry)) {
+        std::vector<FolderEntry> entries = list_folder(entry);
+        // Without the lock, what looks left over may be another job's next save.
+        if (!lock.is_at_path()) return;
+        if ((std::ranges::count(dropped, name) > 0 || is_left_over(entry, entries)) &&
+            retire_save(entry, entries)) {
+          retired[entry] = std::move(entries);
+          continue;
+        }
+      }
       for (const std::string& path : earlier_files(entry)) needed.insert(folder / path);
     } catch (const Error&) {
-      // It may only be the disk that fails for a moment.
-      knows_needs &= std::ranges::count(own, name) == 0;
+      // It may only be the disk or the store that fails for a moment.
+      if (is_remote(folder) || std::ranges::count(own, name) > 0) return;
     }
   }
-  if (!knows_needs) return;
-  for (const fs::path& save : retired) remove_files(save, needed);
+  if (!lock.is_at_path()) return;
+  for (const auto& [save, entries] : retired) remove_files(save, entries, needed);
 }
 
 std::vector<SavedFile> find_files(const fs::path& save, const std::vector<std::string>& records) {
@@ -152,8 +167,7 @@ std::vector<SavedFile> find_files(const fs::path& save, const std::vector<std::s
   for (const std::string& record : records) {
     const SavedFile& saved = files.emplace_back(parse_record(record));
     const fs::path path = save / saved.file_name();
-    std::error_code error;
-    if (!fs::exists(path, error) && !error) {
+    if (!is_there(path)) {
       fail(
           "pserver {} wrote {}, but the process that commits the save does not find it: "
           "all pservers must see the same folder, and no other job may save to it",
@@ -172,7 +186,8 @@ Extent write_whole(const fs::path& path, std::string_view bytes) {
 void finish_save(const fs::path& save, const CheckpointInfo& info,
                  const std::vector<std::string>& records, std::string_view attachment) {
   Manifest manifest{.info = info, .files = find_files(save, records)};
-  make_folder(save / kInTransit);
+  make_mark(save / kInTransit);
+  sync_folder(save);
   manifest.program = write_whole(save / kProgramFile, to_binary(info.source));
   manifest.passes = write_whole(
       save / kPassesFile,
@@ -210,18 +225,26 @@ class CommitLock {
   CommitLock(const CommitLock&) = delete;
   CommitLock& operator=(const CommitLock&) = delete;
   ~CommitLock() {
-    std::error_code ignored;
-    fs::remove(file_->path(), ignored);
+    if (!is_remote(file_->path())) remove_if_possible(file_->path());
   }
+
+  [[nodiscard]] const File& file() const { return *file_; }
 
  private:
   std::optional<File> file_;
 };
 
+void mark_if_possible(const fs::path& mark) {
+  try {
+    make_mark(mark);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its save may be gone, or read-only.
+  }
+}
+
 // Takes the job's oldest saves off the list, and returns them.
 Names drop_old_saves(Manifest& list, const CommitOptions& options) {
   int64_t spare = std::ranges::count(list.jobs, options.job) - options.keep;
-  Manifest kept;
+  Manifest kept{.version = list.version};
   Names dropped;
   for (size_t i = 0; i < list.saves.size(); ++i) {
     if (list.jobs[i] == options.job && spare-- > 0) {
@@ -335,24 +358,28 @@ void commit_checkpoint(const fs::path& folder, const CheckpointInfo& info,
   try {
     finish_save(save, info, records, options.attachment);
     for (const std::string& old : dropped) {
-      std::error_code ignored;
-      if (fs::is_symlink(folder / old, ignored)) continue;
-      fs::create_directory(folder / old / kInTransit, ignored);
+      if (!is_link(folder / old)) mark_if_possible(folder / old / kInTransit);
     }
     write_manifest(folder, list);
   } catch (const Error&) {
     discard_save(folder, info.save_name);
     throw;
   }
-  clear_up(folder, list, dropped);
+  clear_up(folder, list, dropped, lock.file());
 }
 
-File claim_folder(const fs::path& folder) { return lock_folder(folder, File::Lock::kExclusive); }
-
-void mark_closed(const fs::path& save) {
-  std::error_code ignored;
-  fs::create_directory(save / kClosedMark, ignored);
+File claim_folder(const fs::path& folder) {
+  File claim = lock_folder(folder, File::Lock::kExclusive);
+  try {
+    drop_unfinished_files(folder, [own = resolved_path(folder)](const fs::path& file) {
+      return is_pserver_file(file) && file.parent_path().parent_path() == own;
+    });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the keys need not allow it.
+  }
+  return claim;
 }
+
+void mark_closed(const fs::path& save) { mark_if_possible(save / kClosedMark); }
 
 std::optional<std::string> job_of_save(const fs::path& save) {
   try {
@@ -367,24 +394,23 @@ std::optional<std::string> job_of_save(const fs::path& save) {
 void discard_save(const fs::path& folder, const std::string& save_name) {
   try {
     const fs::path save = save_path(folder, save_name);
-    std::error_code ignored;
-    if (std::ranges::count(committed_saves(folder).saves, save_name) == 0 &&
-        fs::is_directory(fs::symlink_status(save, ignored)) && retire_save(save)) {
-      remove_files(save);
-    }
+    if (std::ranges::count(committed_saves(folder).saves, save_name) > 0 || is_link(save)) return;
+    const std::vector<FolderEntry> entries = list_folder(save);
+    // A commit that a store has not answered can still take effect, until the next one does.
+    if (is_remote(save) && has_entry(entries, save / kManifestFile)) return;
+    if (retire_save(save, entries)) remove_files(save, entries);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a later commit clears it up.
   }
 }
 
 std::vector<fs::path> ways_out_of_checkpoint(const fs::path& folder) {
   std::vector<fs::path> used;
-  for (const fs::path& entry : entries_of(folder)) {
+  for (const fs::path& entry : is_remote(folder) ? std::vector<fs::path>() : entries_of(folder)) {
     const bool is_save = is_save_name(entry.filename().string());
     if (is_save || is_file_of_save(entry)) used.push_back(entry);
     if (is_save) std::ranges::copy_if(entries_of(entry), std::back_inserter(used), is_file_of_save);
   }
-  std::error_code ignored;
-  std::erase_if(used, [&](const fs::path& path) { return !fs::is_symlink(path, ignored); });
+  std::erase_if(used, std::not_fn(is_link));
   try {
     for (const std::string& path : earlier_files(folder)) used.push_back(folder / ".." / path);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): loading it will say what is wrong.
@@ -395,7 +421,8 @@ std::vector<fs::path> ways_out_of_checkpoint(const fs::path& folder) {
 bool has_checkpoint(const fs::path& folder) {
   if (read_manifest(folder)) return true;
   for (const fs::path& entry : entries_of(folder)) {
-    if (is_save_name(entry.filename().string()) && !is_left_over(entry)) {
+    if (is_save_name(entry.filename().string()) && kind_of(entry) == PathKind::kFolder &&
+        !is_left_over(entry, list_folder(entry))) {
       fail("{} is missing, though there is a save in {}: load that, or move it away",
            (folder / kManifestFile).string(), entry.string());
     }

@@ -24,15 +24,19 @@ namespace fs = std::filesystem;
 }
 
 void expect_file(const fs::path& path) {
-  std::error_code error;
-  if (fs::exists(path, error) || error) return;
+  if (is_there(path)) return;
   fail("{} is missing: it was deleted, or the job's processes do not all see the same folder",
        path.string());
 }
 
-std::string read_whole(const fs::path& path, const Extent& extent, size_t max_bytes) {
+File open_expected(const fs::path& path) {
+  if (std::optional<File> file = File::open_if_there(path)) return std::move(*file);
   expect_file(path);
-  std::string bytes = read_file(path, max_bytes);
+  return File::open(path);
+}
+
+std::string read_whole(const fs::path& path, const Extent& extent, size_t max_bytes) {
+  std::string bytes = open_expected(path).read_all(max_bytes);
   if (hash_bytes(bytes) != extent.checksum) fail_checksum(path);
   return bytes;
 }
@@ -174,13 +178,13 @@ class WantedRows {
 std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
   std::optional<Manifest> manifest = read_manifest(folder);
   if (!manifest) {
-    std::error_code ignored;
-    if (fs::is_regular_file(folder, ignored)) {
+    const PathKind kind = kind_of(folder);
+    if (kind == PathKind::kFile) {
       fail("there is no checkpoint at {}: it is a file, not a folder", folder.string());
     }
     fail("there is no checkpoint at {}: {}; all of a job's processes must see the same folder",
          folder.string(),
-         fs::is_directory(folder, ignored) ? "it has no manifest.json" : "there is no such folder");
+         kind == PathKind::kFolder ? "it has no manifest.json" : "there is no such folder");
   }
   if (manifest->saves.empty()) return {folder, std::move(*manifest)};
   const fs::path save = folder / manifest->saves.back();
@@ -200,7 +204,7 @@ CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
   const std::string bytes = read_whole(path, manifest.program, kMaxProgramBytes);
   CheckpointInfo info = manifest.info;
   info.save_name = (save / "").parent_path().filename();
-  info.interrupted = info.interrupted && !fs::exists(save / kClosedMark);
+  info.interrupted = info.interrupted && !is_there(save / kClosedMark);
   if (manifest.passes.bytes > 0) {
     const std::string numbers = read_whole(save / kPassesFile, manifest.passes, kMaxManifestBytes);
     info.passes.resize(numbers.size() / sizeof(int64_t));
@@ -238,17 +242,17 @@ void CheckpointReader::open_files() {
     fail("{} is being removed", save_.string());
   for (const SavedFile& saved : manifest_.files) {
     std::vector<OpenFile>& files = files_.emplace_back();
-    expect_file(save_ / saved.file_name());
-    files.emplace_back(save_ / saved.file_name(), saved);
+    files.emplace_back(open_expected(save_ / saved.file_name()), saved);
     for (const SavedFile& earlier : saved.earlier) {
       const fs::path path = save_ / ".." / earlier.path;
-      if (std::error_code error; !fs::exists(path, error) && !error) {
+      std::optional<File> file = File::open_if_there(path);
+      if (!file) {
         fail(
             "{} is missing. The save {} holds only what changed since: copy a checkpoint's whole "
             "folder, or make a save that stands alone with `cleave fold`",
-            path.lexically_normal().string(), info_.save_name);
+            resolved_path(path).string(), info_.save_name);
       }
-      files.emplace_back(path, earlier);
+      files.emplace_back(std::move(*file), earlier);
     }
   }
   expect_file(save_ / kManifestFile);  // which goes first, if the lock came too late

@@ -286,12 +286,9 @@ const SavedTensor* SavedFile::find(std::string_view variable, Part part) const {
 
 std::optional<Manifest> read_manifest(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kManifestFile;
-  std::error_code ignored;
-  if (std::filesystem::symlink_status(path, ignored).type() ==
-      std::filesystem::file_type::not_found) {
-    return std::nullopt;
-  }
-  Json json = Json::parse(read_file(path, kMaxManifestBytes), nullptr, false);
+  const std::optional<File> file = File::open_if_there(path);
+  if (!file) return std::nullopt;
+  Json json = Json::parse(file->read_all(kMaxManifestBytes), nullptr, false);
   if (!json.contains(kFormatKey) || !json[kFormatKey].is_number_unsigned()) {
     fail("{} is damaged, or is not the manifest of a Cleave checkpoint", path.string());
   }
@@ -304,7 +301,9 @@ std::optional<Manifest> read_manifest(const std::filesystem::path& folder) {
     const std::string written = text(json, kChecksumKey);
     json.erase(kChecksumKey);
     if (written != checksum_of(json)) fail("its checksum does not match");
-    return decode(json);
+    Manifest manifest = decode(json);
+    manifest.version = file->version();
+    return manifest;
   } catch (const std::exception& error) {
     fail("{} is damaged: {}", path.string(), error.what());
   }
@@ -318,7 +317,8 @@ void write_manifest(const std::filesystem::path& folder, const Manifest& manifes
     fail("the manifest would have {} bytes, over the limit of {}", content.size(),
          kMaxManifestBytes);
   }
-  replace_file(folder / kManifestFile, content);
+  if (!replace_version(folder / kManifestFile, content, manifest.version))
+    fail("another job has just saved there, and a checkpoint folder has one writer");
 }
 
 std::string to_record(const SavedFile& saved) { return dump(encode(saved)); }

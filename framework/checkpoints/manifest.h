@@ -18,7 +18,7 @@ inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kProgramFile = "program.cleave";
 inline constexpr const char* kPassesFile = "passes.bin";
 inline constexpr const char* kAttachmentFile = "attachment.bin";
-inline constexpr const char* kClosedMark = "closed";  // an empty folder
+inline constexpr const char* kClosedMark = "closed";  // see make_mark
 inline constexpr size_t kMaxManifestBytes = size_t{256} << 20U;
 inline constexpr size_t kMostEarlierFiles = 48;
 // Files are written and read in pieces of this size, which stay in cache on their way.
@@ -76,8 +76,9 @@ struct SavedFile {
 
 // A save's own manifest has its contents. That of the folder around it has only the first two.
 struct Manifest {
-  Names saves;  // the newest last
-  Names jobs;   // of each
+  Names saves;          // the newest last
+  Names jobs;           // of each
+  std::string version;  // of the file that was read, if any
 
   CheckpointInfo info;  // but for its name, source and passes, which the JSON does not hold
   Extent program;
@@ -89,6 +90,7 @@ struct Manifest {
 
 // Nothing if the folder has no manifest. Throws if that file is damaged, too new, or not Cleave's.
 std::optional<Manifest> read_manifest(const std::filesystem::path& folder);
+// In a store, it throws unless the file still has the manifest's version.
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
 
 std::string to_record(const SavedFile& saved);

@@ -183,7 +183,7 @@ void write_pserver_file(const FileContents& contents, const std::filesystem::pat
   saved.bytes = saved.header.bytes = std::ssize(header);
   for (SavedTensor& tensor : saved.tensors)
     tensor.extent.offset = std::exchange(saved.bytes, saved.bytes + tensor.extent.bytes);
-  File file = File::create(folder / saved.path);
+  File file = File::create(folder / saved.path, saved.bytes);
   try {
     Output out(file, saved.header);
     out.put(std::as_bytes(std::span(header)));
@@ -192,8 +192,7 @@ void write_pserver_file(const FileContents& contents, const std::filesystem::pat
     file.sync_and_close();
     sync_folder(file.path().parent_path());
   } catch (const Error&) {
-    std::error_code ignored;
-    std::filesystem::remove(file.path(), ignored);
+    remove_if_possible(file.path());
     throw;
   }
 }

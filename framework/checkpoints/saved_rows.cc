@@ -26,10 +26,9 @@ int64_t rows_at_once(const SavedFile& saved, const std::string& table) {
 
 }  // namespace
 
-OpenFile::OpenFile(const std::filesystem::path& path, const SavedFile& saved)
-    : saved(&saved), file(File::open(path)) {
+OpenFile::OpenFile(File opened, const SavedFile& saved) : saved(&saved), file(std::move(opened)) {
   if (const int64_t size = file.size(); size != saved.bytes) {
-    fail("{} is {}: it has {} bytes, not {}", path.string(),
+    fail("{} is {}: it has {} bytes, not {}", file.path().string(),
          size < saved.bytes ? "cut short" : "damaged", size, saved.bytes);
   }
 }

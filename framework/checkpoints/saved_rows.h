@@ -14,8 +14,8 @@ namespace cleave {
 
 // A pserver's file, open to be read.
 struct OpenFile {
-  // Throws unless it is there, with the size that `saved` gives. That must outlive this.
-  OpenFile(const std::filesystem::path& path, const SavedFile& saved);
+  // Throws unless it has the size that `saved` gives. That must outlive this.
+  OpenFile(File opened, const SavedFile& saved);
 
   void check(const Extent& extent) const;
 

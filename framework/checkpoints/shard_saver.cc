@@ -24,7 +24,8 @@ struct Fold {
     try {
       std::vector<OpenFile> open;
       open.reserve(files.size());
-      for (const SavedFile& saved : files) open.emplace_back(folder / saved.path, saved);
+      for (const SavedFile& saved : files)
+        open.emplace_back(File::open(folder / saved.path), saved);
       write_pserver_file({.tables = fold_tables(open, tables, cancelled)}, folder, result);
     } catch (const std::exception&) {
       failed = true;
@@ -38,10 +39,7 @@ struct Fold {
     if (done) remove_result();
   }
 
-  void remove_result() const {
-    std::error_code ignored;
-    fs::remove(folder / result.path, ignored);
-  }
+  void remove_result() const { remove_if_possible(folder / result.path); }
 
   fs::path folder;
   TableColumns tables;
@@ -82,8 +80,11 @@ void prune(Files& files, const TableColumns& tables) {
 }
 
 bool are_there(const Files& files, const fs::path& folder) {
+  // The steps wait for this, and a store is slow to ask. The commit opens every file in any case.
+  if (is_remote(folder)) return true;
   try {
-    for (const SavedFile& saved : files) const OpenFile opens(folder / saved.path, saved);
+    for (const SavedFile& saved : files)
+      const OpenFile opens(File::open(folder / saved.path), saved);
     return true;
   } catch (const Error&) {
     return false;

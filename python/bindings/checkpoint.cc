@@ -51,9 +51,11 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "Reads a checkpoint with no trainer. It stays at the save that it opened, "
                          "even when a running job replaces that.")
-      .def(nb::init<const std::filesystem::path&>(), "path"_a,
+      .def(nb::init<const std::filesystem::path&>(), "path"_a, WithoutGil(),
            "Opens the latest save of a folder, or the subfolder of one save.")
-      .def_prop_ro("path", &Checkpoint::path, "The subfolder of the save.")
+      .def_prop_ro(
+          "path", [](const Checkpoint& self) { return to_python_path(self.path()); },
+          "The subfolder of the save.")
       .def_prop_ro(
           "program", [](const Checkpoint& self) { return Builder(self.program()); },
           "A copy of the program that was trained.")
@@ -85,7 +87,7 @@ void bind_checkpoint(nb::module_& module) {
       .def(
           "fold",
           [](const Checkpoint& self, const std::filesystem::path& folder) {
-            return without_gil([&] { return self.fold(folder); });
+            return to_python_path(without_gil([&] { return self.fold(folder); }));
           },
           "folder"_a,
           "Writes a copy that stands alone, as a new save in that folder. Returns its subfolder.")

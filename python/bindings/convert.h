@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <optional>
 #include <string_view>
 
@@ -45,6 +46,9 @@ auto without_gil(const Call& call) {
 
 template <typename T, size_t kRank>
 using HostArray = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
+
+// A pathlib.Path, which keeps both slashes of s3://.
+nb::typed<nb::object, std::filesystem::path> to_python_path(const std::filesystem::path& path);
 
 nb::dlpack::dtype dlpack_dtype(DType dtype);
 

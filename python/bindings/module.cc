@@ -26,6 +26,7 @@ void bind_histories(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
 void bind_drafts(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_encoding(nb::module_& module);
 
 namespace {
@@ -101,6 +102,7 @@ NB_MODULE(_core, module) {
   python::bind_dlpack(module);
   python::bind_gpu_arrays(module);
   python::bind_drafts(module);
+  python::bind_files(module);
   python::bind_encoding(module);
   python::bind_trainer(module);
   python::bind_kvstore(module);

@@ -175,7 +175,9 @@ void bind_forms(nb::class_<Builder>& program) {
           "text"_a, "Reads what `str(program)` gives, and verifies it.")
       .def_static(
           "load",
-          [](const std::filesystem::path& path) { return Builder(load_program(path, &all_ops())); },
+          [](const std::filesystem::path& path) {
+            return Builder(without_gil([&] { return load_program(path, &all_ops()); }));
+          },
           "path"_a, "Reads a file of either form, and verifies it.")
       .def(
           "save",

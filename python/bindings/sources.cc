@@ -161,9 +161,9 @@ void bind_sources(nb::module_& module) {
         return nb::bytes(bytes.data(), bytes.size());
       });
   module.def("formats", &data::format_names);
-  module.def("find_files", &data::find_files, "paths"_a);
+  module.def("find_files", &data::find_files, "paths"_a, WithoutGil());
   module.def("is_pipe", &data::is_pipe, "path"_a);
-  module.def("file_source", &data::file_source, "path"_a);
+  module.def("file_source", &data::file_source, "path"_a, WithoutGil());
   module.def("memory_source", &memory_source, "name"_a, "former_fingerprint"_a);
   module.def("table_source", &table_source, "origin"_a, "schema"_a, "rows"_a, "batches"_a);
   module.def("are_maps", &data::are_maps, "objects"_a, "keys"_a, "entries"_a);

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from cleave import _storage
 from cleave._core import Checkpoint, Error, Variable
 
 
@@ -33,6 +34,8 @@ def export_onnx(
     if not names:
         raise Error("export_onnx: fetch must name at least one variable")
     try:
-        return write_files(checkpoint, Path(path), names, max_table_bytes, metadata or {})
+        return write_files(
+            checkpoint, _storage.path_of(path), names, max_table_bytes, metadata or {}
+        )
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,6 +1,7 @@
 #include "rpc/client/remote_state.h"
 
 #include "framework/base/error.h"
+#include "framework/base/file.h"
 #include "framework/checkpoints/checkpoint.h"
 #include "framework/ir/binary.h"
 #include "framework/runtime/routes.h"
@@ -167,7 +168,7 @@ void write_rows(PlanClient& client, const Var& table, const Tensor& ids, const T
 
 fs::path absolute_folder(const fs::path& folder) {
   if (folder.empty()) fail("a checkpoint's folder cannot be an empty path");
-  return fs::absolute(folder);
+  return absolute_path(folder);
 }
 
 bool claim(PlanClient& client, const fs::path& folder) {

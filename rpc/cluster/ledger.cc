@@ -31,10 +31,9 @@ Ledger::Save Ledger::begin_save(const fs::path& folder, const std::string& name,
   info.calls = calls_;
   info.calls.insert(info.calls.end(), calls_to_recall_.begin(), calls_to_recall_.end());
   passes.describe(info);
-  std::error_code ignored;
-  const auto continued = jobs_by_folder_.find(fs::canonical(folder, ignored));
+  const auto continued = jobs_by_folder_.find(resolved_path(folder));
   save.options.job = continued == jobs_by_folder_.end() ? job_ : continued->second;
-  const bool is_own = own_folder_ && fs::equivalent(folder, own_folder_->path(), ignored);
+  const bool is_own = own_folder_ && is_same_path(folder, own_folder_->path());
   // A save elsewhere must not break the chain in the job's own folder.
   if (is_own || !own_folder_) save.parent = latest_save_of(folder, save.options.job);
   if (is_own) {
@@ -58,8 +57,7 @@ void Ledger::note_load(const fs::path& save, const CheckpointInfo& info) {
   samples = info.samples;
   saved_step = !own_saves_.empty() && info.save_name == own_saves_[0] ? info.step : -1;
   unsaved = false;
-  std::error_code ignored;
-  const fs::path listed = fs::canonical(save / "..", ignored) / info.save_name;
+  const fs::path listed = resolved_path(save).parent_path() / info.save_name;
   if (const std::optional<std::string> job = job_of_save(listed)) {
     jobs_by_folder_[listed.parent_path()] = *job;
   }

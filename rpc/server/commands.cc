@@ -17,8 +17,8 @@ namespace fs = std::filesystem;
 
 // Resolves links. It drops each ".." first, since one after a missing folder would hide a link.
 fs::path confine(const fs::path& path, const fs::path& storage) {
-  const fs::path root = fs::weakly_canonical(fs::absolute(storage) / ".") / "";
-  fs::path resolved = fs::weakly_canonical((root / path).lexically_normal());
+  const fs::path root = resolved_path(storage / ".") / "";
+  fs::path resolved = resolved_path((is_remote(path) ? path : root / path).lexically_normal());
   if (!(resolved / "").native().starts_with(root.native())) {
     fail("{} is outside the pserver's storage, {}", resolved.native(), root.native());
   }

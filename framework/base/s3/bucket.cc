@@ -159,8 +159,8 @@ Reply Bucket::send(const Request& request, std::string_view action,
   for (int tries = 1;; ++tries, pause = std::min(2 * pause, 5.0)) {
     const Keys keys = settings_.keys();
     Reply reply = exchange(settings_, keys, name_, request, stall, poll);
-    if (is_success(request, reply) || (std::ranges::count(expected, reply.status) > 0 &&
-                                       Fault(reply).code != "NoSuchBucket")) {
+    if (is_success(request, reply) ||
+        (std::ranges::count(expected, reply.status) > 0 && Fault(reply).code != "NoSuchBucket")) {
       given_up = {};
       return reply;
     }
@@ -182,7 +182,8 @@ Reply Bucket::send(const Request& request, std::string_view action,
     std::random_device random;
     const double delay = std::uniform_real_distribution(pause / 2, pause)(random);
     const double again = start + std::min(waited + delay, settings_.patience_seconds);
-    for (; seconds_now() < again; poll()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    for (; seconds_now() < again; poll())
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 }
 

@@ -73,7 +73,8 @@ struct Transfer {
   static size_t take_header(char* bytes, size_t /*one*/, size_t count, void* transfer) {
     const std::string line(bytes, count);
     if (const size_t colon = line.find(':'); colon != std::string::npos) {
-      static_cast<Transfer*>(transfer)->reply.headers[absl::AsciiStrToLower(line.substr(0, colon))] =
+      static_cast<Transfer*>(transfer)
+          ->reply.headers[absl::AsciiStrToLower(line.substr(0, colon))] =
           std::string(absl::StripAsciiWhitespace(line.substr(colon + 1)));
     }
     return count;
@@ -120,7 +121,8 @@ std::string url_to_sign(const std::string& bucket_url, const Request& request) {
   std::string url = bucket_url;
   if (!request.key.empty()) url += "/" + percent_encoded(request.key, "-._~/");
   for (char separator = '?'; const auto& [name, value] : request.query) {
-    url += fmt::format("{}{}={}", std::exchange(separator, '&'), name, percent_encoded(value, "-._~"));
+    url +=
+        fmt::format("{}{}={}", std::exchange(separator, '&'), name, percent_encoded(value, "-._~"));
   }
   return url;
 }

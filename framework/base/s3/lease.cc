@@ -99,7 +99,9 @@ Fields Lease::rivals(File::Lock kind, const std::string& own) const {
 
 bool Lease::lock(File::Lock kind, double patience) {
   const LeaseClock::time_point start = LeaseClock::now();
-  const auto waited = [&] { return std::chrono::duration<double>(LeaseClock::now() - start).count(); };
+  const auto waited = [&] {
+    return std::chrono::duration<double>(LeaseClock::now() - start).count();
+  };
   const auto seconds = static_cast<int64_t>(std::ceil(bucket_.settings().lease_seconds));
   bool has_warned = false;
   while (true) {

@@ -11,7 +11,8 @@
 namespace cleave::s3 {
 namespace {
 
-// Opening fetches the head, which is all of a small file and all that most looks at a large one need.
+// Opening fetches the head, which is all of a small file and all that most looks at a large one
+// need.
 constexpr int64_t kHeadBytes = 128 << 10;
 constexpr int64_t kBlockBytes = 2 << 20;
 constexpr int64_t kBlocksAhead = 3;
@@ -32,8 +33,8 @@ class Blocks {
   // The result is ready, and holds no error.
   Bytes get(int64_t number) {
     Bytes bytes = find(number);
-      while (bytes.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout)
-        check_interrupt_on_main_thread();
+    while (bytes.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout)
+      check_interrupt_on_main_thread();
     try {
       bytes.get();
       return bytes;

@@ -16,7 +16,8 @@ namespace {
 struct Location {
   explicit Location(const std::filesystem::path& path) {
     std::vector<std::string> names;
-    for (const std::filesystem::path& name : std::filesystem::path(path.native().substr(3)).relative_path()) {
+    for (const std::filesystem::path& name :
+         std::filesystem::path(path.native().substr(3)).relative_path()) {
       if (name == ".." && names.size() <= 1) fail("{} leads out of its bucket", path.string());
       if (name == "..") names.pop_back();
       if (name != ".." && name != "." && !name.empty()) names.push_back(name);
@@ -84,7 +85,7 @@ class S3Storage final : public Storage {
     return list_starting_with(folder, "");
   }
 
-  [[nodiscard]] std::vector<Path> match(const std::string& pattern) const override {
+  [[nodiscard]] std::vector<FolderEntry> match(const std::string& pattern) const override {
     const Location at(pattern);
     std::vector<FolderEntry> found{{"s3://" + at.bucket, PathKind::kFolder}};
     bool is_listed = true;
@@ -103,11 +104,10 @@ class S3Storage final : public Storage {
         }
       }
     }
-    std::vector<Path> paths;
-    for (const FolderEntry& entry : found) {
-      if (is_listed || is_there(entry.path)) paths.push_back(entry.path);
-    }
-    return paths;
+    if (is_listed) return found;
+    for (FolderEntry& entry : found) entry.kind = kind_of(entry.path);
+    std::erase_if(found, [](const FolderEntry& entry) { return entry.kind == PathKind::kMissing; });
+    return found;
   }
 
   [[nodiscard]] Path absolute(const Path& path) const override { return Location(path).text(); }

@@ -134,7 +134,8 @@ Settings::Settings() {
   read_seconds("CLEAVE_STORE_SECONDS", patience_seconds);
   read_seconds("CLEAVE_DEAD_SECONDS", lease_seconds);
 
-  if (!std::ranges::all_of(region, [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_'; }))
+  if (!std::ranges::all_of(region,
+                           [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_'; }))
     fail("'{}' is not a region: see AWS_REGION", region);
   if (endpoint.empty()) return;
   // It is not quoted, since what is wrong with it may be a password.

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from cleave import Error, _storage
+
 MEMORY = ("memory_limit", "spill")
 
 
@@ -110,6 +112,14 @@ def pserver_count(args: argparse.Namespace) -> int:
     return 0 if args.colocate else args.pservers or 1
 
 
+def stored_path(text: str) -> Path:
+    """On a file system, or in an object store."""
+    try:
+        return _storage.path_of(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _folder(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("expected a folder, got an empty path")
@@ -137,4 +147,6 @@ def add_json(parser: argparse._ActionsContainer) -> None:
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_folder", type=Path, metavar="RUN", help="the --out of cleave train")
+    parser.add_argument(
+        "run_folder", type=stored_path, metavar="RUN", help="the --out of cleave train"
+    )

@@ -6,6 +6,7 @@ import math
 import re
 
 from cleave._drafts import drafting
+from cleave.cli._growing_file import GrowingFile
 from cleave.cli._run_folder import RunFolder, replace_text
 from cleave.cli._tensorboard import EventFile
 from cleave.cli._trainer import Record
@@ -30,6 +31,7 @@ def title_of(metric: str) -> str:
 class History:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
+        self._metrics = GrowingFile(folder.metrics)
         self._events: EventFile | None = None
 
     def take(self, record: Record) -> None:
@@ -38,8 +40,7 @@ class History:
             return
         if record["kind"] == "progress":
             return
-        with self._folder.metrics.open("a", encoding="utf-8") as file:
-            print(json.dumps(record), file=file)
+        self._metrics.append(json.dumps(record).encode() + b"\n")
         assert self._events is not None
         metrics = metrics_of(record).items()
         scalars = {f"{name}/{record['kind']}": v for name, v in metrics if v is not None}
@@ -47,10 +48,15 @@ class History:
 
     def close(self) -> None:
         if self._events is not None:
+            self._events.close()
+            self._metrics.close()
             self._draw(self._read())
 
     def _go_back_to(self, step: int) -> None:
         """Forgets the steps after the checkpoint, which are about to be run again."""
+        self._metrics.close()
+        if self._events is not None:
+            self._events.close()
         kept = [record for record in self._read() if record["step"] <= step]
         replace_text(self._folder.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         self._events = EventFile(self._folder.tensorboard, step + 1)

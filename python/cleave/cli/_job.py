@@ -1,10 +1,10 @@
 """A job of `cleave train`, and the data that it trains and tests on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave import _storage
 from cleave.cli import _catalog
 from cleave.cli._data import READING
 from cleave.cli._run_folder import RunFolder
@@ -67,7 +67,7 @@ class Events:
         self.data = known.dataset(cleave.Program.parse(job.program), **order)
         self._tested, self._validated = self._log, self._log.without_last(1)
         if "init_from" in job.trainer:
-            origin = RunFolder(Path(job.trainer["init_from"]).parent)
+            origin = RunFolder(_storage.path_of(job.trainer["init_from"]).parent)
             earlier = _catalog.load(origin)
             learnt = earlier.without_last(2 if origin.read_settings().get("patience") else 1)
             self._tested = _with_news(self._tested, learnt)

@@ -1,19 +1,19 @@
 """The folder that `cleave train --out` writes, and that the other commands read."""
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave import _core
 from cleave._drafts import drafting
 from cleave.cli._arguments import spell
 from cleave.cli._data import ROLES
 
 _FORMAT = 1
+_LOCK_SECONDS = 0.1
 _BATCHING = ("batch-size", "trainers", "replicas")
 
 
@@ -82,12 +82,9 @@ class RunFolder:
         Two jobs are the same if they have the same `settings`, by the options' names, and schema.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise cleave.Error(f"{self.path} is in use by a job that is running") from None
+        with contextlib.closing(_core.File.open_folder(self.path)) as lock:
+            if not lock.lock(_LOCK_SECONDS):
+                raise cleave.Error(f"{self.path} is in use by a job that is running")
             if not self.job.exists():
                 self._refuse_foreign_files()
             elif self.has_checkpoint():
@@ -100,8 +97,6 @@ class RunFolder:
                 program.save(self.program)
             self.result.unlink(missing_ok=True)
             yield
-        finally:
-            os.close(descriptor)
 
     def owns(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(part.resolve()) for part in self._parts())

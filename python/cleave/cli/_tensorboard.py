@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from cleave.cli._growing_file import GrowingFile
+
 
 class EventFile:
     """Replaces what the folder's earlier files say of `first_step` and later."""
@@ -17,7 +19,7 @@ class EventFile:
         folder.mkdir(exist_ok=True)
         # TensorBoard reads the files in the order of their names.
         number = len(list(folder.iterdir()))
-        self._path = folder / f"events.out.tfevents.{int(time.time())}.{number:04}"
+        self._file = GrowingFile(folder / f"events.out.tfevents.{int(time.time())}.{number:04}")
         self._add(0, _field(3, b"brain.Event:2"))
         self._add(first_step, _field(7, b"\x08\x01"))  # SessionLog.START
 
@@ -28,12 +30,14 @@ class EventFile:
         )
         self._add(step, _field(5, b"".join(values)))
 
+    def close(self) -> None:
+        self._file.close()
+
     def _add(self, step: int, content: bytes) -> None:
         """Appends a tensorflow.Event message as a TFRecord."""
         event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + content
         length = struct.pack("<Q", len(event))
-        with self._path.open("ab") as file:
-            file.write(length + _masked_crc32c(length) + event + _masked_crc32c(event))
+        self._file.append(length + _masked_crc32c(length) + event + _masked_crc32c(event))
 
 
 def _field(number: int, content: bytes) -> bytes:

@@ -9,10 +9,10 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 import cleave
+from cleave import _storage
 from cleave.cli._data import pipe_among
 from cleave.cli._failure import report_failure
 from cleave.cli._job import Job, Material
@@ -36,7 +36,7 @@ def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
         _train(job, material, emit)
     except SystemExit as stop:
         assert isinstance(stop.code, int)
-        folder = Path(job.trainer["checkpoint_dir"])
+        folder = _storage.path_of(job.trainer["checkpoint_dir"])
         saved = f"step {cleave.Checkpoint(folder).step}" if has_save(folder) else "nothing"
         name = signal.Signals(stop.code - 128).name
         raise cleave.Error(f"stopped by {name}; {saved} is saved") from None
@@ -45,7 +45,7 @@ def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
 def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
     data = material.data
     patience = (
-        Patience(job.patience, RunFolder(Path(job.keep_in)))
+        Patience(job.patience, RunFolder(_storage.path_of(job.keep_in)))
         if job.patience and job.keep_in
         else None
     )

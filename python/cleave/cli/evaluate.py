@@ -6,7 +6,6 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,15 @@ import numpy as np
 import cleave
 from cleave import retrieval
 from cleave.cli import _catalog, _data, _events
-from cleave.cli._arguments import MEMORY, WrongCall, add_json, add_memory, add_run, given
+from cleave.cli._arguments import (
+    MEMORY,
+    WrongCall,
+    add_json,
+    add_memory,
+    add_run,
+    given,
+    stored_path,
+)
 from cleave.cli._calibration import draw_calibration
 from cleave.cli._columns import quoted
 from cleave.cli._history import title_of
@@ -40,7 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also measure the samples of each of its values",
     )
     add("--group", metavar="COLUMN", help="for the group AUC (default: as in training)")
-    add("--plot", type=Path, metavar="FILE", help="of calibration (default: RUN/calibration.png)")
+    add(
+        "--plot",
+        type=stored_path,
+        metavar="FILE",
+        help="of calibration (default: RUN/calibration.png)",
+    )
     add_json(parser)
     add_memory(parser, "this process")
     _data.add_reading(parser).add_argument(

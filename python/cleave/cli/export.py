@@ -5,17 +5,16 @@ import contextlib
 import json
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import WrongCall, add_json, add_run, byte_count, given
+from cleave.cli._arguments import WrongCall, add_json, add_run, byte_count, given, stored_path
 from cleave.cli._data import Names
 from cleave.cli._run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("path", type=Path, metavar="FILE", help="such as model.onnx")
+    parser.add_argument("path", type=stored_path, metavar="FILE", help="such as model.onnx")
     parser.add_argument(
         "--fetch",
         nargs="+",

@@ -2,18 +2,22 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import add_json
+from cleave.cli._arguments import add_json, stored_path
 from cleave.cli._run_folder import RunFolder, has_save
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", type=Path, metavar="FROM", help="a run, a checkpoint, or one of its saves"
+        "checkpoint",
+        type=stored_path,
+        metavar="FROM",
+        help="a run, a checkpoint, or one of its saves",
     )
-    parser.add_argument("out", type=Path, metavar="TO", help="the checkpoint folder to save to")
+    parser.add_argument(
+        "out", type=stored_path, metavar="TO", help="the checkpoint folder to save to"
+    )
     add_json(parser)
 
 

@@ -1,9 +1,8 @@
 """Serve one job's parameters, until its trainers have left."""
 
 import argparse
-from pathlib import Path
 
-from cleave.cli._arguments import WrongCall, add_memory, address, whole_number
+from cleave.cli._arguments import WrongCall, add_memory, address, stored_path, whole_number
 from cleave.cli._serving import serve_until_stopped
 
 
@@ -16,7 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: what suits --rendezvous, or else 127.0.0.1:0)",
     )
     parser.add_argument(
-        "--storage", type=Path, metavar="DIR", help="read and write checkpoints only in this folder"
+        "--storage",
+        type=stored_path,
+        metavar="DIR",
+        help="read and write checkpoints only in this folder",
     )
     add_memory(parser)
     parser.add_argument(

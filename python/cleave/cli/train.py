@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import cleave
+from cleave import _storage
 from cleave._launcher import launch
 from cleave._launcher.roles import Memory
 from cleave.cli import _catalog, _data, _events, _model, _schema
@@ -22,6 +23,7 @@ from cleave.cli._arguments import (
     given,
     number_between,
     pserver_count,
+    stored_path,
     whole_number,
 )
 from cleave.cli._failure import failing_as
@@ -104,7 +106,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-non-finite", action="store_true", help="skip batches that give a NaN or infinity")
 
     add = parser.add_argument_group("results").add_argument
-    add("--out", type=Path, metavar="DIR", help="keep the run here; the same call resumes it")
+    add(
+        "--out", type=stored_path, metavar="DIR", help="keep the run here; the same call resumes it"
+    )
     add(
         "--checkpoint-seconds",
         type=number_between(0),
@@ -112,7 +116,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the longest time between saves (default: 600, or more if saves are slow)",
     )
     add("--checkpoint-every", type=whole_number(1), metavar="STEPS", help="save by steps instead")
-    add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
+    add(
+        "--init-from",
+        type=stored_path,
+        metavar="RUN",
+        help="start from this run's model and columns",
+    )
 
     group = parser.add_argument_group(
         "distribution", "Without any of the first six, this process starts no other."
@@ -233,7 +242,7 @@ def _run(
 def _is_among(folder: Path, paths: str) -> bool:
     """Whether the files of this folder would be found by this path or glob."""
     folder = folder.resolve()
-    pattern = str(Path(paths).expanduser().resolve())
+    pattern = str(_storage.as_path(paths).expanduser().resolve())
     for place in (folder, *folder.parents):
         if str(place) == pattern or place.match(pattern):
             return True

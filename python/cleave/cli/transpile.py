@@ -2,14 +2,15 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import cleave
-from cleave.cli._arguments import WrongCall, add_json, add_mode, given, whole_number
+from cleave.cli._arguments import WrongCall, add_json, add_mode, given, stored_path, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("program", type=Path, help="a saved program, such as RUN/model.cleave")
+    parser.add_argument(
+        "program", type=stored_path, help="a saved program, such as RUN/model.cleave"
+    )
     for role in ("--trainers", "--pservers"):
         parser.add_argument(role, type=whole_number(1), default=1, metavar="N", help="(default: 1)")
     add_mode(parser)

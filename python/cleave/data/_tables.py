@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from cleave import _core
+from cleave import _core, _storage
 from cleave.values import Ragged
 
 # A pass takes batches of about so many values, and a look at the start fewer.
@@ -101,15 +101,19 @@ def _parquet(open_file: Callable[[], Any]) -> tuple[Any, int, _Reader]:
             metadata = pyarrow.parquet.read_metadata(stored)
             if not metadata.num_rows:
                 return
+            is_remote = isinstance(stored, pa.PythonFile)
             file = pyarrow.parquet.ParquetFile(
                 stored,
                 metadata=metadata,
                 read_dictionary=_mostly_repeating(metadata),
-                buffer_size=1 << 16,
+                # A store is better asked for each column of a row group at once.
+                buffer_size=0 if is_remote else 1 << 16,
                 pre_buffer=False,  # which would hold all of the file
             )
             for batch in file.iter_batches(
-                size(_values_in_a_row(metadata)), columns=names if by_name else None
+                size(_values_in_a_row(metadata)),
+                columns=names if by_name else None,
+                use_threads=not is_remote,  # Arrow's threads must not call Python while it exits
             ):
                 yield batch.select(names if by_name else places)
 
@@ -149,6 +153,8 @@ def file_source(stored: _core.Source, kind: str, of_version_1: Collection[str]) 
     held = stored.read_all() if stored.is_pipe else None
 
     def open_file() -> Any:
+        if _core.is_remote(stored.name):
+            return pa.PythonFile(_storage.ObjectFile(stored.name), "r")
         return pa.OSFile(stored.name) if held is None else pa.BufferReader(held)
 
     with _reading(stored.name):

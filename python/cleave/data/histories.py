@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from cleave import _core
+from cleave import _core, _storage
+from cleave._drafts import drafting
 from cleave.data import _options
 from cleave.data._sources import Data, sources_of
 from cleave.data.batches import Dataset, dataset
@@ -93,10 +94,12 @@ class Histories:
         views = pa.LargeListViewArray.from_arrays(self.starts, self.ends - self.starts, self.events)
         offsets = pa.concat_arrays([pa.array([0]), pa.array((self.ends - self.starts).cumsum())])
         had = pa.LargeListArray.from_arrays(offsets, views.flatten())
-        pyarrow.parquet.write_table(
-            pa.table({"id": self.user_ids, "name": self.users, "items": had}), users
-        )
-        pyarrow.parquet.write_table(pa.table({"id": self.item_ids, "name": self.items}), items)
+        for path, columns in (
+            (_storage.path_of(users), {"id": self.user_ids, "name": self.users, "items": had}),
+            (_storage.path_of(items), {"id": self.item_ids, "name": self.items}),
+        ):
+            with drafting(path.parent) as draft:
+                pyarrow.parquet.write_table(pa.table(columns), draft(path.name))
 
     @staticmethod
     def load(users: str | os.PathLike[str], items: str | os.PathLike[str]) -> Histories:
@@ -106,7 +109,8 @@ class Histories:
 
         def columns_of(path: str | os.PathLike[str], *names: str) -> list[Any]:
             try:
-                table = pyarrow.parquet.ParquetFile(path).read()
+                stored = pa.BufferReader(_storage.path_of(path).read_bytes())
+                table = pyarrow.parquet.ParquetFile(stored).read()
                 return [table[name].combine_chunks() for name in names]
             except (OSError, KeyError, pa.ArrowException) as error:
                 raise _core.Error(f"cannot read {path}: {error}") from None
