@@ -14,7 +14,7 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_configure():
-    """Keeps the tests, and the processes they start, out of the user's jobs, keys and token file."""
+    """Keeps the tests, and their processes, out of the user's jobs, keys and token file."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "CLEAVE_", "SLURM_"))]:
         del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -76,6 +76,7 @@ def seaweed(tmp_path_factory):
         *("server", "-s3", "-dir=.", "-s3.config=users.json", "-master.telemetry=false"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
         *("-volume.max=100", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-s3.iam=false"),
         *(f"{flag}={at.partition(':')[2]}" for flag, at in zip(flags, addresses, strict=True)),
         program=[WEED],
         cwd=folder,
@@ -152,7 +153,7 @@ def store(seaweed, monkeypatch, tmp_path):
 
 
 class Faults:
-    """Drives faulty_proxy.py, which is a process of its own so that it needs no GIL of the test's."""
+    """Drives faulty_proxy.py, which is a process of its own so that it needs no GIL."""
 
     def __init__(self, process):
         self._process = process
@@ -163,7 +164,7 @@ class Faults:
         return json.loads(self._process.stdout.readline())
 
     def add(self, fault, pattern="", skip=0, times=None, every=1):
-        """Of the requests whose "METHOD /path?query" has the pattern, the first `skip` are spared."""
+        """Of the requests whose "METHOD /path?query" has the pattern, it spares `skip`."""
         self._ask("add", fault, pattern, skip, times, every)
 
     def clear(self):
