@@ -6,6 +6,7 @@
 
 #include "framework/checkpoints/shard_saver.h"
 #include "framework/tables/admission.h"
+#include "framework/tables/row_layout.h"
 #include "framework/tables/sharding.h"
 #include "framework/tables/snapshot.h"
 #include "framework/tables/table.h"
