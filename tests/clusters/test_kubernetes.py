@@ -200,3 +200,15 @@ def test_a_wrong_call_prints_no_manifest(options, env, message):
     job = cleave_command("launch", *options, "--", "true", env=env, status=2)
     assert message in job.stderr
     assert job.stdout == ""
+
+
+def test_a_job_with_an_object_store_has_no_volume():
+    options = ("--store", "s3://bucket/team", "--store-secret", "keys", "--pservers", 2)
+    items = launch(*options, "--", "true").json["items"]
+    assert [item["kind"] for item in items] == ["Secret", "Service", "Job", "Job"]
+    pods = [job["spec"]["template"]["spec"] for job in items[2:]]
+    assert pods[0]["containers"][0]["command"][-2:] == ["--storage", "s3://bucket/team"]
+    for pod in pods:
+        assert pod["volumes"] == pod["containers"][0]["volumeMounts"] == []
+        assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert "must start with s3://" in launch("--store", "/x", "--", "true", status=2).stderr

@@ -35,6 +35,8 @@ class KubernetesJob:
     volume_path: str = "/checkpoints"
     volume_claim: str | None = None  # one that exists
     volume_size: int = 10 * 2**30
+    store: str | None = None  # an s3:// folder, in the place of a volume
+    store_secret: str | None = None  # one that exists, with the AWS_ variables
     trainer_resources: Mapping[str, str] = field(default_factory=dict)
     pserver_resources: Mapping[str, str] = field(default_factory=dict)
 
@@ -47,6 +49,8 @@ class KubernetesJob:
             )
         if not self.volume_path.startswith("/"):
             raise Error(f"the volume's path must start with /, unlike {self.volume_path!r}")
+        if self.store is not None and not self.store.startswith("s3://"):
+            raise Error(f"--store must start with s3://, unlike {self.store!r}")
         if tls := roles.own_variables(*roles.TLS_SETTINGS):
             raise Error(
                 f"{min(tls)} is set, but the manifests carry no certificates, and their pods "
@@ -74,7 +78,7 @@ class KubernetesJob:
             self._object("v1", "Secret", self.name, stringData={"token": secrets.token_hex(16)}),
             self._object("v1", "Service", self.name, spec=service),
         ]
-        if not self.volume_claim:
+        if not self.volume_claim and not self.store:
             found.append(self._object("v1", "PersistentVolumeClaim", self.name, spec=claim))
         if self.pservers:
             found.append(self._job("pserver", self.pservers, self._pserver()))
@@ -109,7 +113,12 @@ class KubernetesJob:
 
         memory = self.memory._replace(spill=self.memory.spill and _literal(self.memory.spill))
         place = roles.pserver_arguments(self._rendezvous, "$(PSERVER_INDEX)", self.pservers, memory)
-        own = ["--listen", f"0.0.0.0:{_PORT}", "--storage", _literal(self.volume_path)]
+        own = [
+            "--listen",
+            f"0.0.0.0:{_PORT}",
+            "--storage",
+            _literal(self.store or self.volume_path),
+        ]
         return {
             "command": ["cleave", *place, *own],
             "env": self._variables("PSERVER_INDEX", {}),
@@ -133,6 +142,10 @@ class KubernetesJob:
         mounts = [{"name": "checkpoints", "mountPath": self.volume_path}]
         claim = {"claimName": self.volume_claim or self.name}
         volumes: list[Manifest] = [{"name": "checkpoints", "persistentVolumeClaim": claim}]
+        if self.store:
+            mounts, volumes = [], []
+        if self.store_secret:
+            container = container | {"envFrom": [{"secretRef": {"name": self.store_secret}}]}
         if role == "pserver" and self.memory.spill:
             mounts.append({"name": "spill", "mountPath": self.memory.spill})
             volumes.append({"name": "spill", "emptyDir": {}})

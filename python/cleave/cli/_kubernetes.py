@@ -11,7 +11,7 @@ from cleave._launcher.roles import Memory
 from cleave.cli._arguments import WrongCall, byte_count, given, pserver_count
 
 _OPTIONS = (
-    *("image", "volume_path", "volume_claim", "volume_size"),
+    *("image", "volume_path", "volume_claim", "volume_size", "store", "store_secret"),
     *("trainer_resources", "pserver_resources"),
 )
 _REQUEST = re.compile(r"\w[\w./-]*=\d*\.?\d+(?:[mkMGTPE]|[KMGTPE]i)?", re.ASCII)
@@ -34,9 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for role, memory in (("trainer", "2Gi"), ("pserver", "2Gi plus --memory-limit")):
         told = f"what each {role}'s pod asks for (default: cpu=1,memory={memory})"
         add(f"--{role}-resources", type=_requests, metavar="NAME=AMOUNT,...", help=told)
+    add("--store-secret", metavar="NAME", help="a Secret that exists, with the AWS_ variables")
     add = group.add_mutually_exclusive_group().add_argument
     add("--volume-claim", metavar="NAME", help="a ReadWriteMany claim that exists")
     add("--volume-size", type=byte_count, metavar="SIZE", help="or of a new one (default: 10G)")
+    add("--store", metavar="s3://BUCKET/DIR", help="or save only there, with no volume")
 
 
 def is_asked_for(args: argparse.Namespace) -> bool:
@@ -48,6 +50,8 @@ def is_asked_for(args: argparse.Namespace) -> bool:
 def print_manifests(args: argparse.Namespace, command: Sequence[str]) -> None:
     if not args.image:
         raise WrongCall("--kubernetes needs --image")
+    if args.store and args.volume_path:
+        raise WrongCall("with --store there is no volume, so there is no --volume-path")
     if args.trace:
         raise WrongCall("--trace cannot go with --kubernetes")
     try:
