@@ -90,7 +90,7 @@ def test_deltas_are_small_folded_and_followed(store):
             trainer.save(run)
             if step == 0:
                 assert sum(store.sizes(f"run/{listed_saves(store)[-1]}").values()) < rows * dim / 10
-            assert predictor._core.refresh() == step + 1
+            assert predictor.refresh() == step + 1
             np.testing.assert_array_equal(
                 predictor.predict({"sample": ids})["found"][:, 0], expected
             )

@@ -14,7 +14,9 @@ import cleave
 
 def column(paths, name="x"):
     """The cells as they were read, in order."""
-    data = cleave.Schema.infer(paths, label="y").dataset(paths, batch_size=4096, keep=[name])
+    data = cleave.Schema.infer(paths, label="y", categorical=["x"]).dataset(
+        paths, batch_size=4096, keep=[name]
+    )
     return [cell for batch in data.batches() for cell in batch["keep"][0]]
 
 
@@ -40,7 +42,7 @@ def test_a_file_of_several_blocks_reads_as_it_was_written(store, faults, tmp_pat
 
 
 def test_folders_and_patterns_find_what_they_find_on_a_disk(store, tmp_path):
-    names = ["day=1/a b.csv", "day=1/é+&<.csv", "day=1-2/c.csv", "day=2/deep/d.csv", "day=2/e.txt"]
+    names = ["day=1/a b.csv", "day=1/é+&<.csv", "day=1.5/c.csv", "day=2/deep/d.csv", "day=2/e.txt"]
     for number, name in enumerate([*names, "_SUCCESS", "day=1/.hidden.csv", "_tmp/f.csv"]):
         path = tmp_path / "logs" / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -58,14 +58,15 @@ def test_a_commit_is_repeated_and_counts_once(store, faults, fault, monkeypatch)
 def test_a_large_file_goes_in_parts_and_each_is_repeated_alone(store, faults, large, tmp_path):
     trainer, rows = large
     faults.add("broken", "partNumber=2", times=1)
+    faults.add("flipped", "partNumber=1", times=1)
     faults.add("late_error", "^POST .*uploadId", times=1)
     faults.add("lost_reply", "^POST .*uploadId", skip=1, times=1)
     faults.add("cut", "^GET .*safetensors", skip=3, every=4)
     trainer.save(f"{store.url}/run")
-    assert len([line for line in faults.requests() if "partNumber" in line]) == 4
+    assert len([line for line in faults.requests() if "partNumber" in line]) == 5
     np.testing.assert_array_equal(rows_in(f"{store.url}/run"), rows)
     np.testing.assert_array_equal(rows_in(store.download("run", tmp_path / "copy")), rows)
-    assert all(map(faults.requests, ["broken", "late_error", "lost_reply", "cut"]))
+    assert all(map(faults.requests, ["broken", "flipped", "late_error", "lost_reply", "cut"]))
     assert store.unfinished_uploads() == []
 
 
@@ -162,6 +163,20 @@ def test_a_store_that_is_down_fails_a_save_in_time(store, faults, monkeypatch, f
         trainer.train(batches(0, 1))
         trainer.save(run)
         assert_identical(saved_state(run), state(trainer, program))
+
+
+def test_training_goes_on_through_an_outage(store, faults, monkeypatch):
+    monkeypatch.setenv("CLEAVE_STORE_SECONDS", "1")
+    program, run = adam_model(), f"{store.url}/run"
+    trainer = cleave.Trainer(program, checkpoint_dir=run, checkpoint_every=3)
+    faults.add("reset")
+    for feed in batches(0, 4):
+        trainer.step(feed)
+    faults.clear()
+    expected = state(trainer, program)
+    with pytest.raises(cleave.Error, match="1 of the job's periodic saves"):
+        trainer.close()
+    assert_identical(saved_state(run), expected)
 
 
 def test_a_store_that_is_down_is_not_taken_for_an_empty_one(store, faults, monkeypatch):

@@ -37,14 +37,16 @@ def seaweed(tmp_path_factory):
         },
     ]
     (folder / "users.json").write_text(json.dumps({"identities": users}))
+    # Writes would wait 15 s for a second volume.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     flags = [
         f"-{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
-    addresses = free_addresses(len(flags))
+    ports = [address.partition(":")[2] for address in free_addresses(len(flags))]
     variables = {
-        "AWS_ENDPOINT_URL": f"http://{addresses[0]}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
         "AWS_ACCESS_KEY_ID": key["accessKey"],
         "AWS_SECRET_ACCESS_KEY": key["secretKey"],
         "AWS_REGION": "us-east-1",
@@ -57,33 +59,50 @@ def seaweed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        client = boto3.Session().client(
-            "s3",
-            endpoint_url=variables["AWS_ENDPOINT_URL"],
-            config=botocore.config.Config(
-                proxies={}, retries={"total_max_attempts": 1}, s3={"addressing_style": "path"}
-            ),
+        client, impatient = (
+            boto3.Session().client(
+                "s3",
+                endpoint_url=variables["AWS_ENDPOINT_URL"],
+                config=botocore.config.Config(
+                    proxies={},
+                    read_timeout=seconds,
+                    retries={"total_max_attempts": 1},
+                    s3={"addressing_style": "path"},
+                ),
+            )
+            for seconds in (60, 0.5)
         )
 
     def takes_objects():
         errors = botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError
         with contextlib.suppress(*errors):
-            client.create_bucket(Bucket=BUCKET)
+            impatient.create_bucket(Bucket=BUCKET)
+        # After its first object, SeaweedFS 4.18 takes none until it has run for 15 s.
         with contextlib.suppress(*errors):
-            return client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+            return [impatient.put_object(Bucket=BUCKET, Key=key, Body=b"ready") for key in "ab"]
 
     with Command(
-        *("server", "-s3", "-dir=.", "-s3.config=users.json", "-master.telemetry=false"),
+        *(
+            "server",
+            "-s3",
+            "-dir=.",
+            "-s3.config=users.json",
+            "-master.telemetry=false",
+            "-master.peers=none",
+        ),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
-        *("-volume.max=100", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
+        *("-volume.max=100", "-master.volumeSizeLimitMB=8000", "-volume.minFreeSpace=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-s3.iam=false"),
-        *(f"{flag}={at.partition(':')[2]}" for flag, at in zip(flags, addresses, strict=True)),
+        *(f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)),
         program=[WEED],
         cwd=folder,
         env={"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "*"},
     ) as server:
         server.running_until(takes_objects)
         yield client, variables
+    for port in ports:  # no flag moves these
+        for socket in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+            socket.unlink()
 
 
 class Store:

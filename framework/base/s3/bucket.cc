@@ -56,9 +56,13 @@ bool is_success(const Request& request, const Reply& reply) {
 
 bool is_worth_repeating(const Reply& reply) {
   constexpr std::array kStatuses{200, 408, 429, 500, 502, 503, 504};
-  constexpr std::array<std::string_view, 6> kCodes{
-      "ConditionalRequestConflict", "ExpiredToken",   "IncompleteBody",
-      "OperationAborted",           "RequestTimeout", "XAmzContentSHA256Mismatch"};
+  constexpr std::array<std::string_view, 7> kCodes{"BadDigest",
+                                                   "ConditionalRequestConflict",
+                                                   "ExpiredToken",
+                                                   "IncompleteBody",
+                                                   "OperationAborted",
+                                                   "RequestTimeout",
+                                                   "XAmzContentSHA256Mismatch"};
   return reply.is_transient || std::ranges::count(kStatuses, reply.status) > 0 ||
          std::ranges::count(kCodes, Fault(reply).code) > 0;
 }

@@ -1,10 +1,11 @@
 #include "framework/base/s3/http.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/escaping.h>
 #include <curl/curl.h>
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <openssl/sha.h>
+#include <openssl/evp.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -127,15 +128,19 @@ std::string url_to_sign(const std::string& bucket_url, const Request& request) {
   return url;
 }
 
-std::string sha256_of(std::string_view bytes) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+// Empty if OpenSSL refuses that kind, as it does MD5 in FIPS mode.
+std::string digest_of(std::string_view bytes, const EVP_MD* kind) {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), &size, kind, nullptr) != 1) return {};
+  return {digest.begin(), digest.begin() + size};
 }
 
 auto header_list(Fields headers, const Keys& keys, std::string_view body) {
-  // That curl does not add this. The store checks the body against it.
-  headers["x-amz-content-sha256"] = sha256_of(body);
+  // That curl does not add the first. Some stores check the body only against the second.
+  headers["x-amz-content-sha256"] = absl::BytesToHexString(digest_of(body, EVP_sha256()));
+  if (const std::string md5 = digest_of(body, EVP_md5()); !body.empty() && !md5.empty())
+    headers["content-md5"] = absl::Base64Escape(md5);
   if (!keys.token.empty()) headers["x-amz-security-token"] = keys.token;
   curl_slist* list = nullptr;
   for (const auto& [name, value] : headers)
