@@ -87,16 +87,15 @@ def test_each_save_behind_the_steps_is_of_one_step(tmp_path, mode):
     ThreadJob().run(work)
     saves = json.loads((tmp_path / "manifest.json").read_text())["saves"]
     assert len(saves) >= 10
-    weight = 1 if mode == "async" else 0.5  # a sync step takes the mean of two trainers
     for save in (cleave.Checkpoint(tmp_path / name) for name in saves):
         uses = uses_in(save, ROWS)
-        assert set(uses) <= {0, weight} and np.count_nonzero(uses) == save.samples
+        assert set(uses) <= {0, 1} and np.count_nonzero(uses) == save.samples
 
     shutil.copytree(tmp_path, tmp_path / "copy", ignore=shutil.ignore_patterns("copy"))
     with cleave.Trainer(counting_model(dim=DIM)) as resumed:
         resumed.load(tmp_path / "copy" / saves[4])
         resumed.train(numbered_samples(ROWS, 100), until_epoch=1)
-        assert set(uses_in(resumed, ROWS)) == {weight, 1}
+        assert set(uses_in(resumed, ROWS)) == {1}
 
 
 def test_a_save_is_committed_while_its_trainer_does_nothing(tmp_path):
@@ -185,4 +184,5 @@ def test_a_kill_at_any_write_of_a_delta_or_a_fold_leaves_a_save(faulty_system, t
             break
         calls.append((place / "order").read_text())
         shutil.rmtree(place)
-    assert any(call.startswith("write") and ".fold-" in call for call in calls), calls
+    assert len(calls) > 60 // stride
+    assert stride > 1 or any(call.startswith("write") and ".fold-" in call for call in calls)

@@ -239,8 +239,8 @@ TEST_F(Checkpoint, ManifestsHaveAVersionAndLimits) {
   const std::string deep = std::string(100'000, '[') + std::string(100'000, ']');
 
   EXPECT_EQ(load_error(from_windows), "no error");
-  EXPECT_THAT(load_error(R"({"cleave_checkpoint": 2})"),
-              HasSubstr("has format 2, but this version of Cleave reads up to 1"));
+  EXPECT_THAT(load_error(R"({"cleave_checkpoint": 3})"),
+              HasSubstr("has format 3, but this version of Cleave reads up to 2"));
   EXPECT_THAT(load_error(R"({"cleave_checkpoint": 1, "a": )" + deep + "}"),
               HasSubstr("nests deeper than 8"));
 }
