@@ -1,11 +1,11 @@
 // JSON lines: an object on each line, whose keys are the columns.
 
+#include "formats/json_layout.h"
+
 #include <simdjson.h>
 
 #include <algorithm>
 #include <set>
-
-#include "formats/open_layout.h"
 
 namespace cleave::data {
 namespace {
@@ -34,23 +34,6 @@ std::string with_quoted_words(std::string_view text) {
     if (text[i] == '\\' && i + 1 < text.size()) quoted += text[++i];
   }
   return quoted;
-}
-
-// It lasts until this thread parses the next.
-dom::object parse_object(std::string_view text) {
-  thread_local dom::parser parser;
-  thread_local std::string padded;
-  dom::element root;
-  const auto parse = [&](std::string_view json) {
-    padded.assign(json).resize(json.size() + simdjson::SIMDJSON_PADDING);
-    return parser.parse(padded.data(), json.size(), false).get(root);
-  };
-  const simdjson::error_code error = parse(text);
-  if (error != simdjson::SUCCESS && parse(with_quoted_words(text)) != simdjson::SUCCESS) {
-    reject("this is not valid JSON: {}", simdjson::error_message(error));
-  }
-  if (!root.is_object()) reject("expected a JSON object");
-  return root.get_object().value_unsafe();
 }
 
 // As pandas and polars write the entries of a map: ["a", 0.5], or {"key": "a", "value": 0.5}.
@@ -107,7 +90,7 @@ Cell cell_of(dom::element value, Arena& arena) {
 
 // An object is a struct, whose fields are columns such as "user.age", unless it is a column itself:
 // then it is a map. In an array of structs, each field is a list.
-class JsonLines final : public OpenLayout {
+class JsonLines final : public JsonLayout {
  public:
   JsonLines(Lines lines, const Expected& expected) {
     format = "jsonl";
@@ -115,7 +98,7 @@ class JsonLines final : public OpenLayout {
     std::map<std::string, Keys> objects;
     for (const Record& line : lines) {
       try {
-        count_keys(parse_object(line.text), "", objects);
+        count_keys(parse_json_object(line.text), "", objects);
       } catch (const BadLine&) {
         continue;  // it is reported when it is read
       }
@@ -130,11 +113,28 @@ class JsonLines final : public OpenLayout {
     learn_from(lines);
   }
 
+  JsonLines(const Names& all, const Names& lists) : JsonLines(Lines(), Expected{.lists = lists}) {
+    structs_.emplace();
+    for (const std::string& name : all) {
+      add_columns({name});
+      for (size_t end = 0; (end = name.find('.', end)) != kNone; ++end)
+        structs_->add(name.substr(0, end));
+    }
+  }
+
   void split(std::string_view text, Row& row) const override {
     row.clear();
     row.cells.resize(columns.size());
+    read_into(text, row);
+  }
+
+  void read_into(std::string_view text, Row& row) const override {
+    read_into(parse_json_object(text), row);
+  }
+
+  void read_into(const dom::object& object, Row& row) const override {
     Walk walk{.row = row};
-    add_fields(parse_object(text), walk, false);
+    add_fields(object, walk, false);
     walk.lists.finish(row, [&](auto entries) { return row.arena.list(entries); });
   }
 
@@ -172,15 +172,25 @@ class JsonLines final : public OpenLayout {
     return value.is_array() && value.at(0).is_object() && pairs_of(value).empty();
   }
 
+  [[nodiscard]] bool may_be_struct(std::string_view name) const {
+    constexpr size_t kLongest = 256;  // each field's name begins with it
+    return !structs_ || (name.size() <= kLongest && structs_->contains(name));
+  }
+
+  static void forget_new_column(dom::element value, Row& row) {
+    const bool is_empty = value.is_null() || (value.is_array() && dom::array(value).size() == 0);
+    if (is_empty || row.new_columns.size() > 1) row.new_columns.pop_back();
+  }
+
   void add_fields(dom::object object, Walk& walk, bool is_in_array) const {
     const size_t length = walk.prefix.size();
     for (const auto [key, value] : object) {
       const std::string_view name = length == 0 ? key : std::string_view(walk.prefix += key);
-      if (value.is_object() && !maps_.contains(name)) {
+      if (value.is_object() && !maps_.contains(name) && may_be_struct(name)) {
         if (length == 0) walk.prefix = key;
         walk.prefix += '.';
         add_fields(value, walk, is_in_array);
-      } else if (holds_structs(value)) {
+      } else if (holds_structs(value) && may_be_struct(name)) {
         if (length == 0) walk.prefix = key;
         walk.prefix += '.';
         for (const dom::element each : dom::array(value)) {
@@ -193,15 +203,45 @@ class JsonLines final : public OpenLayout {
         } else {
           walk.row.cells[place] = cell_of(value, walk.row.arena);
         }
+      } else if (structs_) {
+        forget_new_column(value, walk.row);
       }
       walk.prefix.resize(length);
     }
   }
 
   std::set<std::string, std::less<>> maps_;
+  std::optional<ColumnIndex> structs_;  // if all columns are known
 };
 
 }  // namespace
+
+dom::object parse_json_object(std::string_view text, size_t most_levels) {
+  thread_local dom::parser parser;
+  thread_local std::string padded;
+  if (parser.max_depth() != most_levels + 1 &&
+      parser.allocate(text.size(), most_levels + 1) != simdjson::SUCCESS) {
+    throw std::bad_alloc();
+  }
+  dom::element root;
+  const auto parse = [&](std::string_view json) {
+    padded.assign(json).resize(json.size() + simdjson::SIMDJSON_PADDING);
+    return parser.parse(padded.data(), json.size(), false).get(root);
+  };
+  const simdjson::error_code error = parse(text);
+  if (error == simdjson::DEPTH_ERROR) reject("the JSON has more than {} levels", most_levels);
+  if (error != simdjson::SUCCESS && parse(with_quoted_words(text)) != simdjson::SUCCESS) {
+    reject("this is not valid JSON: {}", simdjson::error_message(error));
+  }
+  if (!root.is_object()) reject("expected a JSON object");
+  return root.get_object().value_unsafe();
+}
+
+Cell json_cell(const dom::element& value, Arena& arena) { return cell_of(value, arena); }
+
+std::unique_ptr<JsonLayout> json_layout_of(const Names& columns, const Names& lists) {
+  return std::make_unique<JsonLines>(columns, lists);
+}
 
 std::unique_ptr<Layout> json_layout(Lines lines, const Expected& expected) {
   const std::string_view first = trim(lines[0].text);

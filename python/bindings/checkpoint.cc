@@ -2,12 +2,9 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/cluster.h"
-#include "engine/predictor.h"
 #include "framework/base/error.h"
 #include "python/bindings/convert.h"
 
@@ -21,33 +18,9 @@ nb::object read(const Checkpoint& checkpoint, nb::handle variable, nb::handle id
                        [&](const auto&... what) { return checkpoint.read(what...); });
 }
 
-void bind_predictor(nb::module_& module) {
-  nb::class_<Predictor>(module, "Predictor")
-      .def(
-          "__init__",
-          [](Predictor* self, const std::filesystem::path& checkpoint, nb::handle fetch,
-             std::optional<int> given, std::optional<int64_t> memory_limit,
-             const std::optional<std::filesystem::path>& spill) {
-            const int threads = given ? *given : Cluster().default_threads();
-            const Names names = to_names(fetch);
-            new (self) Predictor(without_gil(
-                [&] { return Predictor(checkpoint, names, threads, {memory_limit, spill}); }));
-          },
-          "checkpoint"_a, "fetch"_a, "threads"_a.none(), "memory_limit"_a.none(), "spill"_a.none())
-      .def_prop_ro("step", &Predictor::step)
-      .def(
-          "predict",
-          [](const Predictor& self, nb::handle mapping) {
-            const Feed feed = to_feed(self.program(), mapping);
-            return to_python(without_gil([&] { return self.predict(feed); }));
-          },
-          "feed"_a);
-}
-
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
-  bind_predictor(module);
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "Reads a checkpoint with no trainer. It stays at the save that it opened, "
                          "even when a running job replaces that.")

@@ -27,6 +27,7 @@ void bind_dlpack(nb::module_& module);
 void bind_gpu_arrays(nb::module_& module);
 void bind_drafts(nb::module_& module);
 void bind_encoding(nb::module_& module);
+void bind_serving(nb::module_& module);
 
 namespace {
 
@@ -102,6 +103,7 @@ NB_MODULE(_core, module) {
   python::bind_gpu_arrays(module);
   python::bind_drafts(module);
   python::bind_encoding(module);
+  python::bind_serving(module);
   python::bind_trainer(module);
   python::bind_kvstore(module);
   python::bind_exit(module);

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cleave import _core
+from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
 from cleave.cluster import Path
-from cleave.data import Dataset
+from cleave.data import Dataset, Schema, _rows
+from cleave.data._sources import Data
 from cleave.executor import Feed
 from cleave.values import Ragged
 
@@ -18,6 +21,7 @@ class Predictor:
 
     It loads what the `fetch` values of the forward pass need. `threads` share a large batch; None
     is all cores. With a `spill` folder, the rows beyond `memory_limit` bytes stay on its disk.
+    The folder of `cleave train --out` brings the `schema` that `predict_rows` needs.
     """
 
     def __init__(
@@ -28,9 +32,13 @@ class Predictor:
         *,
         memory_limit: int | None = None,
         spill: Path | None = None,
+        int8: bool = False,
+        schema: Schema | None = None,
     ) -> None:
-        self._core = _core.Predictor(checkpoint, fetch, threads, memory_limit, spill)
-        self._checkpoint = checkpoint
+        if not isinstance(schema, Schema | None):
+            raise ArgumentError(f"schema: expected a cleave.Schema, got {type(schema).__name__}")
+        memory = _core.PredictorMemory(memory_limit, spill, int8)
+        self._core = _core.Predictor(checkpoint, fetch, threads, memory, schema and schema._compiled)
 
     @property
     def step(self) -> int:
@@ -40,8 +48,31 @@ class Predictor:
     def predict(self, feed: Feed | Dataset) -> dict[str, Any]:
         """Of a batch or a dataset. Needs only the inputs that it uses."""
         if isinstance(feed, Dataset):
-            return predict_all(self._core.predict, feed, _core.Checkpoint(self._checkpoint).program)
+            program = _core.Checkpoint(self._core.checkpoint).program
+            return predict_all(self._core.predict, feed, program)
         return self._core.predict(feed)
+
+    def predict_rows(
+        self, rows: Iterable[Mapping[str, Any]] | Data, shared: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Of raw rows, which are read as in training: a list of dicts, or a frame.
+
+        A row that lacks a column has it from `shared`, which suits one user with many items.
+        """
+        if not isinstance(rows, list):
+            if _rows.is_frame(rows):
+                table = _rows.source_of(rows, shared or {}, self._schema._of_version_1)
+                return self._core.predict_table(table)
+            rows = list(rows)
+        return self._core.predict_rows(rows, shared)
+
+    def refresh(self) -> int:
+        """Moves to the newest save, and returns its step. If that fails, the old save stays."""
+        return self._core.refresh()
+
+    @functools.cached_property
+    def _schema(self) -> Schema:
+        return Schema(self._core.schema())
 
 
 def predict_all(

@@ -9,6 +9,7 @@
 #include "engine/data/dataset.h"
 #include "engine/executor.h"
 #include "engine/kvstore.h"
+#include "engine/model_server.h"
 #include "engine/predictor.h"
 #include "engine/pserver.h"
 #include "engine/trainer.h"

@@ -11,7 +11,7 @@ from cleave.cli._failure import report_failure, say_last
 from cleave.cli._process import restart_if_ascii, trim_start_and_exit, write_utf8
 
 _COMMANDS = (
-    *("train", "evaluate", "predict", "recommend", "export"),
+    *("train", "evaluate", "predict", "recommend", "serve", "export"),
     *("transpile", "launch", "pserver", "status"),
 )
 

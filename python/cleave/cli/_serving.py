@@ -1,6 +1,8 @@
 """Makes this process a pserver, for `cleave pserver` and for an engine's task."""
 
+import contextlib
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 import cleave
@@ -9,8 +11,9 @@ from cleave.cli._failure import failing_as
 _STOPPING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
-def serve_until_stopped(*, index: int, rendezvous: str | None, **options: Any) -> None:
-    """`cleave.serve`, which SIGTERM and SIGHUP interrupt as Ctrl-C does."""
+@contextlib.contextmanager
+def interrupted_once() -> Iterator[None]:
+    """SIGTERM and SIGHUP interrupt the block as Ctrl-C does. Later signals are ignored."""
 
     def ignore_the_rest() -> None:
         # They would interrupt the last save, or the report of why the job ended.
@@ -21,11 +24,15 @@ def serve_until_stopped(*, index: int, rendezvous: str | None, **options: Any) -
         ignore_the_rest()
         raise KeyboardInterrupt
 
-    with failing_as(f"pserver {index}" if rendezvous else None):
-        for number in _STOPPING:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, interrupt)
-        try:
-            cleave.serve(index=index, rendezvous=rendezvous, **options)
-        finally:
-            ignore_the_rest()
+    for number in _STOPPING:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        ignore_the_rest()
+
+
+def serve_until_stopped(*, index: int, rendezvous: str | None, **options: Any) -> None:
+    with failing_as(f"pserver {index}" if rendezvous else None), interrupted_once():
+        cleave.serve(index=index, rendezvous=rendezvous, **options)

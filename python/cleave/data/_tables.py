@@ -202,10 +202,17 @@ def _arrow_table(data: Any) -> Any:
     )
 
 
-def table_source(data: Any, of_version_1: Collection[str]) -> _core.Source:
+def table_source(
+    data: Any, of_version_1: Collection[str], shared: Mapping[str, Any] | None = None
+) -> _core.Source:
+    """Each row has the `shared` cells of the columns that the data lacks."""
     name = "the table"
     with _reading(name):
         table = _arrow_table(data)
+        own = set(map(_core.column_key, table.column_names)) if shared else set()
+        for column, cell in (shared or {}).items():
+            if _core.column_key(column) not in own:
+                table = table.append_column(column, _column(column, [cell] * table.num_rows))
 
     def former_fingerprint() -> int:
         from cleave.data import _version_1

@@ -1,0 +1,180 @@
+#include "engine/data/raw_rows.h"
+
+#include <algorithm>
+#include <array>
+
+#include "engine/data/packing.h"
+
+namespace cleave::data {
+namespace {
+
+// Stands for a cell that was not given, which differs from one that was given as missing.
+const Cell kNotGiven = Cell::unknown();
+
+bool is_given(const Cell& cell) { return cell.kind() != kNotGiven.kind(); }
+
+Names column_names_of(const Schema& schema) {
+  Names names;
+  for (const Column& column : schema.columns) names.push_back(column.name);
+  return names;
+}
+
+void add_to_batch(const Parcel& samples, BatchBuilder& builder) {
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const auto [bytes, tag] = samples.at(i);
+    if (tag.form == SampleTag::kFault) reject("row {}, {}", int64_t{tag.line}, bytes);
+    builder.add(bytes);
+  }
+}
+
+int64_t size_of_cell(const Cell& cell) {
+  if (cell.kind() == Cell::kText || cell.kind() == Cell::kBinary) return std::ssize(cell.text());
+  if (!cell.has_entries()) return 0;
+  int64_t size = 0;
+  for (const Cell& entry : cell.entries()) size += 1 + size_of_cell(entry);
+  return size;
+}
+
+}  // namespace
+
+RowFormat::RowFormat(Schema schema, const Program& program)
+    : schema_(std::move(schema)),
+      inputs_(fit_to(program, schema_.inputs(false))),
+      encoder_(inputs_),
+      layout_(json_layout_of(column_names_of(schema_), expected_of(schema_, inputs_).lists)),
+      binding_(source_, layout_, inputs_),
+      numbers_(layout_->columns.size(), -1) {
+  auto place = binding_.places.begin();
+  for (const Input& input : inputs_) {
+    for (const Column& column : input.columns) {
+      const int cell = (place++)->cell;
+      if (numbers_.at(cell) >= 0) continue;
+      numbers_[cell] = std::ssize(columns_);
+      columns_.push_back(&column);
+      places_.push_back(cell);
+    }
+  }
+}
+
+Feed RowFormat::batch_of(const Source& table) const {
+  const Binding binding(table, nullptr, inputs_);
+  const auto batches = table.open_table(binding.table_columns, {.is_pass = true});
+  BatchBuilder builder(inputs_);
+  for (int64_t rows = 0; std::optional<ArrowBatch> next = batches->next();) {
+    const TableBatch batch(std::move(*next), rows + 1, binding, encoder_);
+    add_to_batch(batch.pack(0, batch.rows()), builder);
+    rows += batch.rows();
+  }
+  return builder.finish();
+}
+
+// As many rows as keep their cells in the nearest cache.
+class RawRows::Piece final : public Chunk {
+ public:
+  static constexpr int64_t kMostRows = 32;
+
+  explicit Piece(const RawRows& all) : all_(all) {}
+
+  void move_to(int64_t first) {
+    tags.clear();
+    for (int64_t row = first; row < std::min(first + kMostRows, all_.size_); ++row) {
+      rows_[row - first] = all_.cells_.data() + (row * all_.format_.places_.size());
+      tags.push_back({&all_.format_.binding_, row + 1});
+    }
+  }
+
+  CellColumn column(int place, Arena& /*arena*/) override {
+    return {rows_.data(), all_.format_.numbers_[place]};
+  }
+
+ private:
+  const RawRows& all_;
+  std::array<const Cell*, kMostRows> rows_{};
+};
+
+RawRows::RawRows(const RowFormat& format) : format_(format) {
+  open_.cells.assign(format.numbers_.size(), kNotGiven);
+}
+
+int RawRows::place_of(std::string_view column) {
+  const int place = format_.layout_->place_of(column, previous_, open_);
+  if (place >= 0) previous_ = place;
+  return place;
+}
+
+void RawRows::set(std::string_view column, const Cell& cell) {
+  const int place = place_of(column);
+  set(place, cell);
+  if (place < 0 && cell.kind() == Cell::kMissing) open_.new_columns.pop_back();
+}
+
+void RawRows::set_json(const simdjson::dom::object& object) {
+  format_.layout_->read_into(object, open_);
+}
+
+void RawRows::set_json(std::string_view text) { format_.layout_->read_into(text, open_); }
+
+void RawRows::end_row() {
+  ++size_;
+  take_open_row(cells_);
+}
+
+void RawRows::end_shared() {
+  shared_.clear();
+  take_open_row(shared_);
+}
+
+void RawRows::take_open_row(Cells& cells) {
+  const size_t first = cells.size();
+  cells.resize(first + format_.places_.size());
+  for (size_t i = 0; i < format_.places_.size(); ++i)
+    cells[first + i] = std::exchange(open_.cells[format_.places_[i]], kNotGiven);
+  if (stranger_.empty() && !open_.new_columns.empty()) {
+    const std::string row = &cells == &shared_ ? "every row" : fmt::format("row {}", size_);
+    stranger_ = fmt::format("{} has the unknown column {}", row, shown(open_.new_columns[0]));
+  }
+  open_.new_columns.clear();
+  previous_ = -1;
+}
+
+int64_t RawRows::shared_size() const {
+  int64_t size = 0;
+  for (const Cell& cell : shared_) size += size_of_cell(cell);
+  return size;
+}
+
+// A column too many, or one too few, is harmless. Both at once are likely a misspelling.
+void RawRows::fill_gaps() {
+  const size_t width = format_.places_.size();
+  for (size_t number = 0; number < width; ++number) {
+    const bool is_shared = !shared_.empty() && is_given(shared_[number]);
+    bool is_anywhere = is_shared;
+    for (size_t i = number; i < cells_.size(); i += width) {
+      if (is_given(cells_[i])) {
+        is_anywhere = true;
+      } else {
+        cells_[i] = is_shared ? shared_[number] : Cell();
+      }
+    }
+    const Column& column = *format_.columns_[number];
+    if (!is_anywhere && !stranger_.empty() && !column.is_optional && size_ > 0) {
+      reject("{}, and no row has the column {}; if that is missing, give it as null", stranger_,
+             shown(column.name));
+    }
+  }
+}
+
+Feed RawRows::batch() {
+  fill_gaps();
+  Piece piece(*this);
+  Parcel samples;
+  for (int64_t first = 0; first < size_; first += Piece::kMostRows) {
+    piece.move_to(first);
+    format_.encoder_.encode(piece, samples);
+  }
+  BatchBuilder builder(format_.inputs_);
+  add_to_batch(samples, builder);
+  return builder.finish();
+}
+
+}  // namespace cleave::data
