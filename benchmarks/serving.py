@@ -94,7 +94,10 @@ def measure_rows(logs: Path, args: argparse.Namespace) -> None:
 def tensors_of(feed: dict[str, np.ndarray]) -> dict[str, Any]:
     datatypes = {"ids": "INT64", "dense": "FP32"}
     # A float32 has fewer digits than the double that `tolist` would give.
-    data = {"ids": feed["ids"].ravel().tolist(), "dense": [float(str(x)) for x in feed["dense"].flat]}
+    data = {
+        "ids": feed["ids"].ravel().tolist(),
+        "dense": [float(str(x)) for x in feed["dense"].flat],
+    }
     inputs = [
         {"name": name, "datatype": datatype, "shape": feed[name].shape, "data": data[name]}
         for name, datatype in datatypes.items()
@@ -168,7 +171,9 @@ def soak(logs: Path, args: argparse.Namespace) -> None:
     print(f"{load.requests:,.0f} good requests and {bad:,} bad ones in {load.seconds:.0f} s")
     print(f"{len(set(steps))} steps were served, and the trainer was killed {kills} times")
     print(f"99th percentile: {load.p99_ms:.1f} ms. Failures: {load.failures + failures:.0f}")
-    print("MiB in each quarter:", *(f"{each:.0f}" for each in quarters), f"(most {max(memory):.0f})")
+    print(
+        "MiB in each quarter:", *(f"{each:.0f}" for each in quarters), f"(most {max(memory):.0f})"
+    )
     if load.failures or failures or len(set(steps)) < 2 or quarters[3] > 1.1 * quarters[1]:
         sys.exit("The target is missed: refreshes, no failure, and memory within a tenth")
 

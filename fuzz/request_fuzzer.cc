@@ -21,7 +21,9 @@ data::Schema fuzzed_schema() {
               {.name = "note"},
               {.name = "user", .role = ColumnRole::kCategorical, .hashed_as = "user"},
               {.name = "when", .role = ColumnRole::kCategorical, .part = Part::kHour},
-              {.name = "shop.id", .role = ColumnRole::kCategorical, .is_optional = true,
+              {.name = "shop.id",
+               .role = ColumnRole::kCategorical,
+               .is_optional = true,
                .hashed_as = "shop.id"},
               {.name = "price", .role = ColumnRole::kNumeric, .log = true, .limit = 5},
               {.name = "place", .role = ColumnRole::kNumeric, .width = 2},
@@ -35,7 +37,7 @@ data::Schema fuzzed_schema() {
 Program program_for(const std::vector<data::Input>& inputs) {
   Program program;
   for (const data::Input& input : inputs)
-    program.add_var({.name = input.name, .type = input.type, .role = Role::kInput});
+    program.add_var({.name = input.name, .role = Role::kInput, .type = input.type});
   return program;
 }
 

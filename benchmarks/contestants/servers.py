@@ -131,5 +131,7 @@ def load(
     script.write_text(WRK_SCRIPT)
     lines.write_text("".join(json.dumps(body, separators=(",", ":")) + "\n" for body in bodies))
     options = ["-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "10", "-s", script]
-    printed = subprocess.check_output([*on_core(core), "wrk", *options, url, "--", lines], text=True)
+    printed = subprocess.check_output(
+        [*on_core(core), "wrk", *options, url, "--", lines], text=True
+    )
     return Load(*map(float, printed.splitlines()[-1].split()))

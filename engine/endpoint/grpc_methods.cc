@@ -6,9 +6,8 @@ namespace cleave::endpoint {
 namespace {
 
 GrpcMethod replying(const google::protobuf::MessageLite& reply) {
-  return {[bytes = reply.SerializeAsString()](std::string_view, Clock::time_point) {
-    return bytes;
-  }};
+  return {
+      [bytes = reply.SerializeAsString()](std::string_view, Clock::time_point) { return bytes; }};
 }
 
 pb::Truth truth_of(bool holds) {

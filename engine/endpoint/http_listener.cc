@@ -115,10 +115,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (error) return on_bad_read(error);
     const auto& request = parser_->get();
     try {
-      route_ = find_route(service_, {request.method_string(), request.target(),
-                                     request[http::field::authorization],
-                                     request[http::field::content_encoding],
-                                     request[kJsonBytesHeader]});
+      route_ = find_route(
+          service_, {request.method_string(), request.target(), request[http::field::authorization],
+                     request[http::field::content_encoding], request[kJsonBytesHeader]});
       if (parser_->is_done()) return on_body({}, 0);
       if (!route_.is_for_a_worker) refuse(Status::kBadRequest, "this request cannot have a body");
       if (parser_->content_length().value_or(UINT64_MAX) > kSmallBodyBytes) {
@@ -168,8 +167,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void on_bad_read(error_code error) {
     const auto tell = [&](Status status, const std::string& why) { send(reply_of({status, why})); };
     if (error == http::error::body_limit) {
-      tell(Status::kTooLarge, fmt::format("the request has more than {} bytes (--max-bytes)",
-                                          service_.limits.bytes));
+      tell(Status::kTooLarge,
+           fmt::format("the request has more than {} bytes (--max-bytes)", service_.limits.bytes));
     } else if (error == http::error::header_limit || error == http::error::buffer_overflow) {
       tell(Status::kHeadersTooLarge,
            fmt::format("the headers have more than {} bytes", kMostHeaderBytes));
@@ -281,7 +280,8 @@ class HttpListener::Loop {
       try {
         context_.run();
       } catch (const std::exception& error) {
-        log_line(LogLevel::kWarning, fmt::format("the server drops a connection: {}", error.what()));
+        log_line(LogLevel::kWarning,
+                 fmt::format("the server drops a connection: {}", error.what()));
       }
     }
   }
@@ -302,7 +302,8 @@ class HttpListener::Loop {
   void forget_closed() {
     std::erase_if(connections_, [](const auto& each) { return each.expired(); });
     // gRPC does not tell when it closes one.
-    std::erase_if(handed_over_, [](const auto& each) { return inode_of(each.first) != each.second; });
+    std::erase_if(handed_over_,
+                  [](const auto& each) { return inode_of(each.first) != each.second; });
   }
 
   // After a failure, such as for lack of descriptors, the next tick tries again.
@@ -339,10 +340,10 @@ class HttpListener::Loop {
 
   // Without waiting for its request.
   void turn_away(TcpSocket& socket) {
-    const HttpReply reply = reply_of(
-        {Status::kUnavailable,
-         fmt::format("the server has {} connections, its limit (--max-connections)",
-                     most_connections_)});
+    const HttpReply reply =
+        reply_of({Status::kUnavailable,
+                  fmt::format("the server has {} connections, its limit (--max-connections)",
+                              most_connections_)});
     service_.metrics.count_request(Protocol::kHttp, reply.status);
     http::response<http::string_body> response(http::status::service_unavailable, 11, reply.body);
     response.set(http::field::content_type, reply.content_type);

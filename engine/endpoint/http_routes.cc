@@ -13,9 +13,9 @@ std::string decoded(std::string_view part) {
   std::string text;
   for (size_t i = 0; i < part.size(); ++i) {
     unsigned char byte = 0;
-    const bool is_escape = part[i] == '%' && i + 2 < part.size() &&
-                           std::from_chars(&part[i + 1], &part[i + 2] + 1, byte, 16).ptr ==
-                               &part[i + 2] + 1;
+    const bool is_escape =
+        part[i] == '%' && i + 2 < part.size() &&
+        std::from_chars(&part[i + 1], &part[i + 2] + 1, byte, 16).ptr == &part[i + 2] + 1;
     text += is_escape ? static_cast<char>(byte) : part[i];
     if (is_escape) i += 2;
   }
@@ -48,7 +48,8 @@ HttpRoute to_get(const HttpHead& head, HttpReply reply) {
 }
 
 HttpRoute to_post(const HttpHead& head, decltype(HttpRoute::answer) answer) {
-  if (head.method != "POST") refuse(Status::kWrongMethod, "{} takes POST", data::shown(head.target));
+  if (head.method != "POST")
+    refuse(Status::kWrongMethod, "{} takes POST", data::shown(head.target));
   if (!head.content_encoding.empty() && head.content_encoding != "identity") {
     refuse(Status::kCompressed, "a request cannot be compressed");
   }
@@ -96,8 +97,9 @@ HttpRoute find_route(Service& service, const HttpHead& head) {
     return to_get(head, {"{\"ready\":true}\n"});
   }
   if (path == "/metrics") {
-    return to_get(head, {service.metrics.page(service.predictor.step(), service.workers.under_way()),
-                         Status::kOk, "text/plain; version=0.0.4; charset=utf-8"});
+    return to_get(head,
+                  {service.metrics.page(service.predictor.step(), service.workers.under_way()),
+                   Status::kOk, "text/plain; version=0.0.4; charset=utf-8"});
   }
   service.check_token(head.authorization);
   if (path == "/predict") return plain_route(service, head);

@@ -18,8 +18,9 @@ double seconds_since(Clock::time_point start) {
 }  // namespace
 
 struct Metrics::All {
-  template <typename Builder>
-  auto& family(Builder builder, const std::string& name, const char* help) {
+  template <template <typename> class Builder, typename Metric>
+  prometheus::Family<Metric>& family(Builder<Metric> builder, const std::string& name,
+                                     const char* help) {
     return builder.Name("cleave_serve_" + name).Help(help).Register(registry);
   }
   prometheus::Counter& counter(const char* name, const char* help) {

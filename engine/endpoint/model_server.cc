@@ -51,9 +51,9 @@ void check_token_for(const Address& address, const std::string& token) {
 // They end from last to first.
 struct ModelServer::Parts {
   Parts(const std::filesystem::path& run, const ModelServerOptions& options, Socket listening)
-      : service(run, options),
-        http(std::move(listening), service,
-             [this](Socket connection) { grpc.take(std::move(connection)); }) {}
+      : service(run, options), http(std::move(listening), service, [this](Socket connection) {
+          grpc.take(std::move(connection));
+        }) {}
 
   endpoint::Service service;
   std::jthread follower =

@@ -102,12 +102,12 @@ std::string plain_reply(const Scores& scores, const std::vector<data::Column>& l
 }
 
 std::string infer_json_reply(const Scores& scores, const Request& request) {
-  std::string text = fmt::format(
-      R"({{"model_name":{},"model_version":"{}",{}"parameters":{{"step":{}}},)"
-      R"("outputs":[{{"name":"{}","datatype":"FP32","shape":[{},{}],)",
-      json_string(request.model), scores.step,
-      request.id.empty() ? "" : fmt::format(R"("id":{},)", json_string(request.id)), scores.step,
-      kOutputName, scores.values.shape()[0], scores.values.shape()[1]);
+  std::string text =
+      fmt::format(R"({{"model_name":{},"model_version":"{}",{}"parameters":{{"step":{}}},)"
+                  R"("outputs":[{{"name":"{}","datatype":"FP32","shape":[{},{}],)",
+                  json_string(request.model), scores.step,
+                  request.id.empty() ? "" : fmt::format(R"("id":{},)", json_string(request.id)),
+                  scores.step, kOutputName, scores.values.shape()[0], scores.values.shape()[1]);
   if (request.wants_binary) {
     text += fmt::format(R"("parameters":{{"binary_data_size":{}}})", bytes_of(scores).size());
   } else {

@@ -159,9 +159,8 @@ Request parse_infer_json(std::string_view body, std::optional<size_t> json_bytes
   std::string_view binary = body.substr(json_bytes.value_or(body.size()));
   const dom::object root =
       data::parse_json_object(body.substr(0, body.size() - binary.size()), kMostLevels);
-  Request request{
-      .id = std::string(optional_field<std::string_view>(root, "id").value_or("")),
-      .wants_binary = parameter_of<bool>(root, "binary_data_output").value_or(false)};
+  Request request{.id = std::string(optional_field<std::string_view>(root, "id").value_or("")),
+                  .wants_binary = parameter_of<bool>(root, "binary_data_output").value_or(false)};
   if (const auto outputs = optional_field<dom::array>(root, "outputs")) {
     for (size_t number = 0; const dom::element each : *outputs) {
       const dom::object output = object_in(each, "output", ++number);
@@ -197,8 +196,8 @@ Request parse_infer_message(std::string_view message, const data::RowFormat& for
   std::vector<InputTensor> tensors;
   for (int i = 0; i < asked.inputs_size(); ++i) {
     const pb::Tensor& input = asked.inputs(i);
-    InputTensor& tensor = tensors.emplace_back(InputTensor{
-        input.name(), input.datatype(), {input.shape().begin(), input.shape().end()}});
+    InputTensor& tensor = tensors.emplace_back(
+        InputTensor{input.name(), input.datatype(), {input.shape().begin(), input.shape().end()}});
     tensor.check_kind();
     if (is_raw) tensor.read_binary(asked.raw_inputs(i));
     add_contents(input.contents(), tensor.elements);

@@ -25,9 +25,10 @@ int64_t Predictor::refresh() { return model_->refresh(); }
 
 const data::RowFormat& Predictor::row_format() const {
   if (!row_format_) {
-    fail("raw rows need a schema, and {} has none. Open the folder of cleave train --out, or pass "
-         "the schema that the model was trained with",
-         checkpoint_.native());
+    fail(
+        "raw rows need a schema, and {} has none. Open the folder of cleave train --out, or pass "
+        "the schema that the model was trained with",
+        checkpoint_.native());
   }
   return *row_format_;
 }

@@ -63,7 +63,8 @@ void set_cells(nb::handle row, int64_t number, data::RawRows& raw) {
       if (const auto cell = flat_cell(value, raw.arena())) {
         raw.set(column, *cell);
       } else {
-        raw.set_json(utf8_of(nb::module_::import_("cleave.data._rows").attr("as_json")(name, value)));
+        raw.set_json(
+            utf8_of(nb::module_::import_("cleave.data._rows").attr("as_json")(name, value)));
       }
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;

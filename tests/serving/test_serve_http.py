@@ -120,7 +120,9 @@ def test_health_and_metrics(server, rows):
 
     def counts():
         bad = server.metric("requests_total", protocol="http", code="400")
-        return np.array([server.metric("rows_total"), server.metric("prediction_seconds_count"), bad])
+        return np.array(
+            [server.metric("rows_total"), server.metric("prediction_seconds_count"), bad]
+        )
 
     before = counts()
     server.predict(rows)

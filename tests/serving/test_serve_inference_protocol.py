@@ -36,7 +36,9 @@ class Client:
         form = {} if self.is_grpc else {"binary_data": self.is_binary}
         inputs = []
         for name, array in columns.items():
-            inputs.append(self.module.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+            inputs.append(
+                self.module.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+            )
             inputs[-1].set_data_from_numpy(array, **form)
         outputs = [self.module.InferRequestedOutput(output, **form)]
         return self.triton.infer(model, inputs, outputs=outputs, **options)
@@ -79,7 +81,9 @@ def test_scores_are_those_of_cleave_predict(client, run, rows):
 
 def test_an_input_of_one_row_is_shared(client, server, rows):
     items = [row["item"] for row in rows]
-    scores = client.scores({"user": texts(["ü3"]), "item": texts(items), "seen": texts([["i1"] * 2])})
+    scores = client.scores(
+        {"user": texts(["ü3"]), "item": texts(items), "seen": texts([["i1"] * 2])}
+    )
     plain = server.predict([{"user": "ü3", "item": item, "seen": ["i1"] * 2} for item in items])
     assert_array_equal(scores.ravel(), np.float32(plain["predictions"]))
 
