@@ -74,9 +74,12 @@ class Predictor {
   // Moves to the newest save, and returns its step. Other threads can predict meanwhile. If it
   // throws, the old save goes on serving.
   int64_t refresh();
+  // False once it has lost the pservers that hold its tables.
+  [[nodiscard]] bool is_whole() const;
 
  private:
   std::filesystem::path checkpoint_;
+  std::filesystem::path run_;  // if the schema is that run's
   std::unique_ptr<ServedModel> model_;
   std::unique_ptr<const data::RowFormat> row_format_;
 };

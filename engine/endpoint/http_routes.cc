@@ -91,7 +91,10 @@ HttpRoute infer_route(Service& service, const HttpHead& head, const ModelPath& m
 HttpRoute find_route(Service& service, const HttpHead& head) {
   const std::string_view path = head.target.substr(0, head.target.find('?'));
   // Probes and scrapers have no token, and learn no id and no value.
-  if (path == "/v2/health/live") return to_get(head, {"{\"live\":true}\n"});
+  if (path == "/v2/health/live") {
+    service.check_live();
+    return to_get(head, {"{\"live\":true}\n"});
+  }
   if (path == "/v2/health/ready") {
     service.check_ready();
     return to_get(head, {"{\"ready\":true}\n"});

@@ -28,7 +28,12 @@ void Service::check_token(std::string_view authorization) const {
   }
 }
 
+void Service::check_live() const {
+  if (!predictor.is_whole()) refuse(Status::kUnavailable, "the server has lost a pserver");
+}
+
 void Service::check_ready() const {
+  check_live();
   if (is_stopping) refuse(Status::kUnavailable, "the server is stopping");
 }
 

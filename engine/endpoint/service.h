@@ -24,6 +24,7 @@ class Service {
 
   // The value of a request's Authorization header.
   void check_token(std::string_view authorization) const;
+  void check_live() const;
   void check_ready() const;
   // A version is a step, and is optional.
   void check_model(std::string_view name, std::string_view version, int64_t step) const;

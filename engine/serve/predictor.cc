@@ -2,6 +2,7 @@
 
 #include "engine/data/raw_rows.h"
 #include "engine/serve/run_folder.h"
+#include "framework/base/error.h"
 
 namespace cleave {
 
@@ -9,7 +10,7 @@ Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int t
                      const PredictorMemory& memory, std::optional<data::Schema> schema)
     : checkpoint_(checkpoint_of_run(checkpoint)),
       model_(std::make_unique<ServedModel>(checkpoint_, std::move(fetch), threads, memory)) {
-  if (!schema) schema = schema_of_run(checkpoint);
+  if (!schema && (schema = schema_of_run(checkpoint))) run_ = checkpoint;
   if (schema) row_format_ = std::make_unique<data::RowFormat>(std::move(*schema), program());
 }
 
@@ -21,7 +22,16 @@ const Program& Predictor::program() const { return model_->program(); }
 int64_t Predictor::step() const { return model_->step(); }
 Feed Predictor::predict(const Feed& feed) const { return answer(feed).values; }
 ServedModel::Answer Predictor::answer(const Feed& feed) const { return model_->predict(feed); }
-int64_t Predictor::refresh() { return model_->refresh(); }
+bool Predictor::is_whole() const { return model_->is_whole(); }
+
+int64_t Predictor::refresh() {
+  return model_->refresh([&] {
+    if (run_.empty()) return;
+    const std::optional<data::Schema> schema = schema_of_run(run_);
+    if (schema && schema->to_json() == row_format_->schema().to_json()) return;
+    fail("{} now holds another run, with another schema: make a new predictor", run_.native());
+  });
+}
 
 const data::RowFormat& Predictor::row_format() const {
   if (!row_format_) {

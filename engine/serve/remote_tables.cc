@@ -79,10 +79,12 @@ uint64_t RemoteTables::open(const std::filesystem::path& save, Scope& scope) {
 }
 
 void RemoteTables::keep(uint64_t version) {
-  if (version == kept_) return;
   Message request;
-  request.as_request().mutable_serving()->set_version(version);
-  request.as_request().mutable_serving()->mutable_keep();
+  request.as_request().mutable_probe();
+  if (version != kept_) {
+    request.as_request().mutable_serving()->set_version(version);
+    request.as_request().mutable_serving()->mutable_keep();
+  }
   ask(to_all(request), "loading a save");
   kept_ = version;
 }

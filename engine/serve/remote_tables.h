@@ -19,8 +19,9 @@ class RemoteTables {
   // Has them load a save beside the version that was kept last, and lets the scope's tables read
   // that, from any thread. Returns the number of its version.
   uint64_t open(const std::filesystem::path& save, Scope& scope);
-  // Once no other version is read.
+  // Once no other version is read. It always asks the pservers, and so notices their loss.
   void keep(uint64_t version);
+  [[nodiscard]] bool is_open() const { return job_.is_open(); }
 
  private:
   // NOLINTNEXTLINE(modernize-use-nodiscard)

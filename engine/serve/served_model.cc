@@ -122,6 +122,7 @@ struct ServedModel::State {
   PredictorMemory memory;
   ThreadPool pool;
   uint64_t source_hash;
+  std::optional<std::string> job;  // of the last save that has passed the caller's check
   CompiledProgram compiled;
   std::unique_ptr<RemoteTables> remote;
   std::mutex refreshing;
@@ -170,7 +171,9 @@ ServedModel::Answer ServedModel::predict(const Feed& feed) const {
   return answer;
 }
 
-int64_t ServedModel::refresh() {
+bool ServedModel::is_whole() const { return !state_->remote || state_->remote->is_open(); }
+
+int64_t ServedModel::refresh(const std::function<void()>& check) {
   State& own = *state_;
   const std::scoped_lock one_at_a_time(own.refreshing);
   own.keep_version();  // in case the last refresh ran out of memory
@@ -179,6 +182,9 @@ int64_t ServedModel::refresh() {
   const Checkpoint checkpoint(own.folder);
   if (saves.empty() && checkpoint.step() == own.version->step) return own.version->step;
   own.check_is_same_model(checkpoint);
+  const std::optional<std::string> job = job_of_save(checkpoint.path());
+  if (!job || job != own.job) check();
+  own.job = job;
   auto other = std::make_unique<Version>(own.compiled, *checkpoint.files_, own.memory,
                                          own.remote.get(), own.version.get());
   {

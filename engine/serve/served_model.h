@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -38,8 +39,10 @@ class ServedModel {
   [[nodiscard]] int64_t step() const;
   [[nodiscard]] Answer predict(const Feed& feed) const;
   // Moves to the newest save, and returns its step. It is cheap if there is no new one. If it
-  // throws, the old save goes on serving.
-  int64_t refresh();
+  // throws, the old save goes on serving. Before it moves to another job's save, it calls `check`.
+  int64_t refresh(const std::function<void()>& check = [] {});
+  // False once it has lost the pservers that hold its tables. A refresh or a call finds that out.
+  [[nodiscard]] bool is_whole() const;
 
  private:
   struct State;

@@ -16,8 +16,9 @@ using nb::literals::operator""_a;
 
 void bind_predictor(nb::module_& module) {
   nb::class_<PredictorMemory>(module, "PredictorMemory")
-      .def(nb::init<std::optional<int64_t>, std::optional<std::filesystem::path>, bool>(),
-           "memory_limit"_a.none(), "spill"_a.none(), "int8"_a);
+      .def(nb::init<std::optional<int64_t>, std::optional<std::filesystem::path>, bool,
+                    std::optional<Cluster>>(),
+           "memory_limit"_a.none(), "spill"_a.none(), "int8"_a, "cluster"_a.none());
   nb::class_<Predictor>(module, "Predictor")
       .def(
           "__init__",

@@ -9,7 +9,7 @@ from typing import Any
 from cleave import _core
 from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
-from cleave.cluster import Path
+from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset, Schema, _rows
 from cleave.data._sources import Data
 from cleave.executor import Feed
@@ -21,6 +21,7 @@ class Predictor:
 
     It loads what the `fetch` values of the forward pass need. `threads` share a large batch; None
     is all cores. With a `spill` folder, the rows beyond `memory_limit` bytes stay on its disk.
+    With a `cluster`, its pservers hold the tables. `int8` holds their numbers in 8 bits.
     The folder of `cleave train --out` brings the `schema` that `predict_rows` needs.
     """
 
@@ -33,11 +34,13 @@ class Predictor:
         memory_limit: int | None = None,
         spill: Path | None = None,
         int8: bool = False,
+        cluster: Cluster | None = None,
         schema: Schema | None = None,
     ) -> None:
         if not isinstance(schema, Schema | None):
             raise ArgumentError(f"schema: expected a cleave.Schema, got {type(schema).__name__}")
-        memory = _core.PredictorMemory(memory_limit, spill, int8)
+        pservers = None if cluster is None else or_default(cluster).compiled()
+        memory = _core.PredictorMemory(memory_limit, spill, int8, pservers)
         self._core = _core.Predictor(
             checkpoint, fetch, threads, memory, schema and schema._compiled
         )

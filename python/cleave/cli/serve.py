@@ -19,6 +19,7 @@ from cleave.cli._arguments import (
 )
 from cleave.cli._run_folder import RunFolder, has_save
 from cleave.cli._serving import interrupted_once
+from cleave.cluster import Cluster
 
 _OPTIONS = (
     *("listen", "name", "threads", "refresh_seconds"),
@@ -63,6 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep to the save that is the newest now",
     )
     parser.add_argument("--int8", action="store_true", help="hold the tables' rows in 8 bits")
+    parser.add_argument(
+        "--pservers",
+        nargs="+",
+        type=address,
+        metavar="HOST:PORT",
+        help="processes of cleave pserver that hold the tables, for this server alone",
+    )
     add_memory(parser, "this process")
     limits = parser.add_argument_group("limits, past which a request is refused")
     limits.add_argument(
@@ -94,7 +102,8 @@ def run(args: argparse.Namespace) -> None:
     options = _core.ModelServerOptions()
     for name, value in given(args, _OPTIONS).items():
         setattr(options, name, value)
-    options.memory = _core.PredictorMemory(args.memory_limit, args.spill, args.int8)
+    cluster = Cluster(args.pservers).compiled() if args.pservers else None
+    options.memory = _core.PredictorMemory(args.memory_limit, args.spill, args.int8, cluster)
     _allow_all_open_files()
     # To be stopped is how a server ends, so that is no failure.
     with (
