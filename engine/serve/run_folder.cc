@@ -7,8 +7,7 @@ namespace cleave {
 namespace {
 
 bool is_run(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return exists(path / "job.json", ignored) && !exists(path / "manifest.json", ignored);
+  return is_there(path / "job.json") && !is_there(path / "manifest.json");
 }
 
 }  // namespace

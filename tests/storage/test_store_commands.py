@@ -9,8 +9,9 @@ import pytest
 
 import cleave
 from cleave.cli import main
-from support.command import Command, cleave_command
+from support.command import Command, cleave_command, wait_until
 from support.exactness import assert_identical
+from support.serving import Server, events, predicted, train, write_lines
 
 TRAIN = ("train", "--model", "fm", "--epochs", 2, "--json")
 
@@ -94,6 +95,26 @@ def test_a_log_of_events_with_patience(store, run, tmp_path):
         run("train", "--data", data, "--out", out, "--epochs", 2, *options)
     assert_identical(weights(f"{store.url}/run"), weights("local"))
     assert run("recommend", f"{store.url}/run") == run("recommend", "local")
+
+
+def test_a_server_follows_a_run_and_outlasts_an_outage(store, faults, tmp_path):
+    data, rows = write_lines(tmp_path / "events.jsonl", events(320, seed=0)), events(8, seed=1)
+    out, expected = f"{store.url}/run", {}
+
+    def train_until(step):
+        for folder in (out, tmp_path / "local"):
+            train(folder, data, "--label", "click", "--max-steps", step)
+        expected[step] = {"predictions": predicted(tmp_path / "local", rows), "step": step}
+
+    train_until(5)
+    with Server(out, env={"AWS_ACCESS_KEY_ID": "reader", "CLEAVE_STORE_SECONDS": "0.1"}) as server:
+        assert server.predict(rows) == expected[5]
+        faults.add("broken")
+        server.running_until(lambda: "500 InternalError" in server.stderr)
+        assert server.predict(rows) == expected[5]
+        faults.clear()
+        train_until(10)
+        wait_until(lambda: server.predict(rows) == expected[10])
 
 
 def test_wrong_calls_are_refused(store, logs, run):
