@@ -71,7 +71,7 @@ class ObjectPath(PosixPath):
     def unlink(self, missing_ok: bool = False) -> None:
         _core.remove_path(self)
 
-    def open(  # type: ignore[override]
+    def open(
         self,
         mode: str = "r",
         buffering: int = -1,

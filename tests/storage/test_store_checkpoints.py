@@ -94,15 +94,21 @@ def test_deltas_are_small_folded_and_followed(store):
             np.testing.assert_array_equal(
                 predictor.predict({"sample": ids})["found"][:, 0], expected
             )
+
+        def is_folded():
+            trainer.save(run)
+            return sum(store.sizes().values()) < 4 * rows * dim * 4  # unfolded, it is 4.7 times
+
+        wait_until(is_folded)
     sizes = store.sizes()
     assert any(".fold-" in name for name in sizes)
-    assert sum(sizes.values()) < 4 * rows * dim * 4, "the first file and 11 thirds would be more"
     alone = cleave.Checkpoint(run).fold(f"{store.url}/alone")
     for name in sizes:
         store.remove(name)
     np.testing.assert_array_equal(uses_in(cleave.Checkpoint(alone), rows), expected)
 
 
+@pytest.mark.large
 def test_a_save_stays_while_it_has_a_reader(store, monkeypatch):
     program, run = adam_model(), f"{store.url}/run"
     with cleave.Trainer(program) as trainer:

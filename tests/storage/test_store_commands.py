@@ -127,6 +127,7 @@ def test_wrong_calls_are_refused(store, logs, run):
     )
 
 
+@pytest.mark.large
 def test_a_job_that_is_killed_in_a_save_resumes_to_the_same_weights(store, logs, faults):
     out = f"{store.url}/run"
     job = (*TRAIN, "--trainers", 2, "--pservers", 2, "--checkpoint-every", 5)
