@@ -43,7 +43,7 @@ GrpcMethod find_method(Service& service, std::string_view name, std::string_view
   if (!name.starts_with(kService)) return {};
   name.remove_prefix(kService.size());
   if (name == "ServerLive") return replying(truth_of(service.predictor.is_whole()));
-  if (name == "ServerReady") return replying(truth_of(!service.is_stopping));
+  if (name == "ServerReady") return replying(truth_of(!service.is_stopping && service.predictor.is_whole()));
   service.check_token(authorization);
   if (name == "ModelInfer") return {std::bind_front(infer_by_message, std::ref(service)), true};
   if (name == "ServerMetadata") return replying(server_metadata());
