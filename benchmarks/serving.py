@@ -1,7 +1,7 @@
 """Measures serving, with the DeepFM of `cleave train` on generated click logs.
 
 rows: `predict_rows` on one raw row, over `predict` on its arrays.
-requests: `cleave serve` on raw rows, beside MLServer and onnxruntime on their ready arrays.
+requests: `cleave serve` on raw cells, beside MLServer and onnxruntime on their ready arrays.
 soak: a server under load, with refreshes, bad requests and a trainer that is killed.
 """
 
@@ -105,6 +105,20 @@ def tensors_of(feed: dict[str, np.ndarray]) -> dict[str, Any]:
     return {"inputs": inputs}
 
 
+def columns_of(rows: list[Row]) -> dict[str, Any]:
+    inputs = [
+        {"name": name, "datatype": datatype, "shape": [len(rows)], "data": [r[name] for r in rows]}
+        for names, datatype in ((COUNTS, "FP64"), (CATEGORIES, "BYTES"))
+        for name in names
+    ]
+    return {"inputs": inputs}
+
+
+def scores_from(url: str, body: object) -> list[float]:
+    reply = servers.post(url, body)[1]
+    return reply.get("predictions") or reply["outputs"][0]["data"]
+
+
 def measure_requests(logs: Path, args: argparse.Namespace) -> None:
     """Each server has the first core, and wrk the last."""
     run, export, table = trained(logs), logs.with_name("model.onnx"), []
@@ -112,27 +126,28 @@ def measure_requests(logs: Path, args: argparse.Namespace) -> None:
     print("Against", install("mlserver", environment := args.environments / "mlserver"))
     with servers.cleave_server(run, 0) as ours, servers.mlserver(export, environment, 0) as theirs:
         for size in (1, 100):
-            plain = [{"rows": rows} for rows in in_batches(raw_rows(logs), size)]
-            tensors = list(map(tensors_of, arrays_of(logs, size)))
-            np.testing.assert_allclose(
-                servers.post(ours.url, plain[0])[1]["predictions"],
-                servers.post(theirs.url, tensors[0])[1]["outputs"][0]["data"],
-                atol=1e-5,
-            )
+            batches, arrays = in_batches(raw_rows(logs), size), arrays_of(logs, size)
+            ways = {
+                "MLServer, ready arrays": (theirs.url + servers.INFER, [*map(tensors_of, arrays)]),
+                "Cleave, raw rows": (ours.url + "/predict", [{"rows": each} for each in batches]),
+                "Cleave, raw columns": (ours.url + servers.INFER, [*map(columns_of, batches)]),
+            }
+            scores = [scores_from(url, bodies[0]) for url, bodies in ways.values()]
+            np.testing.assert_allclose(scores[1:], [scores[0]] * 2, atol=1e-5)
             loads = [
                 [
                     servers.load(url, bodies, logs.parent, args.seconds, CONNECTIONS, core=-1)
-                    for url, bodies in ((ours.url, plain), (theirs.url, tensors))
+                    for url, bodies in ways.values()
                 ]
                 for _ in range(args.rounds)
             ]
-            if any(each.failures for pair in loads for each in pair):
+            if any(each.failures for own in loads for each in own):
                 sys.exit(f"requests failed: {loads}")
-            rates = np.median([[e.requests / e.seconds for e in pair] for pair in loads], axis=0)
-            tails = np.median([[each.p99_ms for each in pair] for pair in loads], axis=0)
-            table.append([size, *rates, rates[0] / rates[1], *tails])
-    headers = ("Rows", "Cleave, a second", "MLServer", "Ratio", "Cleave's p99, ms", "MLServer's")
-    print(tabulate(table, headers, "github", floatfmt=("", ",.0f", ",.0f", ".1f", ".2f", ".2f")))
+            rates = np.median([[e.requests / e.seconds for e in own] for own in loads], axis=0)
+            tails = np.median([[each.p99_ms for each in own] for own in loads], axis=0)
+            table += zip([size] * len(ways), ways, rates, rates / rates[0], tails, strict=True)
+    headers = ("Rows", "Server", "Requests a second", "Ratio", "99th percentile, ms")
+    print(tabulate(table, headers, "github", floatfmt=("", "", ",.0f", ".1f", ".2f")))
     print("The target is a ratio of 5, with a lower 99th percentile")
 
 
@@ -148,18 +163,19 @@ def soak(logs: Path, args: argparse.Namespace) -> None:
     endless = [*training(logs, run), "--epochs", 10**6, "--checkpoint-seconds", 1, "--threads", 1]
     steps, memory, kills, bad, failures = [], [], 0, 0, 0
     with servers.cleave_server(run) as server, ThreadPoolExecutor(1) as pool:
+        url = server.url + "/predict"
         loading = pool.submit(
-            servers.load, server.url, bodies, logs.parent, args.soak_seconds, CONNECTIONS
+            servers.load, url, bodies, logs.parent, args.soak_seconds, CONNECTIONS
         )
         while not loading.done():
             with servers.running(endless, **QUIET) as trainer:
                 end = time.monotonic() + min(30, args.soak_seconds / 3)
                 while time.monotonic() < end and not loading.done():
-                    status, reply = servers.post(server.url, {"rows": rows[:3]})
+                    status, reply = servers.post(url, {"rows": rows[:3]})
                     failures += status != 200 or reply["step"] < max(steps[-1:], default=0)
                     steps += [reply["step"]] if status == 200 else []
                     for body in BAD_REQUESTS:
-                        failures += servers.post(server.url, body)[0] // 100 != 4
+                        failures += servers.post(url, body)[0] // 100 != 4
                     bad += len(BAD_REQUESTS)
                     memory.append(resident_mib(server.pid))
                     time.sleep(0.2)

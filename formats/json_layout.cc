@@ -60,8 +60,8 @@ std::vector<dom::element> pairs_of(dom::array array) {
   return pairs;
 }
 
-Cell cell_of(dom::element value, Arena& arena) {
-  Cells entries;
+// Missing unless it is a single value.
+[[gnu::flatten]] inline Cell single_cell_of(dom::element value, Arena& arena) {
   switch (value.type()) {
     case Kind::STRING:
       return Cell::of_text(arena.keep(trim(value.get_string().value_unsafe())));
@@ -73,6 +73,14 @@ Cell cell_of(dom::element value, Arena& arena) {
       return Cell::of_double(value.get_double().value_unsafe());
     case Kind::BOOL:
       return Cell::of_bool(value.get_bool().value_unsafe());
+    default:
+      return {};
+  }
+}
+
+Cell cell_of(dom::element value, Arena& arena) {
+  Cells entries;
+  switch (value.type()) {
     case Kind::OBJECT:
       for (const auto [key, each] : dom::object(value)) {
         entries.insert(entries.end(), {Cell::of_text(arena.keep(trim(key))), cell_of(each, arena)});
@@ -84,7 +92,7 @@ Cell cell_of(dom::element value, Arena& arena) {
       for (const dom::element each : dom::array(value)) entries.push_back(cell_of(each, arena));
       return arena.list(entries);
     default:
-      return {};
+      return single_cell_of(value, arena);
   }
 }
 
@@ -182,9 +190,31 @@ class JsonLines final : public JsonLayout {
     if (is_empty || row.new_columns.size() > 1) row.new_columns.pop_back();
   }
 
+  // Most fields are single values in the order of the columns. False if that takes all the rest.
+  [[gnu::flatten, gnu::noinline]] bool add_usual_fields(dom::object::iterator& next,
+                                                        dom::object::iterator end,
+                                                        Walk& walk) const {
+    // Names are mostly so short that a call of memcmp would cost more.
+    const auto is_same = [](char a, char b) { return a == b; };
+    dom::object::iterator field = next;
+    size_t place = walk.place + 1;
+    for (; field != end && place < columns.size(); ++field, ++place) {
+      const dom::element value = field.value();
+      if (value.is_object() || value.is_array()) break;
+      if (!std::ranges::equal(field.key(), columns[place], is_same)) break;
+      walk.row.cells[place] = single_cell_of(value, walk.row.arena);
+    }
+    walk.place = static_cast<int>(place) - 1;
+    next = field;
+    return field != end;
+  }
+
   void add_fields(dom::object object, Walk& walk, bool is_in_array) const {
     const size_t length = walk.prefix.size();
-    for (const auto [key, value] : object) {
+    const dom::object::iterator end = object.end();
+    for (auto field = object.begin();
+         length == 0 ? add_usual_fields(field, end, walk) : field != end; ++field) {
+      const auto [key, value] = *field;
       const std::string_view name = length == 0 ? key : std::string_view(walk.prefix += key);
       if (value.is_object() && !maps_.contains(name) && may_be_struct(name)) {
         if (length == 0) walk.prefix = key;
@@ -237,7 +267,7 @@ dom::object parse_json_object(std::string_view text, size_t most_levels) {
   return root.get_object().value_unsafe();
 }
 
-Cell json_cell(const dom::element& value, Arena& arena) { return cell_of(value, arena); }
+Cell json_cell(const dom::element& value, Arena& arena) { return single_cell_of(value, arena); }
 
 std::unique_ptr<JsonLayout> json_layout_of(const Names& columns, const Names& lists) {
   return std::make_unique<JsonLines>(columns, lists);

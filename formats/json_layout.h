@@ -19,6 +19,7 @@ inline constexpr size_t kMostJsonLevels = 1023;
 // It lasts until this thread parses the next. Throws BadLine.
 simdjson::dom::object parse_json_object(std::string_view text,
                                         size_t most_levels = kMostJsonLevels);
+// Of a value that is no array and no object.
 Cell json_cell(const simdjson::dom::element& value, Arena& arena);
 
 class JsonLayout : public OpenLayout {

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+INFER = "/v2/models/m/infer"
 CLEAVE = [sys.executable, "-m", "cleave"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -76,17 +77,17 @@ def running(command: Sequence[object], **options: Any) -> Iterator[subprocess.Po
 
 @contextlib.contextmanager
 def cleave_server(run: Path, core: int | None = None) -> Iterator[Server]:
-    command = [*on_core(core), *CLEAVE, "serve", run, "--listen", "127.0.0.1:0", "--wait"]
+    command = [*on_core(core), *CLEAVE, "serve", run, "--listen", "127.0.0.1:0", "--name", "m"]
     with running(command, stdout=subprocess.PIPE) as process:
         if not (address := process.stdout.readline().strip()):
             sys.exit("cleave serve did not start")
-        yield Server(f"http://{address}/predict", process.pid)
+        yield Server(f"http://{address}", process.pid)
 
 
 @contextlib.contextmanager
 def mlserver(model: Path, environment: Path, core: int) -> Iterator[Server]:
     """Without its access log, and in one process, which on one core is its quickest."""
-    folder = model.with_name("mlserver")
+    folder = model.with_name("m")
     folder.mkdir()
     shutil.copy(Path(__file__).with_name("mlserver_onnx.py"), folder)
     with socket.socket() as a, socket.socket() as b, socket.socket() as c:
@@ -100,15 +101,18 @@ def mlserver(model: Path, environment: Path, core: int) -> Iterator[Server]:
     (folder / "model-settings.json").write_text(
         json.dumps(runtime | {"parameters": {"uri": str(model)}})
     )
-    url = f"http://127.0.0.1:{ports['http_port']}/v2/models/m"
+    url = f"http://127.0.0.1:{ports['http_port']}"
     command = [*on_core(core), environment.resolve() / "bin/mlserver", "start", folder]
-    with running(command, cwd=folder, stdout=sys.stderr) as process:
+    with (
+        (folder / "log").open("w") as log,
+        running(command, cwd=folder, stdout=log, stderr=log) as process,
+    ):
         deadline = time.monotonic() + 120
-        while not _answers(f"{url}/ready"):
+        while not _answers(f"{url}/v2/models/m/ready"):
             if process.poll() is not None or time.monotonic() > deadline:
-                sys.exit("MLServer did not start")
+                sys.exit(f"MLServer did not start:\n{Path(log.name).read_text()}")
             time.sleep(0.2)
-        yield Server(f"{url}/infer", process.pid)
+        yield Server(url, process.pid)
 
 
 def _answers(url: str) -> bool:

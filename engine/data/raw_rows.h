@@ -57,6 +57,7 @@ class RawRows {
   void set_json(const simdjson::dom::object& object);
   void set_json(std::string_view text);
 
+  void reserve(int64_t rows) { cells_.reserve(rows * format_.places_.size()); }
   void end_row();
   // The open row's cells go to each row that has none of its own for their columns.
   void end_shared();

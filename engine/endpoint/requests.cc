@@ -87,7 +87,9 @@ InputTensor tensor_of_json(dom::object input, std::string_view& binary, data::Ar
     tensor.read_binary(binary.substr(0, *size));
     binary.remove_prefix(*size);
   } else {
-    add_elements(required_field<dom::array>(input, "data", owner), tensor, arena);
+    const auto elements = required_field<dom::array>(input, "data", owner);
+    tensor.elements.reserve(elements.size());
+    add_elements(elements, tensor, arena);
   }
   return tensor;
 }
@@ -138,6 +140,7 @@ Request parse_plain(std::string_view body, const data::RowFormat& format,
   for ([[maybe_unused]] const dom::element row : rows) ++count;
   limits.check_rows(count);
   data::RawRows raw(format);
+  raw.reserve(count);
   if (const auto shared = optional_field<dom::object>(root, "shared")) {
     raw.set_json(*shared);
     raw.end_shared();

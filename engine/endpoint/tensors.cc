@@ -76,8 +76,8 @@ void check_shape(const InputTensor& tensor) {
 }
 
 Cell cell_in_row(const InputTensor& tensor, int64_t row) {
+  if (std::ssize(tensor.elements) == rows_in(tensor)) return tensor.elements[row];
   const size_t width = tensor.elements.size() / rows_in(tensor);
-  if (width == 1) return tensor.elements[row];
   return Cell::of_entries(Cell::kList, std::span(tensor.elements).subspan(row * width, width));
 }
 
@@ -94,6 +94,7 @@ void InputTensor::read_binary(std::string_view bytes) {
     if (count > bytes.size()) reject("input {} ends within an element", shown(name));
     return std::exchange(bytes, bytes.substr(count)).substr(0, count);
   };
+  if (type.read != nullptr) elements.reserve(bytes.size() / type.bytes);
   while (!bytes.empty()) {
     const std::string_view next = take(type.bytes);
     const char* place = std::to_address(next.begin());
@@ -116,6 +117,7 @@ Feed batch_of_tensors(const std::vector<InputTensor>& tensors, data::RawRows& ra
   }
   const int64_t rows = rows_in(*sets_rows);
   limits.check_rows(rows);
+  raw.reserve(rows);
 
   std::vector<std::pair<int, const InputTensor*>> own;
   std::vector<bool> is_taken;

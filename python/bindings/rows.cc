@@ -82,6 +82,7 @@ void gather_rows(const nb::list& rows, nb::handle shared, data::RawRows& raw) {
     set_cells(shared, 0, raw);
     raw.end_shared();
   }
+  raw.reserve(rows.size());
   for (const nb::handle row : rows) {
     set_cells(row, raw.size() + 1, raw);
     raw.end_row();
