@@ -19,6 +19,7 @@ namespace cleave {
 namespace data {
 class RowFormat;
 }
+class RunFolder;
 
 // A column's value in a row, as a file would have it. It points into the text that it is given.
 struct NamedCell {
@@ -76,6 +77,7 @@ class Predictor {
   int64_t refresh();
 
  private:
+  std::unique_ptr<const RunFolder> run_;  // if it was opened on one
   std::filesystem::path checkpoint_;
   std::unique_ptr<ServedModel> model_;
   std::unique_ptr<const data::RowFormat> row_format_;

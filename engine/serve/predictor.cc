@@ -7,9 +7,10 @@ namespace cleave {
 
 Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads,
                      const PredictorMemory& memory, std::optional<data::Schema> schema)
-    : checkpoint_(checkpoint_of_run(checkpoint)),
+    : run_(RunFolder::open(checkpoint)),
+      checkpoint_(run_ ? run_->checkpoint() : checkpoint),
       model_(std::make_unique<ServedModel>(checkpoint_, std::move(fetch), threads, memory)) {
-  if (!schema) schema = schema_of_run(checkpoint);
+  if (!schema && run_) schema = run_->schema();
   if (schema) row_format_ = std::make_unique<data::RowFormat>(std::move(*schema), program());
 }
 
@@ -21,7 +22,11 @@ const Program& Predictor::program() const { return model_->program(); }
 int64_t Predictor::step() const { return model_->step(); }
 Feed Predictor::predict(const Feed& feed) const { return answer(feed).values; }
 ServedModel::Answer Predictor::answer(const Feed& feed) const { return model_->predict(feed); }
-int64_t Predictor::refresh() { return model_->refresh(); }
+
+int64_t Predictor::refresh() {
+  if (run_) run_->check_same_schema();
+  return model_->refresh();
+}
 
 const data::RowFormat& Predictor::row_format() const {
   if (!row_format_) {

@@ -4,29 +4,32 @@
 #include "framework/base/file.h"
 
 namespace cleave {
-namespace {
 
-bool is_run(const std::filesystem::path& path) {
+std::unique_ptr<RunFolder> RunFolder::open(const std::filesystem::path& path) {
   std::error_code ignored;
-  return exists(path / "job.json", ignored) && !exists(path / "manifest.json", ignored);
+  if (!exists(path / "job.json", ignored) || exists(path / "manifest.json", ignored)) return {};
+  return std::make_unique<RunFolder>(path);
 }
 
-}  // namespace
+RunFolder::RunFolder(std::filesystem::path path) : path_(std::move(path)), schema_(read_schema()) {}
 
-std::filesystem::path checkpoint_of_run(const std::filesystem::path& path) {
-  return is_run(path) ? path / "checkpoint" : path;
-}
-
-std::optional<data::Schema> schema_of_run(const std::filesystem::path& path) {
+std::string RunFolder::read_schema() const {
   constexpr size_t kMostBytes = size_t{1} << 28U;
-  if (!is_run(path)) return std::nullopt;
-  const std::filesystem::path file = path / "schema.json";
-  const std::string text = read_file(file, kMostBytes);
+  return read_file(schema_file(), kMostBytes);
+}
+
+data::Schema RunFolder::schema() const {
   try {
-    return data::Schema::from_json(text);
+    return data::Schema::from_json(schema_);
   } catch (const Error& error) {
-    fail("{}: {}", file.native(), error.what());
+    fail("{}: {}", schema_file().native(), error.what());
   }
+}
+
+void RunFolder::check_same_schema() const {
+  if (read_schema() == schema_) return;
+  fail("{} now holds another job, which reads its columns differently; open it anew",
+       path_.native());
 }
 
 }  // namespace cleave

@@ -1,16 +1,32 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
+#include <memory>
+#include <string>
 
 #include "engine/data/schema.h"
 
-// The folder of `cleave train --out`, which python/cleave/cli/_run_folder.py writes.
 namespace cleave {
 
-// Its checkpoint's folder. Any other path is taken for a checkpoint itself.
-std::filesystem::path checkpoint_of_run(const std::filesystem::path& path);
-// Nothing if the path is no such folder.
-std::optional<data::Schema> schema_of_run(const std::filesystem::path& path);
+// The folder of `cleave train --out`, which python/cleave/cli/_run_folder.py writes.
+class RunFolder {
+ public:
+  // Null if the path is no such folder.
+  static std::unique_ptr<RunFolder> open(const std::filesystem::path& path);
+  explicit RunFolder(std::filesystem::path path);
+
+  [[nodiscard]] std::filesystem::path checkpoint() const { return path_ / "checkpoint"; }
+  // As it was when the folder was opened.
+  [[nodiscard]] data::Schema schema() const;
+  // Throws if the folder now has another schema, whose weights would misread rows of this one.
+  void check_same_schema() const;
+
+ private:
+  [[nodiscard]] std::filesystem::path schema_file() const { return path_ / "schema.json"; }
+  [[nodiscard]] std::string read_schema() const;
+
+  std::filesystem::path path_;
+  std::string schema_;
+};
 
 }  // namespace cleave

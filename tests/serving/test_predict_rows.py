@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cleave
-from support.serving import output_of, predicted, train
+from support.serving import output_of, predicted, train, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +178,13 @@ def test_refresh_moves_to_the_newest_save(run, logs, rows, tmp_path):
     assert (predictor.step, predictor.refresh(), predictor.step) == (20, 40, 40)
     scores = predictor.predict_rows(rows)["prediction"].ravel()
     assert_array_equal(scores, np.float32(predicted(own, rows)))
+
+
+def test_refresh_refuses_another_job_in_the_same_folder(run, rows, expected, tmp_path):
+    own = shutil.copytree(run, tmp_path / "run")
+    predictor = cleave.Predictor(own, "prediction")
+    shutil.rmtree(own)
+    train(own, write_lines(tmp_path / "other.jsonl", rows * 3), "--label", "click")
+    with pytest.raises(cleave.Error, match="now holds another job"):
+        predictor.refresh()
+    assert_array_equal(predictor.predict_rows(rows)["prediction"].ravel(), expected)

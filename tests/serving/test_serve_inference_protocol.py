@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import cleave
 from support.command import wait_until
-from support.serving import Server, predicted
+from support.serving import Server, predicted, reply_on
 
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
@@ -212,3 +212,25 @@ def test_grpc_has_the_token_and_the_limits_and_stops_in_good_time(run):
         reply = service_pb2.ModelInferResponse.FromString(under_way.result(20))
         assert reply.raw_output_contents == [scores.tobytes()]
         server.finish(status=0, seconds=4)
+
+
+def test_a_slow_call_is_cancelled_and_a_channel_counts_as_a_connection(run):
+    def no_message():
+        ended.wait(20)
+        yield from ()
+
+    def status_of_a_new_connection():
+        with server.open_socket() as connection, contextlib.suppress(ConnectionError):
+            connection.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n")
+            return reply_on(connection)[0]
+
+    ended = threading.Event()
+    with Server(run, "--timeout-seconds", 0.3, "--max-connections", 1) as server:
+        with grpc.insecure_channel(server.address, NO_PROXY) as channel:
+            with pytest.raises(grpc.RpcError) as raised:
+                channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")(no_message(), 20)
+            ended.set()
+            assert raised.value.code() == grpc.StatusCode.CANCELLED
+            with server.open_socket() as extra:
+                assert reply_on(extra)[0] == 503
+        wait_until(lambda: status_of_a_new_connection() == 200)
