@@ -134,6 +134,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void read_body(error_code error, size_t /*bytes*/) {
+    // Beast reads no more at a time than the buffer holds already.
+    if (parser_->content_length().value_or(0) > buffer_.capacity()) buffer_.reserve(kBufferBytes);
     if (!error) http::async_read(socket_, buffer_, *parser_, then(&Connection::on_body));
   }
 

@@ -10,7 +10,7 @@ Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int t
     : run_(RunFolder::open(checkpoint)),
       checkpoint_(run_ ? run_->checkpoint() : checkpoint),
       model_(std::make_unique<ServedModel>(checkpoint_, std::move(fetch), threads, memory)) {
-  if (!schema && run_) schema = run_->schema();
+  if (!schema && run_ && !run_->is_of_events()) schema = run_->schema();
   if (schema) row_format_ = std::make_unique<data::RowFormat>(std::move(*schema), program());
 }
 
@@ -29,6 +29,9 @@ int64_t Predictor::refresh() {
 }
 
 const data::RowFormat& Predictor::row_format() const {
+  if (!row_format_ && run_) {
+    fail("this run finds a user's next items from a log of events, and so takes no single rows");
+  }
   if (!row_format_) {
     fail(
         "raw rows need a schema, and {} has none. Open the folder of cleave train --out, or pass "

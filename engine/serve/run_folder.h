@@ -16,14 +16,15 @@ class RunFolder {
   explicit RunFolder(std::filesystem::path path);
 
   [[nodiscard]] std::filesystem::path checkpoint() const { return path_ / "checkpoint"; }
+  // Whether it was trained on a log of events, whose samples are made from several rows.
+  [[nodiscard]] bool is_of_events() const;
   // As it was when the folder was opened.
   [[nodiscard]] data::Schema schema() const;
   // Throws if the folder now has another schema, whose weights would misread rows of this one.
   void check_same_schema() const;
 
  private:
-  [[nodiscard]] std::filesystem::path schema_file() const { return path_ / "schema.json"; }
-  [[nodiscard]] std::string read_schema() const;
+  [[nodiscard]] std::string read(const char* name) const;
 
   std::filesystem::path path_;
   std::string schema_;

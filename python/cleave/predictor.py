@@ -38,9 +38,8 @@ class Predictor:
         if not isinstance(schema, Schema | None):
             raise ArgumentError(f"schema: expected a cleave.Schema, got {type(schema).__name__}")
         memory = _core.PredictorMemory(memory_limit, spill, int8)
-        self._core = _core.Predictor(
-            checkpoint, fetch, threads, memory, schema and schema._compiled
-        )
+        compiled = None if schema is None else schema._compiled
+        self._core = _core.Predictor(checkpoint, fetch, threads, memory, compiled)
 
     @property
     def step(self) -> int:

@@ -164,6 +164,17 @@ def test_rows_score_as_lines_of_criteo_do(tmp_path):
     assert_array_equal(scores["prediction"].ravel(), np.float32(printed))
 
 
+def test_a_run_of_events_opens_but_takes_no_rows(tmp_path):
+    path = tmp_path / "events.csv"
+    path.write_text("u,i,t\n" + "".join(f"{t % 20},{t * 7 % 23},{t}\n" for t in range(160)))
+    roles = ("--user", "u", "--item", "i", "--time", "t")
+    predictor = cleave.Predictor(
+        train(tmp_path / "run", path, "--model", "sasrec", *roles), "query"
+    )
+    with pytest.raises(cleave.Error, match="takes no single rows"):
+        predictor.predict_rows([{"u": 1}])
+
+
 def test_threads_share_a_predictor(score, rows, expected):
     with ThreadPoolExecutor(4) as pool:
         for scores in pool.map(score, [rows] * 40):

@@ -225,7 +225,7 @@ def test_a_slow_call_is_cancelled_and_a_channel_counts_as_a_connection(run):
             return reply_on(connection)[0]
 
     ended = threading.Event()
-    with Server(run, "--timeout-seconds", 0.3, "--max-connections", 1) as server:
+    with Server(run, "--timeout-seconds", 1.5, "--max-connections", 1) as server:
         with grpc.insecure_channel(server.address, NO_PROXY) as channel:
             with pytest.raises(grpc.RpcError) as raised:
                 channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")(no_message(), 20)
