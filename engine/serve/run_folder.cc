@@ -1,32 +1,49 @@
 #include "engine/serve/run_folder.h"
 
+#include <nlohmann/json.hpp>
+
 #include "framework/base/error.h"
 #include "framework/base/file.h"
 
 namespace cleave {
 namespace {
 
-bool is_run(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return exists(path / "job.json", ignored) && !exists(path / "manifest.json", ignored);
-}
+constexpr const char* kJobFile = "job.json";
+constexpr const char* kSchemaFile = "schema.json";
 
 }  // namespace
 
-std::filesystem::path checkpoint_of_run(const std::filesystem::path& path) {
-  return is_run(path) ? path / "checkpoint" : path;
+std::unique_ptr<RunFolder> RunFolder::open(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!exists(path / kJobFile, ignored) || exists(path / "manifest.json", ignored)) return {};
+  return std::make_unique<RunFolder>(path);
 }
 
-std::optional<data::Schema> schema_of_run(const std::filesystem::path& path) {
+RunFolder::RunFolder(std::filesystem::path path)
+    : path_(std::move(path)), schema_(read(kSchemaFile)) {}
+
+std::string RunFolder::read(const char* name) const {
   constexpr size_t kMostBytes = size_t{1} << 28U;
-  if (!is_run(path)) return std::nullopt;
-  const std::filesystem::path file = path / "schema.json";
-  const std::string text = read_file(file, kMostBytes);
+  return read_file(path_ / name, kMostBytes);
+}
+
+bool RunFolder::is_of_events() const {
+  const auto job = nlohmann::json::parse(read(kJobFile), nullptr, false);
+  return job.contains("settings") && job["settings"].contains("item");
+}
+
+data::Schema RunFolder::schema() const {
   try {
-    return data::Schema::from_json(text);
+    return data::Schema::from_json(schema_);
   } catch (const Error& error) {
-    fail("{}: {}", file.native(), error.what());
+    fail("{}: {}", (path_ / kSchemaFile).native(), error.what());
   }
+}
+
+void RunFolder::check_same_schema() const {
+  if (read(kSchemaFile) == schema_) return;
+  fail("{} now holds another job, which reads its columns differently; open it anew",
+       path_.native());
 }
 
 }  // namespace cleave

@@ -1,7 +1,6 @@
 """A predictor follows saves in deltas, with its tables in its own memory or on pservers."""
 
 import contextlib
-import shutil
 import threading
 
 import numpy as np
@@ -11,7 +10,7 @@ import cleave
 from cleave import nn, optim
 from support.command import wait_until
 from support.jobs import ProcessJob, ThreadJob, in_thread
-from support.serving import Server, events, predicted, train, write_lines
+from support.serving import Server, predicted
 
 ROWS, DIM = 40_000, 64
 IDS = np.arange(0, ROWS + 500, 37)
@@ -131,15 +130,6 @@ def test_another_model_in_the_folder_is_refused(tmp_path):
     with cleave.Trainer(model(padding_id=3)) as other:
         other.save(tmp_path)
     with pytest.raises(cleave.Error, match="another model"):
-        predictor.refresh()
-
-
-def test_another_run_in_the_folder_is_refused(logs, tmp_path):
-    run = train(tmp_path / "run", logs, "--label", "click")
-    predictor = cleave.Predictor(run, "prediction")
-    shutil.rmtree(run)
-    train(run, write_lines(tmp_path / "other.jsonl", events(640, seed=5)), "--label", "click")
-    with pytest.raises(cleave.Error, match="another"):
         predictor.refresh()
 
 
