@@ -8,9 +8,10 @@ namespace cleave {
 
 Predictor::Predictor(const std::filesystem::path& checkpoint, Names fetch, int threads,
                      const PredictorMemory& memory, std::optional<data::Schema> schema)
-    : checkpoint_(checkpoint_of_run(checkpoint)),
+    : run_(RunFolder::open(checkpoint)),
+      checkpoint_(run_ ? run_->checkpoint() : checkpoint),
       model_(std::make_unique<ServedModel>(checkpoint_, std::move(fetch), threads, memory)) {
-  if (!schema && (schema = schema_of_run(checkpoint))) run_ = checkpoint;
+  if (!schema && run_ && !run_->is_of_events()) schema = run_->schema();
   if (schema) row_format_ = std::make_unique<data::RowFormat>(std::move(*schema), program());
 }
 
@@ -26,14 +27,14 @@ bool Predictor::is_whole() const { return model_->is_whole(); }
 
 int64_t Predictor::refresh() {
   return model_->refresh([&] {
-    if (run_.empty()) return;
-    const std::optional<data::Schema> schema = schema_of_run(run_);
-    if (schema && schema->to_json() == row_format_->schema().to_json()) return;
-    fail("{} now holds another run, with another schema: make a new predictor", run_.native());
+    if (run_) run_->check_same_schema();
   });
 }
 
 const data::RowFormat& Predictor::row_format() const {
+  if (!row_format_ && run_) {
+    fail("this run finds a user's next items from a log of events, and so takes no single rows");
+  }
   if (!row_format_) {
     fail(
         "raw rows need a schema, and {} has none. Open the folder of cleave train --out, or pass "

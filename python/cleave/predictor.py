@@ -41,9 +41,8 @@ class Predictor:
             raise ArgumentError(f"schema: expected a cleave.Schema, got {type(schema).__name__}")
         pservers = None if cluster is None else or_default(cluster).compiled()
         memory = _core.PredictorMemory(memory_limit, spill, int8, pservers)
-        self._core = _core.Predictor(
-            checkpoint, fetch, threads, memory, schema and schema._compiled
-        )
+        compiled = None if schema is None else schema._compiled
+        self._core = _core.Predictor(checkpoint, fetch, threads, memory, compiled)
 
     @property
     def step(self) -> int:

@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cleave
-from support.serving import output_of, predicted, train
+from support.serving import output_of, predicted, train, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +164,17 @@ def test_rows_score_as_lines_of_criteo_do(tmp_path):
     assert_array_equal(scores["prediction"].ravel(), np.float32(printed))
 
 
+def test_a_run_of_events_opens_but_takes_no_rows(tmp_path):
+    path = tmp_path / "events.csv"
+    path.write_text("u,i,t\n" + "".join(f"{t % 20},{t * 7 % 23},{t}\n" for t in range(160)))
+    roles = ("--user", "u", "--item", "i", "--time", "t")
+    predictor = cleave.Predictor(
+        train(tmp_path / "run", path, "--model", "sasrec", *roles), "query"
+    )
+    with pytest.raises(cleave.Error, match="takes no single rows"):
+        predictor.predict_rows([{"u": 1}])
+
+
 def test_threads_share_a_predictor(score, rows, expected):
     with ThreadPoolExecutor(4) as pool:
         for scores in pool.map(score, [rows] * 40):
@@ -178,3 +189,13 @@ def test_refresh_moves_to_the_newest_save(run, logs, rows, tmp_path):
     assert (predictor.step, predictor.refresh(), predictor.step) == (20, 40, 40)
     scores = predictor.predict_rows(rows)["prediction"].ravel()
     assert_array_equal(scores, np.float32(predicted(own, rows)))
+
+
+def test_refresh_refuses_another_job_in_the_same_folder(run, rows, expected, tmp_path):
+    own = shutil.copytree(run, tmp_path / "run")
+    predictor = cleave.Predictor(own, "prediction")
+    shutil.rmtree(own)
+    train(own, write_lines(tmp_path / "other.jsonl", rows * 3), "--label", "click")
+    with pytest.raises(cleave.Error, match="now holds another job"):
+        predictor.refresh()
+    assert_array_equal(predictor.predict_rows(rows)["prediction"].ravel(), expected)
