@@ -57,7 +57,8 @@ struct Event {
   int64_t epoch = 0;    // the passes over this data that were complete before this one
   int64_t samples = 0;  // in this call, over all trainers
   double seconds = 0;
-  // Of the pass so far: this process's batches, and at its end every trainer's.
+  // Of the pass so far: this process's batches, and at its end every trainer's. Of a stream: every
+  // trainer's latest batches, each as it was scored before it was learnt.
   Metrics metrics;
 };
 
@@ -73,6 +74,8 @@ struct TrainOptions {
   // Trains from its beginning on a pass that the checkpoint left unfinished. Batches with no
   // identity are taken to be the same data as before.
   bool restart_pass = false;
+  // The metrics of a stream's events are over about so many of its latest samples.
+  int64_t window = 100'000;
 };
 
 struct TrainResult {

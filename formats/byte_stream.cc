@@ -159,6 +159,13 @@ class DecodedStream final : public ByteStream {
   std::unique_ptr<void, int (*)(iconv_t)> converter_{nullptr, iconv_close};
 };
 
+bool is_gzip(std::string_view start) { return start.starts_with("\x1F\x8B"); }
+
+// The second is a skippable frame, with which pzstd starts.
+bool is_zstd(std::string_view start) {
+  return start.starts_with("\x28\xB5\x2F\xFD") || start.starts_with("\x50\x2A\x4D\x18");
+}
+
 }  // namespace
 
 std::unique_ptr<ByteStream> stored(ReadAt read_at) {
@@ -176,13 +183,12 @@ std::string read_up_to(ByteStream& stream, size_t most) {
   return bytes;
 }
 
+bool is_compressed(std::string_view start) { return is_gzip(start) || is_zstd(start); }
+
 std::unique_ptr<ByteStream> decompressed(std::unique_ptr<ByteStream> stream, std::string_view start,
                                          const std::string& name) {
-  if (start.starts_with("\x1F\x8B")) return std::make_unique<GzipStream>(std::move(stream), name);
-  // The second is a skippable frame, with which pzstd starts.
-  if (start.starts_with("\x28\xB5\x2F\xFD") || start.starts_with("\x50\x2A\x4D\x18")) {
-    return std::make_unique<ZstdStream>(std::move(stream), name);
-  }
+  if (is_gzip(start)) return std::make_unique<GzipStream>(std::move(stream), name);
+  if (is_zstd(start)) return std::make_unique<ZstdStream>(std::move(stream), name);
   return stream;
 }
 

@@ -26,6 +26,7 @@ std::unique_ptr<ByteStream> stored(ReadAt read_at);
 // So many bytes, or all that are left if those are fewer.
 std::string read_up_to(ByteStream& stream, size_t most);
 
+bool is_compressed(std::string_view start);
 // What gzip or zstd data holds; other data stays as it is. `start` is the stream's first bytes.
 std::unique_ptr<ByteStream> decompressed(std::unique_ptr<ByteStream> stream, std::string_view start,
                                          const std::string& name);

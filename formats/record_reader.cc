@@ -33,7 +33,7 @@ bool starts_with_total(std::string_view text) {
 }  // namespace
 
 std::string place_in(const Source& source, int64_t line) {
-  return fmt::format("{}, {} {}", source.name, source.is_table() ? "row" : "line", line);
+  return fmt::format("{}, {} {}", source.name, source.is_table() ? "row" : source.line_name, line);
 }
 
 RecordReader::RecordReader(const Source& source, const ReadOptions& options,
@@ -187,8 +187,8 @@ bool RecordReader::read_more() {
   has_return_ = has_return_ || unread_.find('\r', kept) != kNone;
   has_quote_ = has_quote_ || unread_.find('"', kept) != kNone;
   bytes_ += static_cast<int64_t>(count);
-  has_ended_ = count == 0;
-  return !has_ended_;
+  has_ended_ = count == 0 && !source_.grows;
+  return count > 0;
 }
 
 }  // namespace cleave::data

@@ -26,7 +26,7 @@ class RecordReader {
 
   // Null if the source holds no text.
   [[nodiscard]] const std::shared_ptr<Layout>& layout() const { return layout_; }
-  // The record's text lasts until the next call.
+  // The record's text lasts until the next call. A source that grows can give more after its end.
   bool next(Record& record);
   // About how much of the source, as it is stored, the records so far took.
   [[nodiscard]] double stored_bytes_used() const;

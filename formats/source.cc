@@ -78,17 +78,21 @@ std::unique_ptr<ByteStream> open_file(const std::string& path) {
   });
 }
 
-void add_files(const fs::path& path, Names& found) {
-  if (!fs::is_directory(path)) {
-    if (!fs::is_regular_file(path)) fail("{} is not a regular file", path.string());
+void add_files(const fs::path& path, Names& found, bool may_vanish = false) {
+  const fs::file_status status = fs::status(path);
+  if (may_vanish && !fs::exists(status)) return;
+  if (!fs::is_directory(status)) {
+    if (!fs::is_regular_file(status)) fail("{} is not a regular file", path.string());
     found.push_back(path);
     return;
   }
-  std::vector<fs::path> entries{fs::directory_iterator(path), {}};
+  std::error_code error;
+  std::vector<fs::path> entries{fs::directory_iterator(path, error), {}};
+  if (error && (!may_vanish || fs::exists(path))) throw fs::filesystem_error("", path, error);
   std::ranges::sort(entries);
   for (const fs::path& entry : entries) {
     const char first = entry.filename().string().front();
-    if (first != '.' && first != '_') add_files(entry, found);
+    if (first != '.' && first != '_') add_files(entry, found, may_vanish);
   }
 }
 
@@ -174,6 +178,22 @@ Names find_files(const Names& paths) {
   return found;
 }
 
+Names files_so_far(const std::string& path) {
+  Names found;
+  try {
+    const bool exists = fs::exists(path);
+    if (!exists && path.find_first_of("*?[") == kNone) {
+      fail("cannot read {}: no such file or folder", path);
+    }
+    for (const std::string& match : exists ? Names{path} : matches_of(path)) {
+      add_files(match, found, true);
+    }
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot read {}: {}", error.path1().string(), error.code().message());
+  }
+  return found;
+}
+
 Source file_source(const std::string& path) {
   if (is_pipe(path)) return pipe_source(path);
   return {.name = path,
@@ -203,6 +223,10 @@ Source text_source(std::string name, std::string text) {
 
 std::string_view table_format(const Source& source) {
   return table_format_of(read_up_to(*source.open({}), kMagicBytes));
+}
+
+bool starts_plain_text(std::string_view start) {
+  return !is_compressed(start) && table_format_of(start).empty();
 }
 
 std::unique_ptr<ByteStream> open_text(const Source& source, const Opening& opening) {

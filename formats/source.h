@@ -47,6 +47,9 @@ struct Source {
   Names table_columns;      // as arrow_columns names them
   int64_t table_rows = -1;  // if they are known
 
+  bool grows = false;              // more lines may follow its end
+  const char* line_name = "line";  // for messages
+
   [[nodiscard]] bool is_table() const { return static_cast<bool>(open_table); }
 };
 
@@ -55,6 +58,8 @@ using Sources = std::vector<Source>;
 // The files that these paths, folders and glob patterns name, each folder and pattern in sorted
 // order. Folders are searched at any depth, without names that start with '.' or '_'.
 Names find_files(const Names& paths);
+// The same for one path whose files come and go. A folder or a pattern may have none.
+Names files_so_far(const std::string& path);
 
 // A file, a pipe or, as "-", standard input.
 Source file_source(const std::string& path);
@@ -63,6 +68,8 @@ Source text_source(std::string name, std::string text);
 
 // "Parquet", "Arrow" or "Arrow stream" if the bytes are that, and otherwise nothing.
 std::string_view table_format(const Source& source);
+// Whether a file that starts so is neither compressed nor a table.
+bool starts_plain_text(std::string_view start);
 // The bytes without their compression. Throws if they are packed in some other way.
 std::unique_ptr<ByteStream> open_text(const Source& source, const Opening& opening);
 

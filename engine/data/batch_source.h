@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/base/marks.h"
 #include "framework/runtime/value.h"
 
 namespace cleave {
@@ -31,6 +32,7 @@ struct Pass {
   int64_t first_batch = 0;  // the batches before this one were used before a restart
   // The pass is of the samples that these left. Each dealt out what those before it had left.
   std::vector<Deal> earlier;
+  Marks marks;  // of a stream: where each of its parts goes on
 };
 
 // Where a sample of one batch came from, by its place in the batch: "train.csv, line 7".
@@ -57,9 +59,18 @@ class BatchSource {
   [[nodiscard]] virtual std::string former_identity() const { return {}; }
 
   // For a source with no identity: the batches in a pass, or 0 if unknown; and whether `start` goes
-  // back to the first, as it does not in a stream.
+  // back to the first, as it does not in an iterator.
   [[nodiscard]] virtual int64_t length() const { return 0; }
   [[nodiscard]] virtual bool rewinds() const { return true; }
+
+  // A stream has no end, and a name by which checkpoints know it; for other sources this is empty.
+  // Each of its parts belongs to one trainer of the pass. When `next` gives nothing, it has waited
+  // a moment in vain, and can be called again.
+  [[nodiscard]] virtual std::string stream_name() const { return {}; }
+  // Those that a stream's latest batch has moved.
+  [[nodiscard]] virtual Marks moved_marks() const { return {}; }
+  // Stops reading ahead, until the next `start`.
+  virtual void end_pass() {}
 };
 
 }  // namespace cleave

@@ -82,7 +82,7 @@ Binding::Binding(const Source& source, std::shared_ptr<Layout> layout,
   likeness = static_cast<unsigned char>(decimal);
   for (const Place& place : places) likeness = mix_bits(likeness) + place.cell;
   // A batch of no columns may have no rows.
-  if (!layout && table_columns.empty()) table_columns = {names.at(0)};
+  if (source.is_table() && table_columns.empty()) table_columns = {names.at(0)};
 }
 
 Expected expected_of(const Schema& schema, const std::vector<Input>& inputs) {

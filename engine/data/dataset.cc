@@ -9,11 +9,12 @@
 #include <thread>
 #include <tuple>
 
-#include "engine/data/dealer.h"
 #include "engine/data/packing.h"
+#include "engine/data/stream_dealer.h"
 #include "formats/column_names.h"
 #include "formats/record_reader.h"
 #include "formats/threads.h"
+#include "framework/base/log.h"
 #include "framework/base/owning_process.h"
 #include "framework/runtime/interrupt.h"
 
@@ -22,11 +23,34 @@ namespace {
 
 constexpr int64_t kRowsForAnEstimate = 50'000;
 
-[[noreturn]] void fail_at(const SampleTag& tag, std::string_view fault) {
+constexpr size_t kMostUnknownColumns = 1000;
+
+std::string fault_at(const SampleTag& tag, std::string_view fault) {
   const bool names_a_cell =
       fault.starts_with("column") || fault.starts_with("field") || fault.starts_with("slot");
-  fail("{}{} {} (--skip-bad-lines would skip such lines)", place_in(*tag.binding->source, tag.line),
-       names_a_cell ? "," : ":", fault);
+  return fmt::format("{}{} {}", place_in(*tag.binding->source, tag.line), names_a_cell ? "," : ":",
+                     fault);
+}
+
+// Of the first, the tenth, the hundredth and so on.
+void warn_of_bad_line(int64_t number, const std::string& fault) {
+  const std::string digits = std::to_string(number);
+  if (digits.find_last_not_of('0') > 0 || digits[0] != '1') return;
+  log_line(LogLevel::kWarning, fmt::format("{}. Bad lines skipped so far: {}", fault, number));
+}
+
+std::unique_ptr<ParcelFiller> dealer_for(const Reading& reading, const Order& order,
+                                         const Pass& pass, const std::stop_token& stop) {
+  if (reading.stream) return std::make_unique<StreamDealer>(reading, order.batch_size, pass, stop);
+  return std::make_unique<Dealer>(reading, order, pass, stop);
+}
+
+// A stream's first lines are too few to tell a key that some lack from one that none has.
+std::vector<Input> with_gaps(std::vector<Input> inputs) {
+  for (Input& input : inputs) {
+    for (Column& column : input.columns) column.has_gaps = true;
+  }
+  return inputs;
 }
 
 }  // namespace
@@ -36,7 +60,8 @@ class Dataset::ReadAhead {
  public:
   ReadAhead(const Reading& reading, const Order& order, const Pass& pass)
       : builder(reading.inputs),
-        dealer_(reading, order, pass, stop_.get_token()),
+        is_stream_(reading.stream.has_value()),
+        dealer_(dealer_for(reading, order, pass, stop_.get_token())),
         thread_([this, &reading] { run(reading.encoder); }) {}
   ReadAhead(const ReadAhead&) = delete;
   ReadAhead& operator=(const ReadAhead&) = delete;
@@ -48,16 +73,17 @@ class Dataset::ReadAhead {
   // A child of fork() has a copy of this object, but not its threads.
   [[nodiscard]] bool inherited() const { return owner_.is_another(); }
 
-  // Replaces `parcel`. False at the end of the pass.
+  // Replaces `parcel`. False at the end of the pass, or if a stream has nothing for now.
   bool advance() {
     if (failure_) std::rethrow_exception(failure_);
-    constexpr std::chrono::milliseconds kPatience(50);
+    const std::chrono::milliseconds patience(is_stream_ ? 20 : 50);
     std::unique_lock lock(mutex_);
     // The system clock, since ThreadSanitizer does not know the wait that the steady one takes.
-    while (!changed_.wait_until(lock, std::chrono::system_clock::now() + kPatience,
+    while (!changed_.wait_until(lock, std::chrono::system_clock::now() + patience,
                                 [&] { return !parcels_.empty() || ended_; })) {
       lock.unlock();
       check_interrupt();
+      if (is_stream_) return false;
       lock.lock();
     }
     if (parcels_.empty()) return false;
@@ -71,7 +97,7 @@ class Dataset::ReadAhead {
       failure_ = std::current_exception();
       throw;
     }
-    place = 0;
+    place = batches = 0;
     return true;
   }
 
@@ -79,6 +105,7 @@ class Dataset::ReadAhead {
   BatchBuilder builder;
   Parcel parcel;
   size_t place = 0;
+  size_t batches = 0;  // that have ended in the parcel
   std::vector<std::pair<const Source*, int64_t>> lines;  // of the samples in the builder
 
  private:
@@ -88,7 +115,7 @@ class Dataset::ReadAhead {
     for (bool has_more = true; has_more && !error;) {
       Parcel dealt;
       try {
-        has_more = dealer_.fill(dealt);
+        has_more = dealer_->fill(dealt);
       } catch (const std::exception&) {
         error = std::current_exception();
       }
@@ -98,8 +125,11 @@ class Dataset::ReadAhead {
       const bool has_text = dealt.has_text();
       parcels_.push_back(
           std::async(has_text ? std::launch::async | std::launch::deferred : std::launch::deferred,
-                     [&encoder, has_text, dealt = std::move(dealt)]() mutable {
-                       return has_text ? pack_text(dealt, encoder) : std::move(dealt);
+                     [&encoder, has_text, dealt = std::move(dealt)]() mutable -> Parcel {
+                       if (!has_text) return std::move(dealt);
+                       Parcel packed = pack_text(dealt, encoder);
+                       packed.steps = std::move(dealt.steps);
+                       return packed;
                      }));
       changed_.notify_all();
     }
@@ -112,8 +142,9 @@ class Dataset::ReadAhead {
   }
 
   OwningProcess owner_;
+  bool is_stream_;
   std::stop_source stop_;
-  Dealer dealer_;
+  std::unique_ptr<ParcelFiller> dealer_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<std::future<Parcel>> parcels_;
@@ -128,6 +159,16 @@ Dataset::Dataset(Sources sources, Schema schema, std::vector<Input> inputs, cons
   order_.check();
   for (const Source& source : reading_->sources) {
     if (SourceSamples::open(*reading_, source, {})) break;
+  }
+}
+
+Dataset::Dataset(Stream stream, Schema schema, std::vector<Input> inputs, const Order& order)
+    : reading_(std::make_shared<Reading>(Sources(), std::move(schema), with_gaps(std::move(inputs)),
+                                         std::move(stream))),
+      order_(order) {
+  order_.check();
+  if (order.shuffle_buffer > 0 || order.split != Split::kAll || order.even_end) {
+    fail("a stream is trained on in its own order, so it takes no shuffle, split or even_end");
   }
 }
 
@@ -148,7 +189,7 @@ void Dataset::start(const Pass& pass) {
         pass.world_size);
   }
   end_pass();
-  skipped_ = 0;
+  if (!reading_->stream) skipped_ = 0;
   // A pipe is known again by its batches, so their order must not change with the epoch.
   Pass own = pass;
   if (!rewinds()) own.epoch = 0;
@@ -164,7 +205,7 @@ std::optional<Feed> Dataset::next() {
   for (bool ends_batch = false; !ends_batch;) {
     if (ahead.place == ahead.parcel.size()) {
       if (!ahead.advance()) break;
-      new_columns_.insert(ahead.parcel.new_columns.begin(), ahead.parcel.new_columns.end());
+      note_new_columns(ahead.parcel.new_columns);
       continue;
     }
     const auto [bytes, tag] = ahead.parcel.at(ahead.place);
@@ -173,8 +214,9 @@ std::optional<Feed> Dataset::next() {
       ahead.lines.emplace_back(tag.binding->source, int64_t{tag.line});
     } else if (reading_->schema.read.skip_bad_lines) {
       ++skipped;
+      if (reading_->stream) warn_of_bad_line(skipped_ + skipped, fault_at(tag, bytes));
     } else {
-      fail_at(tag, bytes);
+      fail("{} (--skip-bad-lines would skip such lines)", fault_at(tag, bytes));
     }
     ends_batch = tag.ends_batch;
     ++ahead.place;
@@ -182,12 +224,29 @@ std::optional<Feed> Dataset::next() {
   if (ahead.lines.empty() && skipped == 0) return std::nullopt;
   skipped_ += skipped;
   gaps_ = ahead.builder.gaps();
-  origins_ = [lines = std::make_shared<const decltype(ahead.lines)>(ahead.lines)](int64_t sample) {
+  StreamStep step;
+  if (reading_->stream) step = std::move(ahead.parcel.steps.at(ahead.batches++));
+  moved_marks_ = std::move(step.marks);
+  origins_ = [lines = std::make_shared<const decltype(ahead.lines)>(ahead.lines),
+              held = std::move(step.held)](int64_t sample) {
     return place_in(*lines->at(sample).first, lines->at(sample).second);
   };
   ahead.lines.clear();
   return ahead.builder.finish();
 }
+
+// A stream has no end at which to tell of them, and no limit to how many it can bring.
+void Dataset::note_new_columns(const Names& names) {
+  for (const std::string& name : names) {
+    if (reading_->stream && new_columns_.size() == kMostUnknownColumns) return;
+    if (!new_columns_.insert(name).second || !reading_->stream) continue;
+    if (std::ranges::count(unknown_columns(), name) == 0) continue;
+    log_line(LogLevel::kWarning, fmt::format("{} has a new column {}, which is ignored",
+                                             stream_name(), shown(name)));
+  }
+}
+
+std::string Dataset::stream_name() const { return reading_->stream ? reading_->stream->name() : ""; }
 
 const std::vector<Input>& Dataset::inputs() const { return reading_->inputs; }
 
@@ -227,6 +286,7 @@ std::string Dataset::identity() const { return rewinds() ? fingerprint() : ""; }
 std::string Dataset::fingerprint() const {
   std::string text = order_.describe() + describe_columns(reading_->schema.version);
   for (const Source& source : reading_->sources) text += fmt::format(" {}", source.fingerprint());
+  text += stream_name();
   return fmt::format("{:016x}", hash_bytes(text));
 }
 

@@ -10,6 +10,7 @@
 #include "engine/data/batch_source.h"
 #include "engine/data/order.h"
 #include "engine/data/schema.h"
+#include "engine/data/stream.h"
 
 namespace cleave::data {
 
@@ -25,6 +26,8 @@ class Dataset final : public BatchSource {
  public:
   // Throws if the first source with any sample lacks a column.
   Dataset(Sources sources, Schema schema, std::vector<Input> inputs, const Order& order);
+  // Of a stream, whose samples come in their own order: `order` can only give the batch size.
+  Dataset(Stream stream, Schema schema, std::vector<Input> inputs, const Order& order);
   Dataset(const Dataset&) = delete;
   Dataset& operator=(const Dataset&) = delete;
   ~Dataset() override;
@@ -38,11 +41,14 @@ class Dataset final : public BatchSource {
   [[nodiscard]] std::string former_identity() const override;
   [[nodiscard]] bool rewinds() const override;
   [[nodiscard]] Origins origins() const override { return origins_; }
+  [[nodiscard]] std::string stream_name() const override;
+  [[nodiscard]] Marks moved_marks() const override { return moved_marks_; }
+  void end_pass() override;
 
   // The identity, for which a pipe counts by its start.
   [[nodiscard]] std::string fingerprint() const;
   [[nodiscard]] const std::vector<Input>& inputs() const;
-  // The bad lines in the batches given since the pass began.
+  // The bad lines in the batches given since the pass began, or in all that a stream has given.
   [[nodiscard]] int64_t skipped() const { return skipped_; }
   // The inputs in which the latest batch has a 0 for a missing number.
   [[nodiscard]] const Names& gaps() const { return gaps_; }
@@ -55,7 +61,7 @@ class Dataset final : public BatchSource {
  private:
   class ReadAhead;
 
-  void end_pass();
+  void note_new_columns(const Names& names);
   [[nodiscard]] std::string describe_columns(int version) const;
 
   std::shared_ptr<const Reading> reading_;
@@ -64,6 +70,7 @@ class Dataset final : public BatchSource {
   Names gaps_;
   std::set<std::string> new_columns_;
   Origins origins_;
+  Marks moved_marks_;
   std::unique_ptr<ReadAhead> ahead_;
 };
 

@@ -10,18 +10,27 @@
 
 namespace cleave::data {
 
+// Where the thread that reads ahead gets its samples.
+class ParcelFiller {
+ public:
+  virtual ~ParcelFiller() = default;
+
+  // False if no more will follow.
+  virtual bool fill(Parcel& parcel) = 0;
+};
+
 // Puts the samples of one pass in their order, and deals out one trainer's.
-class Dealer {
+class Dealer final : public ParcelFiller {
  public:
   // The reading must outlive the dealer, and the dealer the tags of the samples that it has dealt.
   Dealer(const Reading& reading, const Order& order, Pass pass, std::stop_token stop);
   Dealer(const Dealer&) = delete;
   Dealer& operator=(const Dealer&) = delete;
-  ~Dealer();
+  ~Dealer() override;
 
   // Adds samples until the parcel is full. False at the end of the pass, where the last batch may
   // have no sample that ends it.
-  bool fill(Parcel& parcel);
+  bool fill(Parcel& parcel) override;
 
  private:
   // Gives the next sample of some order, which lasts until the next call. False at the end, and

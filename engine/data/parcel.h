@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <string_view>
 #include <vector>
 
 #include "engine/data/binding.h"
+#include "framework/base/marks.h"
 #include "framework/runtime/buffer.h"
 
 namespace cleave::data {
@@ -24,6 +26,12 @@ struct SampleTag {
 struct SampleView {
   std::string_view bytes;
   SampleTag tag;
+};
+
+// What goes with each batch of a stream.
+struct StreamStep {
+  Marks marks;                                    // that the batch moves
+  std::vector<std::shared_ptr<const void>> held;  // what its samples' tags point to
 };
 
 // Samples that go from thread to thread together.
@@ -67,8 +75,16 @@ class Parcel {
     has_text_ |= tag.form == SampleTag::kText;
   }
 
+  // Of its samples. It keeps its memory.
+  void clear() {
+    items_.clear();
+    end_ = fetched_ = 0;
+    has_text_ = false;
+  }
+
   // Those that lines have named, and that their layouts lack.
   Names new_columns;
+  std::vector<StreamStep> steps;  // of a stream, whose parcels hold whole batches
 
  private:
   struct Item {

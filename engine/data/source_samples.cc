@@ -91,8 +91,10 @@ class TableSamples final : public SourceSamples {
 
 }  // namespace
 
-Reading::Reading(Sources sources, Schema schema, std::vector<Input> inputs)
+Reading::Reading(Sources sources, Schema schema, std::vector<Input> inputs,
+                 std::optional<Stream> stream)
     : sources(std::move(sources)),
+      stream(std::move(stream)),
       schema(std::move(schema)),
       inputs(std::move(inputs)),
       expected(expected_of(this->schema, this->inputs)),

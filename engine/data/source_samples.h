@@ -1,19 +1,23 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "engine/data/row_encoder.h"
+#include "engine/data/stream.h"
 
 namespace cleave::data {
 
 // All that says how sources become samples. It does not change, so threads share it.
 struct Reading {
-  Reading(Sources sources, Schema schema, std::vector<Input> inputs);
+  Reading(Sources sources, Schema schema, std::vector<Input> inputs,
+          std::optional<Stream> stream = {});
   Reading(const Reading&) = delete;
   Reading& operator=(const Reading&) = delete;
 
   Sources sources;
+  std::optional<Stream> stream;  // in their place
   Schema schema;
   std::vector<Input> inputs;
   Expected expected;

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "engine/train/stream_cursor.h"
 #include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
 #include "rpc/client/remote_state.h"
@@ -254,6 +255,7 @@ class IterableCursor final : public DataCursor {
 
 std::unique_ptr<DataCursor> DataCursor::open(TrainerState& state, BatchSource& batches,
                                              const TrainOptions& options) {
+  if (!batches.stream_name().empty()) return std::make_unique<StreamCursor>(state, batches, options);
   const std::string identity = batches.identity();
   if (identity.empty()) return std::make_unique<IterableCursor>(state, batches, options);
   return std::make_unique<DatasetCursor>(state, batches, identity, options.restart_pass);

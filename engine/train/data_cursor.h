@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "engine/train/trainer_state.h"
 
@@ -10,7 +11,9 @@ namespace cleave {
 // One trainer's place in the data of one call of train.
 //
 // A pass is one round, unless some trainer is absent at its end: the others then go round again,
-// on that one's share.
+// on that one's share. A stream is an endless series of brief rounds, each of which ends for a
+// trainer as soon as it has no batch. So the trainers that have data never wait long for the others,
+// and while none has any, they all still meet, hear of a stop, and save.
 class DataCursor {
  public:
   static std::unique_ptr<DataCursor> open(TrainerState& state, BatchSource& batches,
@@ -22,7 +25,9 @@ class DataCursor {
   virtual void begin_round() = 0;
   virtual std::optional<Feed> next() = 0;
   [[nodiscard]] Origins origins() const { return batches_->origins(); }  // of the latest batch
-  virtual void complete_pass() = 0;
+  virtual void complete_pass() {}
+  // The trainers that came to the end of the last round, in order.
+  virtual void note_readers(const std::vector<int>& /*ranks*/) {}
 
   // The passes that are complete.
   [[nodiscard]] int64_t epoch() const { return position_.epoch(); }
@@ -35,6 +40,7 @@ class DataCursor {
   [[nodiscard]] const wire::Position& position() const { return position_; }
   // Whether the batches are this trainer's own, so that no other can stand in for it.
   [[nodiscard]] bool is_iterable() const { return position_.source().empty(); }
+  [[nodiscard]] bool is_stream() const { return !position_.stream().empty(); }
 
  protected:
   explicit DataCursor(BatchSource& batches) : batches_(&batches) {}

@@ -94,6 +94,7 @@ void check_nobody_is_missed(const TrainerState& state, const Gathered& started) 
 }  // namespace
 
 Metrics run_evaluation(TrainerState& state, BatchSource& batches) {
+  if (!batches.stream_name().empty()) fail("a stream has no end, so it cannot be evaluated");
   Totals totals(state.plan.analysis(), state.measured);
   ReplicaGroup& group = state.group_for_pass(totals.needs(), false);
   ++state.changes;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/train/data_cursor.h"
+#include "engine/train/recent_totals.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 
@@ -80,6 +81,7 @@ class StepLoop {
     bool complete = true;
     bool again = false;
     bool stop = false;
+    bool reports = false;  // it is time for a stream's next event
     std::string halt;
   };
 
@@ -87,6 +89,10 @@ class StepLoop {
   [[nodiscard]] int64_t samples() const { return client_->progress().samples() - first_.samples(); }
   [[nodiscard]] int64_t unanswered() const { return (queued_ ? 1 : 0) + (sent_ ? 1 : 0); }
   [[nodiscard]] int64_t next_step() const { return steps() + unanswered(); }
+
+  [[nodiscard]] bool is_time_to_report() const {
+    return options_->on_event && seconds_since(reported_) >= options_->report_seconds;
+  }
 
   [[nodiscard]] bool has_passes_left() const {
     return options_->until_epoch ? cursor_->epoch() < *options_->until_epoch : passes_ < epochs_;
@@ -159,7 +165,7 @@ class StepLoop {
     const ExchangeOptions options{
         .samples = queued_ ? queued_->samples : 0,
         .stop = *stop_requested_,
-        .report = options_->on_event && seconds_since(reported_) >= options_->report_seconds};
+        .report = is_time_to_report() && !cursor_->is_stream()};
     if (queued_) client_->set_position(position_);
     slot != nullptr ? group_->begin_pull(slot->batch, options) : group_->flush(flusher(), options);
     if (slot != nullptr) slot->pulled_after = state_->changes;
@@ -261,6 +267,7 @@ class StepLoop {
   void tell(Event::Kind kind, const Totals& totals) {
     report_due_ = false;
     reported_ = Clock::now();
+    reported_step_ = steps();
     const int64_t epoch = cursor_->epoch() - (kind == Event::kEpochEnd ? 1 : 0);
     const Event event{kind,
                       steps(),
@@ -268,7 +275,7 @@ class StepLoop {
                       samples(),
                       seconds_since(started_),
                       to_metrics(totals, state_->measured_in_steps)};
-    state_->inside_pass = kind == Event::kProgress;
+    state_->inside_pass = kind == Event::kProgress && !cursor_->is_stream();
     options_->on_event(event);
     state_->inside_pass = false;
   }
@@ -276,8 +283,10 @@ class StepLoop {
   PlanClient::Gathered barrier_at_end(bool finished) {
     position_.set_finished(finished);
     while (true) {
-      std::vector<Value> own{Tensor::of<int64_t>({2}, {finished ? 1 : 0, *stop_requested_ ? 1 : 0}),
-                             Tensor::of_bytes(state_->halt())};
+      const bool reports = is_time_to_report() && steps() > reported_step_;
+      std::vector<Value> own{
+          Tensor::of<int64_t>({3}, {finished ? 1 : 0, *stop_requested_ ? 1 : 0, reports ? 1 : 0}),
+          Tensor::of_bytes(state_->halt())};
       std::ranges::move(totals_.pack(), std::back_inserter(own));
       client_->set_position(position_);
       // This trainer takes no more steps, which would carry its stop to the others.
@@ -295,9 +304,10 @@ class StepLoop {
     const wire::Progress& progress = client_->progress();
     Ending ending{.again = progress.dealt_again()};
     for (const auto& [rank, values] : gathered) {
-      check_value(values.at(0), dense({2}, DType::kInt64));
+      check_value(values.at(0), dense({3}, DType::kInt64));
       ending.complete &= values[0].data.read<int64_t>()[0] != 0 && !ending.again;
       ending.stop |= values[0].data.read<int64_t>()[1] != 0;
+      ending.reports |= values[0].data.read<int64_t>()[2] != 0;
       if (ending.halt.empty()) ending.halt = values.at(1).data.as_bytes_view();
     }
     if (ending.halt.empty()) ending.halt = progress.halt();
@@ -309,7 +319,8 @@ class StepLoop {
           progress.lost(0));
     }
     ending.stop |= !ending.halt.empty();
-    if (!ending.complete) return ending;
+    if (cursor_->is_stream()) end_round_of_stream(gathered, ending);
+    if (!ending.complete || cursor_->is_stream()) return ending;
     ++passes_;
     cursor_->complete_pass();
     totals_.clear();
@@ -321,13 +332,33 @@ class StepLoop {
     return ending;
   }
 
+  // A stream's events come here, where every trainer is present with its part of the metrics.
+  void end_round_of_stream(const PlanClient::Gathered& gathered, const Ending& ending) {
+    std::vector<int> ranks;
+    std::vector<std::span<const Value>> packs;
+    for (const auto& [rank, values] : gathered) {
+      ranks.push_back(rank);
+      packs.push_back(std::span(values).subspan(2));
+    }
+    cursor_->note_readers(ranks);
+    totals_.clear();
+    if (options_->on_event) recent_.add(packs);
+    if (!ending.halt.empty()) return;
+    const bool is_last = ending.stop || !ending.complete || steps() >= max_steps_;
+    const bool reports = ending.reports || (is_last && steps() > reported_step_);
+    if (client_->progress().save_due()) state_->saver.save_periodically();
+    if (reports && options_->on_event) tell(Event::kProgress, recent_.sum());
+  }
+
   TrainerState* state_;
   PlanClient* client_;
   const TrainOptions* options_;
   const std::atomic<bool>* stop_requested_;
   int64_t max_steps_;
   Totals totals_;
+  RecentTotals recent_{totals_, options_->window};
   wire::Progress first_;  // before any request, whose reply would hold async peers' first steps
+  int64_t reported_step_ = first_.step();
   std::unique_ptr<DataCursor> cursor_;
   wire::Position position_;  // after the last batch that was computed
   int64_t epochs_ = options_->epochs;

@@ -30,6 +30,7 @@ class Totals {
   [[nodiscard]] std::vector<Value> pack() const;
   void add_packed(std::span<const Value> packed);
 
+  [[nodiscard]] int64_t samples() const { return samples_; }
   [[nodiscard]] bool empty() const { return parts_ == 0; }
   // What one batch of all the samples would give.
   [[nodiscard]] Feed finish() const { return compute(false); }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "framework/base/marks.h"
 #include "framework/ir/program.h"
 #include "framework/runtime/scope.h"
 
@@ -40,6 +41,8 @@ struct DataPosition {
   uint64_t first_hash = 0;
   uint64_t hash = 0;
   int64_t length = 0;
+
+  Marks marks;  // of a stream, which `source` then names; it has nothing else
 
   bool operator==(const DataPosition&) const = default;
 };

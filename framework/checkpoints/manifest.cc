@@ -74,6 +74,10 @@ Json encode(const DataPosition& position) {
     json[kChecksumKey] = hex(position.hash);
     json["length"] = position.length;
   }
+  for (const auto& [part, mark] : position.marks) {
+    Json& out = json["marks"][part] = {{"offset", mark.offset}, {kChecksumKey, hex(mark.hash)}};
+    if (mark.bytes > 0) out.update({{"bytes", mark.bytes}, {"finished", mark.finished}});
+  }
   return json;
 }
 
@@ -152,6 +156,12 @@ DataPosition decode_position(const Json& json) {
     position.first_hash = checksum(json, "first_xxh3");
     position.hash = checksum(json, kChecksumKey);
     position.length = count(json, "length");
+  }
+  if (!json.contains("marks")) return position;
+  for (const auto& [part, mark] : json.at("marks").get_ref<const Json::object_t&>()) {
+    position.marks[part] = {count(mark, "offset"), checksum(mark, kChecksumKey),
+                            mark.contains("bytes") ? count(mark, "bytes") : 0,
+                            mark.value("finished", false)};
   }
   return position;
 }

@@ -8,6 +8,7 @@
 #include "framework/tables/row_dtype.h"
 #include "framework/tables/sharding.h"
 #include "rpc/cluster/coordinator.h"
+#include "rpc/wire/marks.h"
 
 namespace cleave::remote {
 namespace {
@@ -119,6 +120,19 @@ wire::Pass deal(PlanClient& client, const std::string& source, const wire::Deal&
 
 int64_t passes_of(PlanClient& client, uint64_t hash) {
   return ask_ledger(client, [&](auto& to) { to.set_passes_of(hash); }).count();
+}
+
+std::optional<Marks> read_marks(PlanClient& client, const std::string& stream) {
+  const Message reply =
+      client.ask_coordinator(query([&](auto& to) { to.set_read_marks(stream); }), "a query");
+  if (reply.header.reply().yes()) return std::nullopt;
+  wire::Position position;
+  if (!position.ParseFromString(std::string(reply.values.at(0).data.as_bytes_view()))) {
+    fail("the reply has malformed marks");
+  }
+  Marks marks;
+  move_marks(position, marks);
+  return marks;
 }
 
 void note_call(PlanClient& client, const std::string& call) {

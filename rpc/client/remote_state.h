@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/ir/roles.h"
+#include "framework/base/marks.h"
 #include "rpc/client/plan_client.h"
 
 // A plan's parameters, tables and state, as a trainer reaches them on the pservers. The callers
@@ -27,6 +28,8 @@ wire::Pass open_pass(PlanClient& client, const std::string& source, const std::s
                      const wire::Deal& cut = {});
 wire::Pass deal(PlanClient& client, const std::string& source, const wire::Deal& cut, bool restart);
 int64_t passes_of(PlanClient& client, uint64_t hash);
+// Nothing if the job has come some way in other streams, and not in this one.
+std::optional<Marks> read_marks(PlanClient& client, const std::string& stream);
 // See Ledger.
 void note_call(PlanClient& client, const std::string& call);
 bool recall(PlanClient& client, const std::string& call);

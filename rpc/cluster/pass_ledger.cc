@@ -7,6 +7,7 @@
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
 #include "rpc/wire/limits.h"
+#include "rpc/wire/marks.h"
 
 namespace cleave {
 namespace {
@@ -57,11 +58,16 @@ PassLedger::PassLedger(const CheckpointInfo& saved) {
     if (saved.passes[i + 2] > 0) earlier_[saved.passes[i]] = saved.passes[i + 2];
   }
   for (const DataPosition& position : saved.positions) {
+    if (!position.marks.empty()) {
+      streams_[position.source] = position.marks;
+      continue;
+    }
     wire::Pass& pass = open_[latest_ = position.source];
     pass.set_known(true);
     pass.set_epoch(std::max(pass.epoch(), position.epoch));
   }
   for (const DataPosition& position : saved.positions) {
+    if (!position.marks.empty()) continue;
     wire::Pass& pass = open_[position.source];
     if (position.rank >= position.world_size || position.deal > pass.deals_size() ||
         std::cmp_greater(position.world_size, kMaxProcesses)) {
@@ -90,6 +96,9 @@ void PassLedger::describe(CheckpointInfo& info) const {
   for (const auto& [hash, passes] : earlier_) {
     if (completed_.contains(hash)) continue;
     info.passes.insert(info.passes.end(), {static_cast<int64_t>(hash), 0, passes});
+  }
+  for (const auto& [stream, marks] : streams_) {
+    if (!marks.empty()) info.positions.push_back({.source = stream, .marks = marks});
   }
   for (const auto& [source, pass] : open_) {
     if (source != latest_) list(source, pass, info.positions);
@@ -195,7 +204,17 @@ const wire::Pass& PassLedger::deal(const wire::DealPass& query, int trainers,
   return pass;
 }
 
+wire::Position PassLedger::marks_of(const std::string& stream) const {
+  wire::Position position;
+  if (streams_.contains(stream)) add_marks(streams_.at(stream), position);
+  return position;
+}
+
 void PassLedger::record(const wire::Position& position) {
+  if (!position.stream().empty()) {
+    if (!position.marks().empty()) move_marks(position, streams_[position.stream()]);
+    return;
+  }
   const auto at = open_.find(position.source());
   const bool is_dealt = at != open_.end() && !at->second.deals().empty();
   wire::Deal* deal = is_dealt ? &*at->second.mutable_deals()->rbegin() : nullptr;

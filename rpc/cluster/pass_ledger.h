@@ -29,8 +29,11 @@ class PassLedger {
   // Gives the source's pass, whose last deal is then one that is cut as asked. A new deal is among
   // the `living`, if the source allows that. Throws if the pass cannot go on with these trainers.
   const wire::Pass& deal(const wire::DealPass& query, int trainers, std::span<const int> living);
-  // Throws if it is not of the deal that is under way.
+  // Throws unless it is of a stream, or of the deal that is under way.
   void record(const wire::Position& position);
+  // A position with all the marks of this stream.
+  [[nodiscard]] wire::Position marks_of(const std::string& stream) const;
+  [[nodiscard]] bool has_streams() const { return !streams_.empty(); }
   // How often positions have listed this as completed.
   [[nodiscard]] int64_t passes_of(uint64_t hash) const;
   // Once these trainers, and no others, have finished their shares. Either the pass is complete, or
@@ -46,6 +49,7 @@ class PassLedger {
   std::map<std::string, wire::Pass> open_;           // those with a deal, and the latest
   std::unordered_map<uint64_t, int64_t> completed_;  // the others' passes, by their names' hashes
   std::unordered_map<uint64_t, int64_t> earlier_;    // those of earlier runs, of all sources
+  std::map<std::string, Marks> streams_;
   std::string latest_;
   uint64_t deals_ = 0;
 };

@@ -7,12 +7,14 @@ namespace {
 
 constexpr Seconds kShortest = 1;
 constexpr Seconds kLongest = 600;
+constexpr Seconds kOfAStream = 0.5;
 constexpr double kRunPerSave = 50;
 constexpr double kBytesPerSecond = 500e6;  // a guess, until a save has been timed
 
 }  // namespace
 
 Seconds SaveSchedule::interval() const {
+  if (follows_stream_) return seconds_ > 0 ? seconds_ : kOfAStream;
   const auto grown = static_cast<double>(std::max<int64_t>(bytes_ - saved_bytes_, 0));
   const Seconds cost = duration_.value_or(0) + (grown / kBytesPerSecond);
   const Seconds longest = seconds_ > 0 ? seconds_ : kLongest;

@@ -26,6 +26,8 @@ class SaveSchedule {
   void begin_save(Seconds now);
   void end_save(Seconds now);
   void try_again() { due_ = true; }
+  // What a stream teaches is to be served soon, so by default its saves stay frequent.
+  void follow_stream(bool follows) { follows_stream_ = follows; }
 
  private:
   [[nodiscard]] Seconds interval() const;
@@ -33,6 +35,7 @@ class SaveSchedule {
   int64_t steps_ = 0;
   Seconds seconds_ = kNever;
   bool due_ = false;
+  bool follows_stream_ = false;
   std::optional<Seconds> first_step_at_;
   std::optional<Seconds> began_at_;
   Seconds ended_at_ = 0;

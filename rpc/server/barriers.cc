@@ -83,9 +83,11 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
   stopping_ = false;
   std::map<std::string, std::vector<int>> readers;
   bool finished = true;
+  bool is_stream = false;
   for (const Member* member : present) {
     const wire::Position& position = member->request->header.request().position();
     finished &= position.finished();
+    is_stream |= !position.stream().empty();
     if (!position.source().empty()) readers[position.source()].push_back(rank_of(*member));
   }
   if (readers.size() > 1) {
@@ -94,6 +96,11 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
                             "itself out. To give each its own, pass "
                             "dataset.batches()",
                             readers.begin()->second[0], readers.rbegin()->second[0]));
+  } else if (is_stream) {
+    // A stream may go idle, so a save must be able to fall due with no step.
+    if (saves_ && ledger_.unsaved) {
+      schedule_.note_steps(blocks_.step(), blocks_.step(), blocks_.bytes(), clock_());
+    }
   } else if (finished && !readers.empty()) {
     const auto& [source, ranks] = *readers.begin();
     all.mutable_progress()->set_dealt_again(ledger_.passes.end_round(source, ranks));

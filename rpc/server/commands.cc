@@ -131,6 +131,11 @@ class CommandRunner::Work {
         *reply_->mutable_pass() =
             passes.deal(query.deal_pass(), target_.plan->trainers(), target_.plan->living());
         return;
+      case wire::Query::kReadMarks: {
+        const wire::Position position = passes.marks_of(query.read_marks());
+        answers_->emplace_back(Tensor::of_bytes(position.SerializeAsString()));
+        return reply_->set_yes(position.marks().empty() && passes.has_streams());
+      }
       case wire::Query::kLatestEpoch:
         return reply_->set_count(passes.latest_epoch());
       case wire::Query::kPassesOf:

@@ -315,6 +315,7 @@ bool ServedPlan::apply(std::span<Member* const> members) {
     ledger_.note_step();
     const wire::Request& request = member->request->header.request();
     if (request.has_position()) ledger_.passes.record(request.position());
+    schedule_.follow_stream(!request.position().stream().empty());
   }
   for (const Member* member : members) file(*member);
   if (is_step && saves_) schedule_.note_steps(step, blocks_.step(), blocks_.bytes(), clock_());

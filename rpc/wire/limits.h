@@ -13,7 +13,7 @@ struct TimeLimits {
   Seconds timeout = 1800;  // a job that makes no progress for this long fails
 };
 
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // How long any wait goes without looking at the clock and at interrupts.
 inline constexpr Seconds kTick = 0.05;

@@ -1,0 +1,74 @@
+#include "engine/data/stream.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <thread>
+
+#include "engine/data/stream_reader.h"
+#include "formats/kafka.h"
+#include "formats/pipe.h"
+#include "framework/base/log.h"
+#include "framework/runtime/interrupt.h"
+
+namespace cleave::data {
+
+Stream::Stream(Names paths, TableOpener open_table)
+    : paths_(std::move(paths)), open_table_(std::move(open_table)) {
+  if (paths_.empty()) fail("no folder or topic was given");
+  if (std::ranges::any_of(paths_, TopicAddress::is_one)) {
+    if (paths_.size() > 1) fail("a topic cannot be read together with other data");
+    name_ = "kafka:" + TopicAddress(paths_[0]).topic;
+    return;
+  }
+  Names absolute;
+  for (std::string& path : paths_) {
+    if (path.empty() || is_pipe(path) || path.find("://") != kNone) {
+      fail("cannot follow '{}': give a folder, a file, a glob or a kafka:// address", path);
+    }
+    absolute.push_back(absolute_path(path));
+    // A glob stays as it is, since the working folder's name may hold a * or a [.
+    if (std::error_code ignored; std::filesystem::exists(path, ignored)) path = absolute.back();
+  }
+  std::ranges::sort(absolute);
+  name_ = fmt::to_string(fmt::join(absolute, ", "));
+}
+
+bool Stream::is_topic() const { return TopicAddress::is_one(paths_[0]); }
+
+Source Stream::decoded(Source stored) const {
+  return open_table_ && !table_format(stored).empty() ? open_table_(std::move(stored)) : stored;
+}
+
+Sources Stream::first_events(const ReadOptions& read, int64_t wanted) const {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::seconds kForTheRest(5);
+  constexpr std::chrono::seconds kSilence(1);
+  check(read);
+  const std::string name = fmt::to_string(fmt::join(paths_, ", "));
+  const FirstEvents::Look look = is_topic() ? look_at_topic(*this) : look_at_files(*this, read);
+  const Clock::time_point began = Clock::now();
+  Clock::time_point empty_at = began;
+  std::optional<std::string> told;
+  while (true) {
+    FirstEvents found = look(wanted);
+    if (found.count >= wanted) return std::move(found.sources);
+    if (found.count == 0) empty_at = Clock::now();
+    if (Clock::now() > empty_at + kForTheRest) {
+      log_line(LogLevel::kWarning,
+               fmt::format("{} has only {} events so far, so check what is inferred from them", name,
+                           found.count));
+      return std::move(found.sources);
+    }
+    if (found.count == 0 && Clock::now() > began + kSilence && told != found.trouble) {
+      told = found.trouble;
+      log_line(LogLevel::kInfo, fmt::format("waiting for the first events of {}{}{}", name,
+                                            told->empty() ? "" : ". So far, ", *told));
+    }
+    check_interrupt();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+}  // namespace cleave::data

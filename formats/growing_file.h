@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "formats/source.h"
+
+namespace cleave::data {
+
+// A file that its writer may not have finished.
+class GrowingFile {
+ public:
+  // A file that has not changed for so long counts as finished.
+  static constexpr std::chrono::seconds kRest{30};
+  enum class Change : uint8_t { kNone, kChanged, kGone };
+
+  explicit GrowingFile(std::string path) : path_(std::move(path)) {}
+
+  // What has happened since the last look. The other calls tell of the file as this one saw it.
+  Change look();
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] bool has_rested(std::chrono::seconds time = kRest) const;
+
+  // Whether it is text that is stored as it is, so that lines can be added to it.
+  [[nodiscard]] bool is_plain_text() const;
+  // Without a last line of plain text that may not be whole yet.
+  [[nodiscard]] int64_t readable_bytes() const;
+  // Whether a line of plain text goes on across this place.
+  [[nodiscard]] bool is_within_line(int64_t place) const;
+  // Of the last few bytes before that place.
+  [[nodiscard]] uint64_t hash_before(int64_t place) const;
+  // Plain text ends at `end`. After that has been raised, a reader that had come to it can go on.
+  [[nodiscard]] Source source(std::shared_ptr<const int64_t> end) const;
+
+ private:
+  [[nodiscard]] std::string bytes_between(int64_t first, int64_t end) const;
+
+  std::string path_;
+  int64_t size_ = 0;
+  std::chrono::nanoseconds modified_ = std::chrono::nanoseconds::min();
+  std::chrono::steady_clock::time_point changed_at_;
+};
+
+}  // namespace cleave::data
