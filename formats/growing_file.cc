@@ -23,7 +23,7 @@ constexpr const char* kLineEnds = "\n\r";
 
 GrowingFile::Change GrowingFile::look() {
   using std::chrono::nanoseconds;
-  struct stat status {};
+  struct stat status{};
   if (stat(path_.c_str(), &status) != 0) {
     if (errno == ENOENT || errno == ENOTDIR) return Change::kGone;
     fail("cannot read {}: {}", path_, std::strerror(errno));
@@ -31,7 +31,8 @@ GrowingFile::Change GrowingFile::look() {
   const nanoseconds modified =
       std::chrono::seconds(status.st_mtim.tv_sec) + nanoseconds(status.st_mtim.tv_nsec);
   if (modified == modified_ && status.st_size == size_) return Change::kNone;
-  // The file's time may be by another host's clock, so it counts only for the time before we looked.
+  // The file's time may be by another host's clock, so it counts only for the time before we
+  // looked.
   const nanoseconds age = modified_ == nanoseconds::min()
                               ? std::chrono::system_clock::now().time_since_epoch() - modified
                               : nanoseconds(0);
@@ -65,7 +66,8 @@ int64_t GrowingFile::readable_bytes() const {
     if (const size_t last = bytes.find_last_of(kLineEnds); last != kNone) {
       // In UTF-16, a zero byte can be the rest of the line's end.
       const int64_t next = end + static_cast<int64_t>(last) + 1;
-      return next + (next % 2 == 1 && bytes_between(next, next + 1) == std::string(1, '\0') ? 1 : 0);
+      return next +
+             (next % 2 == 1 && bytes_between(next, next + 1) == std::string(1, '\0') ? 1 : 0);
     }
   }
   return 0;

@@ -102,11 +102,14 @@ struct TopicConsumer::Client {
   explicit Client(const TopicAddress& address) {
     KafkaSettings settings = settings_for(address);
     rd_kafka_conf_set_opaque(settings.get(), this);
-    rd_kafka_conf_set_log_cb(settings.get(), [](const rd_kafka_t*, int, const char*, const char*) {});
-    rd_kafka_conf_set_error_cb(settings.get(), [](rd_kafka_t*, int code, const char* text, void* own) {
-      // That only sums up the errors before it, which say why.
-      if (code != RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN) static_cast<Client*>(own)->last_error = text;
-    });
+    rd_kafka_conf_set_log_cb(settings.get(),
+                             [](const rd_kafka_t*, int, const char*, const char*) {});
+    rd_kafka_conf_set_error_cb(settings.get(),
+                               [](rd_kafka_t*, int code, const char* text, void* own) {
+                                 // That only sums up the errors before it, which say why.
+                                 if (code != RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN)
+                                   static_cast<Client*>(own)->last_error = text;
+                               });
     KafkaComplaint complaint{};
     handle.reset(
         rd_kafka_new(RD_KAFKA_CONSUMER, settings.get(), complaint.data(), complaint.size()));
@@ -155,10 +158,9 @@ bool TopicConsumer::count_partitions() {
   asked_at_ = Clock::now();
   rd_kafka_poll(client_->handle.get(), 0);
   if (error == RD_KAFKA_RESP_ERR_NO_ERROR && answer->topic_cnt == 1) error = answer->topics->err;
-  if (error == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART) {
-    fail("cannot read {}: there is no such topic", address_.url);
-  }
-  if (error == RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED) {
+  // Later on, a broker that has just started may say that it knows no such topic.
+  if (error == RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED ||
+      (error == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART && partitions_ == 0)) {
     fail("cannot read {}: {}", address_.url, rd_kafka_err2str(error));
   }
   if (error != RD_KAFKA_RESP_ERR_NO_ERROR || answer->topic_cnt != 1) {
@@ -167,6 +169,7 @@ bool TopicConsumer::count_partitions() {
   }
   partitions_ = std::max(partitions_, answer->topics->partition_cnt);
   answered_at_ = asked_at_;
+  client_->last_error.clear();
   return true;
 }
 
@@ -175,15 +178,15 @@ void TopicConsumer::watch_brokers() {
   if (Clock::now() < asked_at_ + kAskBrokersEvery) return;
   if (count_partitions()) {
     if (std::exchange(warned_at_, std::nullopt)) {
-      log_line(LogLevel::kInfo, address_.url + ": the brokers answer again");
+      log_line(LogLevel::kInfo, address_.url + " can be reached again");
     }
   } else if (!warned_at_ || asked_at_ > *warned_at_ + kWarnOfBrokersEvery) {
     warned_at_ = asked_at_;
-    log_line(LogLevel::kWarning,
-             fmt::format("{}: no broker has answered for {:.0f} s ({}). Training waits for them",
-                         address_.url,
-                         std::chrono::duration<double>(asked_at_ - answered_at_).count(),
-                         client_->last_error));
+    log_line(
+        LogLevel::kWarning,
+        fmt::format("{} has been out of reach for {:.0f} s ({}). Training waits for it",
+                    address_.url, std::chrono::duration<double>(asked_at_ - answered_at_).count(),
+                    client_->last_error));
   }
 }
 
@@ -204,10 +207,9 @@ void TopicConsumer::recover(int partition) {
   int64_t oldest = 0;
   int64_t end = 0;
   const bool is_known =
-      wanted >= 0 &&
-      rd_kafka_query_watermark_offsets(client_->handle.get(), address_.topic.c_str(), partition,
-                                       &oldest, &end,
-                                       kBrokerRequestMs) == RD_KAFKA_RESP_ERR_NO_ERROR;
+      wanted >= 0 && rd_kafka_query_watermark_offsets(client_->handle.get(), address_.topic.c_str(),
+                                                      partition, &oldest, &end, kBrokerRequestMs) ==
+                         RD_KAFKA_RESP_ERR_NO_ERROR;
   if (is_known && wanted > end) {
     fail(
         "{}, partition {} ends at offset {}, but training has come to {}: the topic has lost "

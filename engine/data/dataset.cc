@@ -105,7 +105,7 @@ class Dataset::ReadAhead {
   BatchBuilder builder;
   Parcel parcel;
   size_t place = 0;
-  size_t batches = 0;  // that have ended in the parcel
+  size_t batches = 0;                                    // that have ended in the parcel
   std::vector<std::pair<const Source*, int64_t>> lines;  // of the samples in the builder
 
  private:
@@ -241,12 +241,14 @@ void Dataset::note_new_columns(const Names& names) {
     if (reading_->stream && new_columns_.size() == kMostUnknownColumns) return;
     if (!new_columns_.insert(name).second || !reading_->stream) continue;
     if (std::ranges::count(unknown_columns(), name) == 0) continue;
-    log_line(LogLevel::kWarning, fmt::format("{} has a new column {}, which is ignored",
-                                             stream_name(), shown(name)));
+    log_line(LogLevel::kWarning,
+             fmt::format("{} has a new column {}, which is ignored", stream_name(), shown(name)));
   }
 }
 
-std::string Dataset::stream_name() const { return reading_->stream ? reading_->stream->name() : ""; }
+std::string Dataset::stream_name() const {
+  return reading_->stream ? reading_->stream->name() : "";
+}
 
 const std::vector<Input>& Dataset::inputs() const { return reading_->inputs; }
 

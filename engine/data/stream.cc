@@ -57,8 +57,8 @@ Sources Stream::first_events(const ReadOptions& read, int64_t wanted) const {
     if (found.count == 0) empty_at = Clock::now();
     if (Clock::now() > empty_at + kForTheRest) {
       log_line(LogLevel::kWarning,
-               fmt::format("{} has only {} events so far, so check what is inferred from them", name,
-                           found.count));
+               fmt::format("{} has only {} events so far, so check what is inferred from them",
+                           name, found.count));
       return std::move(found.sources);
     }
     if (found.count == 0 && Clock::now() > began + kSilence && told != found.trouble) {

@@ -14,7 +14,10 @@ class StreamDealer final : public ParcelFiller {
  public:
   // The reading must outlive the dealer.
   StreamDealer(const Reading& reading, int64_t batch_size, Pass pass, std::stop_token stop)
-      : reading_(reading), batch_size_(batch_size), pass_(std::move(pass)), stop_(std::move(stop)) {}
+      : reading_(reading),
+        batch_size_(batch_size),
+        pass_(std::move(pass)),
+        stop_(std::move(stop)) {}
 
   // Waits for a batch, and adds all that are ready, each with its step. False once it is stopped.
   bool fill(Parcel& parcel) override;

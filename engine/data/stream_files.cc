@@ -21,8 +21,8 @@ using FileChange = GrowingFile::Change;
 
 // Writers give these endings to files that they will rename.
 bool is_draft_name(std::string_view path) {
-  constexpr std::array kEndings{".tmp",        ".temp",      ".part", ".partial", ".inprogress",
-                                ".crdownload", "._COPYING_", "~"};
+  constexpr std::array kEndings{".tmp",        ".temp",       ".part",      ".partial",
+                                ".inprogress", ".crdownload", "._COPYING_", "~"};
   return std::ranges::any_of(kEndings, [&](const char* ending) { return path.ends_with(ending); });
 }
 
@@ -52,8 +52,8 @@ bool may_pass(const GrowingFile& file) {
   return !file.has_rested() || GrowingFile(file).look() != FileChange::kNone;
 }
 
-// Each file belongs to one trainer, which reads it in turn with its others, as far as it went at the
-// last scan.
+// Each file belongs to one trainer, which reads it in turn with its others, as far as it went at
+// the last scan.
 class FileStreamReader final : public StreamReader {
  public:
   FileStreamReader(const Reading& reading, const Pass& pass, std::stop_token stop)
@@ -178,7 +178,8 @@ class FileStreamReader final : public StreamReader {
     }
     if (mark.offset > 0 && !followed.is_gone) {
       fail(
-          "{} was replaced or rewritten after it had been trained on up to line {}. A followed file "
+          "{} was replaced or rewritten after it had been trained on up to line {}. A followed "
+          "file "
           "may only grow: rename this one if it is new data, or else remove it",
           file.path(), mark.offset);
     }

@@ -17,6 +17,13 @@ std::string_view text_of_message(std::string_view value) {
   return value.substr(0, value.find_last_not_of("\r\n") + 1);
 }
 
+// JSON may be spread over several.
+std::string as_one_line(std::string_view message) {
+  std::string line(message);
+  std::ranges::replace_if(line, [](char c) { return c == '\n' || c == '\r'; }, ' ');
+  return line;
+}
+
 // Partition p belongs to trainer p % trainers.
 class TopicStreamReader final : public StreamReader {
  public:
@@ -87,9 +94,7 @@ class TopicStreamReader final : public StreamReader {
     ReadOptions options = reading_.schema.read;
     // Saying that there is no header would also say that this is not JSON.
     options.header = trim(text).starts_with('{') ? std::nullopt : std::optional(false);
-    // The layout of JSON is told by one line.
-    std::string line(text);
-    std::ranges::replace(line, '\n', ' ');
+    const std::string line = as_one_line(text);
     try {
       check_text(line);
       const Record record{line, 1};
@@ -129,17 +134,14 @@ FirstEvents::Look look_at_topic(const Stream& stream) {
     for (; begun < consumer->partitions(); ++begun) consumer->read_from(begun, std::nullopt);
     // A busy topic never falls silent.
     const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-    for (TopicConsumer::Message message;
-         count < kMostEvents && lines.size() < kMostBytes &&
-         std::chrono::steady_clock::now() < until &&
-         consumer->next(message, std::chrono::milliseconds(200));) {
-      std::string line(text_of_message(message.value));
+    for (TopicConsumer::Message message; count < kMostEvents && lines.size() < kMostBytes &&
+                                         std::chrono::steady_clock::now() < until &&
+                                         consumer->next(message, std::chrono::milliseconds(200));) {
+      const std::string line = as_one_line(text_of_message(message.value));
       if (trim(line).empty()) continue;
-      std::ranges::replace_if(line, [](char c) { return c == '\n' || c == '\r'; }, ' ');
       (lines += line) += '\n';
       ++count;
     }
-
     return FirstEvents{{text_source(url + " (its first messages)", lines)}, count};
   };
 }

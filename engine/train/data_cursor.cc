@@ -255,7 +255,8 @@ class IterableCursor final : public DataCursor {
 
 std::unique_ptr<DataCursor> DataCursor::open(TrainerState& state, BatchSource& batches,
                                              const TrainOptions& options) {
-  if (!batches.stream_name().empty()) return std::make_unique<StreamCursor>(state, batches, options);
+  if (!batches.stream_name().empty())
+    return std::make_unique<StreamCursor>(state, batches, options);
   const std::string identity = batches.identity();
   if (identity.empty()) return std::make_unique<IterableCursor>(state, batches, options);
   return std::make_unique<DatasetCursor>(state, batches, identity, options.restart_pass);

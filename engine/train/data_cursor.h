@@ -12,8 +12,8 @@ namespace cleave {
 //
 // A pass is one round, unless some trainer is absent at its end: the others then go round again,
 // on that one's share. A stream is an endless series of brief rounds, each of which ends for a
-// trainer as soon as it has no batch. So the trainers that have data never wait long for the others,
-// and while none has any, they all still meet, hear of a stop, and save.
+// trainer as soon as it has no batch. So the trainers that have data never wait long for the
+// others, and while none has any, they all still meet, hear of a stop, and save.
 class DataCursor {
  public:
   static std::unique_ptr<DataCursor> open(TrainerState& state, BatchSource& batches,

@@ -162,10 +162,9 @@ class StepLoop {
   void send(size_t place) {
     Slot* slot = place < ahead_.size() && !ahead_[place]->error ? ahead_[place] : nullptr;
     if (slot == nullptr && !queued_) return;
-    const ExchangeOptions options{
-        .samples = queued_ ? queued_->samples : 0,
-        .stop = *stop_requested_,
-        .report = is_time_to_report() && !cursor_->is_stream()};
+    const ExchangeOptions options{.samples = queued_ ? queued_->samples : 0,
+                                  .stop = *stop_requested_,
+                                  .report = is_time_to_report() && !cursor_->is_stream()};
     if (queued_) client_->set_position(position_);
     slot != nullptr ? group_->begin_pull(slot->batch, options) : group_->flush(flusher(), options);
     if (slot != nullptr) slot->pulled_after = state_->changes;

@@ -45,6 +45,9 @@ class Reader final : public BatchSource {
   [[nodiscard]] Batching batching() const override { return source_->batching(); }
   [[nodiscard]] std::string former_identity() const override { return source_->former_identity(); }
   [[nodiscard]] bool rewinds() const override { return source_->rewinds(); }
+  [[nodiscard]] std::string stream_name() const override { return source_->stream_name(); }
+  [[nodiscard]] Marks moved_marks() const override { return source_->moved_marks(); }
+  void end_pass() override { source_->end_pass(); }
 
   // Each batch goes through this function, which gives a feed for the program.
   void map(nb::object change, const Builder& program) {
@@ -74,9 +77,19 @@ std::unique_ptr<Reader> reader_of(Args&&... args) {
   return std::make_unique<Reader>(std::make_unique<Source>(std::forward<Args>(args)...));
 }
 
-std::unique_ptr<Reader> schema_dataset(data::Sources sources, data::Schema schema,
-                                       const data::ReadOptions& read, const data::Order& order,
-                                       bool labelled, const std::optional<std::string>& group,
+// Of the stream if there is one, and otherwise of the sources.
+std::unique_ptr<Reader> dataset_of(data::Sources sources, const data::Stream* stream,
+                                   data::Schema schema, std::vector<data::Input> inputs,
+                                   const data::Order& order) {
+  if (stream != nullptr)
+    return reader_of<data::Dataset>(*stream, std::move(schema), std::move(inputs), order);
+  return reader_of<data::Dataset>(std::move(sources), std::move(schema), std::move(inputs), order);
+}
+
+std::unique_ptr<Reader> schema_dataset(data::Sources sources, const data::Stream* stream,
+                                       data::Schema schema, const data::ReadOptions& read,
+                                       const data::Order& order, bool labelled,
+                                       const std::optional<std::string>& group,
                                        const std::map<std::string, std::string>& text_inputs,
                                        const Builder* program) {
   schema.read_with(read);
@@ -87,17 +100,17 @@ std::unique_ptr<Reader> schema_dataset(data::Sources sources, data::Schema schem
     inputs.push_back(
         data::Schema::input(name, {{.name = column, .role = data::ColumnRole::kText}}));
   }
-  return reader_of<data::Dataset>(std::move(sources), std::move(schema), std::move(inputs), order);
+  return dataset_of(std::move(sources), stream, std::move(schema), std::move(inputs), order);
 }
 
-std::unique_ptr<Reader> selected_dataset(const data::Sources& sources,
+std::unique_ptr<Reader> selected_dataset(const data::Sources& sources, const data::Stream* stream,
                                          const data::InputColumns& inputs, const data::Roles& roles,
                                          const data::ReadOptions& read, const data::Order& order,
                                          const Builder* program, bool is_final) {
   data::Selection selection = data::select_columns(
       sources, inputs, program != nullptr ? &program->program() : nullptr, roles, read, is_final);
-  auto reader = reader_of<data::Dataset>(sources, std::move(selection.schema),
-                                         std::move(selection.inputs), order);
+  auto reader =
+      dataset_of(sources, stream, std::move(selection.schema), std::move(selection.inputs), order);
   using Known = std::pair<std::optional<Program>, std::vector<data::Input>>;
   reader->inputs_for = [=, known = std::make_shared<Known>()](const Program& other) {
     if (known->first != other) {
@@ -244,6 +257,8 @@ void bind_datasets(nb::module_& module) {
             return self.files() != nullptr ? self.files()->fingerprint() : self.identity();
           },
           WithoutGil())
+      .def("stream_name", &Reader::stream_name)
+      .def("end_pass", &Reader::end_pass, WithoutGil())
       .def("former_identity", &Reader::former_identity, WithoutGil())
       .def("estimated_rows", &Reader::estimated_rows, WithoutGil())
       .def("skipped",
@@ -259,10 +274,11 @@ void bind_datasets(nb::module_& module) {
       .def("is_guess", [](const Reader& self) { return static_cast<bool>(self.inputs_for); })
       .def("check_reading", &check_reading, "gaps"_a, "inputs"_a, "program"_a);
 
-  module.def("schema_dataset", &schema_dataset, "sources"_a, "schema"_a, "read"_a, "order"_a,
-             "labelled"_a, "group"_a.none(), "text_inputs"_a, "program"_a.none(), WithoutGil());
-  module.def("selected_dataset", &selected_dataset, "sources"_a, "inputs"_a, "roles"_a, "read"_a,
-             "order"_a, "program"_a.none(), "is_final"_a, WithoutGil());
+  module.def("schema_dataset", &schema_dataset, "sources"_a, "stream"_a.none(), "schema"_a,
+             "read"_a, "order"_a, "labelled"_a, "group"_a.none(), "text_inputs"_a,
+             "program"_a.none(), WithoutGil());
+  module.def("selected_dataset", &selected_dataset, "sources"_a, "stream"_a.none(), "inputs"_a,
+             "roles"_a, "read"_a, "order"_a, "program"_a.none(), "is_final"_a, WithoutGil());
   module.def(
       "array_dataset",
       [](const nb::dict& arrays, const data::Order& order, const Builder* program) {

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <thread>
 
+#include "engine/data/stream.h"
 #include "formats/category.h"
 #include "formats/column_names.h"
 #include "formats/pipe.h"
@@ -131,6 +132,14 @@ data::Source memory_source(std::string name, nb::object former_fingerprint) {
           }};
 }
 
+void construct_stream(data::Stream* self, Names paths, nb::object open_table) {
+  new (self)
+      data::Stream(std::move(paths), [call = hold(std::move(open_table))](data::Source file) {
+        call_python([&] { file = nb::cast<data::Source>((*call)(data::Source(file))); });
+        return file;
+      });
+}
+
 // Each value is text or bytes.
 std::vector<int64_t> category_ids(const nb::list& values, std::string_view column) {
   const uint64_t seed = data::column_seed(column);
@@ -160,6 +169,10 @@ void bind_sources(nb::module_& module) {
             without_gil([&] { return data::read_up_to(*self.open({}), SIZE_MAX); });
         return nb::bytes(bytes.data(), bytes.size());
       });
+  nb::class_<data::Stream>(module, "Stream")
+      .def("__init__", &construct_stream, "paths"_a, "open_table"_a)
+      .def_ro_static("EVENTS_FOR_ROLES", &data::Stream::kEventsForRoles)
+      .def("first_events", &data::Stream::first_events, "read"_a, "wanted"_a, WithoutGil());
   module.def("formats", &data::format_names);
   module.def("find_files", &data::find_files, "paths"_a);
   module.def("is_pipe", &data::is_pipe, "path"_a);

@@ -289,8 +289,8 @@ void construct_trainer(Trainer* self, const Builder& builder, std::shared_ptr<Jo
 
 nb::tuple train(Trainer& self, const nb::object& batches, int64_t epochs,
                 std::optional<int64_t> max_steps, const nb::object& on_event, double report_seconds,
-                std::optional<int64_t> until_epoch, bool restart_pass) {
-  TrainOptions options{epochs, max_steps, {}, report_seconds, until_epoch, restart_pass};
+                std::optional<int64_t> until_epoch, bool restart_pass, int64_t window) {
+  TrainOptions options{epochs, max_steps, {}, report_seconds, until_epoch, restart_pass, window};
   if (!on_event.is_none()) {
     options.on_event = [&](const Event& event) {
       const nb::gil_scoped_acquire acquired;
@@ -389,7 +389,7 @@ void bind_trainer(nb::module_& module) {
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())
       .def("profile", &profile, "batches"_a, "max_steps"_a.none())
       .def("train", &train, "batches"_a, "epochs"_a, "max_steps"_a.none(), "on_event"_a.none(),
-           "report_seconds"_a, "until_epoch"_a.none(), "restart_pass"_a)
+           "report_seconds"_a, "until_epoch"_a.none(), "restart_pass"_a, "window"_a)
       .def(
           "evaluate",
           [](Trainer& self, const nb::object& batches) {

@@ -48,6 +48,8 @@ def predict_all(
     predict: Callable[[Feed], dict[str, Any]], data: Dataset, program: Program
 ) -> dict[str, Any]:
     """The results of all batches, joined in their order, with any kept columns under "keep"."""
+    if data.is_stream:
+        raise Error("predict: a stream has no end; loop over its batches instead")
     if data.is_shuffled:
         raise Error("predict: this dataset is shuffled, so its predictions would match no lines")
     results, kept = [], []

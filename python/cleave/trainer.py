@@ -26,13 +26,17 @@ Batches = Iterable[Feed] | Dataset
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+WINDOW = 100_000  # the latest samples of a stream that its metrics are over
 _UNGUARDED = contextlib.nullcontext()
 _NOTHING = object()
 
 
 @dataclass(frozen=True)
 class Event:
-    """`metrics` are of the pass so far: this process's batches, and at its end every trainer's."""
+    """`metrics` are of the pass so far: this process's batches, and at its end every trainer's.
+
+    Of a stream, they are of every trainer's latest batches, each scored before it was learnt.
+    """
 
     kind: Literal["progress", "epoch_end"]
     step: int
@@ -251,6 +255,7 @@ class Trainer(Member):
         on_event: Callable[[Event], object] | None = None,
         report_seconds: float = 0.5,
         restart_pass: bool = False,
+        window: int = WINDOW,
     ) -> TrainResult:
         """`until_epoch` counts the passes over this data across restarts, and `epochs` (1) only
         this call's, of which an interrupted job makes those that are left. `max_steps` counts the
@@ -259,6 +264,9 @@ class Trainer(Member):
         A dataset goes on from where it stood. Any other iterable starts afresh in each call, and is
         read up to two batches ahead; after a restart, the batches that were applied are skipped.
         `restart_pass` trains instead on all of a pass that the checkpoint left unfinished.
+
+        A stream is trained on until `stop`, `max_steps` or a signal. The metrics of its events are
+        over about its latest `window` samples.
         """
         if epochs is not None and until_epoch is not None:
             raise ArgumentError("train: give epochs or until_epoch, not both")
@@ -287,6 +295,7 @@ class Trainer(Member):
                 report_seconds,
                 until_epoch,
                 restart_pass,
+                window,
             )
         result = TrainResult(*fields)
         if result.steps and not isinstance(batches, Dataset | Sequence):

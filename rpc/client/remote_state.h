@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "framework/ir/roles.h"
 #include "framework/base/marks.h"
+#include "framework/ir/roles.h"
 #include "rpc/client/plan_client.h"
 
 // A plan's parameters, tables and state, as a trainer reaches them on the pservers. The callers

@@ -50,16 +50,18 @@ def launch(
     memory: roles.Memory | None = None,
     stdin: bytes = b"",
     console: Console | None = None,
+    ends_by_signal: bool = False,
 ) -> list[int]:
     """Returns once every trainer has succeeded. With no pservers, each trainer holds one.
 
     With `keep_going`, once the restarts are used up, a trainer that is killed does not end the
-    others. The result lists the ranks of such trainers.
+    others. The result lists the ranks of such trainers. With `ends_by_signal`, a signal is no
+    failure if every trainer then succeeds.
     """
     console = console or Console()
     for restart in itertools.count():
         attempt = _Attempt(console, keep_going and restart == restarts, memory or roles.Memory())
-        failure = attempt.run(command, trainers, pservers, stdin)
+        failure = attempt.run(command, trainers, pservers, stdin, ends_by_signal)
         if failure is None:
             break
         if restart == restarts:
@@ -88,7 +90,14 @@ class _Attempt:
     def say(self, text: str) -> None:
         self._write(self._console.stderr, "launcher", text + "\n")
 
-    def run(self, command: Sequence[str], trainers: int, pservers: int, stdin: bytes) -> str | None:
+    def run(
+        self,
+        command: Sequence[str],
+        trainers: int,
+        pservers: int,
+        stdin: bytes,
+        ends_by_signal: bool,
+    ) -> str | None:
         """Returns the cause of the failure, if the job failed."""
         with (
             _queued_signals(self._events),
@@ -100,11 +109,12 @@ class _Attempt:
             self.say(f"starting the job at {address}")
             self._start(command, trainers, pservers, stdin, address)
             self._supervise()
+            succeeded = not self._failed and self._ended.issuperset(self._trainers)
             self._absence = self._absence or self._find_lost_work()
             followers = self._roll.who("follows")
         for process in self._trainers + self._pservers:
             process.drain()
-        if self._signals:
+        if self._signals and not (ends_by_signal and succeeded):
             raise Error(f"stopped by {self._signals[0].name}")
         if self._failed:
             return roles.first_cause(self._failed, followers).describe_end()

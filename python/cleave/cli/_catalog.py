@@ -58,7 +58,7 @@ def save(
     args: argparse.Namespace,
 ) -> None:
     if log is None:
-        if model not in RETRIEVERS or pipe_among(args.data):
+        if model not in RETRIEVERS or pipe_among(args.data) or args.follow:
             return
         if folder.has_checkpoint() and folder.items.exists():
             return

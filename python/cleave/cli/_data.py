@@ -8,6 +8,7 @@ from typing import Any, get_args
 from cleave import _core
 from cleave.cli._arguments import WrongCall, given, spell, whole_number
 from cleave.data._options import Reading, Roles, Scaling, Task, fill
+from cleave.data._sources import is_topic
 
 _SCALINGS = get_args(Scaling)
 READING = tuple(Reading.__annotations__)
@@ -89,8 +90,15 @@ def pipe_among(paths: list[str] | None) -> str | None:
     )
 
 
+def _not_a_topic(path: str) -> str:
+    if is_topic(path):
+        raise argparse.ArgumentTypeError(f"{path} has no end, so it can only be trained on")
+    return path
+
+
 def add_files(parser: argparse._ActionsContainer, option: str, use: str, **more: Any) -> None:
     meaning = f"files, folders or globs, or - for standard input, {use}"
+    more.setdefault("type", _not_a_topic)
     parser.add_argument(option, nargs="+", action="extend", metavar="PATH", help=meaning, **more)
 
 

@@ -11,7 +11,7 @@ from cleave.cli._tensorboard import EventFile
 from cleave.cli._trainer import Record
 
 _CURVES = (
-    ("train", "C0.-", "training, over the epoch so far"),
+    ("train", "C0.-", "training, over {span}"),
     ("validation", "C2o--", "validation"),
     ("test", "C1o--", "test"),
 )
@@ -28,7 +28,8 @@ def title_of(metric: str) -> str:
 
 
 class History:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, is_stream: bool = False) -> None:
+        self._span = "recent samples" if is_stream else "the epoch so far"
         self._folder = folder
         self._events: EventFile | None = None
 
@@ -76,7 +77,7 @@ class History:
                 chosen = [r for r in records if r["kind"] == kind and r.get(name) is not None]
                 if chosen:
                     steps, values = [r["step"] for r in chosen], [r[name] for r in chosen]
-                    (lines[label],) = axes.plot(steps, values, style)
+                    (lines[label.format(span=self._span)],) = axes.plot(steps, values, style)
             axes.set_title(title_of(name), parse_math=False)
             axes.set_xlabel("step")
             axes.grid(alpha=0.3)

@@ -24,6 +24,11 @@ class Job:
     max_steps: int | None
     patience: int | None
     keep_in: str | None  # the run's folder, or another for its best model
+    window: int | None = None  # of a stream's metrics
+
+    @property
+    def is_stream(self) -> bool:
+        return bool(self.data.get("follow"))
 
     def open(self, log: cleave.Histories | None = None) -> "Material":
         """A log that has been read is not read again."""

@@ -3,6 +3,7 @@
 As a process of its own, it reads the job from stdin and writes its records to stdout, both as JSON.
 """
 
+import contextlib
 import json
 import math
 import signal
@@ -18,12 +19,15 @@ from cleave.cli._failure import report_failure
 from cleave.cli._job import Job, Material
 from cleave.cli._patience import Patience
 from cleave.cli._run_folder import RunFolder, has_save
+from cleave.cli._stream import SignalStop
+from cleave.trainer import WINDOW
 
 # Each has a "kind": one "start", then "train", "validation" and "test", and one "end".
 # "progress" is like "train", but is only shown and not kept.
 Record = dict[str, Any]
 
 _REPORT_SECONDS = 0.05
+_STREAM_REPORT_SECONDS = 0.5  # each of its reports adds up a whole window
 # A report is kept once the steps have grown by this factor, or after this time. So a run of a
 # second has a curve, and one of a day has no million points.
 _KEEP_GROWTH = 1.02
@@ -33,7 +37,8 @@ _KEEP_SECONDS = 10
 def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
     """Every trainer emits the end, and trainer 0 the other records."""
     try:
-        _train(job, material, emit)
+        with SignalStop() if job.is_stream else contextlib.nullcontext() as signal_stop:
+            _train(job, material, emit, signal_stop)
     except SystemExit as stop:
         assert isinstance(stop.code, int)
         folder = Path(job.trainer["checkpoint_dir"])
@@ -42,7 +47,9 @@ def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
         raise cleave.Error(f"stopped by {name}; {saved} is saved") from None
 
 
-def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
+def _train(
+    job: Job, material: Material, emit: Callable[[Record], None], signal_stop: SignalStop | None
+) -> None:
     data = material.data
     patience = (
         Patience(job.patience, RunFolder(Path(job.keep_in)))
@@ -53,6 +60,7 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
         first_step, first_samples = trainer.steps, trainer.samples
         epoch, testing_seconds = trainer.epoch + 1, 0.0
         kept_step, kept_seconds = first_step, 0.0
+        recent: Mapping[str, float] = {}
 
         def report(kind: str, epoch: int, metrics: Mapping[str, float]) -> None:
             if trainer.rank == 0:
@@ -65,7 +73,8 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
             patience.judge(trainer, epoch, material.badness(scores))
 
         def on_event(event: cleave.Event) -> None:
-            nonlocal epoch, testing_seconds, kept_step, kept_seconds
+            nonlocal epoch, testing_seconds, kept_step, kept_seconds, recent
+            recent = event.metrics if job.is_stream else {}
             epoch = event.epoch + 1
             keep = (
                 event.kind == "epoch_end"
@@ -91,6 +100,15 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
 
         report("start", trainer.epoch, {})
         seconds = 0.0
+        if signal_stop:
+            signal_stop.trainer = trainer
+            seconds = trainer.train(
+                data,
+                max_steps=job.max_steps,
+                on_event=on_event,
+                report_seconds=_STREAM_REPORT_SECONDS,
+                window=job.window or WINDOW,
+            ).seconds
         for until_epoch in _epochs_to_reach(job, trainer, patience):
             kept_seconds = 0.0
             seconds += trainer.train(
@@ -112,7 +130,7 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
         scores = material.test(trainer)
         if scores and seconds and not patience:
             report("test", epoch, scores)
-        if unknown := data.unknown_columns:
+        if not job.is_stream and (unknown := data.unknown_columns):
             print(f"ignored, since inference never saw them: {', '.join(unknown)}", file=sys.stderr)
         emit(
             {
@@ -126,12 +144,15 @@ def _train(job: Job, material: Material, emit: Callable[[Record], None]) -> None
                 "skipped_lines": skipped + material.other_skipped(trainer),
                 "skipped_batches": trainer.stats().skipped_batches,
                 "test": _defined(scores),
+                "recent": _defined(recent),
             }
         )
 
 
 def _epochs_to_reach(job: Job, trainer: cleave.Trainer, patience: Patience | None) -> Iterator[int]:
     """One at a time with patience, since `stop` would take several trainers one step further."""
+    if job.is_stream:
+        return
     if not patience:
         yield job.epochs
         return
@@ -149,6 +170,7 @@ def _skipped_lines(job: Job, trainer: cleave.Trainer, data: cleave.Dataset, resu
     is_partial = (resumed or may_be_dealt_anew) and trainer.epoch >= job.epochs
     if (
         job.log is not None
+        or job.is_stream
         or not (is_partial and job.data.get("skip_bad_lines"))
         or pipe_among(job.data["paths"])
     ):

@@ -17,7 +17,10 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining}, {rate_noinv_fmt}{postfix}"
 
 
 class Watcher(Console):
-    def __init__(self, expected_samples: int | None, epochs: int, history: History | None) -> None:
+    def __init__(
+        self, expected_samples: int | None, epochs: int | None, history: History | None
+    ) -> None:
+        """A stream has no `epochs`."""
         super().__init__()
         tqdm.set_lock(threading.RLock())  # its own would load multiprocessing
         self.ends: list[Record] = []
@@ -69,14 +72,14 @@ class Watcher(Console):
         assert self._bar is not None
         metrics = metrics_of(record)
         if record["kind"] in ("test", "validation"):
-            if self._epochs > 1:
+            if self._epochs not in (None, 1):
                 scores = describe(metrics)
                 tqdm.write(
                     f"epoch {record['epoch']}, on the {record['kind']} data: {scores}",
                     file=sys.stderr,
                 )
             return
-        self._bar.set_description_str(f"epoch {record['epoch']}/{self._epochs}", refresh=False)
+        self._bar.set_description_str(self._title(record["epoch"]), refresh=False)
         # The loss and one metric fit a terminal of 80 columns.
         kinds = ("auc", "rmse", "accuracy")
         shown = ["loss", *(name for kind in kinds for name in metrics if name.startswith(kind))]
@@ -86,6 +89,9 @@ class Watcher(Console):
             self._bar.total = max(self._bar.total, record["samples"])
         self._bar.update(record["samples"] - self._bar.n)
 
+    def _title(self, epoch: int) -> str:
+        return f"epoch {min(epoch, self._epochs)}/{self._epochs}" if self._epochs else "following"
+
     def _start_bar(self, record: Record) -> None:
         if self._bar is not None:
             self._bar.close()
@@ -93,7 +99,7 @@ class Watcher(Console):
             tqdm.write(f"resuming at step {record['step']}", file=sys.stderr)
         expected = self._expected_samples
         self._bar = tqdm(
-            desc=f"epoch {min(record['epoch'] + 1, self._epochs)}/{self._epochs}",
+            desc=self._title(record["epoch"] + 1),
             total=expected and max(expected, record["samples"]),
             initial=record["samples"],
             unit=" samples",

@@ -12,7 +12,7 @@ from typing import Any
 import cleave
 from cleave._launcher import launch
 from cleave._launcher.roles import Memory
-from cleave.cli import _catalog, _data, _events, _model, _schema
+from cleave.cli import _catalog, _data, _events, _model, _schema, _stream
 from cleave.cli._arguments import (
     MEMORY,
     WrongCall,
@@ -49,7 +49,7 @@ _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _data.add_files(parser, "--data", "to train on", required=True)
+    _data.add_files(parser, "--data", "or a kafka:// topic, to train on", required=True, type=str)
     test = parser.add_mutually_exclusive_group()
     _data.add_files(test, "--test", "to test on after each epoch")
     test.add_argument(
@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also test the mean AUC within each of its values, such as users",
     )
     add_json(parser)
+    _stream.add_arguments(parser)
     _model.add_arguments(parser)
 
     add = parser.add_argument_group("training").add_argument
@@ -109,7 +110,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoint-seconds",
         type=number_between(0),
         metavar="S",
-        help="the longest time between saves (default: 600, or more if saves are slow)",
+        help="the longest time between saves (default: 600, or more if saves are slow; 0.5 for "
+        "a stream)",
     )
     add("--checkpoint-every", type=whole_number(1), metavar="STEPS", help="save by steps instead")
     add("--init-from", type=Path, metavar="RUN", help="start from this run's model and columns")
@@ -148,6 +150,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     args.is_log = _events.is_asked(args)
+    _stream.check(args)
     args.epochs = args.epochs or (_EPOCHS_WITH_PATIENCE if args.patience else 1)
     if args.patience and not (args.is_log or args.test):
         args.test_fraction = args.test_fraction or _HELD_OUT_FOR_PATIENCE
@@ -160,6 +163,8 @@ def run(args: argparse.Namespace) -> None:
     cluster = cleave.Cluster() if launched else cleave.Cluster.from_environment()
     if args.patience and not args.out and not cluster.is_local:
         raise WrongCall("on a cluster, --patience needs --out, a shared folder for the best model")
+    if args.follow and not args.out and cluster.trainers > 1:
+        raise WrongCall("on a cluster, a stream needs --out, a shared folder for its schema")
     with (
         failing_as(None if cluster.is_local else f"trainer {cluster.rank}"),
         contextlib.ExitStack() as stack,
@@ -181,7 +186,10 @@ def _run(
     origin = RunFolder.trained(args.init_from) if args.init_from else None
     folder = RunFolder(args.out) if args.out else None
     log = _events.read(args, origin) if args.is_log else None
-    schema = log.schema if log and log.schema else _schema.choose(args, folder, origin)
+    if args.follow and folder and cluster.trainers > 1:
+        schema = _schema.choose_once(args, folder, origin, cluster)
+    else:
+        schema = log.schema if log and log.schema else _schema.choose(args, folder, origin)
     model = _model.choose(args, schema, origin)
     program = _model.build(model, schema, args)
     job = _describe_job(args, program, schema, trainers, keep_in, origin)
@@ -197,7 +205,7 @@ def _run(
         "data": folder and data.identity,
         "init-from": origin and str(origin.path.resolve()),
         **{name.replace("_", "-"): getattr(args, name) for name in _JOB_OPTIONS},
-        **given(args, ["group"]),
+        **given(args, ["group", "follow"]),
         **({"patience": "set"} if args.patience else {}),
         **(dict(zip(_events.COLUMNS, log.columns, strict=True)) if log else {}),
     }
@@ -210,7 +218,8 @@ def _run(
         if folder:
             _catalog.save(folder, model["model"], log, schema, args)
         expected = data.estimated_rows and data.estimated_rows * args.epochs
-        watcher = Watcher(expected, args.epochs, History(folder) if folder else None)
+        history = History(folder, job.is_stream) if folder else None
+        watcher = Watcher(expected, None if job.is_stream else args.epochs, history)
         lost: list[int] = []
         try:
             if launched:
@@ -224,10 +233,10 @@ def _run(
             write_json(folder.result, result)
     if job.test and result["test_loss"] is None:
         print("the test data has no sample, no weight, or no finite loss", file=sys.stderr)
-    if result["steps"] < _FEW_STEPS and not args.max_steps:
+    if result["steps"] < _FEW_STEPS and not (args.max_steps or args.follow):
         advice = "raise --epochs or lower --batch-size"
         print(f"few models learn much by step {result['steps']}: {advice}", file=sys.stderr)
-    print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]["test"]))
+    print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]))
 
 
 def _is_among(folder: Path, paths: str) -> bool:
@@ -289,7 +298,7 @@ def _describe_job(
     batch_size = args.batch_size or max(joint // trainers, args.replicas)
     common = given(args, [*_data.READING, "test_fraction"]) | {"batch_size": batch_size}
     order = {"shuffle": args.shuffle, "seed": args.seed, "even_end": True}
-    data = common | order | {"paths": args.data}
+    data = common | ({"follow": True} if args.follow else order) | {"paths": args.data}
     grows = (
         origin is not None
         and not args.is_log
@@ -315,6 +324,7 @@ def _describe_job(
         max_steps=args.max_steps,
         patience=args.patience,
         keep_in=str(keep_in) if keep_in else None,
+        window=args.window,
     )
 
 
@@ -328,22 +338,24 @@ def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
         keep_going=args.mode == "async" and not args.colocate,
         stdin=json.dumps(dataclasses.asdict(job)).encode(),
         console=watcher,
+        ends_by_signal=job.is_stream,
     )
 
 
 def _result(ends: list[dict[str, Any]], lost_trainers: list[int]) -> dict[str, Any]:
     end = ends[0]
     return {
-        **{name: value for name, value in end.items() if name not in ("kind", "test")},
+        **{name: value for name, value in end.items() if name not in ("kind", "test", "recent")},
         **{name: sum(each[name] for each in ends) for name in ("skipped_lines", "skipped_batches")},
         "lost_trainers": lost_trainers,
         "test_loss": None,
         "test_auc": None,
         **{f"test_{name}": value for name, value in end["test"].items()},
+        **{f"recent_{name}": value for name, value in end["recent"].items()},
     }
 
 
-def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
+def _summary(result: dict[str, Any], end: dict[str, Any]) -> str:
     def count(noun: str) -> str:
         return f"{result[f'{noun}s']:,} {noun}{'s' * (result[f'{noun}s'] != 1)}"
 
@@ -358,6 +370,5 @@ def _summary(result: dict[str, Any], scores: dict[str, float | None]) -> str:
         lines.append(f"trainer {rank} was lost, and the others took over its data")
     if "best_epoch" in result:
         lines.append(f"kept the model of epoch {result['best_epoch']}")
-    if scores:
-        lines.append(describe(scores, prefix="test "))
+    lines += [describe(end[kind], prefix=f"{kind} ") for kind in ("recent", "test") if end[kind]]
     return "\n".join(lines)

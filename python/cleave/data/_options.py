@@ -62,17 +62,23 @@ class Order(TypedDict, total=False):
     even_end: bool
 
 
-class InferOptions(Reading, Roles, total=False):
+class Following(TypedDict, total=False):
+    """Whether the paths are a stream, whose files are read as they appear. A topic always is."""
+
+    follow: bool
+
+
+class InferOptions(Reading, Following, Roles, total=False):
     """The options of `Schema.infer`."""
 
     needs_label: bool
 
 
-class BatchOptions(Reading, Order, total=False):
+class BatchOptions(Reading, Following, Order, total=False):
     """The options of `Schema.dataset`."""
 
 
-class DatasetOptions(Reading, Roles, Order, total=False):
+class DatasetOptions(Reading, Following, Roles, Order, total=False):
     """The options of `cleave.dataset`."""
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 from cleave import _core
 from cleave._arguments import ArgumentError
 from cleave.data import _feeds, _options
-from cleave.data._sources import Data, sources_of
+from cleave.data._sources import Data, sources_of, stream_of
 from cleave.values import Ragged
 
 # What first gets a reader's batches. A trainer has no use for kept columns, and the batches for a
@@ -101,6 +101,8 @@ class Dataset:
 
         They are read for `program`, or else for the one that was last trained on this dataset.
         """
+        if self.is_stream and first_batch:
+            raise _core.Error("a stream's batches have no numbers; Trainer.train keeps its place")
         feeds = self._feeds(program, (epoch, rank, world_size, first_batch))
         if first_batch == 0:
             _shares[feeds] = (self, rank, world_size)
@@ -114,9 +116,13 @@ class Dataset:
         program = self._program if is_guess else program
         reader = self._open(program, "loop")
         reader.start(*place)
-        while (feed := reader.next()) is not None:
-            changed = _changed(self._kept, self._changes, dict(feed))
-            yield _feeds.GuessedFeed(changed, feed, reader) if is_guess else changed
+        try:
+            while (feed := reader.next()) is not None or self.is_stream:
+                if feed is not None:
+                    changed = _changed(self._kept, self._changes, dict(feed))
+                    yield _feeds.GuessedFeed(changed, feed, reader) if is_guess else changed
+        finally:
+            reader.end_pass()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for feed in self.batches():
@@ -132,6 +138,11 @@ class Dataset:
     def estimated_rows(self) -> int:
         """The samples of one pass, over all trainers. For large text files it is an estimate."""
         return self._first.estimated_rows()
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it has no end, as a topic and a followed folder have none."""
+        return bool(self._first.stream_name())
 
     @property
     def is_shuffled(self) -> bool:
@@ -188,8 +199,8 @@ def dataset(
     """Batches for a program of your own.
 
     Args:
-        paths: files, folders, globs or a pipe; a frame, an Arrow table or an array; or, without
-            `inputs`, a dict with one whole array for each input.
+        paths: files, folders, globs or a pipe; a frame, an Arrow table or an array; a Kafka topic;
+            or, without `inputs`, a dict with one whole array for each input.
         inputs: the columns that fill each input, from left to right. A float32 input takes numbers
             as they are written, an int64 input takes hashed categories, and "label" the label.
         options: `batch_size`, `shuffle`, `seed`, and the others of docs/data.md.
@@ -211,12 +222,13 @@ def dataset(
             "this scaling would differ between training and test data; a cleave.Schema keeps it"
         )
     columns = {name: _options.names(each, f"input {name!r}") for name, each in inputs.items()}
-    sources = sources_of(paths)
     roles = _options.fill(_core.Roles(), options)
     read = _options.fill(_core.ReadOptions(), options)
+    stream = stream_of(paths, options)
+    sources = stream.first_events(read, 1) if stream else sources_of(paths)
     return Dataset(
         lambda program, taker: _core.selected_dataset(
-            sources, columns, roles, read, order, program, taker != "map"
+            sources, stream, columns, roles, read, order, program, taker != "map"
         ),
         order,
     )

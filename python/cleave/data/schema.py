@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from cleave import _core
 from cleave.data import _options
-from cleave.data._sources import Data, sources_of
+from cleave.data._sources import Data, sources_of, sources_to_infer_from, stream_of
 from cleave.data.batches import Dataset
 
 
@@ -85,7 +85,7 @@ class Schema:
         _options.check_names(options, _options.InferOptions)
         roles = _options.fill(_core.Roles(), options)
         read = _options.fill(_core.ReadOptions(), options)
-        return Schema(_core.infer_schema(sources_of(paths), roles, read))
+        return Schema(_core.infer_schema(sources_to_infer_from(paths, options, read), roles, read))
 
     def grown(self, paths: Data, **options: Unpack[_options.InferOptions]) -> "Schema":
         """This schema, and after its own the columns that only this data has.
@@ -96,7 +96,7 @@ class Schema:
         _options.check_names(options, _options.InferOptions)
         roles = _options.fill(_core.Roles(), options)
         read = _options.fill(self._compiled.read_options(), options)
-        sources = sources_of(paths, self._of_version_1)
+        sources = sources_to_infer_from(paths, options, read, self._of_version_1)
         return Schema(_core.grow_schema(self._compiled, sources, roles, read))
 
     def with_label(self, label: str) -> "Schema":
@@ -119,20 +119,22 @@ class Schema:
         """Batches of this or other data with these columns, in any order and format.
 
         Args:
-            paths: files, folders, globs or a pipe; a frame, an Arrow table or an array.
+            paths: files, folders, globs or a pipe; a frame, an Arrow table or an array; or a topic.
             labelled: if false, the label and the weight are not read, and need not be there.
             keep: columns whose cells each feed also has, under "keep", as one list of str each.
             group: any column of the files. Its ids fill "ids.group", for a group AUC.
             options: `batch_size`, `shuffle`, `seed`, and the others of docs/data.md.
         """
         _options.check_names(options, _options.BatchOptions)
-        sources = sources_of(paths, self._of_version_1)
+        stream = stream_of(paths, options, self._of_version_1)
+        sources = [] if stream else sources_of(paths, self._of_version_1)
         order = _options.order_of(options)
         read = _options.fill(self._compiled.read_options(), options)
         kept = {f"keep {i}": column for i, column in enumerate(_options.names(keep, "keep"))}
         return Dataset(
             lambda program, taker: _core.schema_dataset(
                 sources,
+                stream,
                 self._compiled,
                 read,
                 order,
