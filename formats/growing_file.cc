@@ -47,6 +47,10 @@ bool GrowingFile::has_rested(std::chrono::seconds time) const {
   return std::chrono::steady_clock::now() >= changed_at_ + time;
 }
 
+bool GrowingFile::may_explain_an_error() const {
+  return !has_rested() || GrowingFile(*this).look() != Change::kNone;
+}
+
 std::string GrowingFile::bytes_between(int64_t first, int64_t end) const {
   first = std::max<int64_t>(first, 0);
   std::string bytes(std::max<int64_t>(std::min(end, size_) - first, 0), '\0');

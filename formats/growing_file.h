@@ -23,6 +23,8 @@ class GrowingFile {
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] bool has_rested(std::chrono::seconds time = kRest) const;
+  // Whether an error in reading it may be because it is not whole yet, or no longer there.
+  [[nodiscard]] bool may_explain_an_error() const;
 
   // Whether it is text that is stored as it is, so that lines can be added to it.
   [[nodiscard]] bool is_plain_text() const;

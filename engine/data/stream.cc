@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <thread>
 
@@ -13,6 +14,23 @@
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {
+
+namespace {
+
+// Writers give these endings to files that they will rename.
+bool is_draft_name(std::string_view path) {
+  constexpr std::array kEndings{".tmp",        ".temp",       ".part",      ".partial",
+                                ".inprogress", ".crdownload", "._COPYING_", "~"};
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return path.ends_with(ending); });
+}
+
+}  // namespace
+
+std::string absolute_path(const std::string& path) {
+  std::string absolute = std::filesystem::absolute(path).lexically_normal();
+  if (absolute.size() > 1 && absolute.ends_with('/')) absolute.pop_back();
+  return absolute;
+}
 
 Stream::Stream(Names paths, TableOpener open_table)
     : paths_(std::move(paths)), open_table_(std::move(open_table)) {
@@ -37,17 +55,28 @@ Stream::Stream(Names paths, TableOpener open_table)
 
 bool Stream::is_topic() const { return TopicAddress::is_one(paths_[0]); }
 
+Names Stream::files() const {
+  Names found;
+  for (const std::string& path : paths_) {
+    std::ranges::move(files_so_far(path), std::back_inserter(found));
+  }
+  std::erase_if(found, is_draft_name);
+  for (const std::string& path : found) {
+    if (!is_utf8(path)) fail("the name of {:?} is not UTF-8; rename it", path);
+  }
+  return found;
+}
+
 Source Stream::decoded(Source stored) const {
   return open_table_ && !table_format(stored).empty() ? open_table_(std::move(stored)) : stored;
 }
 
-Sources Stream::first_events(const ReadOptions& read, int64_t wanted) const {
+Sources Stream::first_events(int64_t wanted) const {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::seconds kForTheRest(5);
   constexpr std::chrono::seconds kSilence(1);
-  check(read);
   const std::string name = fmt::to_string(fmt::join(paths_, ", "));
-  const FirstEvents::Look look = is_topic() ? look_at_topic(*this) : look_at_files(*this, read);
+  const FirstEvents::Look look = is_topic() ? look_at_topic(*this) : look_at_files(*this);
   const Clock::time_point began = Clock::now();
   Clock::time_point empty_at = began;
   std::optional<std::string> told;

@@ -4,7 +4,6 @@
 #include <functional>
 #include <string>
 
-#include "formats/read_options.h"
 #include "formats/source.h"
 
 namespace cleave::data {
@@ -28,13 +27,14 @@ class Stream {
   [[nodiscard]] bool is_topic() const;
   // What checkpoints know it by: the absolute paths, or the topic without its brokers.
   [[nodiscard]] const std::string& name() const { return name_; }
+  // Those that it has now, without any that a writer is yet to rename.
+  [[nodiscard]] Names files() const;
   // The source itself, unless it is a table.
   [[nodiscard]] Source decoded(Source stored) const;
 
   // Its oldest events, to infer columns from. It waits for the first, and then a few seconds for as
   // many as are wanted.
-  [[nodiscard]] Sources first_events(const ReadOptions& read = {},
-                                     int64_t wanted = kEventsForRoles) const;
+  [[nodiscard]] Sources first_events(int64_t wanted = kEventsForRoles) const;
 
  private:
   Names paths_;

@@ -1,16 +1,13 @@
 // The files that appear and grow in some folders, as a stream.
 
 #include <algorithm>
-#include <array>
 #include <deque>
-#include <filesystem>
 #include <list>
 #include <map>
 #include <utility>
 
 #include "engine/data/stream_reader.h"
 #include "formats/growing_file.h"
-#include "formats/row_reader.h"
 #include "framework/base/hash.h"
 #include "framework/base/log.h"
 
@@ -19,25 +16,6 @@ namespace {
 
 using FileChange = GrowingFile::Change;
 
-// Writers give these endings to files that they will rename.
-bool is_draft_name(std::string_view path) {
-  constexpr std::array kEndings{".tmp",        ".temp",       ".part",      ".partial",
-                                ".inprogress", ".crdownload", "._COPYING_", "~"};
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return path.ends_with(ending); });
-}
-
-Names followed_files(const Stream& stream) {
-  Names found;
-  for (const std::string& path : stream.paths()) {
-    std::ranges::move(files_so_far(path), std::back_inserter(found));
-  }
-  std::erase_if(found, is_draft_name);
-  for (const std::string& path : found) {
-    if (!is_utf8(path)) fail("the name of {:?} is not UTF-8; rename it", path);
-  }
-  return found;
-}
-
 // The start that the absolute paths of all its files share. Marks leave it out.
 std::string common_folder(const Stream& stream) {
   std::string common = absolute_path(stream.paths()[0]);
@@ -45,11 +23,6 @@ std::string common_folder(const Stream& stream) {
     common.erase(std::ranges::mismatch(common, absolute_path(path)).in1, common.end());
   }
   return common.substr(0, common.rfind('/', common.find_first_of("*?[")) + 1);
-}
-
-// Whether an error in reading the file may be because it is not whole yet, or no longer there.
-bool may_pass(const GrowingFile& file) {
-  return !file.has_rested() || GrowingFile(file).look() != FileChange::kNone;
 }
 
 // Each file belongs to one trainer, which reads it in turn with its others, as far as it went at
@@ -74,7 +47,7 @@ class FileStreamReader final : public StreamReader {
       try {
         if (read(followed, sample)) return true;
       } catch (const Error& error) {
-        if (!may_pass(followed.file)) throw;
+        if (!followed.file.may_explain_an_error()) throw;
         close(followed);
         followed.trouble = error.what();
       }
@@ -131,7 +104,7 @@ class FileStreamReader final : public StreamReader {
   void scan() {
     const Clock::time_point began = Clock::now();
     ++scans_;
-    for (const std::string& path : followed_files(*reading_.stream)) {
+    for (const std::string& path : reading_.stream->files()) {
       std::string name = absolute_path(path);
       if (name.starts_with(folder_)) name.erase(0, folder_.size());
       if (!is_own(name)) continue;
@@ -278,50 +251,11 @@ class FileStreamReader final : public StreamReader {
   bool is_held_ = false;  // the step holds the file that is being read
 };
 
-// Adds the file to those found, if it has any event.
-void add_first_events(const Stream& stream, const ReadOptions& read, const GrowingFile& file,
-                      int64_t wanted, FirstEvents& found) {
-  Source source = stream.decoded(file.source(std::make_shared<int64_t>(file.readable_bytes())));
-  RowReader reader(source, read, {});
-  // Inference must not be the first to find that a file is cut short.
-  const bool reads_all = !source.grows && !file.has_rested();
-  while ((reads_all || found.count + reader.rows() < wanted || reader.rows() == 0) &&
-         reader.skip()) {
-  }
-  found.count += reader.rows();
-  if (reader.rows() > 0) found.sources.push_back(source);
-}
-
 }  // namespace
-
-std::string absolute_path(const std::string& path) {
-  std::string absolute = std::filesystem::absolute(path).lexically_normal();
-  if (absolute.size() > 1 && absolute.ends_with('/')) absolute.pop_back();
-  return absolute;
-}
 
 std::unique_ptr<StreamReader> read_files(const Reading& reading, const Pass& pass,
                                          std::stop_token stop) {
   return std::make_unique<FileStreamReader>(reading, pass, std::move(stop));
-}
-
-FirstEvents::Look look_at_files(const Stream& stream, const ReadOptions& read) {
-  constexpr size_t kEnoughFiles = 16;
-  return [&stream, &read, files = std::map<std::string, GrowingFile>()](int64_t wanted) mutable {
-    FirstEvents found;
-    for (const std::string& path : followed_files(stream)) {
-      if (found.count >= wanted && found.sources.size() >= kEnoughFiles) break;
-      GrowingFile& file = files.try_emplace(path, path).first->second;
-      if (file.look() == FileChange::kGone) continue;
-      try {
-        add_first_events(stream, read, file, wanted, found);
-      } catch (const Error& error) {
-        if (!may_pass(file)) throw;
-        found.trouble = error.what();
-      }
-    }
-    return found;
-  };
 }
 
 }  // namespace cleave::data

@@ -38,8 +38,8 @@ struct FirstEvents {
   std::string trouble;  // with something that is left out for now
 };
 
-// The arguments must outlive the result.
-FirstEvents::Look look_at_files(const Stream& stream, const ReadOptions& read);
+// The stream must outlive the result.
+FirstEvents::Look look_at_files(const Stream& stream);
 FirstEvents::Look look_at_topic(const Stream& stream);
 
 // With no "..", and no slash at its end. Links stay, so that one can keep a moved folder's name.

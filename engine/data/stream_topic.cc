@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "engine/data/packing.h"
 #include "engine/data/stream_reader.h"
 #include "formats/kafka.h"
 #include "framework/base/hash.h"
@@ -89,7 +90,7 @@ class TopicStreamReader final : public StreamReader {
     consumer_.read_from(number, is_new ? std::nullopt : std::optional(mark->second.offset));
   }
 
-  // The first message that fits the schema gives the layout. Any before it are bad lines.
+  // The first message that makes a sample gives the layout. Any before it are bad lines.
   void bind(Partition& partition, std::string_view text) {
     ReadOptions options = reading_.schema.read;
     // Saying that there is no header would also say that this is not JSON.
@@ -101,7 +102,13 @@ class TopicStreamReader final : public StreamReader {
       partition.binding.emplace(partition.source,
                                 find_layout({}, {&record, 1}, options, reading_.expected),
                                 reading_.inputs);
+      // Rubbish can pass for a line of some other format.
+      Parcel trial;
+      trial.add({text, {&*partition.binding}});
+      const Parcel packed = pack_text(trial, reading_.encoder);
+      if (packed.at(0).tag.form == SampleTag::kFault) fail("{}", packed.at(0).bytes);
     } catch (const Error& error) {
+      partition.binding.reset();
       fault_ = error.what();
     }
   }

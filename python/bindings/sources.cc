@@ -172,7 +172,7 @@ void bind_sources(nb::module_& module) {
   nb::class_<data::Stream>(module, "Stream")
       .def("__init__", &construct_stream, "paths"_a, "open_table"_a)
       .def_ro_static("EVENTS_FOR_ROLES", &data::Stream::kEventsForRoles)
-      .def("first_events", &data::Stream::first_events, "read"_a, "wanted"_a, WithoutGil());
+      .def("first_events", &data::Stream::first_events, "wanted"_a, WithoutGil());
   module.def("formats", &data::format_names);
   module.def("find_files", &data::find_files, "paths"_a);
   module.def("is_pipe", &data::is_pipe, "path"_a);

@@ -15,6 +15,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import cleave
 from cleave import nn, optim
 from support.command import wait_until
+from support.jobs import in_thread
 from support.streams import (
     as_csv,
     as_json,
@@ -157,7 +158,7 @@ def test_late_names_are_read_and_drafts_are_not(logs, run):
     assert_each_once(run, [0, 1, 2, 3, 4, 99])
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("end", [pytest.param("\n", marks=pytest.mark.large), "\r\n"])
 def test_a_file_that_grows_is_read_in_whole_lines_also_after_a_restart(logs, run, end):
     path, text = logs / "a.csv", as_csv(range(100, 106), f"n,kind{end}", end)
     # Within a number, and just before the end of a line's end.
@@ -212,7 +213,7 @@ def test_a_file_at_rest_gives_its_last_line_with_no_end_or_else_its_error(logs, 
         following(numbered(logs), run) as saves,
     ):
         saves(3)
-        (logs / ".b.csv").write_text("user,item\nu1,i2\n")
+        (logs / ".b.csv").write_text("user,price\nu1,2\n")
         make_old(logs / ".b.csv")
         (logs / ".b.csv").rename(logs / "b.csv")
         saves(4)
@@ -257,7 +258,7 @@ def test_removed_files_leave_the_checkpoint_and_unfinished_ones_are_reported(log
 def test_a_bad_line_stops_the_job_before_its_batch_or_is_skipped(logs, run, capfd):
     publish(logs / "a.csv", as_csv([0, 1, 2, "oops", 3, 4]))
     with (
-        pytest.raises(cleave.Error, match=r"a\.csv, line 5, column 'n'.*--skip-bad-lines"),
+        pytest.raises(cleave.Error, match=r"a\.csv, line 5, column 1 .*--skip-bad-lines"),
         following(numbered(logs, batch_size=2), run) as saves,
     ):
         saves(5)
@@ -324,3 +325,13 @@ def test_what_needs_an_end_is_refused(logs):
         for cause, call in refusals.items():
             with pytest.raises(cleave.Error, match=cause):
                 call()
+
+
+def test_a_header_alone_is_no_first_event(logs):
+    for name in ("a.csv", "b.csv"):
+        publish(logs / name, as_csv([]))
+    opening = in_thread(numbered, logs)
+    time.sleep(0.3)
+    assert not opening.done()
+    append(logs / "b.csv", as_csv([7], header=""))
+    assert_array_equal(next(iter(opening.result(10)))["n"], [[7]])

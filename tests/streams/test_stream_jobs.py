@@ -100,7 +100,8 @@ def test_each_event_is_trained_once_across_kills_on_any_trainers(tmp_path, strea
     assert_each_once(run, range(events))
 
 
-@pytest.mark.parametrize("stream", ["files", pytest.param("topic", marks=LARGE)], indirect=True)
+@LARGE
+@pytest.mark.parametrize("stream", ["files", "topic"], indirect=True)
 def test_async_trainers_take_over_a_dead_ones_part_and_give_it_back(tmp_path, stream):
     (path, add), run = stream, tmp_path / "run"
     add(range(5000))
@@ -121,7 +122,7 @@ def test_async_trainers_take_over_a_dead_ones_part_and_give_it_back(tmp_path, st
     assert_each_once(run, range(15_000))
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("mode", ["sync", pytest.param("async", marks=LARGE)])
 def test_an_idle_stream_is_no_stall_and_all_trainers_get_its_events(tmp_path, mode, capfd):
     logs, run = tmp_path / "logs", tmp_path / "run"
     publish(logs / "only.csv", as_csv(range(3)))  # so that one trainer never has a batch

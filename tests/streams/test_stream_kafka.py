@@ -19,7 +19,7 @@ from support.streams import (
 )
 
 
-@pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.parametrize("compression", [pytest.param("none", marks=pytest.mark.large), "zstd"])
 def test_offsets_are_saved_and_a_restart_goes_on_from_them(tmp_path, compression):
     with Broker(partitions=3, brokers=2, compression=compression) as broker:
         broker.send(as_json(range(3000)))
@@ -78,6 +78,7 @@ def test_a_bad_message_is_named_by_its_offset_and_can_be_skipped(tmp_path):
     assert_each_once(tmp_path, range(4))
 
 
+@pytest.mark.large
 def test_training_outlasts_a_broker_that_is_away(tmp_path, capfd):
     with Broker() as broker:
         broker.send(as_json(range(5)))

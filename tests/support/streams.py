@@ -1,4 +1,4 @@
-"""A model whose weights count how often each event was trained on, and ways to feed and watch it."""
+"""A model whose weights count how often each event was trained on, and ways to feed it."""
 
 import contextlib
 import json

@@ -77,13 +77,12 @@ def stream_of(
 def sources_to_infer_from(
     data: Data,
     options: Mapping[str, object],
-    read: _core.ReadOptions,
     of_version_1: Collection[str] = (),
 ) -> list[_core.Source]:
     stream = stream_of(data, options, of_version_1)
     if stream is None:
         return sources_of(data, of_version_1)
-    return stream.first_events(read, _core.Stream.EVENTS_FOR_ROLES)
+    return stream.first_events(_core.Stream.EVENTS_FOR_ROLES)
 
 
 def sources_of(data: Data, of_version_1: Collection[str] = ()) -> list[_core.Source]:

@@ -225,7 +225,7 @@ def dataset(
     roles = _options.fill(_core.Roles(), options)
     read = _options.fill(_core.ReadOptions(), options)
     stream = stream_of(paths, options)
-    sources = stream.first_events(read, 1) if stream else sources_of(paths)
+    sources = stream.first_events(1) if stream else sources_of(paths)
     return Dataset(
         lambda program, taker: _core.selected_dataset(
             sources, stream, columns, roles, read, order, program, taker != "map"

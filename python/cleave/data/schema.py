@@ -85,7 +85,7 @@ class Schema:
         _options.check_names(options, _options.InferOptions)
         roles = _options.fill(_core.Roles(), options)
         read = _options.fill(_core.ReadOptions(), options)
-        return Schema(_core.infer_schema(sources_to_infer_from(paths, options, read), roles, read))
+        return Schema(_core.infer_schema(sources_to_infer_from(paths, options), roles, read))
 
     def grown(self, paths: Data, **options: Unpack[_options.InferOptions]) -> "Schema":
         """This schema, and after its own the columns that only this data has.
@@ -96,7 +96,7 @@ class Schema:
         _options.check_names(options, _options.InferOptions)
         roles = _options.fill(_core.Roles(), options)
         read = _options.fill(self._compiled.read_options(), options)
-        sources = sources_to_infer_from(paths, options, read, self._of_version_1)
+        sources = sources_to_infer_from(paths, options, self._of_version_1)
         return Schema(_core.grow_schema(self._compiled, sources, roles, read))
 
     def with_label(self, label: str) -> "Schema":

@@ -31,7 +31,7 @@ class FollowedFolder : public testing::Test {
 TEST_F(FollowedFolder, GoesOnFromTheMarksOfABatch) {
   append("a.csv", "n,click\n1,0\n2,1\n3,0\n");
   const Stream stream({folder});
-  const Schema schema = infer_schema(stream.first_events({}, 3), {.ids = {"n"}});
+  const Schema schema = infer_schema(stream.first_events(3), {.ids = {"n"}});
   Dataset dataset(stream, schema, schema.inputs(), {.batch_size = 2});
 
   EXPECT_THAT(next_ids(dataset), testing::ElementsAre(1, 2));
