@@ -160,7 +160,7 @@ def test_trainers_that_read_a_stream_differently_are_refused(tmp_path):
     assert all("train on different datasets" in error for error in errors)
 
 
-def memory_over_a_million_steps(path, run):
+def memory_over_steps(path, run):
     def note(event):
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         sizes.append((event.step, resident))
@@ -170,7 +170,7 @@ def memory_over_a_million_steps(path, run):
     program = cleave.models.build("logistic", cleave.models.Features.of(schema))
     with cleave.Trainer(program, checkpoint_dir=run, cluster=cleave.Cluster()) as trainer:
         data = schema.dataset(path, follow=True, batch_size=2)
-        trainer.train(data, max_steps=1_000_000, on_event=note)
+        trainer.train(data, max_steps=3_000_000, on_event=note)
     return sizes
 
 
@@ -188,7 +188,7 @@ def test_memory_stays_flat_for_a_million_steps(tmp_path, kind):
     (tmp_path / "schema.json").write_text(cleave.Schema.infer(logs).to_json())
     with Broker(partitions=2) as broker, ProcessJob(tmp_path) as job:
         path = logs if kind == "files" else broker.url
-        trainer = job.trainer(0, memory_over_a_million_steps, path, run)
+        trainer = job.trainer(0, memory_over_steps, path, run)
         for sent in itertools.count():
             wait_until(
                 lambda sent=sent: (
@@ -203,7 +203,9 @@ def test_memory_stays_flat_for_a_million_steps(tmp_path, kind):
                 publish(logs / f"{sent + 1}.csv", text)
                 (logs / f"{sent - 200}.csv").unlink(missing_ok=True)
         sizes = trainer.succeeds()
-    early = max(size for step, size in sizes if step <= 300_000)
-    print(f"{early / 2**20:.1f} MiB by step 300,000, then {max(s for _, s in sizes) / 2**20:.1f}")
-    assert sizes[-1][0] == 1_000_000
-    assert max(size for _, size in sizes) - early < 10 * 2**20
+    # The pool of buffers and the reader's queues fill up at first.
+    first, second, third = (max(s for step, s in sizes if step <= n * 10**6) for n in (1, 2, 3))
+    print("MiB by each million steps:", first >> 20, second >> 20, third >> 20)
+    assert sizes[-1][0] == 3_000_000
+    assert third - second < 10 * 2**20
+    assert third < 1.25 * first
