@@ -78,16 +78,21 @@ std::unique_ptr<ByteStream> open_file(const std::string& path) {
   });
 }
 
-void add_files(const fs::path& path, PathKind kind, Names& found) {
-  if (kind != PathKind::kFolder) {
-    if (kind != PathKind::kFile) fail("{} is not a regular file", path.string());
-    found.push_back(path);
-    return;
+void add_files(const FolderEntry& entry, std::vector<FolderEntry>& found, bool may_vanish = false) {
+  if (entry.kind == PathKind::kFile) return found.push_back(entry);
+  if (entry.kind != PathKind::kFolder) {
+    if (may_vanish && !is_there(entry.path)) return;
+    fail("{} is not a regular file", entry.path.string());
   }
-  for (const FolderEntry& entry : list_folder(path)) {
-    const char first = entry.path.filename().string().front();
-    if (first != '.' && first != '_') add_files(entry.path, entry.kind, found);
+  for (const FolderEntry& inner : list_folder(entry.path)) {
+    const char first = inner.path.filename().string().front();
+    if (first != '.' && first != '_') add_files(inner, found, may_vanish);
   }
+}
+
+std::vector<FolderEntry> named_by(const std::string& path) {
+  const PathKind kind = kind_of(path);
+  return kind == PathKind::kMissing ? entries_matching(path) : std::vector{FolderEntry{path, kind}};
 }
 
 // Otherwise these would be reported as text in an unknown encoding.
@@ -150,14 +155,23 @@ Names find_files(const Names& paths) {
       found.push_back(path);
       continue;
     }
-    const size_t before = found.size();
-    const PathKind kind = kind_of(path);
-    const std::vector<FolderEntry> matches =
-        kind == PathKind::kMissing ? entries_matching(path) : std::vector{FolderEntry{path, kind}};
+    const std::vector<FolderEntry> matches = named_by(path);
     if (matches.empty()) fail("cannot read {}: no such file or folder", path);
-    for (const FolderEntry& match : matches) add_files(match.path, match.kind, found);
-    if (found.size() == before) fail("there are no data files in {}", path);
+    std::vector<FolderEntry> files;
+    for (const FolderEntry& match : matches) add_files(match, files);
+    if (files.empty()) fail("there are no data files in {}", path);
+    for (const FolderEntry& file : files) found.push_back(file.path);
   }
+  return found;
+}
+
+std::vector<FolderEntry> files_so_far(const std::string& path) {
+  const std::vector<FolderEntry> matches = named_by(path);
+  // A store has no empty folders.
+  if (matches.empty() && !is_remote(path) && path.find_first_of("*?[") == kNone)
+    fail("cannot read {}: no such file or folder", path);
+  std::vector<FolderEntry> found;
+  for (const FolderEntry& match : matches) add_files(match, found, true);
   return found;
 }
 
@@ -190,6 +204,10 @@ Source text_source(std::string name, std::string text) {
 
 std::string_view table_format(const Source& source) {
   return table_format_of(read_up_to(*source.open({}), kMagicBytes));
+}
+
+bool starts_plain_text(std::string_view start) {
+  return !is_compressed(start) && table_format_of(start).empty();
 }
 
 std::unique_ptr<ByteStream> open_text(const Source& source, const Opening& opening) {

@@ -81,6 +81,7 @@ inline bool is_there(const std::filesystem::path& path) {
 struct FolderEntry {
   std::filesystem::path path;
   PathKind kind;
+  std::string version;  // as File has it, where a listing tells
 };
 // In sorted order. A folder that is missing has none.
 std::vector<FolderEntry> list_folder(const std::filesystem::path& folder);

@@ -25,7 +25,11 @@ class SaveSchedule {
   // Whether the save succeeds or not. In between, time makes no other due.
   void begin_save(Seconds now);
   void end_save(Seconds now);
+  // The trainers no longer stand still for it.
+  void end_pause(Seconds now);
   void try_again() { due_ = true; }
+  // What a stream teaches is to be served soon, so by default its saves stay frequent.
+  void follow_stream(bool follows) { follows_stream_ = follows; }
 
  private:
   [[nodiscard]] Seconds interval() const;
@@ -33,12 +37,15 @@ class SaveSchedule {
   int64_t steps_ = 0;
   Seconds seconds_ = kNever;
   bool due_ = false;
+  bool follows_stream_ = false;
   std::optional<Seconds> first_step_at_;
   std::optional<Seconds> began_at_;
+  std::optional<Seconds> paused_at_;
   Seconds ended_at_ = 0;
   int64_t bytes_ = 0;
   // Of the last save.
   std::optional<Seconds> duration_;
+  Seconds pause_ = 0;
   int64_t saved_bytes_ = 0;
 };
 

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import cleave
+from support import streams
 
 
 def column(paths, name="x"):
@@ -82,3 +83,20 @@ def test_data_is_known_by_its_content(store):
         return schema.dataset(store.put(name, lines(numbers)), batch_size=1).identity
 
     assert identity("a.csv", [0, 1]) == identity("b.csv", [0, 1]) != identity("a.csv", [2, 1])
+
+
+def test_a_followed_folder_is_trained_on_once_across_a_restart(store, tmp_path):
+    logs, run = f"{store.url}/logs", tmp_path / "run"
+    with streams.following(streams.numbered(logs), run) as saves:
+        store.put("logs/b.csv", streams.as_csv(range(100)).rstrip().encode())
+        saves(100)
+        store.put("logs/a.csv.gz", gzip.compress(streams.as_csv(range(100, 150)).encode()))
+        store.put("logs/c.csv", streams.as_csv(range(150, 160)).encode())
+        saves(160)
+    store.remove("logs/b.csv")
+    with streams.following(streams.numbered(logs), run) as saves:
+        store.put("logs/d.csv", streams.as_csv(range(160, 170)).encode())
+        saves(170)
+        store.put("logs/d.csv", streams.as_csv(range(160, 200)).encode())
+        saves(200)
+    streams.assert_each_once(run, range(200))

@@ -153,15 +153,15 @@ class S3Storage final : public Storage {
     const std::string prefix = at.prefix();
     const Listing listing = Bucket(at.bucket).list(prefix + start);
     std::vector<FolderEntry> entries;
-    const auto add = [&](const std::string& key, PathKind kind) {
+    const auto add = [&](const std::string& key, PathKind kind, const std::string& etag = {}) {
       if (key == prefix) return;  // as consoles mark a folder
       std::string name = key.starts_with(prefix) ? key.substr(prefix.size()) : "";
       if (name.ends_with('/')) name.pop_back();
       if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos)
         fail("{} holds the key '{}', which no path can name", at.text(), key);
-      entries.push_back({folder / name, kind});
+      entries.push_back({folder / name, kind, etag});
     };
-    for (const Listing::Object& object : listing.objects) add(object.key, PathKind::kFile);
+    for (const Listing::Object& object : listing.objects) add(object.key, PathKind::kFile, object.etag);
     for (const std::string& inner : listing.folders) add(inner, PathKind::kFolder);
     return entries;
   }
