@@ -28,7 +28,8 @@ GrowingFile::Change GrowingFile::look_at_object(const std::string& listed_versio
   if (!object) return Change::kGone;
   size_ = object->size();
   changed_at_ = std::chrono::steady_clock::now() - kRest;
-  return std::exchange(version_, object->version()) == object->version() ? Change::kNone : Change::kChanged;
+  return std::exchange(version_, object->version()) == object->version() ? Change::kNone
+                                                                         : Change::kChanged;
 }
 
 GrowingFile::Change GrowingFile::look(const std::string& listed_version) {

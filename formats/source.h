@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "framework/base/file.h"
 #include "formats/byte_stream.h"
+#include "framework/base/file.h"
 #include "framework/ir/attrs.h"
 
 namespace cleave::data {

@@ -27,7 +27,8 @@ bool is_draft_name(std::string_view path) {
 }  // namespace
 
 std::string plain_path(const std::string& path) {
-  std::string absolute = is_remote(path) ? absolute_path(path) : absolute_path(path).lexically_normal();
+  std::string absolute =
+      is_remote(path) ? absolute_path(path) : absolute_path(path).lexically_normal();
   if (absolute.size() > 1 && absolute.ends_with('/')) absolute.pop_back();
   return absolute;
 }

@@ -109,14 +109,16 @@ class FileStreamReader final : public StreamReader {
       if (name.starts_with(folder_)) name.erase(0, folder_.size());
       if (!is_own(name)) continue;
       Followed& followed = files_.try_emplace(name, name, GrowingFile(path)).first->second;
-      if (followed.seen_in != scans_ && look_at(followed, listed.version)) followed.seen_in = scans_;
+      if (followed.seen_in != scans_ && look_at(followed, listed.version))
+        followed.seen_in = scans_;
     }
     gone_.clear();
     for (auto& [name, followed] : files_) {
       if (followed.seen_in != scans_) note_gone(followed);
     }
     // A large folder is scanned less often, so that most of the time is left for reading.
-    next_scan_ = Clock::now() + std::max<Clock::duration>(reading_.stream->time_between_scans(), 4 * (Clock::now() - began));
+    next_scan_ = Clock::now() + std::max<Clock::duration>(reading_.stream->time_between_scans(),
+                                                          4 * (Clock::now() - began));
   }
 
   // False if it is gone.

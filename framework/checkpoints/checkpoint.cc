@@ -96,7 +96,7 @@ void remove_files(const fs::path& save, const std::vector<FolderEntry>& entries,
            });
   };
   bool is_emptied = true;
-  for (const auto& [path, kind] : entries) {
+  for (const auto& [path, kind, version] : entries) {
     const bool is_mark = (path.filename() == kClosedMark || path.filename() == kInTransit) &&
                          (kind == PathKind::kFolder || is_remote(path));
     // A reader that died in a store leaves its lock beside the program.

@@ -16,7 +16,8 @@ constexpr double kBytesPerSecond = 500e6;  // a guess, until a save has been tim
 }  // namespace
 
 Seconds SaveSchedule::interval() const {
-  if (follows_stream_) return seconds_ > 0 ? seconds_ : std::max(kOfAStream, kStreamPerPause * pause_);
+  if (follows_stream_)
+    return seconds_ > 0 ? seconds_ : std::max(kOfAStream, kStreamPerPause * pause_);
   const auto grown = static_cast<double>(std::max<int64_t>(bytes_ - saved_bytes_, 0));
   const Seconds cost = duration_.value_or(0) + (grown / kBytesPerSecond);
   const Seconds longest = seconds_ > 0 ? seconds_ : kLongest;

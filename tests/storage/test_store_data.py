@@ -87,8 +87,8 @@ def test_data_is_known_by_its_content(store):
 
 def test_a_followed_folder_is_trained_on_once_across_a_restart(store, tmp_path):
     logs, run = f"{store.url}/logs", tmp_path / "run"
+    store.put("logs/b.csv", streams.as_csv(range(100)).rstrip().encode())
     with streams.following(streams.numbered(logs), run) as saves:
-        store.put("logs/b.csv", streams.as_csv(range(100)).rstrip().encode())
         saves(100)
         store.put("logs/a.csv.gz", gzip.compress(streams.as_csv(range(100, 150)).encode()))
         store.put("logs/c.csv", streams.as_csv(range(150, 160)).encode())

@@ -161,7 +161,8 @@ class S3Storage final : public Storage {
         fail("{} holds the key '{}', which no path can name", at.text(), key);
       entries.push_back({folder / name, kind, etag});
     };
-    for (const Listing::Object& object : listing.objects) add(object.key, PathKind::kFile, object.etag);
+    for (const Listing::Object& object : listing.objects)
+      add(object.key, PathKind::kFile, object.etag);
     for (const std::string& inner : listing.folders) add(inner, PathKind::kFolder);
     return entries;
   }
