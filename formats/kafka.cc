@@ -15,6 +15,7 @@
 #include "framework/base/error.h"
 #include "framework/base/file.h"
 #include "framework/base/log.h"
+#include "framework/base/owned.h"
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {
@@ -26,13 +27,7 @@ constexpr std::chrono::seconds kAskBrokersEvery(5);
 constexpr std::chrono::seconds kWarnOfBrokersEvery(30);
 constexpr size_t kMostSettingsBytes = size_t{1} << 20U;
 
-template <auto kDestroy>
-struct KafkaDeleter {
-  void operator()(auto* object) const { kDestroy(object); }
-};
-template <typename T, auto kDestroy>
-using KafkaOwned = std::unique_ptr<T, KafkaDeleter<kDestroy>>;
-using KafkaSettings = KafkaOwned<rd_kafka_conf_t, rd_kafka_conf_destroy>;
+using KafkaSettings = Owned<rd_kafka_conf_t, rd_kafka_conf_destroy>;
 using KafkaComplaint = std::array<char, 512>;
 
 void set_option(const KafkaSettings& settings, const std::string& name, const std::string& value) {
@@ -121,10 +116,10 @@ struct TopicConsumer::Client {
   }
 
   std::string last_error;
-  KafkaOwned<rd_kafka_t, rd_kafka_destroy> handle;
-  KafkaOwned<rd_kafka_topic_t, rd_kafka_topic_destroy> topic;
-  KafkaOwned<rd_kafka_queue_t, rd_kafka_queue_destroy> queue;
-  KafkaOwned<rd_kafka_message_t, rd_kafka_message_destroy> message;
+  Owned<rd_kafka_t, rd_kafka_destroy> handle;
+  Owned<rd_kafka_topic_t, rd_kafka_topic_destroy> topic;
+  Owned<rd_kafka_queue_t, rd_kafka_queue_destroy> queue;
+  Owned<rd_kafka_message_t, rd_kafka_message_destroy> message;
 };
 
 TopicConsumer::TopicConsumer(TopicAddress address, const std::stop_token& stop)
@@ -154,7 +149,7 @@ bool TopicConsumer::count_partitions() {
   const rd_kafka_metadata_t* answer = nullptr;
   rd_kafka_resp_err_t error =
       rd_kafka_metadata(client_->handle.get(), 0, client_->topic.get(), &answer, kBrokerRequestMs);
-  const KafkaOwned<const rd_kafka_metadata_t, rd_kafka_metadata_destroy> held(answer);
+  const Owned<const rd_kafka_metadata_t, rd_kafka_metadata_destroy> held(answer);
   asked_at_ = Clock::now();
   rd_kafka_poll(client_->handle.get(), 0);
   if (error == RD_KAFKA_RESP_ERR_NO_ERROR && answer->topic_cnt == 1) error = answer->topics->err;

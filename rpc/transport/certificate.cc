@@ -8,16 +8,11 @@
 #include <memory>
 
 #include "framework/base/error.h"
+#include "framework/base/owned.h"
 
 namespace cleave {
 namespace {
 
-template <auto Free>
-struct Deleter {
-  void operator()(auto* object) const { Free(object); }
-};
-template <typename Object, auto Free>
-using Owned = std::unique_ptr<Object, Deleter<Free>>;
 using Bio = Owned<BIO, BIO_free>;
 using Key = Owned<EVP_PKEY, EVP_PKEY_free>;
 using Certificate = Owned<X509, X509_free>;
