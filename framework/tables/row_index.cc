@@ -114,7 +114,12 @@ void RowIndex::find_each(std::span<const RowIndex* const> indexes, const uint8_t
   std::array<Layout, 256> layouts;               // NOLINT(*-member-init)
   std::array<uint64_t, kMostAtOnce> hashes;      // NOLINT(*-member-init)
   std::array<const Bucket*, kMostAtOnce> homes;  // NOLINT(*-member-init)
-  std::ranges::transform(indexes, layouts.begin(), &RowIndex::layout);
+  // Other threads may be changing the indexes that none of these ids is in.
+  std::array<bool, 256> is_used{};
+  for (size_t i = 0; i < ids.size(); ++i) is_used[which[i]] = true;
+  for (size_t i = 0; i < indexes.size(); ++i) {
+    if (is_used[i]) layouts[i] = indexes[i]->layout();
+  }
   vectorized([ids, salt = process_salt(), to = hashes.data()] {
     for (size_t i = 0; i < ids.size(); ++i) to[i] = hash_of(ids[i], salt);
   });
