@@ -7,8 +7,8 @@
 #include "formats/open_layout.h"
 
 namespace simdjson::dom {
-class element;
-class object;
+class element;  // NOLINT(readability-identifier-naming)
+class object;   // NOLINT(readability-identifier-naming)
 }  // namespace simdjson::dom
 
 // What JSON lines mean, for objects that do not come from a file.

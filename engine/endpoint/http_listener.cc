@@ -209,7 +209,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (error) return;
     if (stays) return await_request();
     if (is_read_whole_ && buffer_.size() == 0) return;
-    socket_.shutdown(Tcp::socket::shutdown_send, error);
+    std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, error);
     enter(Phase::kWriting, kLongestDiscarding);
     buffer_.clear();
     discard({}, 0);
@@ -322,9 +322,9 @@ class HttpListener::Loop {
     while (true) {
       TcpSocket socket(context_);
       error_code error;
-      acceptor_.accept(socket, error);
+      std::ignore = acceptor_.accept(socket, error);
       if (error) return error == asio::error::would_block;
-      socket.set_option(Tcp::no_delay(true), error);
+      std::ignore = socket.set_option(Tcp::no_delay(true), error);
       if (is_full()) forget_closed();
       if (is_full()) {
         turn_away(socket);
@@ -352,7 +352,7 @@ class HttpListener::Loop {
     response.keep_alive(false);
     response.prepare_payload();
     error_code ignored;
-    socket.non_blocking(true, ignored);
+    std::ignore = socket.non_blocking(true, ignored);
     http::write(socket, response, ignored);
   }
 

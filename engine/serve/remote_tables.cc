@@ -10,7 +10,7 @@
 namespace cleave {
 namespace {
 
-const Cluster& checked(const Cluster& cluster) {
+Cluster checked(const Cluster& cluster) {
   if (cluster.is_local() || cluster.trainers != 1 || cluster.colocate)
     fail("a predictor's cluster needs the addresses of its pservers, and no other trainer");
   return cluster;

@@ -126,7 +126,7 @@ class LocalFile final : public FileHandle {
 
   void sync() const {
     // EINVAL is how a file system says that it does not sync folders.
-    if (::fsync(descriptor_) != 0 && !(is_folder_ && errno == EINVAL)) fail_to("sync");
+    if (::fsync(descriptor_) != 0 && (!is_folder_ || errno != EINVAL)) fail_to("sync");
   }
 
   void sync_and_close() override {

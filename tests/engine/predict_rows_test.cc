@@ -31,7 +31,7 @@ TEST(PredictRows, GivesWhatADatasetOfTheSameCellsGives) {
   const Feed scores = predictor.predict_rows({{{"item", "a"}, {"price", 0.1F}},
                                               {{"item", "b"}},
                                               {{"item", "a"}, {"price", 30}, {"user", "8"}},
-                                              {{"price", 2.5}, {"item", std::string("b")}}},
+                                              {{"price", 2.5}, {"item", std::string_view("b")}}},
                                              {{"user", 7}});
 
   const Feed expected = predictor.predict(batch);

@@ -10,7 +10,7 @@ namespace cleave::data {
 namespace {
 
 class FollowedFolder : public testing::Test {
- protected:
+ public:
   FollowedFolder() { std::filesystem::create_directory(folder); }
   ~FollowedFolder() override { std::filesystem::remove_all(folder); }
 
