@@ -27,12 +27,13 @@ GrowingFile::Change GrowingFile::look_at_object(const std::string& listed_versio
   const std::optional<File> object = File::open_if_there(path_);
   if (!object) return Change::kGone;
   size_ = object->size();
-  changed_at_ = std::chrono::steady_clock::now() - kRest;
+  changed_at_ = looked_at_ - kRest;
   return std::exchange(version_, object->version()) == object->version() ? Change::kNone
                                                                          : Change::kChanged;
 }
 
 GrowingFile::Change GrowingFile::look(const std::string& listed_version) {
+  looked_at_ = std::chrono::steady_clock::now();
   if (is_remote(path_)) return look_at_object(listed_version);
   using std::chrono::nanoseconds;
   struct stat status{};
@@ -48,20 +49,21 @@ GrowingFile::Change GrowingFile::look(const std::string& listed_version) {
   const nanoseconds age = modified_ == nanoseconds::min()
                               ? std::chrono::system_clock::now().time_since_epoch() - modified
                               : nanoseconds(0);
-  changed_at_ =
-      std::chrono::steady_clock::now() - std::clamp<nanoseconds>(age, nanoseconds(0), kRest);
+  changed_at_ = looked_at_ - std::clamp<nanoseconds>(age, nanoseconds(0), kRest);
   modified_ = modified;
   size_ = status.st_size;
   return Change::kChanged;
 }
 
 bool GrowingFile::has_rested(std::chrono::seconds time) const {
-  return std::chrono::steady_clock::now() >= changed_at_ + time;
+  return looked_at_ >= changed_at_ + time;
 }
 
-bool GrowingFile::may_explain_an_error() const {
-  return !has_rested() || GrowingFile(*this).look() != Change::kNone;
+bool GrowingFile::is_still_at_rest() const {
+  return has_rested() && GrowingFile(*this).look() == Change::kNone;
 }
+
+bool GrowingFile::may_explain_an_error() const { return !is_still_at_rest(); }
 
 std::string GrowingFile::bytes_between(int64_t first, int64_t end) const {
   first = std::max<int64_t>(first, 0);
@@ -73,7 +75,7 @@ std::string GrowingFile::bytes_between(int64_t first, int64_t end) const {
 bool GrowingFile::is_plain_text() const { return starts_plain_text(bytes_between(0, 16)); }
 
 int64_t GrowingFile::readable_bytes() const {
-  if (has_rested() || !is_plain_text()) return size_;
+  if (is_remote(path_) || is_still_at_rest() || !is_plain_text()) return size_;
   // A CR at the very end may be the first half of a CRLF.
   int64_t end = size_ - (bytes_between(size_ - 1, size_) == "\r" ? 1 : 0);
   while (end > 0) {

@@ -23,6 +23,7 @@ class GrowingFile {
   Change look(const std::string& listed_version = {});
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
+  // Time since the last look does not count, since the file may have changed in it.
   [[nodiscard]] bool has_rested(std::chrono::seconds time = kRest) const;
   // Whether an error in reading it may be because it is not whole yet, or no longer there.
   [[nodiscard]] bool may_explain_an_error() const;
@@ -40,6 +41,7 @@ class GrowingFile {
 
  private:
   Change look_at_object(const std::string& listed_version);
+  [[nodiscard]] bool is_still_at_rest() const;
   [[nodiscard]] std::string bytes_between(int64_t first, int64_t end) const;
 
   std::string path_;
@@ -47,6 +49,7 @@ class GrowingFile {
   std::string version_;
   std::chrono::nanoseconds modified_ = std::chrono::nanoseconds::min();
   std::chrono::steady_clock::time_point changed_at_;
+  std::chrono::steady_clock::time_point looked_at_;
 };
 
 }  // namespace cleave::data

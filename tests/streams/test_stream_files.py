@@ -335,3 +335,24 @@ def test_a_header_alone_is_no_first_event(logs):
     assert not opening.done()
     append(logs / "b.csv", as_csv([7], header=""))
     assert_array_equal(next(iter(opening.result(10)))["n"], [[7]])
+
+
+def numbers_up_to(last, batches):
+    numbers = []
+    while last not in numbers[-1:]:
+        numbers += next(batches)["n"].ravel().tolist()
+    return numbers
+
+
+@pytest.mark.parametrize("age", [29, 3600])
+def test_a_line_that_was_finished_behind_a_backlog_is_read_whole(logs, age):
+    backlog = 1_500_000  # more than is read ahead
+    (logs / "a.csv").write_text("kind,n\n" + "view,1\n" * backlog)
+    (logs / "b.csv").write_text("kind,n\nview,2\nview,3")
+    data = numbered(logs, batch_size=1000)
+    os.utime(logs / "b.csv", (time.time() - age,) * 2)
+    batches = iter(data)
+    first = len(next(batches)["n"])
+    append(logs / "b.csv", "4\nview,5\n")
+    time.sleep(1.1 if age < 30 else 0)
+    assert numbers_up_to(5, batches)[backlog - first :] == [2, 34, 5]
