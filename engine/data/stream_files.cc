@@ -1,6 +1,7 @@
 // The files that appear and grow in some folders, as a stream.
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <list>
 #include <map>
@@ -8,6 +9,7 @@
 
 #include "engine/data/stream_reader.h"
 #include "formats/growing_file.h"
+#include "formats/text.h"
 #include "framework/base/hash.h"
 #include "framework/base/log.h"
 
@@ -23,6 +25,15 @@ std::string common_folder(const Stream& stream) {
     common.erase(std::ranges::mismatch(common, plain_path(path)).in1, common.end());
   }
   return common.substr(0, common.rfind('/', common.find_first_of("*?[")) + 1);
+}
+
+// A file may only be away, as on a mount that drops out, and must not come back as new data.
+std::chrono::duration<double> time_to_keep_marks() {
+  const char* text = std::getenv("CLEAVE_GONE_SECONDS");
+  if (text == nullptr || *text == '\0') return GrowingFile::kRest;
+  const double seconds = parse_number(text).value_or(-1);
+  if (seconds >= 0) return std::chrono::duration<double>(seconds);
+  fail("CLEAVE_GONE_SECONDS must be a number of seconds, not '{}'", text);
 }
 
 // Each file belongs to one trainer, which reads it in turn with its others, as far as it went at
@@ -60,7 +71,6 @@ class FileStreamReader final : public StreamReader {
       step_.marks[followed->name] = followed->mark;
       followed->has_moved = false;
     }
-    // A folder that is only away for a while gives no batch, and so keeps its marks.
     for (int count = 0; !gone_.empty() && count < kMostDroppedAtOnce; ++count, gone_.pop_back()) {
       step_.marks[gone_.back()] = {.offset = Mark::kGone};
       files_.erase(gone_.back());
@@ -84,6 +94,7 @@ class FileStreamReader final : public StreamReader {
     Mark mark;
     std::string trouble;  // why it could not be read to its end
     int64_t seen_in = 0;  // that scan
+    Clock::time_point gone_since;
     bool is_gone = false;
     bool has_moved = false;
     bool was_warned_of = false;
@@ -163,7 +174,9 @@ class FileStreamReader final : public StreamReader {
   }
 
   void note_gone(Followed& followed) {
-    gone_.push_back(followed.name);
+    const Clock::time_point now = Clock::now();
+    if (!followed.is_gone) followed.gone_since = now;
+    if (now - followed.gone_since >= keeps_marks_for_) gone_.push_back(followed.name);
     if (std::exchange(followed.is_gone, true)) return;
     close(followed);
     const Mark& mark = followed.mark;
@@ -242,7 +255,8 @@ class FileStreamReader final : public StreamReader {
   std::map<std::string, Followed> files_;
   int64_t scans_ = 0;
   Clock::time_point next_scan_;
-  Names gone_;
+  std::chrono::duration<double> keeps_marks_for_ = time_to_keep_marks();
+  Names gone_;  // for at least that long
   std::deque<Followed*> due_;
   bool has_begun_ = false;  // the first of those
   std::list<Open> open_;

@@ -236,7 +236,10 @@ def test_a_rewritten_file_is_an_error_until_it_is_renamed(logs, run):
     assert_each_once(run, range(6))
 
 
-def test_removed_files_leave_the_checkpoint_and_unfinished_ones_are_reported(logs, run, capfd):
+def test_removed_files_leave_the_checkpoint_and_unfinished_ones_are_reported(
+    logs, run, capfd, monkeypatch
+):
+    monkeypatch.setenv("CLEAVE_GONE_SECONDS", "0")
     publish(logs / "a.csv", as_csv(range(3)))
     publish(logs / "b.csv", as_csv(range(3, 9)))
     with cleave.Trainer(counting_model(), checkpoint_dir=run) as trainer:
@@ -356,3 +359,16 @@ def test_a_line_that_was_finished_behind_a_backlog_is_read_whole(logs, age):
     append(logs / "b.csv", "4\nview,5\n")
     time.sleep(1.1 if age < 30 else 0)
     assert numbers_up_to(5, batches)[backlog - first :] == [2, 34, 5]
+
+
+def test_a_folder_that_is_away_for_a_moment_keeps_its_marks(logs, run, tmp_path):
+    publish(logs / "day" / "a.csv", as_csv(range(3)))
+    with following(numbered(logs), run) as saves:
+        saves(3)
+        (logs / "day").rename(tmp_path / "away")
+        publish(logs / "b.csv", as_csv([3]))
+        saves(4)
+        (tmp_path / "away").rename(logs / "day")
+        publish(logs / "e.csv", as_csv([4]))
+        saves(5)
+    assert_each_once(run, range(5))
