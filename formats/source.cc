@@ -1,6 +1,7 @@
 #include "formats/source.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <filesystem>
 #include <map>
@@ -78,15 +79,44 @@ std::unique_ptr<ByteStream> open_file(const std::string& path) {
   });
 }
 
-void add_files(const FolderEntry& entry, std::vector<FolderEntry>& found, bool may_vanish = false) {
+bool is_hidden_name(std::string_view name) {
+  return name.starts_with('.') || name.starts_with('_');
+}
+
+// Writers give these names to files and folders that they will rename.
+bool is_draft_name(std::string_view name) {
+  constexpr std::array kEndings{".tmp",        ".temp",       ".part",      ".partial",
+                                ".inprogress", ".crdownload", "._COPYING_", "~"};
+  return is_hidden_name(name) ||
+         std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
+}
+
+// Only the names from the first wildcard on count. They are paired from the end, since a leading ~
+// stands for several.
+bool matches_a_draft(const std::string& pattern, const fs::path& match) {
+  const size_t wildcard = pattern.find_first_of("*?[");
+  if (wildcard == kNone || match.native() == pattern) return false;
+  const auto names_in = [](const fs::path& path) {
+    Names names(path.begin(), path.end());
+    std::erase_if(names, [](auto& name) { return name.empty() || name == "." || name == ".."; });
+    return names;
+  };
+  const Names names = names_in(match);
+  const auto count = std::min(std::ssize(names_in(pattern.substr(wildcard))), std::ssize(names));
+  return std::any_of(names.end() - count, names.end(), is_draft_name);
+}
+
+void add_files(const FolderEntry& entry, std::vector<FolderEntry>& found,
+               bool is_followed = false) {
   if (entry.kind == PathKind::kFile) return found.push_back(entry);
   if (entry.kind != PathKind::kFolder) {
-    if (may_vanish && !is_there(entry.path)) return;
+    if (is_followed && !is_there(entry.path)) return;
     fail("{} is not a regular file", entry.path.string());
   }
   for (const FolderEntry& inner : list_folder(entry.path)) {
-    const char first = inner.path.filename().string().front();
-    if (first != '.' && first != '_') add_files(inner, found, may_vanish);
+    const std::string name = inner.path.filename();
+    if (!(is_followed ? is_draft_name(name) : is_hidden_name(name)))
+      add_files(inner, found, is_followed);
   }
 }
 
@@ -171,7 +201,9 @@ std::vector<FolderEntry> files_so_far(const std::string& path) {
   if (matches.empty() && !is_remote(path) && path.find_first_of("*?[") == kNone)
     fail("cannot read {}: no such file or folder", path);
   std::vector<FolderEntry> found;
-  for (const FolderEntry& match : matches) add_files(match, found, true);
+  for (const FolderEntry& match : matches) {
+    if (!matches_a_draft(path, match.path)) add_files(match, found, true);
+  }
   return found;
 }
 

@@ -59,7 +59,9 @@ using Sources = std::vector<Source>;
 // The files that these paths, folders and glob patterns name, each folder and pattern in sorted
 // order. Folders are searched at any depth, without names that start with '.' or '_'.
 Names find_files(const Names& paths);
-// The same for one path whose files come and go. A folder or a pattern may have none.
+// The same for one path whose files come and go. A folder or a pattern may have none. Files and
+// folders that a writer is yet to rename are left out, unless the path names them before any
+// wildcard.
 std::vector<FolderEntry> files_so_far(const std::string& path);
 
 // A file, a pipe or, as "-", standard input.

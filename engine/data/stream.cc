@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <thread>
 
@@ -14,17 +13,6 @@
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {
-
-namespace {
-
-// Writers give these endings to files that they will rename.
-bool is_draft_name(std::string_view path) {
-  constexpr std::array kEndings{".tmp",        ".temp",       ".part",      ".partial",
-                                ".inprogress", ".crdownload", "._COPYING_", "~"};
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return path.ends_with(ending); });
-}
-
-}  // namespace
 
 std::string plain_path(const std::string& path) {
   std::string absolute =
@@ -61,7 +49,6 @@ std::vector<FolderEntry> Stream::files() const {
   for (const std::string& path : paths_) {
     std::ranges::move(files_so_far(path), std::back_inserter(found));
   }
-  std::erase_if(found, [](const FolderEntry& file) { return is_draft_name(file.path.native()); });
   for (const FolderEntry& file : found) {
     if (!is_utf8(file.path.native()))
       fail("the name of {:?} is not UTF-8; rename it", file.path.native());

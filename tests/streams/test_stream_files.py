@@ -372,3 +372,12 @@ def test_a_folder_that_is_away_for_a_moment_keeps_its_marks(logs, run, tmp_path)
         publish(logs / "e.csv", as_csv([4]))
         saves(5)
     assert_each_once(run, range(5))
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/", "/*/*.csv"])
+def test_drafts_are_passed_over_at_any_depth_below_the_given_path(tmp_path, pattern):
+    logs = tmp_path / "_logs.tmp"
+    for name in ("day1.tmp/p.csv", "_temporary/p.csv", "_a.csv", "day2/_p.csv", "day2/h~/p.csv"):
+        publish(logs / name, as_csv([1]))
+    publish(logs / "day3" / "p.csv", as_csv([2]))
+    assert numbers_up_to(2, iter(numbered(f"{logs}{pattern}"))) == [2]
