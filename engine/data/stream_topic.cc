@@ -49,9 +49,9 @@ class TopicStreamReader final : public StreamReader {
       const std::string_view text = text_of_message(message.value);
       // A file that is piped into a topic brings its header along.
       if (trim(text).empty() || text == header_) continue;
-      if (!partition.binding) bind(partition, text);
-      sample = partition.binding
-                   ? SampleView{text, {&*partition.binding, message.offset}}
+      const Binding* binding = binding_for(partition, text);
+      sample = binding != nullptr
+                   ? SampleView{text, {binding, message.offset}}
                    : SampleView{fault_, {&partition.unbound, message.offset, SampleTag::kFault}};
       return true;
     }
@@ -73,7 +73,9 @@ class TopicStreamReader final : public StreamReader {
 
     Source source;
     Binding unbound{source, nullptr, {}};  // for the faults before there is a binding
-    std::optional<Binding> binding;
+    // One for each kind of message, so that a stray one does not decide how the others are read.
+    std::optional<Binding> json;
+    std::optional<Binding> other;
   };
 
   void begin(int number) {
@@ -90,8 +92,18 @@ class TopicStreamReader final : public StreamReader {
     consumer_.read_from(number, is_new ? std::nullopt : std::optional(mark->second.offset));
   }
 
+  // Null if no message has made a sample so far.
+  const Binding* binding_for(Partition& partition, std::string_view text) {
+    const bool is_json = trim(text).starts_with('{');
+    std::optional<Binding>& own = is_json ? partition.json : partition.other;
+    if (!own) bind(own, partition.source, text);
+    if (own) return &*own;
+    const std::optional<Binding>& usual = is_json ? partition.other : partition.json;
+    return usual ? &*usual : nullptr;
+  }
+
   // The first message that makes a sample gives the layout. Any before it are bad lines.
-  void bind(Partition& partition, std::string_view text) {
+  void bind(std::optional<Binding>& binding, const Source& source, std::string_view text) {
     ReadOptions options = reading_.schema.read;
     // Saying that there is no header would also say that this is not JSON.
     options.header = trim(text).starts_with('{') ? std::nullopt : std::optional(false);
@@ -99,16 +111,15 @@ class TopicStreamReader final : public StreamReader {
     try {
       check_text(line);
       const Record record{line, 1};
-      partition.binding.emplace(partition.source,
-                                find_layout({}, {&record, 1}, options, reading_.expected),
-                                reading_.inputs);
+      binding.emplace(source, find_layout({}, {&record, 1}, options, reading_.expected),
+                      reading_.inputs);
       // Rubbish can pass for a line of some other format.
       Parcel trial;
-      trial.add({text, {&*partition.binding}});
+      trial.add({text, {&*binding}});
       const Parcel packed = pack_text(trial, reading_.encoder);
       if (packed.at(0).tag.form == SampleTag::kFault) fail("{}", packed.at(0).bytes);
     } catch (const Error& error) {
-      partition.binding.reset();
+      binding.reset();
       fault_ = error.what();
     }
   }

@@ -141,3 +141,18 @@ def test_wrong_addresses_and_settings_are_named(tmp_path, monkeypatch):
 def test_a_broker_that_never_answers_is_an_error():
     with pytest.raises(cleave.Error, match=r"no broker has answered in 10 s .*refused"):
         numbered(f"kafka://{free_addresses(1)[0]}/clicks")
+
+
+@pytest.mark.parametrize("stray", ["csv", "json"])
+def test_a_stray_first_message_does_not_decide_how_the_others_are_read(stray):
+    with Broker() as first, Broker() as broker:
+        objects = [json.dumps({"click": n % 2, "user": f"u{n % 9}"}) for n in range(1000)]
+        lines = [f"{n % 2},u{n}" for n in range(4)]
+        first.send(objects)
+        schema = cleave.Schema.infer(first.url, label="click")
+        broker.send(lines[:1] + objects[1:4] if stray == "csv" else objects[:1] + lines[1:])
+        batches, labels = iter(schema.dataset(broker.url)), []
+        while len(labels) < 4:
+            labels += next(batches)["label"].ravel().tolist()
+        batches.close()
+    assert labels == [0, 1, 0, 1]
