@@ -4,6 +4,7 @@
 #include <grpc/grpc.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/resource_quota.h>
 
 #include <list>
 
@@ -29,6 +30,15 @@ grpc::StatusCode code_of(Status status) {
     default:
       return grpc::StatusCode::INTERNAL;
   }
+}
+
+// For all connections, and the messages that are arriving on them.
+size_t buffer_bytes_for(const ModelServerOptions& options) {
+  constexpr int64_t kLeastBytes = 64 << 20;
+  constexpr int64_t kConnectionBytes = 32 << 10;
+  constexpr int64_t kLargestMessages = 8;
+  return kLeastBytes + (kConnectionBytes * options.max_connections) +
+         (kLargestMessages * options.max_bytes);
 }
 
 // One call, which has one operation under way at a time and is that operation's tag.
@@ -71,6 +81,8 @@ class UnaryCall {
     if (!method_.answer) {
       refuse(Status::kWrongMethod, "there is no method {}", data::shown(context_.method()));
     }
+    // These need no token, so their callers must not be able to make the server hold a message.
+    if (!method_.needs_message) return on_message(true);
     // A message's size is not known until it has been read.
     if (method_.is_for_a_worker) ticket_ = service_.workers.admit();
     phase_ = Phase::kReading;
@@ -136,6 +148,8 @@ class GrpcListener::Calls {
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
         grpc::InsecureServerCredentials());
     builder.SetMaxReceiveMessageSize(static_cast<int>(service.limits.bytes));
+    // gRPC checks that size only once it holds the whole message.
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(buffer_bytes_for(service.options)));
     // A message would be unpacked before its size is checked.
     for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP})
       builder.SetCompressionAlgorithmSupportStatus(algorithm, false);

@@ -6,8 +6,9 @@ namespace cleave::endpoint {
 namespace {
 
 GrpcMethod replying(const google::protobuf::MessageLite& reply) {
-  return {
-      [bytes = reply.SerializeAsString()](std::string_view, Clock::time_point) { return bytes; }};
+  return {.answer = [bytes = reply.SerializeAsString()](std::string_view,
+                                                        Clock::time_point) { return bytes; },
+          .needs_message = false};
 }
 
 pb::Truth truth_of(bool holds) {

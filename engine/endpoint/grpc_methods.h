@@ -13,6 +13,7 @@ struct GrpcMethod {
   // From the request's message to the reply's. May throw.
   std::function<std::string(std::string_view message, Clock::time_point arrived)> answer;
   bool is_for_a_worker = false;
+  bool needs_message = true;
 };
 
 // It has no `answer` if there is no such method. Throws if the token is wrong.

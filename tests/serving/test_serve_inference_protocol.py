@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 import signal
 import threading
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -234,3 +236,28 @@ def test_a_slow_call_is_cancelled_and_a_channel_counts_as_a_connection(run):
             with server.open_socket() as extra:
                 assert reply_on(extra)[0] == 503
         wait_until(lambda: status_of_a_new_connection() == 200)
+
+
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+
+
+def peak_megabytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
+
+
+def code_of_call(server, method, message):
+    with grpc.insecure_channel(server.address, NO_PROXY) as channel:
+        return channel.unary_unary(method).future(message, timeout=20).code().name
+
+
+def test_a_huge_message_is_not_held(run):
+    huge = bytes(400 << 20)
+    with Server(run, "--max-bytes", 1000, "--max-connections", 8) as server:
+        assert code_of_call(server, "/grpc.health.v1.Health/Check", b"") == "OK"
+        before = peak_megabytes(server)
+        assert code_of_call(server, "/grpc.health.v1.Health/Check", huge) == "OK"
+        assert peak_megabytes(server) < before + 50
+        assert code_of_call(server, INFER, huge) == "RESOURCE_EXHAUSTED"
+        assert peak_megabytes(server) < before + 250
+        assert code_of_call(server, "/grpc.health.v1.Health/Check", b"") == "OK"
