@@ -35,6 +35,26 @@ int64_t size_of_cell(const Cell& cell) {
   return size;
 }
 
+bool holds_lists(const Column& column) {
+  return column.role == ColumnRole::kList || column.role == ColumnRole::kNumberList;
+}
+
+int64_t entries_in(const Cell& cell, const Column& column) {
+  if (cell.has_entries()) return std::ssize(cell.entries());
+  if (cell.kind() != Cell::kText) return 0;
+  const std::string_view separators = column.list_separators;
+  // A list in brackets has commas or spaces, whatever its column has.
+  const bool has_brackets = cell.text().find_first_of("[({") == 0;
+  int64_t count = 1;
+  char before = ',';
+  for (const char c : cell.text()) {
+    const bool is_mark = separators.find(c) != kNone || (has_brackets && (c == ',' || c == ' '));
+    if (is_mark && (c != ' ' || before != ',')) ++count;
+    before = c;
+  }
+  return count;
+}
+
 }  // namespace
 
 RowFormat::RowFormat(Schema schema, const Program& program)
@@ -141,6 +161,19 @@ int64_t RawRows::shared_size() const {
   int64_t size = 0;
   for (const Cell& cell : shared_) size += size_of_cell(cell);
   return size;
+}
+
+int64_t RawRows::list_entries() const {
+  const size_t width = format_.places_.size();
+  int64_t count = 0;
+  for (size_t number = 0; number < width; ++number) {
+    const Column& column = *format_.columns_[number];
+    if (!holds_lists(column)) continue;
+    const int64_t shared = shared_.empty() ? 0 : entries_in(shared_[number], column);
+    for (size_t i = number; i < cells_.size(); i += width)
+      count += is_given(cells_[i]) ? entries_in(cells_[i], column) : shared;
+  }
+  return count;
 }
 
 // A column too many, or one too few, is harmless. Both at once are likely a misspelling.

@@ -65,6 +65,8 @@ class RawRows {
   [[nodiscard]] int64_t size() const { return size_; }
   // The bytes of text and the entries of lists that each row gets from the shared cells.
   [[nodiscard]] int64_t shared_size() const;
+  // About how many entries the lists of all rows have, with those that are shared or given as text.
+  [[nodiscard]] int64_t list_entries() const;
   // Throws BadLine, which names the row, from 1, and the column.
   Feed batch();
 

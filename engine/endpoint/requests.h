@@ -19,6 +19,9 @@ struct RequestLimits {
   int64_t rows = 0;
 
   void check_rows(int64_t count) const;
+  // An element can take one byte in a request, and takes up to 80 on its way into a batch.
+  [[nodiscard]] int64_t elements() const;
+  void check_elements(int64_t count) const;
   // The shared cells count once for each row, since that is the work that they cause.
   Feed batch_within(data::RawRows& raw) const;
 };

@@ -88,14 +88,19 @@ void InputTensor::check_kind() const {
   datatype_of(*this);
 }
 
-void InputTensor::read_binary(std::string_view bytes) {
+void InputTensor::read_binary(std::string_view bytes, int64_t earlier,
+                              const RequestLimits& limits) {
   const Datatype& type = datatype_of(*this);
   const auto take = [&](size_t count) {
     if (count > bytes.size()) reject("input {} ends within an element", shown(name));
     return std::exchange(bytes, bytes.substr(count)).substr(0, count);
   };
-  if (type.read != nullptr) elements.reserve(bytes.size() / type.bytes);
+  if (type.read != nullptr) {
+    limits.check_elements(earlier + static_cast<int64_t>(bytes.size() / type.bytes));
+    elements.reserve(bytes.size() / type.bytes);
+  }
   while (!bytes.empty()) {
+    if (type.read == nullptr) limits.check_elements(earlier + std::ssize(elements) + 1);
     const std::string_view next = take(type.bytes);
     const char* place = std::to_address(next.begin());
     elements.push_back(type.read != nullptr ? type.read(place)

@@ -17,8 +17,9 @@ struct InputTensor {
 
   // Throws unless it has a name in UTF-8, and a datatype that can be read.
   void check_kind() const;
-  // From the protocol's binary form. Text points into the bytes.
-  void read_binary(std::string_view bytes);
+  // From the protocol's binary form. Text points into the bytes. The request has `earlier` elements
+  // in other tensors.
+  void read_binary(std::string_view bytes, int64_t earlier, const RequestLimits& limits);
 };
 
 // A tensor of one row among longer ones is shared by all rows. One with several elements in each

@@ -261,3 +261,35 @@ def test_a_huge_message_is_not_held(run):
         assert code_of_call(server, INFER, huge) == "RESOURCE_EXHAUSTED"
         assert peak_megabytes(server) < before + 250
         assert code_of_call(server, "/grpc.health.v1.Health/Check", b"") == "OK"
+
+
+def test_a_long_id_is_refused(client):
+    assert client.scores(ONE, request_id="x" * 1024).shape == (1, 1)
+    with pytest.raises(InferenceServerException, match="id has more than 1024 bytes"):
+        client.infer(ONE, request_id="x" * 1025)
+
+
+def test_a_request_of_many_small_elements_is_refused_before_it_takes_memory(run):
+    count = 16_000_000
+    tensor = {"name": "seen", "datatype": "INT8", "shape": [1, count]}
+    text = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": count}}]}).encode()
+    raw = service_pb2.ModelInferRequest(inputs=[tensor], raw_input_contents=[bytes(count)])
+    typed = service_pb2.ModelInferRequest(inputs=[tensor])
+    typed.inputs[0].contents.MergeFromString(b"\x1a\x80\x80\x80\x04" + bytes(1 << 23))
+    with Server(run, "--threads", 1) as server:
+        assert server.predict([{"seen": [1] * 200}] * 1000)
+        before = peak_megabytes(server)
+        headers = {"Inference-Header-Content-Length": len(text)}
+        assert server.ask("/v2/models/clicks/infer", text + bytes(count), headers)[0] == 413
+        empty_inputs = b"\x2a\0" * (count // 2)
+        for message in (raw.SerializeToString(), typed.SerializeToString(), empty_inputs):
+            assert code_of_call(server, INFER, message) == "RESOURCE_EXHAUSTED"
+        assert peak_megabytes(server) < before + 150
+        for body in (
+            {"rows": [{"price": [1] * 2_200_000}]},
+            {"rows": [{"seen": "[" + "1," * 2_200_000 + "1]"}]},
+            {"rows": [{}] * 10_000, "shared": {"seen": [1] * 220}},
+        ):
+            status, reply = server.ask("/predict", body)
+            assert status == 413
+            assert "more than 2097152 elements" in reply["error"]
