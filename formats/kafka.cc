@@ -49,12 +49,14 @@ void set_users_options(const KafkaSettings& settings) {
     ++number;
     const std::string line = stripped(part);
     if (line.empty() || line.starts_with('#')) continue;
+    const size_t sign = line.find('=');
+    if (sign == kNone) fail("{}, line {} (CLEAVE_KAFKA_CONFIG): expected name=value", path, number);
     try {
-      const size_t sign = line.find('=');
-      if (sign == kNone) fail("expected name=value");
       set_option(settings, stripped(line.substr(0, sign)), stripped(line.substr(sign + 1)));
-    } catch (const Error& error) {
-      fail("{}, line {} (CLEAVE_KAFKA_CONFIG): {}", path, number, error.what());
+    } catch (const Error&) {
+      // librdkafka's words quote the line, any part of which may be a secret.
+      fail("{}, line {} (CLEAVE_KAFKA_CONFIG): librdkafka does not take this name or value", path,
+           number);
     }
   }
 }

@@ -131,10 +131,15 @@ def test_wrong_addresses_and_settings_are_named(tmp_path, monkeypatch):
         with pytest.raises(cleave.Error, match=r"cannot read kafka://.*Unknown topic"):
             numbered(broker.url)
         settings = tmp_path / "kafka.properties"
-        settings.write_text("# ours\nclient.id = me\nsecurity.protocl=ssl\n")
         monkeypatch.setenv("CLEAVE_KAFKA_CONFIG", str(settings))
-        with pytest.raises(cleave.Error, match=r"kafka\.properties, line 3.*security\.protocl"):
-            numbered(broker.url)
+        for line in ("security.protocl=ssl", "sasl.password: c2VjcmV0==", "security.protocol=c2Vj"):
+            settings.write_text(f"# ours\nclient.id = me\n{line}\n")
+            with pytest.raises(cleave.Error) as raised:
+                numbered(broker.url)
+            assert str(raised.value) == (
+                f"{settings}, line 3 (CLEAVE_KAFKA_CONFIG): "
+                "librdkafka does not take this name or value"
+            )
 
 
 @pytest.mark.large
