@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "framework/base/interrupt.h"
 #include "framework/base/log.h"
 
 namespace cleave::endpoint {
@@ -20,7 +21,8 @@ bool pause_for(Clock::duration time, const std::stop_token& stop) {
 
 void follow(Predictor& predictor, Metrics& metrics, Clock::duration between,
             const std::stop_token& stop) {
-  std::string told;  // the failure that is in the log
+  const InterruptOnStop interrupt(stop);  // or a store that is down would hold up the end
+  std::string told;                       // the failure that is in the log
   for (Clock::duration pause = between; pause_for(pause, stop);) {
     const Clock::time_point start = Clock::now();
     const int64_t before = predictor.step();
@@ -32,6 +34,7 @@ void follow(Predictor& predictor, Metrics& metrics, Clock::duration between,
       }
       pause = between;
     } catch (const std::exception& error) {
+      if (stop.stop_requested()) return;
       metrics.count_failed_refresh();
       if (std::exchange(told, error.what()) != error.what()) {
         log_line(LogLevel::kWarning,

@@ -117,6 +117,19 @@ def test_a_server_follows_a_run_and_outlasts_an_outage(store, faults, tmp_path):
         wait_until(lambda: server.predict(rows) == expected[10])
 
 
+def test_a_server_stops_at_once_while_its_store_is_down(store, faults, tmp_path):
+    data = write_lines(tmp_path / "events.jsonl", events(64, seed=0))
+    out = train(f"{store.url}/run", data, "--label", "click")
+    with Server(out, env={"CLEAVE_STORE_SECONDS": "60"}) as server:
+        assert server.predict(events(1, seed=1))
+        faults.add("broken")
+        server.running_until(lambda: "trying again" in server.stderr)
+        server.process.send_signal(signal.SIGTERM)
+        server.finish(status=0, seconds=5)
+        assert "stays at step" not in server.stderr
+    faults.clear()
+
+
 def test_wrong_calls_are_refused(store, logs, run):
     assert "would be read as data" in run(*TRAIN, "--data", logs, "--out", f"{logs}/run", status=2)
     assert "knows no gs://" in run(*TRAIN, "--data", logs, "--out", "gs://bucket/run", status=2)

@@ -122,6 +122,7 @@ double age_of(const std::string& modified, const Reply& reply) {
 }  // namespace
 
 void check_interrupt_on_main_thread() {
+  InterruptOnStop::check();
   if (::gettid() == ::getpid()) check_interrupt();
 }
 

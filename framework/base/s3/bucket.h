@@ -85,7 +85,8 @@ class Bucket {
   bool is_interruptible_ = true;
 };
 
-// Lets Ctrl-C end a wait. Other threads go on, since they may be making a job's last save.
+// Lets Ctrl-C end a wait. Other threads go on, since they may be making a job's last save, unless
+// their InterruptOnStop ends it.
 void check_interrupt_on_main_thread();
 
 }  // namespace cleave::s3
