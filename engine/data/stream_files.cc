@@ -82,7 +82,8 @@ class FileStreamReader final : public StreamReader {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr int kMostDroppedAtOnce = 1000;
-  static constexpr size_t kMostOpenFiles = 16;
+  // Each has a buffer of 256 KB, or more for long lines, and no descriptor.
+  static constexpr size_t kMostOpenFiles = 256;
   static constexpr std::chrono::seconds kWarnAfter{2};
 
   struct Followed {

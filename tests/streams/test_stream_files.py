@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -177,15 +178,15 @@ def test_a_file_that_grows_is_read_in_whole_lines_also_after_a_restart(logs, run
 
 
 def test_more_files_can_grow_than_are_kept_open(logs, run):
-    paths = [logs / f"{n}.csv" for n in range(40)]
+    paths = [logs / f"{n}.csv" for n in range(300)]
     for n, path in enumerate(paths):
         path.write_text(as_csv([n]))
     with following(numbered(logs), run) as saves:
-        saves(40)
+        saves(300)
         for n, path in enumerate(paths):
-            append(path, as_csv([40 + n], header=""))
-        saves(80)
-    assert_each_once(run, range(80))
+            append(path, as_csv([300 + n], header=""))
+        saves(600)
+    assert_each_once(run, range(600))
 
 
 def test_half_written_files_are_waited_for_while_others_go_on(logs, run, capfd):
@@ -381,3 +382,21 @@ def test_drafts_are_passed_over_at_any_depth_below_the_given_path(tmp_path, patt
         publish(logs / name, as_csv([1]))
     publish(logs / "day3" / "p.csv", as_csv([2]))
     assert numbers_up_to(2, iter(numbered(f"{logs}{pattern}"))) == [2]
+
+
+def test_many_growing_files_are_not_read_again(logs):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    paths = [logs / f"{n:02}.csv" for n in range(40)]
+    for n, path in enumerate(paths):
+        path.write_text("n,kind\n" + f"99,{'x' * 1000}\n" * 500 + f"{n},view\n")
+    batches = iter(numbered(logs, batch_size=1000))
+    numbers_up_to(39, batches)
+    before = bytes_read()
+    for n, path in enumerate(paths):
+        append(path, as_csv([100 + n], header=""))
+    count = 0
+    while count < len(paths):
+        count += len(next(batches)["n"])
+    assert bytes_read() - before < sum(path.stat().st_size for path in paths) / 4
