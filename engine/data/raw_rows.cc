@@ -55,6 +55,20 @@ int64_t entries_in(const Cell& cell, const Column& column) {
   return count;
 }
 
+// So that a number with a point still reads as one where the decimal mark is a comma.
+Cell with_decimal_comma(const Cell& cell, Arena& arena) {
+  if (cell.has_entries()) {
+    Cells entries;
+    for (const Cell& entry : cell.entries()) entries.push_back(with_decimal_comma(entry, arena));
+    return cell.kind() == Cell::kMap ? arena.map(entries) : arena.list(entries);
+  }
+  if (cell.kind() != Cell::kText || cell.text().find('.') == kNone || !parse_number(cell.text()))
+    return cell;
+  std::string text(cell.text());
+  std::ranges::replace(text, '.', ',');
+  return Cell::of_text(arena.keep(text));
+}
+
 }  // namespace
 
 RowFormat::RowFormat(Schema schema, const Program& program)
@@ -64,6 +78,7 @@ RowFormat::RowFormat(Schema schema, const Program& program)
       layout_(json_layout_of(column_names_of(schema_), expected_of(schema_, inputs_).lists)),
       binding_(source_, layout_, inputs_),
       numbers_(layout_->columns.size(), -1) {
+  binding_.decimal = schema_.dialect.decimal;
   auto place = binding_.places.begin();
   for (const Input& input : inputs_) {
     for (const Column& column : input.columns) {
@@ -149,6 +164,12 @@ void RawRows::take_open_row(Cells& cells) {
   cells.resize(first + format_.places_.size());
   for (size_t i = 0; i < format_.places_.size(); ++i)
     cells[first + i] = std::exchange(open_.cells[format_.places_[i]], kNotGiven);
+  for (size_t i = 0; format_.binding_.decimal == ',' && i < format_.places_.size(); ++i) {
+    Cell& cell = cells[first + i];
+    // A list that is given as text finds its own decimal mark.
+    if (cell.has_entries() || !holds_lists(*format_.columns_[i]))
+      cell = with_decimal_comma(cell, open_.arena);
+  }
   if (stranger_.empty() && !open_.new_columns.empty()) {
     const std::string row = &cells == &shared_ ? "every row" : fmt::format("row {}", size_);
     stranger_ = fmt::format("{} has the unknown column {}", row, shown(open_.new_columns[0]));

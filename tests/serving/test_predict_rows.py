@@ -199,3 +199,14 @@ def test_refresh_refuses_another_job_in_the_same_folder(run, rows, expected, tmp
     with pytest.raises(cleave.Error, match="now holds another job"):
         predictor.refresh()
     assert_array_equal(predictor.predict_rows(rows)["prediction"].ravel(), expected)
+
+
+def test_a_run_with_a_decimal_comma_takes_its_own_cells(tmp_path):
+    lines = [f"{n % 2};{n % 7},5;{n % 2 * 5 + n % 3},{n % 10}\n" for n in range(200)]
+    (tmp_path / "a.csv").write_text("click;size;price\n" + "".join(lines))
+    run = train(tmp_path / "run", tmp_path / "a.csv", "--label", "click", "--categorical", "size")
+    expected = np.float32(predicted(run, [{"size": 2.5, "price": 3.5}]))
+    predictor = cleave.Predictor(run, "prediction")
+    for size, price in (("2,5", "3,5"), ("2.5", "3.5"), (2.5, 3.5)):
+        scores = predictor.predict_rows([{"size": size}], {"price": price})["prediction"]
+        assert_array_equal(scores.ravel(), expected)
