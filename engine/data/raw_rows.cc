@@ -35,6 +35,40 @@ int64_t size_of_cell(const Cell& cell) {
   return size;
 }
 
+bool holds_lists(const Column& column) {
+  return column.role == ColumnRole::kList || column.role == ColumnRole::kNumberList;
+}
+
+int64_t entries_in(const Cell& cell, const Column& column) {
+  if (cell.has_entries()) return std::ssize(cell.entries());
+  if (cell.kind() != Cell::kText) return 0;
+  const std::string_view separators = column.list_separators;
+  // A list in brackets has commas or spaces, whatever its column has.
+  const bool has_brackets = cell.text().find_first_of("[({") == 0;
+  int64_t count = 1;
+  char before = ',';
+  for (const char c : cell.text()) {
+    const bool is_mark = separators.find(c) != kNone || (has_brackets && (c == ',' || c == ' '));
+    if (is_mark && (c != ' ' || before != ',')) ++count;
+    before = c;
+  }
+  return count;
+}
+
+// So that a number with a point still reads as one where the decimal mark is a comma.
+Cell with_decimal_comma(const Cell& cell, Arena& arena) {
+  if (cell.has_entries()) {
+    Cells entries;
+    for (const Cell& entry : cell.entries()) entries.push_back(with_decimal_comma(entry, arena));
+    return cell.kind() == Cell::kMap ? arena.map(entries) : arena.list(entries);
+  }
+  if (cell.kind() != Cell::kText || cell.text().find('.') == kNone || !parse_number(cell.text()))
+    return cell;
+  std::string text(cell.text());
+  std::ranges::replace(text, '.', ',');
+  return Cell::of_text(arena.keep(text));
+}
+
 }  // namespace
 
 RowFormat::RowFormat(Schema schema, const Program& program)
@@ -44,6 +78,7 @@ RowFormat::RowFormat(Schema schema, const Program& program)
       layout_(json_layout_of(column_names_of(schema_), expected_of(schema_, inputs_).lists)),
       binding_(source_, layout_, inputs_),
       numbers_(layout_->columns.size(), -1) {
+  binding_.decimal = schema_.dialect.decimal;
   auto place = binding_.places.begin();
   for (const Input& input : inputs_) {
     for (const Column& column : input.columns) {
@@ -129,6 +164,12 @@ void RawRows::take_open_row(Cells& cells) {
   cells.resize(first + format_.places_.size());
   for (size_t i = 0; i < format_.places_.size(); ++i)
     cells[first + i] = std::exchange(open_.cells[format_.places_[i]], kNotGiven);
+  for (size_t i = 0; format_.binding_.decimal == ',' && i < format_.places_.size(); ++i) {
+    Cell& cell = cells[first + i];
+    // A list that is given as text finds its own decimal mark.
+    if (cell.has_entries() || !holds_lists(*format_.columns_[i]))
+      cell = with_decimal_comma(cell, open_.arena);
+  }
   if (stranger_.empty() && !open_.new_columns.empty()) {
     const std::string row = &cells == &shared_ ? "every row" : fmt::format("row {}", size_);
     stranger_ = fmt::format("{} has the unknown column {}", row, shown(open_.new_columns[0]));
@@ -141,6 +182,19 @@ int64_t RawRows::shared_size() const {
   int64_t size = 0;
   for (const Cell& cell : shared_) size += size_of_cell(cell);
   return size;
+}
+
+int64_t RawRows::list_entries() const {
+  const size_t width = format_.places_.size();
+  int64_t count = 0;
+  for (size_t number = 0; number < width; ++number) {
+    const Column& column = *format_.columns_[number];
+    if (!holds_lists(column)) continue;
+    const int64_t shared = shared_.empty() ? 0 : entries_in(shared_[number], column);
+    for (size_t i = number; i < cells_.size(); i += width)
+      count += is_given(cells_[i]) ? entries_in(cells_[i], column) : shared;
+  }
+  return count;
 }
 
 // A column too many, or one too few, is harmless. Both at once are likely a misspelling.

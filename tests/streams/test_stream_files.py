@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -177,15 +178,15 @@ def test_a_file_that_grows_is_read_in_whole_lines_also_after_a_restart(logs, run
 
 
 def test_more_files_can_grow_than_are_kept_open(logs, run):
-    paths = [logs / f"{n}.csv" for n in range(40)]
+    paths = [logs / f"{n}.csv" for n in range(300)]
     for n, path in enumerate(paths):
         path.write_text(as_csv([n]))
     with following(numbered(logs), run) as saves:
-        saves(40)
+        saves(300)
         for n, path in enumerate(paths):
-            append(path, as_csv([40 + n], header=""))
-        saves(80)
-    assert_each_once(run, range(80))
+            append(path, as_csv([300 + n], header=""))
+        saves(600)
+    assert_each_once(run, range(600))
 
 
 def test_half_written_files_are_waited_for_while_others_go_on(logs, run, capfd):
@@ -236,7 +237,10 @@ def test_a_rewritten_file_is_an_error_until_it_is_renamed(logs, run):
     assert_each_once(run, range(6))
 
 
-def test_removed_files_leave_the_checkpoint_and_unfinished_ones_are_reported(logs, run, capfd):
+def test_removed_files_leave_the_checkpoint_and_unfinished_ones_are_reported(
+    logs, run, capfd, monkeypatch
+):
+    monkeypatch.setenv("CLEAVE_GONE_SECONDS", "0")
     publish(logs / "a.csv", as_csv(range(3)))
     publish(logs / "b.csv", as_csv(range(3, 9)))
     with cleave.Trainer(counting_model(), checkpoint_dir=run) as trainer:
@@ -335,3 +339,64 @@ def test_a_header_alone_is_no_first_event(logs):
     assert not opening.done()
     append(logs / "b.csv", as_csv([7], header=""))
     assert_array_equal(next(iter(opening.result(10)))["n"], [[7]])
+
+
+def numbers_up_to(last, batches):
+    numbers = []
+    while last not in numbers[-1:]:
+        numbers += next(batches)["n"].ravel().tolist()
+    return numbers
+
+
+@pytest.mark.parametrize("age", [29, 3600])
+def test_a_line_that_was_finished_behind_a_backlog_is_read_whole(logs, age):
+    backlog = 1_500_000  # more than is read ahead
+    (logs / "a.csv").write_text("kind,n\n" + "view,1\n" * backlog)
+    (logs / "b.csv").write_text("kind,n\nview,2\nview,3")
+    data = numbered(logs, batch_size=1000)
+    os.utime(logs / "b.csv", (time.time() - age,) * 2)
+    batches = iter(data)
+    first = len(next(batches)["n"])
+    append(logs / "b.csv", "4\nview,5\n")
+    time.sleep(1.1 if age < 30 else 0)
+    assert numbers_up_to(5, batches)[backlog - first :] == [2, 34, 5]
+
+
+def test_a_folder_that_is_away_for_a_moment_keeps_its_marks(logs, run, tmp_path):
+    publish(logs / "day" / "a.csv", as_csv(range(3)))
+    with following(numbered(logs), run) as saves:
+        saves(3)
+        (logs / "day").rename(tmp_path / "away")
+        publish(logs / "b.csv", as_csv([3]))
+        saves(4)
+        (tmp_path / "away").rename(logs / "day")
+        publish(logs / "e.csv", as_csv([4]))
+        saves(5)
+    assert_each_once(run, range(5))
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/", "/*/*.csv"])
+def test_drafts_are_passed_over_at_any_depth_below_the_given_path(tmp_path, pattern):
+    logs = tmp_path / "_logs.tmp"
+    for name in ("day1.tmp/p.csv", "_temporary/p.csv", "_a.csv", "day2/_p.csv", "day2/h~/p.csv"):
+        publish(logs / name, as_csv([1]))
+    publish(logs / "day3" / "p.csv", as_csv([2]))
+    assert numbers_up_to(2, iter(numbered(f"{logs}{pattern}"))) == [2]
+
+
+def test_many_growing_files_are_not_read_again(logs):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    paths = [logs / f"{n:02}.csv" for n in range(40)]
+    for n, path in enumerate(paths):
+        path.write_text("n,kind\n" + f"99,{'x' * 1000}\n" * 500 + f"{n},view\n")
+    batches = iter(numbered(logs, batch_size=1000))
+    numbers_up_to(39, batches)
+    before = bytes_read()
+    for n, path in enumerate(paths):
+        append(path, as_csv([100 + n], header=""))
+    count = 0
+    while count < len(paths):
+        count += len(next(batches)["n"])
+    assert bytes_read() - before < sum(path.stat().st_size for path in paths) / 4

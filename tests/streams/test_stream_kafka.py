@@ -131,13 +131,33 @@ def test_wrong_addresses_and_settings_are_named(tmp_path, monkeypatch):
         with pytest.raises(cleave.Error, match=r"cannot read kafka://.*Unknown topic"):
             numbered(broker.url)
         settings = tmp_path / "kafka.properties"
-        settings.write_text("# ours\nclient.id = me\nsecurity.protocl=ssl\n")
         monkeypatch.setenv("CLEAVE_KAFKA_CONFIG", str(settings))
-        with pytest.raises(cleave.Error, match=r"kafka\.properties, line 3.*security\.protocl"):
-            numbered(broker.url)
+        for line in ("security.protocl=ssl", "sasl.password: c2VjcmV0==", "security.protocol=c2Vj"):
+            settings.write_text(f"# ours\nclient.id = me\n{line}\n")
+            with pytest.raises(cleave.Error) as raised:
+                numbered(broker.url)
+            assert str(raised.value) == (
+                f"{settings}, line 3 (CLEAVE_KAFKA_CONFIG): "
+                "librdkafka does not take this name or value"
+            )
 
 
 @pytest.mark.large
 def test_a_broker_that_never_answers_is_an_error():
     with pytest.raises(cleave.Error, match=r"no broker has answered in 10 s .*refused"):
         numbered(f"kafka://{free_addresses(1)[0]}/clicks")
+
+
+@pytest.mark.parametrize("stray", ["csv", "json"])
+def test_a_stray_first_message_does_not_decide_how_the_others_are_read(stray):
+    with Broker() as first, Broker() as broker:
+        objects = [json.dumps({"click": n % 2, "user": f"u{n % 9}"}) for n in range(1000)]
+        lines = [f"{n % 2},u{n}" for n in range(4)]
+        first.send(objects)
+        schema = cleave.Schema.infer(first.url, label="click")
+        broker.send(lines[:1] + objects[1:4] if stray == "csv" else objects[:1] + lines[1:])
+        batches, labels = iter(schema.dataset(broker.url)), []
+        while len(labels) < 4:
+            labels += next(batches)["label"].ravel().tolist()
+        batches.close()
+    assert labels == [0, 1, 0, 1]
