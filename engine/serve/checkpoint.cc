@@ -10,18 +10,8 @@
 
 namespace cleave {
 
-Checkpoint::Checkpoint(const std::filesystem::path& path) {
-  // A running job may remove the latest save, for a newer one, before its files are open.
-  constexpr int kMostTries = 100;
-  const auto saves = [&] { return read_manifest(path).value_or(Manifest()).saves; };
-  for (int tries = 1; !files_; ++tries) {
-    const Names listed = saves();
-    try {
-      files_ = std::make_shared<CheckpointReader>(path);
-    } catch (const Error&) {
-      if (tries == kMostTries || saves() == listed) throw;
-    }
-  }
+Checkpoint::Checkpoint(const std::filesystem::path& path)
+    : files_(std::make_shared<CheckpointReader>(path)) {
   try {
     verify(program(), all_ops());
   } catch (const Error& error) {

@@ -126,6 +126,20 @@ bool is_left_over(const fs::path& save, const std::vector<FolderEntry>& entries)
   return has_entry(entries, save / kInTransit) || !has_entry(entries, save / kManifestFile);
 }
 
+// Those of these saves and of their earlier files, on which no other job builds.
+std::set<fs::path> subfolders_of(const fs::path& folder, const Names& saves) {
+  std::set<fs::path> subfolders;
+  for (const std::string& save : saves) {
+    subfolders.insert(folder / save);
+    try {
+      for (const std::string& path : earlier_files(folder / save))
+        subfolders.insert((folder / path).parent_path());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): they count as left over.
+    }
+  }
+  return subfolders;
+}
+
 // Never throws, since the next commit clears up what this one leaves.
 void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped,
               const File& lock) {
@@ -135,6 +149,8 @@ void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped
   }
   std::map<fs::path, std::vector<FolderEntry>> retired;
   std::set<fs::path> needed;
+  bool knows_needs = true;
+  const std::set<fs::path> of_dropped = subfolders_of(folder, dropped);
   for (const fs::path& entry : entries_of(folder)) {
     const std::string name = entry.filename();
     if (is_draft_of(entry, kManifestFile)) remove_if_possible(entry);
@@ -155,11 +171,14 @@ void clear_up(const fs::path& folder, const Manifest& list, const Names& dropped
       for (const std::string& path : earlier_files(entry)) needed.insert(folder / path);
     } catch (const Error&) {
       // It may only be the disk or the store that fails for a moment.
-      if (is_remote(folder) || std::ranges::count(own, name) > 0) return;
+      if (std::ranges::count(own, name) > 0) return;
+      knows_needs = false;
     }
   }
   if (!lock.is_at_path()) return;
-  for (const auto& [save, entries] : retired) remove_files(save, entries, needed);
+  for (const auto& [save, entries] : retired) {
+    if (knows_needs || of_dropped.contains(save)) remove_files(save, entries, needed);
+  }
 }
 
 std::vector<SavedFile> find_files(const fs::path& save, const std::vector<std::string>& records) {
@@ -315,7 +334,7 @@ fs::path fold_checkpoint(const CheckpointReader& from, const fs::path& folder) {
         if (!info.source.has_var(tensor.variable) || !info.source.var(tensor.variable).is_table()) {
           Tensor value(tensor.dtype, tensor.shape);
           files[0].check(tensor.extent);
-          files[0].file.read(tensor.extent.offset, value.writable_bytes());
+          files[0].file()->read(tensor.extent.offset, value.writable_bytes());
           contents.dense.push_back({tensor.name, tensor.variable, tensor.first_row, value});
         }
       }

@@ -1,7 +1,6 @@
 #include "framework/checkpoints/checkpoint_reader.h"
 
 #include <algorithm>
-#include <tuple>
 
 #include "framework/base/error.h"
 #include "framework/base/hash.h"
@@ -193,6 +192,24 @@ std::pair<fs::path, Manifest> find_save(const fs::path& folder) {
   return {save, std::move(*manifest)};
 }
 
+HeldSave hold_save(const fs::path& folder) {
+  // A running job may remove the latest save, for a newer one, before it is locked.
+  constexpr int kMostTries = 100;
+  const auto saves = [&] { return read_manifest(folder).value_or(Manifest()).saves; };
+  for (int tries = 1;; ++tries) {
+    const Names listed = saves();
+    try {
+      auto [save, manifest] = find_save(folder);
+      File lock = open_expected(save / kProgramFile);
+      if (!lock.lock(File::Lock::kShared)) fail("{} is being removed", save.string());
+      expect_file(save / kManifestFile);  // which goes first, if the lock came too late
+      return {std::move(save), std::move(manifest), std::move(lock)};
+    } catch (const Error&) {
+      if (tries == kMostTries || saves() == listed) throw;
+    }
+  }
+}
+
 std::string read_attachment(const fs::path& folder) {
   const auto [save, manifest] = find_save(folder);
   const Extent& extent = manifest.attachment;
@@ -219,7 +236,10 @@ CheckpointInfo read_save_info(const fs::path& save, const Manifest& manifest) {
 }
 
 CheckpointReader::CheckpointReader(const fs::path& folder) : folder_(folder) {
-  std::tie(save_, manifest_) = find_save(folder);
+  HeldSave held = hold_save(folder);
+  save_ = std::move(held.path);
+  manifest_ = std::move(held.manifest);
+  lock_.emplace(std::move(held.lock));
   info_ = read_save_info(save_, manifest_);
   for (int pserver = 0; pserver < std::ssize(manifest_.files); ++pserver) {
     for (const SavedTensor& tensor : manifest_.files[pserver].tensors) {
@@ -238,8 +258,6 @@ CheckpointReader::CheckpointReader(const fs::path& folder) : folder_(folder) {
 }
 
 void CheckpointReader::open_files() {
-  if (!lock_.emplace(File::open(save_ / kProgramFile)).lock(File::Lock::kShared))
-    fail("{} is being removed", save_.string());
   for (const SavedFile& saved : manifest_.files) {
     std::vector<OpenFile>& files = files_.emplace_back();
     files.emplace_back(open_expected(save_ / saved.file_name()), saved);
@@ -252,10 +270,10 @@ void CheckpointReader::open_files() {
             "folder, or make a save that stands alone with `cleave fold`",
             resolved_path(path).string(), info_.save_name);
       }
-      files.emplace_back(std::move(*file), earlier);
+      // The lock keeps it. In a store, an open file takes no descriptor.
+      files.emplace_back(std::move(*file), earlier, is_remote(path));
     }
   }
-  expect_file(save_ / kManifestFile);  // which goes first, if the lock came too late
 }
 
 void CheckpointReader::check_layout() const {
@@ -382,8 +400,9 @@ void CheckpointReader::read_dense(const std::string& name, int64_t first_row, Te
         tensor->shape.with_rows(0) != out.shape().with_rows(0)) {
       continue;
     }
-    files_[pserver][0].file.read(tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
-                                 bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
+    files_[pserver][0].file()->read(
+        tensor->extent.offset + ((next - tensor->first_row) * row_bytes),
+        bytes.subspan((next - first_row) * row_bytes, count * row_bytes));
     next += count;
   }
   if (next != end) fail("the checkpoint {} lacks row {} of '{}'", save_.string(), next, name);

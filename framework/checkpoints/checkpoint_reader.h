@@ -95,6 +95,13 @@ inline bool is_wanted(const std::optional<Names>& only, const std::string& name)
 
 // The subfolder and the manifest of the save that loading `folder` means.
 std::pair<std::filesystem::path, Manifest> find_save(const std::filesystem::path& folder);
+// The same, with a lock that keeps later saves from removing it.
+struct HeldSave {
+  std::filesystem::path path;
+  Manifest manifest;
+  File lock;
+};
+HeldSave hold_save(const std::filesystem::path& folder);
 CheckpointInfo read_save_info(const std::filesystem::path& save, const Manifest& manifest);
 
 }  // namespace cleave

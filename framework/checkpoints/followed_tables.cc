@@ -10,6 +10,28 @@
 
 namespace cleave {
 
+// Counts the memory that the old tables have, and what the new ones add beside them.
+class FollowedTables::Room {
+ public:
+  Room(std::optional<int64_t> limit, const FollowedTables* before) : watch_(limit) {
+    if (before == nullptr) return;
+    for (const auto& [name, table] : before->tables_) held_ += table->bytes();
+  }
+
+  // Throws unless so many bytes can come.
+  void check(int64_t more) {
+    const std::string shortage = watch_.check(held_, more);
+    if (shortage.empty()) return;
+    fail("with {:.1f} MiB of rows, the predictor {}. {}",
+         static_cast<double>(held_ + more) / (1U << 20U), shortage, kSpillAdvice);
+  }
+  void add(int64_t bytes) { held_ += bytes; }
+
+ private:
+  MemoryWatch watch_;
+  int64_t held_ = 0;
+};
+
 FollowedTables::FollowedTables(const Program& program, const CheckpointReader& save,
                                const FollowOptions& options, const FollowedTables* before)
     : options_(options) {
@@ -26,15 +48,23 @@ FollowedTables::FollowedTables(const Program& program, const CheckpointReader& s
                      .erases = trained.has("expire_after") || trained.has("max_rows")});
   }
   if (options.spill != nullptr) before = nullptr;
-  (before != nullptr ? before : this)->check_room(save);
+  Room room(options.memory_limit, before);
+  Names whole;
+  int64_t more = 0;
   for (const auto& [name, table] : tables_) {
-    if (auto patch = before != nullptr ? before->patch_to(save, name) : nullptr) {
+    if (auto patch = before != nullptr ? before->patch_to(save, name, room) : nullptr) {
       *table = before->at(name).patched(std::move(patch));
-      continue;
+    } else {
+      whole.push_back(name);
     }
-    for (const int pserver : save.pservers_with(name, options.place, table->layout().shards))
+    const int64_t rows = save.row_count(name, options.place);
+    more += table->bytes_for(std::max<int64_t>(rows - table->rows_held(), 0));
+  }
+  room.check(more);
+  for (const std::string& name : whole) {
+    for (const int pserver : save.pservers_with(name, options.place, at(name).layout().shards))
       SavedRows(save.files()[pserver], name).check(name);
-    save.read_table({name}, options.place, *table);
+    save.read_table({name}, options.place, at(name));
   }
 }
 
@@ -46,20 +76,6 @@ Table& FollowedTables::at(const std::string& name) const {
 
 void FollowedTables::absorb_patches() const {
   for (const auto& [name, table] : tables_) table->absorb_patch();
-}
-
-void FollowedTables::check_room(const CheckpointReader& save) const {
-  int64_t held = 0;
-  int64_t more = 0;
-  for (const auto& [name, table] : tables_) {
-    const int64_t rows = save.row_count(name, options_.place);
-    held += table->bytes();
-    more += table->bytes_for(std::max<int64_t>(rows - table->rows_held(), 0));
-  }
-  const std::string shortage = MemoryWatch(options_.memory_limit).check(held, more);
-  if (shortage.empty()) return;
-  fail("with {:.1f} MiB of rows, the predictor {}. {}",
-       static_cast<double>(held + more) / (1U << 20U), shortage, kSpillAdvice);
 }
 
 std::vector<SavedRows> FollowedTables::changes_until(const CheckpointReader& newer,
@@ -79,7 +95,7 @@ std::vector<SavedRows> FollowedTables::changes_until(const CheckpointReader& new
 }
 
 std::unique_ptr<Table::Patch> FollowedTables::patch_to(const CheckpointReader& newer,
-                                                       const std::string& name) const {
+                                                       const std::string& name, Room& room) const {
   const RowLayout& layout = at(name).layout();
   const PserverPlace place = options_.place;
   const std::vector<int> pservers = newer.pservers_with(name, place, layout.shards);
@@ -98,7 +114,10 @@ std::unique_ptr<Table::Patch> FollowedTables::patch_to(const CheckpointReader& n
     const Ints gone = rows.read([&](SavedRows::Batch& batch) {
       if (place.pservers > 1) batch.keep_if(is_own);
       batch.read_values(name, values);
+      const int64_t before = patch->rows();
       patch->put(batch.ids(), values);
+      room.add(at(name).bytes_for(patch->rows() - before));
+      room.check(0);
     });
     if (is_whole || gone.empty()) continue;
     if (!layout.has_stamps) return nullptr;

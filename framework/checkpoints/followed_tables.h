@@ -33,14 +33,15 @@ class FollowedTables {
   void absorb_patches() const;
 
  private:
-  void check_room(const CheckpointReader& save) const;
+  class Room;
+
   // For each of those pservers. Nothing unless all of them follow from this.
   [[nodiscard]] std::vector<SavedRows> changes_until(const CheckpointReader& newer,
                                                      const std::string& name,
                                                      std::span<const int> pservers) const;
   // Null if some rows must go, which needs stamps, and the table has none.
   [[nodiscard]] std::unique_ptr<Table::Patch> patch_to(const CheckpointReader& newer,
-                                                       const std::string& name) const;
+                                                       const std::string& name, Room& room) const;
 
   FollowOptions options_;
   // Where the save is in each pserver's chain.

@@ -68,6 +68,8 @@ struct SavedFile {
   // needed.
   std::vector<SavedFile> earlier;
 
+  std::string version;  // as File had it once it was written. No manifest has it
+
   // In its save's subfolder.
   [[nodiscard]] std::string file_name() const;
   // Null if it has no such tensor.

@@ -191,6 +191,7 @@ void write_pserver_file(const FileContents& contents, const std::filesystem::pat
     write_tensors(contents, sources, saved.tensors, file);
     file.sync_and_close();
     sync_folder(file.path().parent_path());
+    if (!is_remote(folder)) saved.version = File::open(file.path()).version();
   } catch (const Error&) {
     remove_if_possible(file.path());
     throw;

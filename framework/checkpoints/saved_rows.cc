@@ -13,7 +13,7 @@ namespace {
 Ints read_numbers(const OpenFile& from, const SavedTensor* tensor) {
   if (tensor == nullptr) return {};
   Ints numbers(tensor->shape.rows());
-  from.file.read(tensor->extent.offset, std::as_writable_bytes(std::span(numbers)));
+  from.file()->read(tensor->extent.offset, std::as_writable_bytes(std::span(numbers)));
   return numbers;
 }
 
@@ -26,23 +26,30 @@ int64_t rows_at_once(const SavedFile& saved, const std::string& table) {
 
 }  // namespace
 
-OpenFile::OpenFile(File opened, const SavedFile& saved) : saved(&saved), file(std::move(opened)) {
-  if (const int64_t size = file.size(); size != saved.bytes) {
-    fail("{} is {}: it has {} bytes, not {}", file.path().string(),
+OpenFile::OpenFile(File opened, const SavedFile& saved, bool stays)
+    : saved(&saved), path_(opened.path()) {
+  if (const int64_t size = opened.size(); size != saved.bytes) {
+    fail("{} is {}: it has {} bytes, not {}", path_.string(),
          size < saved.bytes ? "cut short" : "damaged", size, saved.bytes);
   }
+  if (stays) file_ = std::make_shared<const File>(std::move(opened));
+}
+
+std::shared_ptr<const File> OpenFile::file() const {
+  return file_ ? file_ : std::make_shared<const File>(File::open(path_));
 }
 
 void OpenFile::check(const Extent& extent) const {
   std::vector<std::byte> buffer(std::min<size_t>(kPieceBytes, extent.bytes));
+  const std::shared_ptr<const File> opened = file();
   Checksum checksum;
   for (int64_t done = 0; done < extent.bytes; done += std::ssize(buffer)) {
     const auto piece = std::span(buffer).first(std::min(std::ssize(buffer), extent.bytes - done));
-    file.read(extent.offset + done, piece);
+    opened->read(extent.offset + done, piece);
     checksum.add(piece);
   }
   if (checksum.value() != extent.checksum)
-    fail("{} is damaged: its checksum does not match", file.path().string());
+    fail("{} is damaged: its checksum does not match", path_.string());
 }
 
 void SavedRows::Batch::keep_if(absl::FunctionRef<bool(int64_t id)> wanted) {
@@ -61,8 +68,8 @@ void SavedRows::Batch::read(const SavedTensor* tensor, std::vector<T>& out) cons
   if (tensor == nullptr) return out.clear();
   const int64_t width = tensor->shape.row_size();
   out.resize(count_ * width);
-  file_->file.read(tensor->extent.offset + (first_ * width * int64_t{sizeof(T)}),
-                   std::as_writable_bytes(std::span(out)));
+  file_->read(tensor->extent.offset + (first_ * width * int64_t{sizeof(T)}),
+              std::as_writable_bytes(std::span(out)));
   for (size_t i = 0; i < places_.size(); ++i) {
     if (places_[i] != i) std::copy_n(&out[places_[i] * width], width, &out[i * width]);
   }
@@ -70,17 +77,15 @@ void SavedRows::Batch::read(const SavedTensor* tensor, std::vector<T>& out) cons
 }
 
 void SavedRows::Batch::read_values(const std::string& variable, std::vector<float>& out) const {
-  read(file_->saved->find(variable, Part::kValues), out);
+  read(saved_->find(variable, Part::kValues), out);
 }
 
 void SavedRows::Batch::read_ages(Ints& out) const {
-  read(file_->saved->find(*table_, Part::kAges), out);
+  read(saved_->find(*table_, Part::kAges), out);
   for (int64_t& age : out) age = std::min(age, INT64_MAX - steps_since_) + steps_since_;
 }
 
-void SavedRows::Batch::read_uses(Ints& out) const {
-  read(file_->saved->find(*table_, Part::kUses), out);
-}
+void SavedRows::Batch::read_uses(Ints& out) const { read(saved_->find(*table_, Part::kUses), out); }
 
 SavedRows::SavedRows(std::span<const OpenFile> files, std::string table)
     : table_(std::move(table)) {
@@ -132,7 +137,8 @@ Ints SavedRows::read(absl::FunctionRef<void(Batch& batch)> visit) const {
     const auto delta = saved.deltas.find(table_);
     const SavedTensor* ids = saved.find(table_, Part::kIds);
     const int64_t at_once = rows_at_once(saved, table_);
-    batch.file_ = &file;
+    batch.saved_ = &saved;
+    batch.file_ = file.file();
     for (batch.first_ = 0; batch.first_ < ids->shape.rows(); batch.first_ += at_once) {
       batch.count_ = std::min(at_once, ids->shape.rows() - batch.first_);
       batch.places_.resize(batch.count_);
@@ -164,11 +170,26 @@ Ints SavedRows::read(absl::FunctionRef<void(Batch& batch)> visit) const {
 }
 
 std::pair<Ints, Ints> SavedRows::waiting() const {
-  const OpenFile& newest = files_[0];
-  const SavedTensor* steps = newest.saved->find(table_, Part::kWaitingSteps);
-  if (steps == nullptr) return {};
-  return {read_numbers(newest, newest.saved->find(table_, Part::kWaitingIds)),
-          read_numbers(newest, steps)};
+  RowIndex settled(PageSize::kSmall);  // by a later mention
+  Ints forgotten;
+  Ints ids;
+  Ints counts;
+  for (const OpenFile& file : files_) {
+    const Ints steps = read_numbers(file, file.saved->find(table_, Part::kWaitingSteps));
+    if (steps.empty()) continue;
+    const Ints listed = read_numbers(file, file.saved->find(table_, Part::kWaitingIds));
+    for (size_t i = steps.size(); i-- > 0;) {
+      if (settled.find(listed[i]) != RowIndex::kNone) continue;
+      if (file.saved->deltas.contains(table_)) settled.insert(listed[i], 1);
+      (steps[i] > 0 ? ids : forgotten).push_back(listed[i]);
+      if (steps[i] > 0) counts.push_back(steps[i]);
+    }
+  }
+  if (!is_whole()) ids.insert(ids.end(), forgotten.begin(), forgotten.end());
+  counts.resize(ids.size());
+  std::ranges::reverse(ids);
+  std::ranges::reverse(counts);
+  return {std::move(ids), std::move(counts)};
 }
 
 }  // namespace cleave

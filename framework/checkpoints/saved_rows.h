@@ -3,6 +3,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,14 +14,21 @@
 namespace cleave {
 
 // A pserver's file, open to be read.
-struct OpenFile {
-  // Throws unless it has the size that `saved` gives. That must outlive this.
-  OpenFile(File opened, const SavedFile& saved);
+class OpenFile {
+ public:
+  // Throws unless it has the size that `saved` gives. That must outlive this. Unless it `stays`
+  // open, it is opened again for each use, so that long chains on many pservers need few
+  // descriptors.
+  OpenFile(File opened, const SavedFile& saved, bool stays = true);
 
+  [[nodiscard]] std::shared_ptr<const File> file() const;
   void check(const Extent& extent) const;
 
   const SavedFile* saved;
-  File file;
+
+ private:
+  std::filesystem::path path_;
+  std::shared_ptr<const File> file_;
 };
 
 // One pserver's rows of a table, as some consecutive files of a chain have them. Each id comes from
@@ -46,7 +54,8 @@ class SavedRows {
     void read(const SavedTensor* tensor, std::vector<T>& out) const;
 
     const std::string* table_ = nullptr;
-    const OpenFile* file_ = nullptr;
+    const SavedFile* saved_ = nullptr;
+    std::shared_ptr<const File> file_;
     int64_t steps_since_ = 0;
     int64_t first_ = 0;
     int64_t count_ = 0;
@@ -68,7 +77,8 @@ class SavedRows {
   void check_ids() const;
   // Returns the ids that went in these files and have not come back.
   Ints read(absl::FunctionRef<void(Batch& batch)> visit) const;
-  // The ids that await admission, and their counts.
+  // The ids that await admission, and their counts. Unless it is whole, those that were forgotten
+  // come first, with a count of 0.
   [[nodiscard]] std::pair<Ints, Ints> waiting() const;
 
  private:

@@ -1,12 +1,12 @@
 #include "framework/checkpoints/shard_saver.h"
 
 #include <algorithm>
+#include <chrono>
 #include <list>
 #include <set>
 
 #include "framework/base/error.h"
 #include "framework/checkpoints/fold.h"
-#include "framework/tables/admission.h"
 #include "framework/tables/row_layout.h"
 
 namespace cleave {
@@ -14,10 +14,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
+using Clock = std::chrono::steady_clock;
 using Files = std::vector<SavedFile>;  // of a chain, the newest first
 
 // A predictor that is this many saves behind reads no more than their files.
 constexpr size_t kNeverFolded = 2;
+// A fold compares checksums, and so finds a file that has decayed while the rows are still here.
+constexpr std::chrono::hours kLongestUnchecked{1};
 
 struct Fold {
   void run() {
@@ -72,20 +75,18 @@ void prune(Files& files, const TableColumns& tables) {
     for (const auto& [table, delta] : wanted)
       names.insert(tables.at(table).begin(), tables.at(table).end());
     std::erase_if(files[i].deltas, [&](const auto& at) { return !wanted.contains(at.first); });
-    std::erase_if(files[i].tensors, [&](const SavedTensor& tensor) {
-      return !names.contains(tensor.variable) || tensor.part == Part::kWaitingIds ||
-             tensor.part == Part::kWaitingSteps;
-    });
+    std::erase_if(files[i].tensors,
+                  [&](const SavedTensor& tensor) { return !names.contains(tensor.variable); });
   }
 }
 
-bool are_there(const Files& files, const fs::path& folder) {
+bool are_as_written(const Files& files, const fs::path& folder) {
   // The steps wait for this, and a store is slow to ask. The commit opens every file in any case.
   if (is_remote(folder)) return true;
   try {
-    for (const SavedFile& saved : files)
-      const OpenFile opens(File::open(folder / saved.path), saved);
-    return true;
+    return std::ranges::all_of(files, [&](const SavedFile& saved) {
+      return File::open(folder / saved.path).version() == saved.version;
+    });
   } catch (const Error&) {
     return false;
   }
@@ -101,10 +102,7 @@ struct Snapshot {
                             .read = [&snapshot](auto visit) { snapshot.read(visit); }};
     for (int column = 0; const std::string& name : columns)
       rows.columns.emplace_back(name, table.width(column++));
-    table.admission().for_each([&](int64_t id, int64_t steps) {
-      rows.waiting.first.push_back(id);
-      rows.waiting.second.push_back(steps);
-    });
+    rows.waiting = std::move(snapshot.waiting());
     contents.tables.push_back(std::move(rows));
   }
 
@@ -151,7 +149,9 @@ struct ShardSaver::State {
   void start_fold(const fs::path& folder) {
     if (fold || chain.size() <= kNeverFolded) return;
     const auto older = std::span(chain).subspan(kNeverFolded);
-    const auto files = older.first(count_to_fold(older));
+    const bool is_overdue = Clock::now() > checked_at + kLongestUnchecked;
+    const auto files = older.first(is_overdue ? older.size() : count_to_fold(older));
+    if (files.size() == older.size()) checked_at = Clock::now();
     if (files.empty()) return;
     fold = std::make_shared<Fold>();
     fold->folder = folder;
@@ -171,6 +171,7 @@ struct ShardSaver::State {
   Files chain;
   TableColumns columns;
   std::shared_ptr<Fold> fold;
+  Clock::time_point checked_at;  // when the oldest file was begun
 };
 
 ShardSaver::ShardSaver(ShardSaverOptions options) : state_(std::make_unique<State>()) {
@@ -218,7 +219,7 @@ bool ShardSaver::freeze(std::span<Scope* const> scopes, PserverPlace place, cons
   if (next->is_in_chain) {
     own.collect_fold();
     const bool follows = !own.chain.empty() && parent == own.last_save &&
-                         own.chain.size() <= kMostEarlierFiles && are_there(own.chain, folder);
+                         own.chain.size() <= kMostEarlierFiles && are_as_written(own.chain, folder);
     if (follows) next->earlier = std::move(own.chain);
     if (!follows) own.cancel_fold();
     // Unless this snapshot is written, the changes that it takes from the tables are lost.
@@ -254,6 +255,7 @@ std::string ShardSaver::write(const std::string& save_name) {
   own.chain.insert(own.chain.begin(), saved);
   prune(own.chain, own.columns);
   saved.earlier.assign(own.chain.begin() + 1, own.chain.end());
+  if (own.chain.size() == 1) own.checked_at = Clock::now();
   own.start_fold(snapshot->folder);
   return to_record(saved);
 }

@@ -24,6 +24,9 @@ class Admission {
   void forget(int64_t id);
   // Adding the counts again in this order gives the same state.
   void for_each(const std::function<void(int64_t id, int64_t steps)>& visit) const;
+  // The same for what has changed since the last call, or for all. The ids that were forgotten
+  // since then come first in their shard, with a count of 0.
+  void take_changes(bool all, const std::function<void(int64_t id, int64_t steps)>& visit);
 
   [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] size_t bytes() const { return bytes_; }
@@ -31,10 +34,18 @@ class Admission {
  private:
   struct Counter {
     int64_t id;
-    int64_t steps;
+    int64_t steps : 62;
+    bool was_taken : 1;  // by the last take_changes, with this count or another
+    bool has_changed : 1;
+  };
+  struct Shard {
+    std::vector<Counter> counters;   // the last seen last
+    std::vector<int64_t> forgotten;  // of those that were taken
   };
 
-  std::vector<std::vector<Counter>> shards_;  // each with the last seen last
+  static void drop(Shard& shard, std::vector<Counter>::iterator counter);
+
+  std::vector<Shard> shards_;
   std::atomic<size_t> size_ = 0;
   std::atomic<size_t> bytes_;
 };

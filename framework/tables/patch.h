@@ -21,6 +21,7 @@ class Table::Patch {
   void put(std::span<const int64_t> ids, std::span<const float> values);
   // Only for a table whose storage `erases`.
   void remove(std::span<const int64_t> ids);
+  [[nodiscard]] int64_t rows() const { return std::ssize(ids_); }
   // How many of the table's rows `put` has not been given.
   [[nodiscard]] int64_t rows_not_put() const;
   // Removes those, given the sorted ids of all that it was.

@@ -100,7 +100,13 @@ class TableSnapshot::Reader {
 
 TableSnapshot::TableSnapshot(Table& table, Kind kind)
     : table_(table.rows_), step_(table_->shared.step) {
+  Admission& admission = table_->shared.admission;
+  const auto add_waiting = [&](int64_t id, int64_t steps) {
+    waiting_.first.push_back(id);
+    waiting_.second.push_back(steps);
+  };
   if (table_->storage.spill != nullptr) {
+    admission.for_each(add_waiting);
     table_->check_is_whole();
     rows_ = table.size();
     return;
@@ -124,7 +130,12 @@ TableSnapshot::TableSnapshot(Table& table, Kind kind)
     if (delta_) std::ranges::copy(stripe.changes->gone, std::back_inserter(delta_->gone));
     if (kind != Kind::kAside) stripe.changes = std::make_unique<RowChanges>();
   }
-  if (kind != Kind::kAside) table_->snapshot_step = step_;
+  if (kind == Kind::kAside) {
+    admission.for_each(add_waiting);
+  } else {
+    admission.take_changes(!delta_, add_waiting);
+    table_->snapshot_step = step_;
+  }
 }
 
 TableSnapshot::~TableSnapshot() {

@@ -47,6 +47,8 @@ class TableSnapshot {
 
   [[nodiscard]] int64_t rows() const { return rows_; }
   [[nodiscard]] const std::optional<TableDelta>& delta() const { return delta_; }
+  // The ids that await admission and their counts, as Admission::take_changes gives them.
+  [[nodiscard]] std::pair<Ints, Ints>& waiting() { return waiting_; }
   // Only once.
   void read(absl::FunctionRef<void(const RowBatch&)> visit);
 
@@ -57,6 +59,7 @@ class TableSnapshot {
   int64_t step_;
   int64_t rows_ = 0;
   std::optional<TableDelta> delta_;
+  std::pair<Ints, Ints> waiting_;
   std::vector<size_t> last_rows_;  // of each stripe
 };
 

@@ -278,7 +278,7 @@ void Table::restore_admission(Ids ids, Ids steps) {
   if (layout().admit_after == 1) return;
   for (size_t i = 0; i < ids.size(); ++i) {
     rows_->shared.admission.forget(ids[i]);
-    rows_->shared.admission.add(ids[i], std::clamp<int64_t>(steps[i], 0, kMostSteps));
+    if (steps[i] > 0) rows_->shared.admission.add(ids[i], std::min(steps[i], kMostSteps));
   }
 }
 

@@ -227,6 +227,7 @@ void load(PlanClient& client, const FoundSave& save, const Program& source,
     // Some pservers may have loaded, and others not.
     client.session().abort_and_throw(error.what());
   }
+  ask_ledger(client, [](auto& to) { to.mutable_let_go(); });
 }
 
 }  // namespace cleave::remote

@@ -23,6 +23,7 @@ bool Ledger::claim(const fs::path& folder) {
 }
 
 Ledger::Save Ledger::begin_save(const fs::path& folder, const std::string& name, int64_t step) {
+  found_save.reset();  // if its load has failed
   make_save_folder(folder, name);
   Save save{.folder = folder, .changes = changes_};
   CheckpointInfo& info = save.info;

@@ -28,7 +28,8 @@ class Ledger {
   PassLedger passes;
   // Of the latest save in the job's own folder, or -1 once another was loaded.
   int64_t saved_step = 0;
-  bool unsaved = false;  // a step or a write has come since
+  bool unsaved = false;            // a step or a write has come since
+  std::optional<File> found_save;  // a lock, which keeps it until all pservers have loaded it
 
   // Makes this the folder that the job resumes from, and the job its only writer. True if it has a
   // checkpoint.

@@ -132,6 +132,8 @@ class CommandRunner::Work {
         return commit(query.commit());
       case wire::Query::kFindSave:
         return find(query.find_save());
+      case wire::Query::kLetGo:
+        return ledger_->found_save.reset();
       case wire::Query::kReadSaved:
         return read_saved(query.read_saved());
       case wire::Query::kReadAttachment:
@@ -304,7 +306,8 @@ class CommandRunner::Work {
   }
 
   void find(const std::string& given) {
-    const auto [save, manifest] = find_save(folder(given));
+    auto [save, manifest, lock] = hold_save(folder(given));
+    ledger_->found_save.emplace(std::move(lock));
     answers_->emplace_back(Tensor::of_bytes(save.native()));
     answers_->emplace_back(Tensor::of_bytes(to_binary(read_save_info(save, manifest).source)));
   }
@@ -376,7 +379,7 @@ bool CommandRunner::uses_files(const wire::Request& request, bool tables_spill) 
   return command.has_freeze() || command.has_write() || command.has_discard() ||
          command.has_check_load() || command.has_load() || query.has_claim() ||
          query.has_begin_save() || query.has_commit() || query.has_find_save() ||
-         query.has_read_saved() || query.has_read_attachment();
+         query.has_let_go() || query.has_read_saved() || query.has_read_attachment();
 }
 
 bool CommandRunner::goes_behind_steps() const {

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import safetensors.numpy
 
 import cleave
 from support.command import wait_until
-from support.jobs import ThreadJob
+from support.jobs import ThreadJob, in_thread
 from support.saving import counting_model, numbered_samples, uses_in
 
 ROWS, DIM = 40_000, 64  # 10 MB
@@ -103,6 +104,37 @@ def test_a_save_is_committed_while_its_trainer_does_nothing(tmp_path):
         trainer.step({"sample": ALL[:1]})
         wait_until((tmp_path / "manifest.json").exists)
         assert cleave.Checkpoint(tmp_path).step == 1
+
+
+def test_a_reader_holds_few_files_open(tmp_path):
+    with large_trainer() as trainer:
+        for sample in range(4):
+            trainer.step({"sample": np.array([sample])})
+            trainer.save(tmp_path)
+    checkpoint = cleave.Checkpoint(tmp_path)
+    assert list(uses_in(checkpoint, 5)) == [1, 1, 1, 1, 0]
+    targets = [path.resolve() for path in Path("/proc/self/fd").iterdir()]
+    assert {path.parent for path in targets if tmp_path in path.parents} == {checkpoint.path}
+
+
+def test_a_folder_loads_while_another_job_keeps_saving_to_it(tmp_path):
+    done = threading.Event()
+
+    def keep_saving(trainer):
+        while not done.is_set():
+            trainer.step({"sample": ALL[:1]})
+
+    with cleave.Trainer(counting_model(), checkpoint_dir=tmp_path, checkpoint_every=1) as writer:
+        writer.step({"sample": ALL[:1]})
+        writing = in_thread(keep_saving, writer)
+        try:
+            with cleave.Trainer(counting_model(), pservers=2) as reader:
+                for _ in range(200):
+                    reader.load(tmp_path)
+                    assert uses_in(reader, 1) == reader.steps
+        finally:
+            done.set()
+            writing.result(30)
 
 
 def run_faulty(faulty_system, place, script):

@@ -1,3 +1,4 @@
+#include <fstream>
 #include <future>
 #include <random>
 #include <set>
@@ -128,6 +129,64 @@ TEST_P(Deltas, StartAfreshWhenAnEarlierFileIsLost) {
   EXPECT_THAT(error_of([&] { state_of(folder); }), testing::HasSubstr("cleave fold"));
   train({4});
   EXPECT_EQ(state_of(job.save(folder)), twin.state());
+}
+
+TEST_P(Deltas, StartAfreshWhenAnEarlierFileIsChanged) {
+  const fs::path first = job.save(folder) / "shard-0-of-2.safetensors";
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // a tick of the files' clock
+  std::fstream file(first);
+  file.seekp(-9, std::ios::end).put('x').flush();
+  train({4});
+  EXPECT_EQ(state_of(job.save(folder)), twin.state());
+}
+
+TEST_P(Deltas, SurviveAnotherJobsSaveWhileTheirManifestIsUnreadable) {
+  job.save(folder);
+  train({4});
+  const fs::path save = job.save(folder);
+  const std::string manifest = read_file(save / kManifestFile, kMaxManifestBytes);
+  replace_file(save / kManifestFile, "?");
+  saving::Job other(2, program);
+  for (int step = 0; step < 3; ++step) {
+    const std::string name = new_save_name(step);
+    commit_checkpoint(folder, {name, program}, other.write(folder, name), {.job = "other"});
+  }
+  replace_file(save / kManifestFile, manifest);
+  EXPECT_EQ(state_of(save), twin.state());
+  EXPECT_EQ(saving::names_in(folder).size(), 4) << "two subfolders, the other's last, the list";
+}
+
+using WaitingIds = InFolder;
+
+TEST_F(WaitingIds, AreSavedInDeltasAndForgottenInTheSameOrder) {
+  // All in one shard, which they overfill.
+  Ints crowd;
+  for (int64_t id = 0; crowd.size() < 300; ++id) {
+    if (shard_of(id) == 0) crowd.push_back(id);
+  }
+  const Program program = saving::model("admit_after = 6");
+  saving::Job job(1, program);
+  job.save_deltas({.small_bytes = 0});
+  job.train(saving::range(-3000, 3000));
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const auto draw = [&](int count) {
+    Ints ids;
+    std::ranges::sample(crowd, std::back_inserter(ids), count, random);
+    return ids;
+  };
+  const uintmax_t whole = fs::file_size(job.save(folder) / "shard-0-of-1.safetensors");
+  for (int round = 0; round < 60; ++round) {
+    job.train(draw(25));
+    const fs::path save = job.save(folder);
+    EXPECT_LT(fs::file_size(save / "shard-0-of-1.safetensors"), whole / 10);
+    saving::Job loaded(2, program);
+    loaded.load(save);
+    ASSERT_EQ(loaded.state(), job.state()) << round;
+    const Ints next = draw(40);
+    job.train(next);
+    loaded.train(next);
+    ASSERT_EQ(loaded.state(), job.state()) << round;
+  }
 }
 
 TEST_P(Deltas, AreFollowedByATableThatIsBeingRead) {

@@ -96,6 +96,18 @@ def test_a_refresh_reads_only_the_deltas_and_checks_them(tmp_path):
     np.testing.assert_array_equal(predictor.predict({"ids": IDS})["rows"], expected)
 
 
+def test_a_refresh_keeps_within_the_memory_limit(tmp_path):
+    with filled(tmp_path) as trainer:
+        predictor = cleave.Predictor(tmp_path, "rows", memory_limit=18 << 20)
+        for ids in (IDS, np.arange(ROWS)):
+            assert predictor.refresh() == trainer.steps
+            trainer.step({"ids": ids})
+            trainer.save(tmp_path)
+    with pytest.raises(cleave.Error, match="MiB of rows"):
+        predictor.refresh()
+    assert predictor.step == 1
+
+
 def test_it_follows_a_job_back_to_fewer_rows(tmp_path):
     run, new = tmp_path / "run", np.array([ROWS + 1])
     with filled(run) as trainer:
