@@ -18,7 +18,7 @@ class Scope;
 // checksum. Threads can share one.
 class Checkpoint {
  public:
-  // A folder that was saved to, which means its latest save, or the subfolder of one save.
+  // A folder that was saved to or a run, which mean the latest save, or the subfolder of one save.
   explicit Checkpoint(const std::filesystem::path& path);
 
   // The subfolder of the save.

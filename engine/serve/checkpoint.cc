@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/build/all_ops.h"
+#include "engine/serve/run_folder.h"
 #include "framework/base/error.h"
 #include "framework/checkpoints/checkpoint_reader.h"
 #include "framework/ir/verifier.h"
@@ -10,8 +11,9 @@
 
 namespace cleave {
 
-Checkpoint::Checkpoint(const std::filesystem::path& path)
-    : files_(std::make_shared<CheckpointReader>(path)) {
+Checkpoint::Checkpoint(const std::filesystem::path& path) {
+  const std::unique_ptr<RunFolder> run = RunFolder::open(path);
+  files_ = std::make_shared<CheckpointReader>(run ? run->checkpoint() : path);
   try {
     verify(program(), all_ops());
   } catch (const Error& error) {

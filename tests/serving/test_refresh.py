@@ -150,7 +150,7 @@ def test_a_server_with_pservers_scores_alike_and_tells_of_their_loss(run, rows, 
         pservers = job.all_pservers()
         with Server(run, "--pservers", *job.addresses) as server:
             assert server.predict(rows)["predictions"] == predicted(run, rows)
-            pservers[1].popen.terminate()
-            wait_until(lambda: server.ask("/v2/health/live")[0] == 503)
+            pservers[1].popen.kill()
+            wait_until(lambda: server.ask("/v2/health/live")[0] == 503, 20)
             status, reply = server.ask("/predict", {"rows": rows})
             assert status >= 500 and "pserver 1" in reply["error"]

@@ -72,7 +72,7 @@ def test_a_run_in_a_store_is_the_run_on_a_disk(store, logs, run, tmp_path):
     assert run("export", out, f"{store.url}/model.onnx") == f"{store.url}/model.onnx\n"
     onnx.checker.check_model(onnx.load_from_string(store.get("model.onnx")))
     assert run("transpile", f"{out}/model.cleave") == run("transpile", "local/model.cleave")
-    assert run("fold", out, f"{store.url}/alone/checkpoint").startswith(f"{store.url}/alone/")
+    assert run("fold", out, f"{store.url}/alone").startswith(f"{store.url}/alone/")
     assert_identical(weights(f"{store.url}/alone"), weights("local"))
 
     run("train", "--data", logs, "--init-from", out, "--out", f"{store.url}/next")

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import os
 import resource
 import sys
 import time
+from typing import Any
 
 from cleave import _core
 from cleave.cli._arguments import (
@@ -21,6 +23,7 @@ from cleave.cli._run_folder import RunFolder, has_save
 from cleave.cli._serving import interrupted_once
 from cleave.cluster import Cluster
 
+_DEAD_SECONDS = 5
 _OPTIONS = (
     *("listen", "name", "threads", "refresh_seconds"),
     *("max_bytes", "max_rows", "max_requests", "max_connections", "timeout_seconds"),
@@ -102,7 +105,11 @@ def run(args: argparse.Namespace) -> None:
     options = _core.ModelServerOptions()
     for name, value in given(args, _OPTIONS).items():
         setattr(options, name, value)
-    cluster = Cluster(args.pservers).compiled() if args.pservers else None
+    # Requests wait for a dead pserver until it is given up.
+    patience: dict[str, Any] = (
+        {} if "CLEAVE_DEAD_SECONDS" in os.environ else {"dead_seconds": _DEAD_SECONDS}
+    )
+    cluster = Cluster(args.pservers, **patience).compiled() if args.pservers else None
     options.memory = _core.PredictorMemory(args.memory_limit, args.spill, args.int8, cluster)
     _allow_all_open_files()
     # To be stopped is how a server ends, so that is no failure.
