@@ -49,6 +49,7 @@ struct Source {
   int64_t table_rows = -1;  // if they are known
 
   bool grows = false;              // more lines may follow its end
+  bool starts_a_stream = false;    // it has only the first events of one
   const char* line_name = "line";  // for messages
 
   [[nodiscard]] bool is_table() const { return static_cast<bool>(open_table); }

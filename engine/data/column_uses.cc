@@ -6,6 +6,7 @@
 
 #include "engine/data/name_hints.h"
 #include "engine/data/scaling.h"
+#include "formats/text.h"
 
 namespace cleave::data {
 namespace {
@@ -21,6 +22,21 @@ bool is_recent(const std::optional<Moment>& moment) {
 
 bool is_an_index(const Profile& profile) {
   return column_key(profile.name()).starts_with("unnamed") && !profile.repeats;
+}
+
+// As 7, 8, 9 and e7, e8, e9 do. The count may fall back where another file or partition begins.
+bool counts_up(const Profile& profile) {
+  int64_t rises = 0;
+  std::optional<int64_t> before;
+  for (const Cell& cell : profile.column->cells) {
+    if (cell.is_empty()) continue;
+    const std::string text(text_of(cell));
+    const size_t first = text.find_first_not_of('0', text.find_last_not_of(kDigits) + 1);
+    const std::optional<int64_t> number = parse_integer(text.substr(std::min(first, text.size())));
+    rises += static_cast<int>(number && before && *number > *before);
+    before = number;
+  }
+  return 10 * rises >= 9 * profile.cells;
 }
 
 // Logs are mostly in the order of time, and a coarse time is a whole number of minutes.
@@ -265,8 +281,11 @@ Uses ColumnUses::of_integers() const {
 }
 
 Uses ColumnUses::of_text() const {
+  // The first events of a stream are too few for its users and items to recur.
   const bool is_key =
-      is_an_index(profile_) || (!profile_.repeats && profile_.cells >= kRowsThatTell);
+      is_an_index(profile_) ||
+      (!profile_.repeats && profile_.cells >= kRowsThatTell &&
+       (!sample_.starts_a_stream || names_an_event(profile_.name()) || counts_up(profile_)));
   if (!is_key || sample_.format == "slot") return {as(ColumnRole::kCategorical)};
   return {{.name = profile_.name(), .reason = kKeyReason, .is_key = true}};
 }
@@ -331,6 +350,11 @@ Uses ColumnUses::inferred() const {
   if (profile_.column->is_one_folder) return ignored("the same folder for all files");
   if (profile_.unknown > 0) return ignored("of a type that Cleave does not read");
   // Whatever it turns out to hold can be read as a category.
+  if (profile_.cells == 0 && sample_.starts_a_stream) {
+    const bool has_lists = std::ranges::any_of(profile_.column->cells, &Cell::has_entries) ||
+                           name_and_type(profile_.name()).second == "token_seq";
+    return has_lists ? of_lists(true) : of_text();
+  }
   if (profile_.cells == 0) return sample_.has_all_columns ? ignored("empty") : of_text();
   if (auto uses = by_typed_header()) return *uses;
   if (2 * profile_.dates > profile_.cells) {

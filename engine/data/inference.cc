@@ -4,6 +4,7 @@
 
 #include "engine/data/scaling.h"
 #include "formats/threads.h"
+#include "framework/base/log.h"
 
 namespace cleave::data {
 namespace {
@@ -117,6 +118,13 @@ Uses Inference::infer(const std::vector<int>& places, LabelViews labels) {
   });
   Uses all;
   for (Uses& each : found) std::ranges::move(each, std::back_inserter(all));
+  for (const Column& column : all) {
+    if (!column.is_key || !sample_.starts_a_stream) continue;
+    log_line(LogLevel::kWarning,
+             fmt::format("column {} seems to be each event's own key, and is ignored. If its "
+                         "values will recur, name it in --categorical",
+                         shown(column.name)));
+  }
   return all;
 }
 

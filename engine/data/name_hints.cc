@@ -23,6 +23,9 @@ const WordSet kAmountWords{"age",    "amount",   "count",  "cnt",    "cost",  "d
                            "total",  "views",    "clicks", "days",   "ms",    "years",
                            "visits", "quantity", "qty",    "seconds"};
 const WordSet kTimeWords{"date", "datetime", "day", "dt", "hour", "time", "timestamp", "ts", "at"};
+const WordSet kEvents{"",       "event", "request", "req",         "impression", "imp",
+                      "trace",  "span",  "log",     "message",     "msg",        "row",
+                      "record", "click", "auction", "transaction", "correlation"};
 
 // In lower case, from snake_case or camelCase, and without numbers.
 Names words_of(std::string_view name) {
@@ -61,6 +64,14 @@ NameHint hint_of(std::string_view header) {
   }
   const auto names_an_amount = [](const std::string& word) { return kAmountWords.contains(word); };
   return std::ranges::any_of(words, names_an_amount) ? NameHint::kAmount : NameHint::kNone;
+}
+
+bool names_an_event(std::string_view header) {
+  const std::string key = column_key(name_and_type(header).first);
+  const auto is_with = [&](std::string_view ending) {
+    return key.ends_with(ending) && kEvents.contains(key.substr(0, key.size() - ending.size()));
+  };
+  return is_with("") || is_with("id") || is_with("uuid") || is_with("guid");
 }
 
 }  // namespace cleave::data

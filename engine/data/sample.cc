@@ -62,6 +62,7 @@ class Sampler {
   }
 
   Sample finish() {
+    sample_.starts_a_stream = sources_[0].starts_a_stream;
     for (SampleColumn& column : sample_.columns) column.cells.resize(sample_.rows());
     for (const Partition& partition : sources_[0].partitions) {
       const auto has_it = [&](const Source& source) {

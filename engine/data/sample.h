@@ -31,6 +31,7 @@ struct Sample {
   std::unique_ptr<Arena> arena = std::make_unique<Arena>();
   bool has_all_rows = true;
   bool has_all_columns = true;  // one that is empty here is empty throughout
+  bool starts_a_stream = false;
 
   [[nodiscard]] int64_t rows() const { return std::ssize(decimals); }
   [[nodiscard]] Names names() const;

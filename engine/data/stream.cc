@@ -76,6 +76,7 @@ Sources Stream::first_events(int64_t wanted) const {
   std::optional<std::string> told;
   while (true) {
     FirstEvents found = look(wanted);
+    for (Source& source : found.sources) source.starts_a_stream = true;
     if (found.count >= wanted) return std::move(found.sources);
     if (found.count == 0) empty_at = Clock::now();
     if (Clock::now() > empty_at + kForTheRest) {
