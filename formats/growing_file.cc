@@ -20,6 +20,15 @@ constexpr int64_t kHashedEndBytes = 4096;
 constexpr int64_t kLineEndSearchBytes = 1 << 14;
 constexpr const char* kLineEnds = "\n\r";
 
+// A log can be rotated between a look and a read, which must not give the new file's bytes.
+void read_from(const std::string& path, uint64_t inode, int64_t offset, std::span<char> buffer) {
+  File::open(path).read(offset, std::as_writable_bytes(buffer));
+  struct stat status{};
+  if (!is_remote(path) && (stat(path.c_str(), &status) != 0 || status.st_ino != inode)) {
+    fail("{} was renamed or replaced while it was read", path);
+  }
+}
+
 }  // namespace
 
 GrowingFile::Change GrowingFile::look_at_object(const std::string& listed_version) {
@@ -43,7 +52,8 @@ GrowingFile::Change GrowingFile::look(const std::string& listed_version) {
   }
   const nanoseconds modified =
       std::chrono::seconds(status.st_mtim.tv_sec) + nanoseconds(status.st_mtim.tv_nsec);
-  if (modified == modified_ && status.st_size == size_) return Change::kNone;
+  if (modified == modified_ && status.st_size == size_ && status.st_ino == inode_)
+    return Change::kNone;
   // The file's time may be by another host's clock, so it counts only for the time before we
   // looked.
   const nanoseconds age = modified_ == nanoseconds::min()
@@ -52,6 +62,7 @@ GrowingFile::Change GrowingFile::look(const std::string& listed_version) {
   changed_at_ = looked_at_ - std::clamp<nanoseconds>(age, nanoseconds(0), kRest);
   modified_ = modified;
   size_ = status.st_size;
+  inode_ = status.st_ino;
   return Change::kChanged;
 }
 
@@ -68,7 +79,7 @@ bool GrowingFile::may_explain_an_error() const { return !is_still_at_rest(); }
 std::string GrowingFile::bytes_between(int64_t first, int64_t end) const {
   first = std::max<int64_t>(first, 0);
   std::string bytes(std::max<int64_t>(std::min(end, size_) - first, 0), '\0');
-  File::open(path_).read(first, std::as_writable_bytes(std::span(bytes)));
+  read_from(path_, inode_, first, bytes);
   return bytes;
 }
 
@@ -105,10 +116,10 @@ Source GrowingFile::source(std::shared_ptr<const int64_t> end) const {
   if (is_remote(path_) || !is_plain_text()) return source;
   source.grows = true;
   // The file is open only within a read, so that any number of readers can wait for more.
-  const ReadAt read_at = [path = path_, end = std::move(end)](int64_t offset,
-                                                              std::span<char> buffer) {
+  const ReadAt read_at = [path = path_, inode = inode_, end = std::move(end)](
+                             int64_t offset, std::span<char> buffer) {
     buffer = buffer.first(std::clamp<int64_t>(*end - offset, 0, std::ssize(buffer)));
-    if (!buffer.empty()) File::open(path).read(offset, std::as_writable_bytes(buffer));
+    if (!buffer.empty()) read_from(path, inode, offset, buffer);
     return buffer.size();
   };
   source.open = [read_at](const Opening&) { return stored(read_at); };

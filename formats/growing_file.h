@@ -23,6 +23,8 @@ class GrowingFile {
   Change look(const std::string& listed_version = {});
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
+  // Changes when another file takes its name. Reading then fails until the next look.
+  [[nodiscard]] uint64_t inode() const { return inode_; }
   // Time since the last look does not count, since the file may have changed in it.
   [[nodiscard]] bool has_rested(std::chrono::seconds time = kRest) const;
   // Whether an error in reading it may be because it is not whole yet, or no longer there.
@@ -46,6 +48,7 @@ class GrowingFile {
 
   std::string path_;
   int64_t size_ = 0;
+  uint64_t inode_ = 0;
   std::string version_;
   std::chrono::nanoseconds modified_ = std::chrono::nanoseconds::min();
   std::chrono::steady_clock::time_point changed_at_;

@@ -5,6 +5,8 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <optional>
+#include <set>
 #include <utility>
 
 #include "engine/data/stream_reader.h"
@@ -34,6 +36,17 @@ std::chrono::duration<double> time_to_keep_marks() {
   const double seconds = parse_number(text).value_or(-1);
   if (seconds >= 0) return std::chrono::duration<double>(seconds);
   fail("CLEAVE_GONE_SECONDS must be a number of seconds, not '{}'", text);
+}
+
+// Without the .1 or -20240531 that rotation gives a log.
+std::string_view before_rotation(std::string_view name) {
+  constexpr size_t kDateDigits = 8;
+  const size_t last = name.find_last_not_of(kDigits);
+  if (last == kNone) return name;
+  const size_t digits = name.size() - last - 1;
+  const bool is_rotated =
+      (name[last] == '.' && digits > 0) || (name[last] == '-' && digits == kDateDigits);
+  return is_rotated ? name.substr(0, last) : name;
 }
 
 // Each file belongs to one trainer, which reads it in turn with its others, as far as it went at
@@ -68,7 +81,8 @@ class FileStreamReader final : public StreamReader {
 
   StreamStep end_batch() override {
     for (Followed* followed : std::exchange(moved_, {})) {
-      step_.marks[followed->name] = followed->mark;
+      step_.marks[followed->name] =
+          followed->mark == Mark() ? Mark{.offset = Mark::kGone} : followed->mark;
       followed->has_moved = false;
     }
     for (int count = 0; !gone_.empty() && count < kMostDroppedAtOnce; ++count, gone_.pop_back()) {
@@ -85,6 +99,7 @@ class FileStreamReader final : public StreamReader {
   // Each has a buffer of 256 KB, or more for long lines, and no descriptor.
   static constexpr size_t kMostOpenFiles = 256;
   static constexpr std::chrono::seconds kWarnAfter{2};
+  static constexpr std::chrono::milliseconds kTimeToRotate{500};
 
   struct Followed {
     Followed(std::string name, GrowingFile file, const Mark& mark = {})
@@ -97,6 +112,7 @@ class FileStreamReader final : public StreamReader {
     int64_t seen_in = 0;  // that scan
     Clock::time_point gone_since;
     bool is_gone = false;
+    bool is_in_doubt = false;  // it has changed, and may no longer be the file of its mark
     bool has_moved = false;
     bool was_warned_of = false;
   };
@@ -107,26 +123,34 @@ class FileStreamReader final : public StreamReader {
     std::shared_ptr<const Source> source;
     std::unique_ptr<SourceSamples> samples;
   };
+  using Files = std::vector<Followed*>;
+  // The files that have lost what their marks are of, by the marks' bytes, the most first.
+  using Losers = std::multimap<int64_t, Followed*, std::greater<>>;
 
   [[nodiscard]] bool is_own(const std::string& name) const {
-    return std::cmp_equal(hash_bytes(name) % trainers_, rank_);
+    return std::cmp_equal(hash_bytes(before_rotation(name)) % trainers_, rank_);
   }
 
   void scan() {
     const Clock::time_point began = Clock::now();
     ++scans_;
+    Files in_doubt;
     for (const FolderEntry& listed : reading_.stream->files()) {
       const std::string& path = listed.path.native();
       std::string name = plain_path(path);
       if (name.starts_with(folder_)) name.erase(0, folder_.size());
       if (!is_own(name)) continue;
       Followed& followed = files_.try_emplace(name, name, GrowingFile(path)).first->second;
-      if (followed.seen_in != scans_ && look_at(followed, listed.version))
-        followed.seen_in = scans_;
+      if (followed.seen_in == scans_ || !look_at(followed, listed.version)) continue;
+      followed.seen_in = scans_;
+      if (followed.is_in_doubt) in_doubt.push_back(&followed);
     }
     gone_.clear();
-    for (auto& [name, followed] : files_) {
-      if (followed.seen_in != scans_) note_gone(followed);
+    if (settle(in_doubt, began)) {
+      waits_since_.reset();
+      for (auto& [name, followed] : files_) {
+        if (followed.seen_in != scans_) note_gone(followed);
+      }
     }
     // A large folder is scanned less often, so that most of the time is left for reading.
     next_scan_ = Clock::now() + std::max<Clock::duration>(reading_.stream->time_between_scans(),
@@ -135,12 +159,12 @@ class FileStreamReader final : public StreamReader {
 
   // False if it is gone.
   bool look_at(Followed& followed, const std::string& listed_version) {
+    const uint64_t inode = followed.file.inode();
     const FileChange change = followed.file.look(listed_version);
     if (change == FileChange::kGone) return false;
-    if (change == FileChange::kChanged || followed.is_gone) {
-      if (!check_is_the_same(followed)) return false;
-      followed.is_gone = false;
-      due_.push_back(&followed);
+    if (followed.file.inode() != inode) close(followed);
+    if (change == FileChange::kChanged || followed.is_gone || followed.is_in_doubt) {
+      followed.is_in_doubt = true;
     } else if (!followed.trouble.empty() && followed.file.has_rested()) {
       due_.push_back(&followed);
     } else if (!followed.trouble.empty() && followed.file.has_rested(kWarnAfter) &&
@@ -152,26 +176,119 @@ class FileStreamReader final : public StreamReader {
     return true;
   }
 
-  // False if it has gone meanwhile.
-  bool check_is_the_same(Followed& followed) {
-    const GrowingFile& file = followed.file;
-    Mark& mark = followed.mark;
+  // Nothing if the file has changed since the look at it.
+  static std::optional<uint64_t> hash_before(const GrowingFile& file, int64_t place) {
     try {
-      if (mark.offset > 0 && file.size() >= mark.bytes && file.hash_before(mark.bytes) == mark.hash)
-        return true;
+      return file.hash_before(place);
     } catch (const Error&) {
-      if (GrowingFile(file).look() == FileChange::kGone) return false;
-      throw;
+      if (GrowingFile(file).look() == FileChange::kNone) throw;
+      return std::nullopt;
     }
-    if (mark.offset > 0 && !followed.is_gone) {
-      fail(
-          "{} was replaced or rewritten after it had been trained on up to line {}. A followed "
-          "file may only grow: rename this one if it is new data, or else remove it",
-          file.path(), mark.offset);
+  }
+
+  // Gives each of these files the mark of its content, and makes it due. False if some must wait
+  // for another scan, since this one may have seen half of a rotation.
+  bool settle(const Files& in_doubt, Clock::time_point scanned_at) {
+    Files due;
+    Files strangers;
+    bool is_steady = true;
+    for (Followed* followed : in_doubt) {
+      const Mark& mark = followed->mark;
+      if (mark.offset > 0 && followed->file.size() >= mark.bytes) {
+        const std::optional<uint64_t> hash = hash_before(followed->file, mark.bytes);
+        is_steady &= hash.has_value();
+        if (hash == mark.hash) {
+          due.push_back(followed);
+          continue;
+        }
+      }
+      strangers.push_back(followed);
     }
-    close(followed);
-    mark = {};
+    const bool is_settled =
+        is_steady && (strangers.empty() || pass_marks_on(strangers, scanned_at));
+    for (Followed* followed : is_settled ? in_doubt : due) make_due(*followed);
+    return is_settled;
+  }
+
+  void make_due(Followed& followed) {
+    if (std::exchange(followed.is_in_doubt, false)) due_.push_back(&followed);
+    followed.is_gone = false;
+  }
+
+  // The one whose content this file now has, or the end. Nothing if the file has changed.
+  static std::optional<Losers::iterator> find_former(const Followed& stranger, Losers& losers) {
+    const GrowingFile& file = stranger.file;
+    // Each size costs a read, so that only a log's own former names are always tried.
+    constexpr int kMostSizes = 100;
+    int sizes = 0;
+    int64_t hashed = -1;
+    std::optional<uint64_t> hash;
+    for (auto loser = losers.lower_bound(file.size()); loser != losers.end(); ++loser) {
+      const auto& [bytes, former] = *loser;
+      if (bytes < file.size() && is_remote(file.path())) break;  // an object does not grow
+      if (bytes != hashed) {
+        if (++sizes > kMostSizes && before_rotation(former->name) != before_rotation(stranger.name))
+          continue;
+        hashed = bytes;
+        hash = hash_before(file, bytes);
+      }
+      if (!hash) return std::nullopt;
+      if (hash == former->mark.hash) return loser;
+    }
+    return losers.end();
+  }
+
+  // To files that have no mark, or do not fit theirs. It moves either all marks or none, so that
+  // they travel in one step.
+  bool pass_marks_on(const Files& strangers, Clock::time_point scanned_at) {
+    Losers losers;
+    for (auto& [name, followed] : files_) {
+      if (followed.seen_in != scans_ && followed.mark.offset > 0)
+        losers.emplace(followed.mark.bytes, &followed);
+    }
+    for (Followed* stranger : strangers) {
+      if (stranger->mark.offset > 0) losers.emplace(stranger->mark.bytes, stranger);
+    }
+    std::map<Followed*, Mark> taken;
+    std::set<Followed*> givers;
+    for (Followed* stranger : strangers) {
+      const std::optional<Losers::iterator> former = find_former(*stranger, losers);
+      if (!former) return false;
+      if (*former == losers.end()) continue;
+      taken[stranger] = (*former)->second->mark;
+      givers.insert((*former)->second);
+      losers.erase(*former);
+    }
+    for (const auto& [bytes, loser] : losers) {
+      if (loser->seen_in != scans_ || loser->is_gone) continue;
+      if (!waits_since_) waits_since_ = Clock::now();
+      if (scanned_at < *waits_since_ + kTimeToRotate) return false;
+      if (!taken.contains(loser)) {
+        fail(
+            "{} was replaced or rewritten after it had been trained on up to line {}. A followed "
+            "file may only grow: rename this one if it is new data, or else remove it",
+            loser->file.path(), loser->mark.offset);
+      }
+      // The oldest log of a chain is dropped by renaming the next one over it.
+      if (!loser->mark.finished) warn_is_gone(*loser);
+    }
+    for (Followed* giver : givers) {
+      set_mark(*giver, {});
+      giver->is_gone = true;
+      giver->gone_since = Clock::now();
+    }
+    for (Followed* stranger : strangers) {
+      const auto mark = taken.find(stranger);
+      set_mark(*stranger, mark == taken.end() ? Mark() : mark->second);
+      // The last lines of a rotated log are older than the first of the new one.
+      if (mark != taken.end()) make_due(*stranger);
+    }
     return true;
+  }
+
+  void set_mark(Followed& followed, const Mark& mark) {
+    close(followed);
+    if (std::exchange(followed.mark, mark) != mark) note_move(followed);
   }
 
   void note_gone(Followed& followed) {
@@ -182,9 +299,13 @@ class FileStreamReader final : public StreamReader {
     close(followed);
     const Mark& mark = followed.mark;
     if (followed.file.size() <= mark.bytes && (mark.finished || mark.bytes == 0)) return;
+    warn_is_gone(followed);
+  }
+
+  static void warn_is_gone(const Followed& followed) {
     log_line(LogLevel::kWarning,
              fmt::format("{} is gone, and whatever it had after line {} was not trained on",
-                         followed.file.path(), mark.offset));
+                         followed.file.path(), followed.mark.offset));
   }
 
   void close(const Followed& followed) {
@@ -256,6 +377,7 @@ class FileStreamReader final : public StreamReader {
   std::map<std::string, Followed> files_;
   int64_t scans_ = 0;
   Clock::time_point next_scan_;
+  std::optional<Clock::time_point> waits_since_;  // for the old content of a replaced file
   std::chrono::duration<double> keeps_marks_for_ = time_to_keep_marks();
   Names gone_;  // for at least that long
   std::deque<Followed*> due_;

@@ -209,3 +209,17 @@ def test_memory_stays_flat_for_a_million_steps(tmp_path, kind):
     assert sizes[-1][0] == 3_000_000
     assert third - second < 10 * 2**20
     assert third < 1.25 * first
+
+
+def test_a_rotated_log_stays_with_its_trainer(tmp_path):
+    log, run = tmp_path / "logs" / "app.csv", tmp_path / "run"
+    publish(log, as_csv([0]))
+    with started(tmp_path, log.parent, 2, SYNC) as (running, *_):
+        wait_for_save(run, 1, running)
+        for n, ending in enumerate([".1", ".2", ".10", "-20240530", "-20240531"], 1):
+            log.rename(f"{log}{ending}")
+            publish(log, as_csv([n]))
+            wait_for_save(run, n + 1, running)
+        running[-1].signal(signal.SIGTERM)
+        assert sorted(trainer.succeeds() for trainer in running) == [0, 6]
+    assert_each_once(run, range(6))
