@@ -19,10 +19,27 @@ Names column_names_of(const Schema& schema) {
   return names;
 }
 
+// Whoever sends rows to a trained model cannot change the options that it was trained with.
+std::string without_options(std::string_view fault) {
+  constexpr std::string_view kOrElse = "or else ";
+  const size_t option = fault.rfind(" --");
+  const size_t advice = fault.rfind("; ", option);
+  if (option == kNone || advice == kNone) return std::string(fault);
+  const std::string_view rest = fault.substr(advice + 2);
+  if (!rest.starts_with("name it in --") && !rest.starts_with("pass --") &&
+      !rest.starts_with("if it is meant, pass --")) {
+    return std::string(fault);
+  }
+  const size_t other = rest.find(kOrElse);
+  if (other == kNone) return std::string(fault.substr(0, advice));
+  return fmt::format("{}; {}", fault.substr(0, advice), rest.substr(other + kOrElse.size()));
+}
+
 void add_to_batch(const Parcel& samples, BatchBuilder& builder) {
   for (size_t i = 0; i < samples.size(); ++i) {
     const auto [bytes, tag] = samples.at(i);
-    if (tag.form == SampleTag::kFault) reject("row {}, {}", int64_t{tag.line}, bytes);
+    if (tag.form == SampleTag::kFault)
+      reject("row {}, {}", int64_t{tag.line}, without_options(bytes));
     builder.add(bytes);
   }
 }

@@ -9,10 +9,28 @@
 #include "engine/data/stream_reader.h"
 #include "formats/kafka.h"
 #include "formats/pipe.h"
+#include "formats/row_reader.h"
 #include "framework/base/log.h"
 #include "framework/runtime/interrupt.h"
 
 namespace cleave::data {
+namespace {
+
+// The look at files counts lines, and so their headers too.
+int64_t without_headers(const FirstEvents& found) {
+  int64_t count = 0;
+  try {
+    for (const Source& source : found.sources) {
+      RowReader reader(source, {}, {});
+      while (reader.skip()) ++count;
+    }
+  } catch (const Error&) {
+    return found.count;  // they may need the user's options to be read
+  }
+  return count;
+}
+
+}  // namespace
 
 std::string plain_path(const std::string& path) {
   std::string absolute =
@@ -82,7 +100,7 @@ Sources Stream::first_events(int64_t wanted) const {
     if (Clock::now() > empty_at + kForTheRest) {
       log_line(LogLevel::kWarning,
                fmt::format("{} has only {} events so far, so check what is inferred from them",
-                           name, found.count));
+                           name, is_topic() ? found.count : without_headers(found)));
       return std::move(found.sources);
     }
     if (found.count == 0 && Clock::now() > began + kSilence && told != found.trouble) {

@@ -101,6 +101,8 @@ def test_shared_cells_fill_the_rows_that_lack_them(score, rows):
     [
         ({"price": "cheap"}, "row 40, column price: expected a number, got 'cheap'"),
         ({"user": ["a", "b"]}, "row 40, column user: expected one value"),
+        ({"user": ["a"]}, "row 40, column user: expected one value, got a list$"),
+        ({"price": "1,5"}, "row 40, column price: expected a number, got '1,5'; write it without"),
         ({"user": {"a": 1}}, "row 40, column user: expected one value"),
         ({"when": "soon"}, "row 40, column when: 'soon' is not a date"),
         ({"user": "\ud800"}, "row 40, column user: .*surrogates"),

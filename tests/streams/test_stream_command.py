@@ -126,3 +126,13 @@ def test_only_training_takes_a_topic(tmp_path):
     with Broker() as broker:
         command = cleave_command("predict", tmp_path, "--data", broker.url, status=2)
         assert "can only be trained on" in command.stderr
+
+
+def test_a_short_stream_is_counted_without_its_header_and_has_no_percentage(tmp_path, capfd):
+    publish(tmp_path / "a.csv", "user,click\n" + "".join(f"u{n % 3},{n % 2}\n" for n in range(20)))
+    call = ("train", "--data", tmp_path, "--follow", "--max-steps", 1, *SMALL)
+    assert main(list(map(str, call))) == 0
+    messages = capfd.readouterr().err
+    assert "has only 20 events so far" in messages
+    assert "following" in messages
+    assert "%|" not in messages

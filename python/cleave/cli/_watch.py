@@ -24,7 +24,7 @@ class Watcher(Console):
         super().__init__()
         tqdm.set_lock(threading.RLock())  # its own would load multiprocessing
         self.ends: list[Record] = []
-        self._expected_samples = expected_samples
+        self._expected_samples = expected_samples if epochs else None
         self._epochs = epochs
         self._history = history
         self._bar: tqdm[Any] | None = None
@@ -57,7 +57,7 @@ class Watcher(Console):
 
     def close(self, *, finished: bool) -> None:
         if self._bar is not None:
-            if finished:
+            if finished and self._epochs:
                 self._bar.total = self._bar.n
             self._bar.close()
         if self._failure:
