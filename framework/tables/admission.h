@@ -38,14 +38,13 @@ class Admission {
     bool was_taken : 1;  // by the last take_changes, with this count or another
     bool has_changed : 1;
   };
-  struct Shard {
-    std::vector<Counter> counters;   // the last seen last
-    std::vector<int64_t> forgotten;  // of those that were taken
-  };
+  using Shard = std::vector<Counter>;  // with the last seen last
 
-  static void drop(Shard& shard, std::vector<Counter>::iterator counter);
+  void drop(Shard& shard, Shard::iterator counter);
 
   std::vector<Shard> shards_;
+  // For each shard, those that were taken and have gone. It is empty until any is taken.
+  std::vector<std::vector<int64_t>> forgotten_;
   std::atomic<size_t> size_ = 0;
   std::atomic<size_t> bytes_;
 };
