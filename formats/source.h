@@ -8,8 +8,11 @@
 #include <vector>
 
 #include "formats/byte_stream.h"
-#include "framework/base/file.h"
 #include "framework/ir/attrs.h"
+
+namespace cleave {
+struct FolderEntry;
+}  // namespace cleave
 
 namespace cleave::data {
 

@@ -10,6 +10,7 @@
 #include "formats/kafka.h"
 #include "formats/pipe.h"
 #include "formats/row_reader.h"
+#include "framework/base/file.h"
 #include "framework/base/log.h"
 #include "framework/runtime/interrupt.h"
 

@@ -12,6 +12,7 @@
 #include "engine/data/stream_reader.h"
 #include "formats/growing_file.h"
 #include "formats/text.h"
+#include "framework/base/file.h"
 #include "framework/base/hash.h"
 #include "framework/base/log.h"
 

@@ -7,6 +7,7 @@
 #include "engine/data/stream_reader.h"
 #include "formats/growing_file.h"
 #include "formats/row_reader.h"
+#include "framework/base/file.h"
 
 namespace cleave::data {
 namespace {
