@@ -8,7 +8,7 @@ cleave_part(cleave_build engine/build HEADERS engine/transpile.h
   USES cleave_operators cleave_transpiler cleave_client SCALAR)
 cleave_part(cleave_grow engine/grow USES cleave_build SCALAR)
 cleave_part(cleave_job engine/job HEADERS engine/cluster.h engine/job.h engine/pserver.h
-  USES cleave_build cleave_server cleave_transport
+  USES cleave_build cleave_copies cleave_transport
   PRIVATE absl::strings ${CLEAVE_PROMETHEUS_CPP_PULL} ${CLEAVE_PROMETHEUS_CPP_CORE} SCALAR)
 cleave_part(cleave_serve engine/serve HEADERS engine/checkpoint.h engine/predictor.h
   USES cleave_data cleave_job PRIVATE ${CLEAVE_JSON} SCALAR)

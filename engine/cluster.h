@@ -30,6 +30,10 @@ struct Cluster {
   std::optional<bool> encrypt;
   // Whether processes of one host pass tensors through shared memory, and not over gRPC.
   bool shared_memory = true;
+  // With 2, each pserver has a backup, which takes over when it dies. The pservers then keep the
+  // job's views in this folder, which all must see. A Trainer gives its checkpoint_dir by default.
+  int copies = 1;
+  std::filesystem::path views;
 
   // From the CLEAVE_ variables, and those of MPI, srun or torchrun. An error names the variable.
   static Cluster from_environment();

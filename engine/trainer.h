@@ -45,6 +45,8 @@ struct TrainerOptions {
   // That compute, for all replicas together. By default, this process's share of its host's cores,
   // and at least one for each replica. The number changes no bit.
   std::optional<int> threads;
+  // As in Cluster, for a job that the trainer joins by itself. A job that is given must have them.
+  std::optional<int> copies;
 };
 
 using Metrics = std::map<std::string, double>;
@@ -91,6 +93,7 @@ struct Stats {
   int64_t bytes_received = 0;
   int64_t exchanges = 0;
   int64_t skipped_batches = 0;
+  int64_t failovers = 0;  // of the job's pservers, as far as it has heard
   // The steps that were applied between a batch's pull and its push.
   double mean_staleness = 0;
   int64_t max_staleness = 0;

@@ -4,3 +4,4 @@ cleave_part(cleave_transport rpc/transport USES cleave_link PRIVATE cleave_grpc 
 cleave_part(cleave_cluster rpc/cluster USES cleave_link cleave_checkpoints SCALAR)
 cleave_part(cleave_client rpc/client USES cleave_cluster SCALAR)
 cleave_part(cleave_server rpc/server USES cleave_cluster)
+cleave_part(cleave_copies rpc/copies USES cleave_server SCALAR)

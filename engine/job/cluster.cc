@@ -86,6 +86,8 @@ Cluster Cluster::from_environment() {
   if (variable("CLEAVE_RANK").empty() && !read_task(cluster) && cluster.trainers > 1) {
     fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
   }
+  read_number("CLEAVE_COPIES", cluster.copies);
+  cluster.views = variable("CLEAVE_VIEWS");
   int colocate = cluster.colocate ? 1 : 0;
   read_number("CLEAVE_COLOCATE", colocate);
   cluster.colocate = colocate != 0;
@@ -137,6 +139,10 @@ void Cluster::check() const {
   }
   if (colocate && !pservers.empty() && std::ssize(pservers) != trainers) {
     fail("{} colocated trainers need as many pservers, not {}", trainers, pservers.size());
+  }
+  if (copies < 1 || copies > 2) fail("copies (CLEAVE_COPIES) must be 1 or 2, not {}", copies);
+  if (copies > 1 && (is_local() || colocate)) {
+    fail("copies=2 needs two pserver processes or more, as `cleave launch --pservers 2` starts");
   }
   if (!metrics.empty()) parse_field("metrics (CLEAVE_METRICS)", metrics);
   check_seconds("stall_seconds (CLEAVE_STALL_SECONDS)", stall_seconds);

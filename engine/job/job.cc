@@ -8,6 +8,8 @@
 #include "engine/job/networks.h"
 #include "engine/job/pserver_thread.h"
 #include "framework/base/error.h"
+#include "framework/base/file.h"
+#include "framework/base/hash.h"
 #include "framework/base/thread_pool.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
@@ -71,6 +73,14 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
                          .limits = limits_of(cluster),
                          .embedded = cluster.is_local(),
                          .colocated = cluster.colocate};
+  if (cluster.copies > 1) {
+    if (cluster.views.empty())
+      fail(
+          "copies=2 needs a folder that all pservers see: give checkpoint_dir, or set "
+          "CLEAVE_VIEWS");
+    options.views = absolute_path(cluster.views);
+    options.seed = hash_bytes(unique_suffix());
+  }
   if (cluster.is_local()) {
     constexpr int kMostThreads = 1024;
     if (local_pservers < 1 || local_pservers > kMostThreads) {
@@ -129,6 +139,8 @@ Job::~Job() {
 }
 
 bool Job::is_open() const { return !is_inherited() && parts_->session->is_open(); }
+
+bool Job::has_copies() const { return parts_->session->has_copies(); }
 
 Session& Job::session() const {
   owner_.check_is_this("job");

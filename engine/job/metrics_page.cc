@@ -39,15 +39,25 @@ Page page_of(const PserverFigures& figures, Traffic traffic) {
   for (const auto& [state, count] : figures.trainers) {
     add(page, "cleave_trainers", "Trainer processes.", count, {{"state", state}});
   }
+  if (const std::optional<ViewFigures>& view = figures.view) {
+    add(page, "cleave_view", "The number of the job's view.", view->number);
+    add(page, "cleave_pserver_processes", "Those in that view.", view->processes);
+    add(page, "cleave_failovers_total", "Processes whose backups took over.", view->failovers);
+    add(page, "cleave_unprotected_pservers", "Those that have no backup.", view->unprotected);
+    for (const auto& [role, count] : view->copies)
+      add(page, "cleave_copies", "Copies in this process.", count, {{"role", role}});
+  }
   for (const PlanFigures& plan : figures.plans) {
-    const Labels labels{{"plan", std::to_string(plan.number)}};
+    Labels labels{{"plan", std::to_string(plan.number)}};
+    if (plan.pserver) labels.push_back({"pserver", std::to_string(*plan.pserver)});
     add(page, "cleave_steps_total", "Steps applied.", plan.steps, labels);
     add(page, "cleave_samples_total", "Samples in those steps.", plan.samples, labels);
     add(page, "cleave_saved_step", "The step of the last checkpoint.", plan.saved_step, labels);
     add(page, "cleave_waiting_trainers", "Trainers that wait in a step or a joint call.",
         plan.waiting, labels);
     for (const TableFigures& table : plan.tables) {
-      const Labels both{labels[0], {"table", table.name}};
+      Labels both = labels;
+      both.push_back({"table", table.name});
       add(page, "cleave_table_rows", "Rows in this pserver's memory.", table.rows, both);
       add(page, "cleave_table_bytes", "The memory of rows, slots and index.", table.bytes, both);
     }

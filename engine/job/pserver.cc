@@ -46,7 +46,7 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   std::unique_ptr<RealNetwork> network = listen_as_pserver(options.listen, cluster, settings);
   PserverThread thread(std::move(network), settings, &pool, cluster.metrics);
   if (options.on_listening) options.on_listening(settings.address);
-  if (const std::string failure = thread.wait(); !failure.empty()) throw Error(failure);
+  if (const std::string failure = thread.wait(true); !failure.empty()) throw Error(failure);
 }
 
 std::string status(const std::string& address, const Cluster& cluster) {

@@ -4,10 +4,12 @@
 #include <list>
 
 #include "engine/build/all_ops.h"
+#include "framework/base/file.h"
+#include "framework/base/hash.h"
 #include "framework/base/thread_pool.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
-#include "rpc/server/pserver.h"
+#include "rpc/copies/pserver_process.h"
 
 namespace cleave {
 namespace {
@@ -58,7 +60,7 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
       network->wake();
     }));
   };
-  Pserver pserver(*network, std::move(options), all_ops());
+  PserverProcess pserver(*network, std::move(options), all_ops(), hash_bytes(unique_suffix()));
   network->offer_to([this](LinkEvent& event) {
     if (!event.message || !is_quicker_here(*event.message)) return false;
     const ThreadPool::Use own_use(pool_);
@@ -71,12 +73,15 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
       publish_(pserver.figures(), network->traffic());
       publish_at = network->now() + kPublishEvery;
     }
+    const bool is_behind = pserver.is_behind();
     turn.unlock();
-    std::optional<LinkEvent> event = network->next(kTick);
+    std::optional<LinkEvent> event = network->next(is_behind ? 0 : kTick);
     turn.lock();
     if (event) {
       pserver.handle(std::move(*event));
       --queued_;
+    } else if (is_behind) {
+      pserver.catch_up();
     }
     const std::scoped_lock lock(mutex_);
     if (!stop_reason_.empty()) pserver.stop(stop_reason_);
@@ -123,12 +128,14 @@ bool PserverThread::wait_at_most(Seconds patience) {
   return true;
 }
 
-std::string PserverThread::wait() {
+std::string PserverThread::wait(bool may_drain) {
   while (!wait_at_most(kTick)) {
     try {
       check_interrupt();
     } catch (...) {
       stop();
+      // A pserver with copies is drained, and that is no failure.
+      if (may_drain && failure_.get().empty()) return {};
       throw;
     }
   }

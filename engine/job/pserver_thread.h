@@ -10,7 +10,7 @@
 
 namespace cleave {
 
-class Pserver;
+class PserverProcess;
 class ThreadPool;
 
 // A pserver at work on a thread of its own.
@@ -27,7 +27,8 @@ class PserverThread {
   // The reason follows the pserver's name in the job's error.
   void stop(const std::string& reason = "was told to stop");
   // Until the job ends; gives its first error, or nothing. An interrupt stops the pserver.
-  std::string wait();
+  // With `may_drain`, it is passed on only if the pserver then fails.
+  std::string wait(bool may_drain = false);
   // False if the job has not ended.
   bool wait_at_most(Seconds patience);
   // For the pserver's only caller, which offers it every message, and sends those that it declines.
@@ -42,9 +43,9 @@ class PserverThread {
 
   ThreadPool* pool_;
   PublishMetrics publish_;
-  std::mutex pserver_mutex_;    // held by the thread that runs the pserver, and taken before mutex_
-  Pserver* pserver_ = nullptr;  // while it serves
-  std::atomic<int64_t> queued_ = 0;  // the messages declined, less the events handled
+  std::mutex pserver_mutex_;  // held by the thread that runs the pserver, and taken before mutex_
+  PserverProcess* pserver_ = nullptr;  // while it serves
+  std::atomic<int64_t> queued_ = 0;    // the messages declined, less the events handled
   std::mutex mutex_;
   std::string stop_reason_;
   std::shared_future<std::string> failure_;  // last, since its thread uses the others

@@ -40,6 +40,13 @@ TrainerOptions checked(const TrainerOptions& options) {
   return options;
 }
 
+Cluster cluster_for(const TrainerOptions& options) {
+  Cluster cluster = Cluster::from_environment();
+  cluster.copies = options.copies.value_or(cluster.copies);
+  if (cluster.views.empty()) cluster.views = options.checkpoint_dir.value_or("");
+  return cluster;
+}
+
 PlanOptions plan_options(const TrainerOptions& options, const Session& session) {
   return {.trainers = session.trainers() * options.replicas,
           .pservers = session.pservers(),
@@ -86,7 +93,11 @@ std::string start_on_leader(TrainerState& state) {
 struct Trainer::Shared {
   Shared(std::shared_ptr<Job> given, const TrainerOptions& options)
       : job(given ? std::move(given)
-                  : std::make_shared<Job>(Cluster::from_environment(), options.replicas)) {}
+                  : std::make_shared<Job>(cluster_for(options), options.replicas)) {
+    const int copies = job->has_copies() ? 2 : 1;
+    if (options.copies.value_or(copies) != copies)
+      fail("copies is {}, but this process has joined the job with {}", *options.copies, copies);
+  }
 
   std::recursive_timed_mutex mutex;
   int turns = 0;  // of the thread that holds the mutex
@@ -241,6 +252,7 @@ Stats Trainer::stats() const {
   const TrainerState& state = *shared_->state;
   Stats stats = state.stats;
   std::tie(stats.bytes_sent, stats.bytes_received) = state.job->traffic();
+  stats.failovers = state.session().failovers();
   stats.exchanges = state.client.exchanges();
   stats.input_seconds = state.times.input;
   stats.compute_seconds = state.times.compute;

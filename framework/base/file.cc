@@ -143,6 +143,10 @@ bool replace_version(const fs::path& path, std::string_view content, const std::
   return storage_of(path).replace(path, content, version);
 }
 
+void create_file_once(const fs::path& path, std::string_view content) {
+  storage_of(path).create_once(path, content);
+}
+
 std::string unique_suffix() {
   std::random_device random;
   return fmt::format("{:08x}{:08x}", random(), random());

@@ -115,6 +115,10 @@ void replace_file(const std::filesystem::path& path, std::string_view content);
 [[nodiscard]] bool replace_version(const std::filesystem::path& path, std::string_view content,
                                    const std::string& version);
 
+// Makes a file with all of this content at once, unless there is one. Of several processes that
+// try, also on several hosts, one succeeds.
+void create_file_once(const std::filesystem::path& path, std::string_view content);
+
 // Sixteen hexadecimal digits that no other call in any process gives.
 std::string unique_suffix();
 

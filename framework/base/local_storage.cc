@@ -181,20 +181,34 @@ class LocalStorage final : public Storage {
 
   bool replace(const Path& path, std::string_view content,
                const std::optional<std::string>& /*version*/) const override {
+    publish(path, content,
+            [&](const Path& draft, std::error_code& error) { fs::rename(draft, path, error); });
+    sync_folder(path.parent_path());
+    return true;
+  }
+
+  void create_once(const Path& path, std::string_view content) const override {
+    publish(path, content, [&](const Path& draft, std::error_code& error) {
+      fs::create_hard_link(draft, path, error);
+      if (error == std::errc::file_exists) error.clear();
+      remove_if_possible(draft);
+    });
+  }
+
+  // `name` gives a whole draft that path.
+  void publish(const Path& path, std::string_view content, const auto& name) const {
     const Path draft = fmt::format("{}.{}.tmp", path.string(), unique_suffix());
     try {
       const auto file = create(draft, std::ssize(content));
       file->write(0, std::as_bytes(std::span(content)));
       file->sync_and_close();
       std::error_code error;
-      fs::rename(draft, path, error);
+      name(draft, error);
       if (error) fail("could not replace {}: {}", path.string(), error.message());
     } catch (const Error&) {
       remove_if_possible(draft);
       throw;
     }
-    sync_folder(path.parent_path());
-    return true;
   }
 
   void remove(const Path& path) const override {

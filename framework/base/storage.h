@@ -42,6 +42,7 @@ class Storage {
   // Without a version, it replaces whatever is there.
   virtual bool replace(const Path& path, std::string_view content,
                        const std::optional<std::string>& version) const = 0;
+  virtual void create_once(const Path& path, std::string_view content) const = 0;
   virtual void remove(const Path& path) const = 0;
 
   [[nodiscard]] virtual PathKind kind_of(const Path& path) const = 0;

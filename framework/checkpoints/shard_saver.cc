@@ -260,6 +260,8 @@ std::string ShardSaver::write(const std::string& save_name) {
   return to_record(saved);
 }
 
+bool ShardSaver::has_snapshot() const { return state_->snapshot != nullptr; }
+
 void ShardSaver::drop(const std::optional<std::string>& save_name) {
   std::unique_ptr<Snapshot>& snapshot = state_->snapshot;
   if (snapshot && (!save_name || snapshot->save_name == *save_name)) snapshot.reset();

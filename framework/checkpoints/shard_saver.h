@@ -37,6 +37,7 @@ class ShardSaver {
   // Writes and syncs one safetensors file, while another thread may change the scopes. Returns a
   // record of it for commit_checkpoint.
   std::string write(const std::string& save_name);
+  [[nodiscard]] bool has_snapshot() const;
   // Lets go of its snapshot, or only of one with that name.
   void drop(const std::optional<std::string>& save_name = {});
 

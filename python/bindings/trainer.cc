@@ -191,7 +191,9 @@ void bind_cluster(nb::module_& module) {
       .def_rw("tls_ca", &Cluster::tls_ca)
       .def_rw("metrics", &Cluster::metrics)
       .def_rw("encrypt", &Cluster::encrypt)
-      .def_rw("shared_memory", &Cluster::shared_memory);
+      .def_rw("shared_memory", &Cluster::shared_memory)
+      .def_rw("copies", &Cluster::copies)
+      .def_rw("views", &Cluster::views);
   nb::class_<Task>(module, "Task")
       .def_ro("engine", &Task::engine)
       .def_ro("size_variable", &Task::size_variable)
@@ -201,6 +203,7 @@ void bind_cluster(nb::module_& module) {
   nb::class_<Job>(module, "Job")
       .def(nb::init<const Cluster&, int>(), "cluster"_a, "local_pservers"_a, WithoutGil())
       .def("is_open", &Job::is_open)
+      .def("has_copies", &Job::has_copies)
       .def("leave", &Job::leave, WithoutGil())
       .def("abort", &Job::abort, "cause"_a, WithoutGil());
   module.def(
@@ -383,7 +386,7 @@ void bind_trainer(nb::module_& module) {
              return nb::make_tuple(stats.bytes_sent, stats.bytes_received, stats.exchanges,
                                    stats.skipped_batches, stats.mean_staleness, stats.max_staleness,
                                    stats.steps, stats.input_seconds, stats.compute_seconds,
-                                   stats.waiting_seconds);
+                                   stats.waiting_seconds, stats.failovers);
            })
       .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())

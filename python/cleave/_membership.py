@@ -1,6 +1,7 @@
 """Keeps this process in its jobs from one Trainer to the next, and takes it out of them at exit."""
 
 import atexit
+import dataclasses
 import sys
 import threading
 import traceback
@@ -18,11 +19,19 @@ _joining: dict[Cluster, threading.Lock] = {}
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 
 
+def place_in(cluster: Cluster) -> Cluster:
+    """What tells one job from another. A job keeps the copies with which it began."""
+    return dataclasses.replace(cluster, copies=1, views=None)
+
+
 def job_of(cluster: Cluster) -> _core.Job:
-    with _joining.setdefault(cluster, threading.Lock()):
-        if cluster not in _jobs or not _jobs[cluster].is_open():
-            _jobs[cluster] = _core.Job(cluster.compiled(), 1)
-        return _jobs[cluster]
+    place = place_in(cluster)
+    with _joining.setdefault(place, threading.Lock()):
+        if place not in _jobs or not _jobs[place].is_open():
+            _jobs[place] = _core.Job(cluster.compiled(), 1)
+        elif cluster.copies > 1 and not _jobs[place].has_copies():
+            raise _core.Error("copies is 2, but this process has joined the job with 1")
+        return _jobs[place]
 
 
 def describe_failure(error: BaseException | None) -> str | None:
@@ -118,7 +127,7 @@ def disconnect(cluster: Cluster | None = None) -> None:
 
 
 def _leave(cluster: Cluster | None = None) -> None:
-    for each in list(_jobs) if cluster is None else [cluster]:
+    for each in list(_jobs) if cluster is None else [place_in(cluster)]:
         if job := _jobs.pop(each, None):
             job.leave()
 

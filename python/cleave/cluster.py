@@ -24,7 +24,7 @@ def _setting(name: str, *, secret: bool = False) -> Any:
 def _read(cluster: _core.Cluster, name: str) -> Any:
     value = getattr(cluster, name)
     # An empty C++ path arrives as ".".
-    return None if value == "" or (name.startswith("tls_") and str(value) == ".") else value
+    return None if value == "" or (isinstance(value, os.PathLike) and str(value) == ".") else value
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class Cluster:
     Prometheus, default to their `CLEAVE_` variables. Connections have TLS beyond loopback; with
     `encrypt=True` they all have, and with `encrypt=False` none needs it. Processes of one host
     that need no TLS use shared memory, unless `shared_memory` is False.
+
+    With `copies=2`, each pserver has a backup that takes over when it dies. The pservers then keep
+    the job's views in the folder `views`, which a Trainer sets to its `checkpoint_dir` by default.
     """
 
     pservers: Sequence[str] = ()
@@ -52,6 +55,8 @@ class Cluster:
     metrics: str | None = _setting("metrics")
     encrypt: bool | None = _setting("encrypt")
     shared_memory: bool = _setting("shared_memory")
+    copies: int = 1
+    views: Path | None = None
 
     def __post_init__(self) -> None:
         listed = self.pservers.split(",") if isinstance(self.pservers, str) else self.pservers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -68,6 +68,7 @@ class Stats:
     input_seconds: float  # reading batches and finding their distinct ids
     compute_seconds: float
     waiting_seconds: float  # sending, and waiting for the pservers' answers
+    failovers: int  # of the job's pservers, as far as this process has heard
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Trainer(Member):
     time between saves, and `checkpoint_every` counts steps instead. `init_from` is a warm start
     that only a job with no checkpoint of its own makes, and `grow` is as in `warm_start`.
 
+    With `copies=2`, each pserver has a backup, which takes over with no lost step when it dies.
+
     With `skip_non_finite`, `train` counts a batch that gives NaN or overflows, and goes on instead
     of raising `NotFinite`. With `bfloat16_wire`, steps round the values and gradients that they
     send.
@@ -151,6 +154,7 @@ class Trainer(Member):
         bfloat16_wire: bool = False,
         precision: str = "float32",
         threads: int | None = None,
+        copies: int | None = None,
     ) -> None:
         if not isinstance(program, Program):
             raise ArgumentError(f"Trainer: expected a Program, got {type(program).__name__}")
@@ -163,6 +167,10 @@ class Trainer(Member):
         if not isinstance(precision, str):
             raise ArgumentError(f"precision must be a name such as 'bfloat16', not {precision!r}")
         cluster = or_default(cluster, Cluster.from_environment)
+        if copies is not None:
+            cluster = replace(cluster, copies=copies)
+        if cluster.copies > 1 and cluster.views is None:
+            cluster = replace(cluster, views=checkpoint_dir)
         if cluster.is_local:
             job = _core.Job(cluster.compiled(), replicas if pservers is None else pservers)
         elif pservers is None:

@@ -12,29 +12,41 @@ namespace cleave::remote {
 
 Save::Save(PlanClient& client, const std::filesystem::path& folder, const Program& source, int keep,
            std::span<const uint64_t> with_plans, std::string_view attachment)
-    : client_(&client), source_(&source), keep_(keep), attachment_(attachment) {
+    : client_(&client),
+      source_(&source),
+      keep_(keep),
+      attachment_(attachment),
+      with_plans_(with_plans.begin(), with_plans.end()) {
   name_.set_folder(folder.native());
-  name_.set_name(new_save_name(client.progress().step()));
+  begin();
+  if (stage_ == Stage::kDiscarding) finish();
+}
+
+void Save::begin() {
+  name_.set_name(new_save_name(client_->progress().step()));
+  term_ = client_->session().latest_term();
+  error_.clear();
   try {
-    if (take_snapshots(with_plans)) {
+    if (take_snapshots()) {
       Message write;
       write.as_request().mutable_command()->set_write(name_.name());
-      post(Stage::kWriting, client.to_all(write));
+      post(Stage::kWriting, client_->to_all(write));
       return;
     }
     discard("an idle trainer pushed in the middle of the save", true);
   } catch (const Error& error) {
-    if (!client.session().is_open()) throw;
+    if (!client_->session().is_open()) throw;
     discard(error.what());
   }
-  finish();
 }
 
-bool Save::take_snapshots(std::span<const uint64_t> with_plans) {
+bool Save::has_met_failover() const { return client_->session().latest_term() != term_; }
+
+bool Save::take_snapshots() {
   Message begin;
   wire::Save& save = *begin.as_request().mutable_query()->mutable_begin_save();
   *save.mutable_save() = name_;
-  save.mutable_with_plans()->Add(with_plans.begin(), with_plans.end());
+  save.mutable_with_plans()->Add(with_plans_.begin(), with_plans_.end());
   *save.mutable_idle() = client_->progress().idle();
   const wire::Reply::Saving begun = client_->ask_coordinator(begin, "save").header.reply().saving();
   if (begun.has_parent()) save.set_parent(begun.parent());
@@ -64,7 +76,7 @@ void Save::discard(const std::string& error, bool try_again) {
   Message request;
   wire::Discard& discard = *request.as_request().mutable_command()->mutable_discard();
   *discard.mutable_save() = name_;
-  discard.set_try_again(try_again);
+  discard.set_try_again(try_again || (is_behind_ && has_met_failover()));
   post(Stage::kDiscarding, client_->to_all(request));
 }
 
@@ -73,7 +85,7 @@ void Save::take(std::vector<Message> messages) {
   const bool was_under_way = replies.messages[Coordinator::kPserver].header.reply().yes();
   if (stage_ == Stage::kDiscarding) {
     // A pserver that refused the folder refuses this too, for the same reason.
-    if (is_behind_ && !was_under_way) error_.clear();
+    if (is_behind_ && (!was_under_way || has_met_failover())) error_.clear();
     stage_ = Stage::kEnded;
   } else if (!replies.error.empty()) {
     discard(replies.error);
@@ -121,7 +133,10 @@ bool Save::has_ended() {
 
 void Save::finish() {
   thread_ = {};
-  while (stage_ != Stage::kEnded) take(client_->wait(tickets_, "save"));
+  while (stage_ != Stage::kEnded) {
+    take(client_->wait(tickets_, "save"));
+    if (stage_ == Stage::kEnded && !error_.empty() && !is_behind_ && has_met_failover()) begin();
+  }
   if (!error_.empty()) throw Error(error_);
 }
 

@@ -32,8 +32,11 @@ class Save {
  private:
   enum class Stage : uint8_t { kWriting, kCommitting, kDiscarding, kEnded };
 
+  void begin();
   // False if some trainer has pushed between the snapshots.
-  bool take_snapshots(std::span<const uint64_t> with_plans);
+  bool take_snapshots();
+  // A new primary has none of the old one's snapshots.
+  [[nodiscard]] bool has_met_failover() const;
   void post(Stage stage, PlanClient::Requests requests);
   void discard(const std::string& error, bool try_again = false);
   void take(std::vector<Message> messages);
@@ -44,6 +47,8 @@ class Save {
   const Program* source_;
   int keep_;
   std::string attachment_;
+  std::vector<uint64_t> with_plans_;
+  uint64_t term_ = 0;
   wire::SaveName name_;
   bool is_large_ = false;
   bool is_behind_ = false;

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "framework/base/error.h"
+#include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
 #include "rpc/cluster/coordinator.h"
 
@@ -33,12 +34,14 @@ Session::Session(Network& network, SessionOptions options)
     add_pserver(options_.rendezvous);
     Message request;
     request.as_request().mutable_locate();
-    const Message reply =
-        wait(std::array{post(Coordinator::kPserver, std::move(request))}, "the rendezvous")[0];
-    const auto& addresses = reply.header.reply().located().addresses();
-    for (int i = 1; i < addresses.size(); ++i) add_pserver(addresses[i]);
+    const std::array ticket{post(Coordinator::kPserver, std::move(request))};
+    for (const Message& reply : ask_at_start(ticket, "the rendezvous")) {
+      const auto& addresses = reply.header.reply().located().addresses();
+      for (int i = 1; i < addresses.size(); ++i) add_pserver(addresses[i]);
+    }
   }
   for (const std::string& address : options_.pservers) add_pserver(address);
+  if (!options_.views.empty()) follow_views();
 
   std::vector<Ticket> tickets;
   for (int pserver = 0; pserver < pservers(); ++pserver) {
@@ -50,13 +53,56 @@ Session::Session(Network& network, SessionOptions options)
     hello.set_pservers(pservers());
     tickets.push_back(post(pserver, std::move(request)));
   }
+  ask_at_start(tickets, "joining the job");
+}
+
+std::vector<Message> Session::ask_at_start(std::span<const Ticket> tickets,
+                                           const std::string& call) {
+  std::vector<Message> replies;
   // One by one, so that a refusal does not wait for a pserver that is missing.
   for (const Ticket& ticket : tickets) {
-    const Message reply = wait({&ticket, 1}, "joining the job")[0];
-    if (reply.header.reply().status() == wire::OK) continue;
-    abort_and_throw(fmt::format("{} refused trainer {}: {}", name_of(ticket.pserver), rank(),
-                                reply.header.reply().error()));
+    const wire::Reply& reply = replies.emplace_back(wait({&ticket, 1}, call)[0]).header.reply();
+    if (first_view_ && options_.views.empty())
+      abort_and_throw(
+          fmt::format("the trainers differ in copies: trainer {} asks for one", rank()));
+    if (first_view_ && !router_) return {};
+    if (reply.status() == wire::OK) continue;
+    abort_and_throw(
+        fmt::format("{} refused trainer {}: {}", name_of(ticket.pserver), rank(), reply.error()));
   }
+  return replies;
+}
+
+void Session::found_job() {
+  if (pservers() < 2) abort_and_throw("copies=2 needs two pservers or more, but the job has one");
+  Message request;
+  wire::View& view = *request.as_request().mutable_found();
+  view.set_folder(options_.views);
+  std::vector<Ticket> tickets(pservers());
+  for (int pserver = 0; Ticket& ticket : tickets) ticket = post(pserver++, request);
+  for (int pserver = 0; const Message& reply : ask_at_start(tickets, "joining the job")) {
+    wire::View::Process& process = *view.add_processes();
+    process.set_id(reply.header.reply().process());
+    process.set_address(pservers_[pserver].address);
+    if (pserver++ == 0 || !options_.pservers.empty()) view.add_doors(process.address());
+  }
+  if (!first_view_)
+    ask_at_start(std::array{post(Coordinator::kPserver, request)}, "joining the job");
+}
+
+void Session::follow_views() {
+  if (!first_view_) found_job();
+  if (!first_view_) abort_and_throw("the pservers have given no view");
+  check_view(*first_view_);
+  wire::Attach own;
+  own.set_client(mix_bits(options_.seed) | 1U);
+  own.set_trainers(options_.trainers);
+  Network* const outer = network_;
+  network_ = &router_.emplace(*outer, *first_view_, own, options_.limits);
+  for (const Peer& pserver : std::exchange(pservers_, {})) outer->close(pserver.link);
+  pserver_on_.clear();
+  replies_.clear();
+  for (int place = 0; place < first_view_->places_size(); ++place) add_pserver("");
 }
 
 void Session::add_pserver(const std::string& address) {
@@ -66,7 +112,11 @@ void Session::add_pserver(const std::string& address) {
 
 std::string Session::name_of(int pserver) const {
   if (options_.embedded) return fmt::format("pserver {}", pserver);
-  const std::string name = fmt::format("pserver {} ({})", pserver, pservers_[pserver].address);
+  const wire::View view = router_ ? router_->view() : wire::View();
+  const std::string name =
+      fmt::format("pserver {} ({})", pserver,
+                  router_ ? find_process(view, view.places(pserver).primary().process())->address()
+                          : pservers_[pserver].address);
   return options_.colocated ? fmt::format("trainer {} with {}", pserver, name) : name;
 }
 
@@ -192,7 +242,11 @@ void Session::take(LinkEvent event) {
     return;
   }
   const wire::Header& header = event.message->header;
-  if (header.has_warning()) {
+  if (header.has_view()) {
+    first_view_ = header.view();
+    // It answers all that was asked, since some of the other addresses may be of dead processes.
+    for (uint64_t id = 1; id <= last_id_; ++id) replies_.try_emplace(id);
+  } else if (header.has_warning()) {
     network_->report(fmt::format("trainer {} is told: {}", rank(), header.warning()));
   } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
     if (id != 0) replies_[id] = std::move(*event.message);
@@ -273,6 +327,7 @@ void Session::end(const std::string& cause, bool is_failure) {
     network_->send(pserver.link, last);
     network_->close(pserver.link);
   }
+  if (router_ && is_failure) router_->hang_up();
 }
 
 void Session::report(const std::string& text) const {
@@ -291,8 +346,13 @@ void Session::abort_and_throw(const std::string& cause) {
 }
 
 void Session::leave() {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   end("this process has left the job", /*is_failure=*/false);
+  if (!router_) return;
+  // A primary that dies now leaves the goodbye to its backup.
+  const Seconds deadline = network_->now() + options_.limits.dead;
+  while (router_->has_channels() && network_->now() < deadline) read_event(lock, kTick);
+  router_->hang_up();
 }
 
 std::string ask_status(Network& network, const std::string& address, Seconds patience) {

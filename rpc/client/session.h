@@ -5,12 +5,13 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "framework/ir/attrs.h"
-#include "rpc/link/network.h"
+#include "rpc/client/router.h"
 
 namespace cleave {
 
@@ -20,6 +21,9 @@ struct SessionOptions {
   int rank = 0;
   int trainers = 1;  // processes
   TimeLimits limits;
+  // With a folder for the job's views, each pserver has a backup.
+  std::string views;
+  uint64_t seed = 0;  // with that, no other process may have the same
   // The pservers are threads of this process, and always answer: no wait needs interrupting, so
   // an interrupt never costs the job.
   bool embedded = false;
@@ -49,6 +53,10 @@ class Session {
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
   [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
+  [[nodiscard]] bool has_copies() const { return router_.has_value(); }
+  // Both are 0 with one copy. The first rises whenever a pserver has another primary.
+  [[nodiscard]] uint64_t latest_term() const { return router_ ? router_->latest_term() : 0; }
+  [[nodiscard]] int64_t failovers() const { return router_ ? router_->view().failovers() : 0; }
   // The number of the next plan that this process joins.
   uint64_t number_plan();
 
@@ -87,6 +95,10 @@ class Session {
   struct Wait;
 
   void add_pserver(const std::string& address);
+  // The replies, or none once a pserver has answered with a view.
+  std::vector<Message> ask_at_start(std::span<const Ticket> tickets, const std::string& call);
+  void found_job();
+  void follow_views();
   void throw_if_ended() const;
   void end(const std::string& cause, bool is_failure = true);
   // False if none has come in that time.
@@ -97,6 +109,8 @@ class Session {
 
   Network* network_;
   SessionOptions options_;
+  std::optional<wire::View> first_view_;
+  std::optional<Router> router_;  // is then the network
   mutable std::mutex mutex_;
   std::condition_variable has_read_;
   bool reading_ = false;

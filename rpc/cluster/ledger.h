@@ -17,6 +17,8 @@ class Ledger {
  public:
   // A save that has begun, with what the ledger knew then.
   struct Save {
+    void transfer(Archive& archive);
+
     std::filesystem::path folder;
     CheckpointInfo info;
     CommitOptions options;
@@ -34,7 +36,9 @@ class Ledger {
   // Makes this the folder that the job resumes from, and the job its only writer. True if it has a
   // checkpoint.
   bool claim(const std::filesystem::path& folder);
-  void give_up_folder() { own_folder_.reset(); }
+  void give_up_folder() { folder_lock_.reset(); }
+  // For a new primary. The old one may be frozen, with the lock in its hands.
+  void inherit_folder();
   Save begin_save(const std::filesystem::path& folder, const std::string& name, int64_t step);
   void note_commit(const Save& save);
   // Once all of that save's values are in place. Throws, changing nothing, if it is malformed.
@@ -47,12 +51,17 @@ class Ledger {
   void note_step();
   // The job has come to its end, with all saved.
   void close();
+  void transfer(Archive& archive);
 
  private:
+  void lock_if_free();
+
   std::string job_ = unique_suffix();
   // Loading a save continues the job that wrote it, within that save's folder.
   std::map<std::filesystem::path, std::string> jobs_by_folder_;
-  std::optional<File> own_folder_;
+  std::optional<std::filesystem::path> own_folder_;
+  std::optional<File> folder_lock_;
+  bool inherits_ = false;
   Names own_saves_;      // the latest, and those that have begun after it
   int64_t changes_ = 0;  // steps and writes
   Names calls_;

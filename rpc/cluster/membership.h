@@ -8,6 +8,7 @@
 
 #include "framework/ir/attrs.h"
 #include "rpc/link/network.h"
+#include "rpc/wire/archive.h"
 
 namespace cleave {
 
@@ -40,9 +41,12 @@ class Membership {
   [[nodiscard]] std::string condition(int rank) const;
   // "trainer 1", for each that has not come.
   [[nodiscard]] Names awaited() const;
+  void transfer(Archive& archive) { archive(members_, counts_, ranks_); }
 
  private:
   struct Member {
+    void transfer(Archive& archive) { archive(state, link, newcomer); }
+
     MemberState state = MemberState::kAwaited;
     Link link = 0;
     bool newcomer = false;

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "framework/checkpoints/checkpoint.h"
-#include "rpc/wire/wire.pb.h"
+#include "rpc/wire/marks.h"
 
 namespace cleave {
 
@@ -39,6 +39,9 @@ class PassLedger {
   // Once these trainers, and no others, have finished their shares. Either the pass is complete, or
   // they are dealt what is left, and the result is true.
   bool end_round(const std::string& source, std::span<const int> finished);
+  void transfer(Archive& archive) {
+    archive(open_, completed_, earlier_, streams_, latest_, deals_);
+  }
 
  private:
   // Whether a checkpoint left a pass over the latest source unfinished, and it has not gone on.

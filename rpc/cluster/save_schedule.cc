@@ -33,6 +33,11 @@ void SaveSchedule::note_steps(int64_t before, int64_t after, int64_t bytes, Seco
   due_ |= seconds_ != kNever && !began_at_ && now - ended_at_ >= interval();
 }
 
+void SaveSchedule::transfer(Archive& archive) {
+  archive(steps_, seconds_, due_, follows_stream_, first_step_at_, began_at_, paused_at_, ended_at_,
+          bytes_, duration_, pause_, saved_bytes_);
+}
+
 void SaveSchedule::begin_save(Seconds now) {
   due_ = false;
   began_at_ = paused_at_ = now;

@@ -4,7 +4,7 @@
 #include <limits>
 #include <optional>
 
-#include "rpc/wire/limits.h"
+#include "rpc/wire/archive.h"
 
 namespace cleave {
 
@@ -30,6 +30,7 @@ class SaveSchedule {
   void try_again() { due_ = true; }
   // What a stream teaches is to be served soon, so by default its saves stay frequent.
   void follow_stream(bool follows) { follows_stream_ = follows; }
+  void transfer(Archive& archive);
 
  private:
   [[nodiscard]] Seconds interval() const;

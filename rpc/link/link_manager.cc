@@ -64,7 +64,8 @@ LinkHealth LinkManager::health(Link link) const {
   return {.connected = peer.up && silence < (3 * heartbeat_period(peer.dead)) + (2 * kTick),
           .ever_connected = peer.opened,
           .silence = silence,
-          .last_error = peer.last_error};
+          .last_error = peer.last_error,
+          .nobody_listens = peer.nobody_listens};
 }
 
 bool LinkManager::lingers() const {
@@ -116,10 +117,10 @@ void LinkManager::disconnect(Peer& peer) {
   peer.up = false;
 }
 
-void LinkManager::drop(Peer& peer, const std::string& reason) {
+void LinkManager::drop(Peer& peer, const std::string& reason, bool fell_silent) {
   disconnect(peer);
   const Link link = peer.link;
-  if (!peer.closed_at) deliver_({.link = link, .reason = reason});
+  if (!peer.closed_at) deliver_({.link = link, .reason = reason, .fell_silent = fell_silent});
   peers_.erase(link);
 }
 
@@ -134,6 +135,7 @@ void LinkManager::on_broken(Connection connection, Breakage breakage, const std:
   Peer* peer = peer_on(connection);
   if (peer == nullptr) return;
   peer->last_error = reason;
+  peer->nobody_listens = breakage == Breakage::kNoListener;
   // The last words are given up only if nobody listens any more, or ever did.
   const bool has_ended = peer->closed_at && (!peer->opened || breakage == Breakage::kNoListener);
   links_.erase(connection);
@@ -197,6 +199,7 @@ void LinkManager::come_up(Peer& peer, const wire::Control& control) {
   }
   peer.up = peer.opened = true;
   peer.last_error.clear();
+  peer.nobody_listens = false;
   for (const Packet& packet : peer.unconfirmed) {
     if (packet.control.sequence() > control.received()) transmit(peer, packet);
   }
@@ -247,8 +250,10 @@ void LinkManager::tick(Peer& peer) {
     return;
   }
   if (peer.opened && silence > peer.dead) {
-    drop(peer, fmt::format("is dead: it has answered no heartbeat for {:g} s{}", peer.dead,
-                           peer.last_error.empty() ? "" : " (" + peer.last_error + ")"));
+    drop(peer,
+         fmt::format("is dead: it has answered no heartbeat for {:g} s{}", peer.dead,
+                     peer.last_error.empty() ? "" : " (" + peer.last_error + ")"),
+         true);
     return;
   }
   if (peer.up && now_ >= peer.last_sent + heartbeat_period(peer.dead)) transmit(peer, {});

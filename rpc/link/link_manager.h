@@ -75,6 +75,7 @@ class LinkManager {
     Seconds dialled_at = 0;
     std::optional<Seconds> closed_at;
     std::string last_error;
+    bool nobody_listens = false;
   };
 
   Peer* peer_on(Connection connection);
@@ -83,7 +84,7 @@ class LinkManager {
   void send_open(Peer& peer);
   void dial(Peer& peer);
   void disconnect(Peer& peer);
-  void drop(Peer& peer, const std::string& reason);
+  void drop(Peer& peer, const std::string& reason, bool fell_silent = false);
   void answer(Connection connection, const Packet& packet);
   void come_up(Peer& peer, const wire::Control& control);
   void receive(Peer& peer, const Packet& packet);

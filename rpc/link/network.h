@@ -15,6 +15,7 @@ struct LinkEvent {
   Link link = 0;
   std::optional<Message> message;  // without one, the link is gone
   std::string reason;              // and this follows the peer's name to say why
+  bool fell_silent = false;        // so that the fault may as well be at this end
 };
 
 struct LinkHealth {
@@ -22,6 +23,7 @@ struct LinkHealth {
   bool ever_connected = false;
   Seconds silence = 0;
   std::string last_error;
+  bool nobody_listens = false;  // when it last dialled
 };
 
 // All that the protocol knows of the world. Thread-safe.

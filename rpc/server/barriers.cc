@@ -21,7 +21,7 @@ bool ServedPlan::hand_over_to_last_save() {
 
 bool ServedPlan::do_without_the_idle() {
   if (sync_ || !schedule_.is_due() || !roster_[kExchanging].empty()) return false;
-  const Seconds long_ago = clock_() - idle_after_;
+  const Seconds long_ago = around_.clock() - idle_after_;
   if (std::ranges::any_of(members_, [&](const Member& member) {
         return member.counts() && !member.request && member.answered_at > long_ago;
       })) {
@@ -52,7 +52,7 @@ std::optional<Ledger::Save> ServedPlan::save_under_way(const std::string& name) 
 
 void ServedPlan::end_save() {
   save_.reset();
-  schedule_.end_save(clock_());
+  schedule_.end_save(around_.clock());
 }
 
 void ServedPlan::try_to_save_again() {
@@ -108,7 +108,8 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
   } else if (is_stream) {
     // A stream may go idle, so a save must be able to fall due with no step.
     if (saves_ && ledger_.unsaved) {
-      schedule_.note_steps(blocks_.step(), blocks_.step(), blocks_.bytes(), clock_());
+      schedule_.note_steps(blocks_.step(), blocks_.step(), around_.bytes_to_save(),
+                           around_.clock());
     }
   } else if (finished && !readers.empty()) {
     const auto& [source, ranks] = *readers.begin();
@@ -146,14 +147,14 @@ void ServedPlan::release_barrier() {
   // If the leader is missing, the others will start the call again.
   if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) {
     leader_.reset();
-    schedule_.end_pause(clock_());
+    schedule_.end_pause(around_.clock());
     if (!save_) end_save();
     for (Member* member : members_in(kIdle)) {
       member->idle = false;
       file(*member);
     }
   }
-  if (barrier.saves()) schedule_.begin_save(clock_());
+  if (barrier.saves()) schedule_.begin_save(around_.clock());
   if (barrier.to_first_only() && !conflict) leader_ = rank_of(*present[0]);
   for (Member* member : present) {
     Message reply = reply_to(*member);

@@ -11,7 +11,7 @@
 #include "framework/runtime/compiled_program.h"
 #include "framework/runtime/overflow_guard.h"
 #include "rpc/server/figures.h"
-#include "rpc/wire/message.h"
+#include "rpc/wire/archive.h"
 
 namespace cleave {
 
@@ -60,6 +60,9 @@ class BlockRunner {
   [[nodiscard]] std::vector<TableFigures> table_figures() const;
   // One phrase for each table, the largest first.
   [[nodiscard]] Names describe_tables() const;
+  // All values but the rows of `tables`.
+  void transfer(Archive& archive);
+  [[nodiscard]] std::vector<Table*> tables();
 
  private:
   // An entry of grad_to_block. A gradient arrives as an input, or as any of the parts of its own

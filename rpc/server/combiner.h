@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "rpc/link/network.h"
+#include "rpc/wire/archive.h"
 
 namespace cleave {
 
@@ -27,13 +28,18 @@ class Combiner {
   void drop(int rank, const std::string& fate);
   // Who owes which tensor; empty if nobody waits.
   [[nodiscard]] std::string describe_wait(const std::function<std::string(int)>& condition) const;
+  void transfer(Archive& archive);
 
  private:
   struct Piece {
+    void transfer(Archive& archive) { archive(header, value); }
+
     wire::TensorPiece header;
     Tensor value;
   };
   struct Trainer {
+    void transfer(Archive& archive) { archive(requests, results, unmatched, fate); }
+
     std::deque<uint64_t> requests;  // that are not answered
     std::deque<Piece> results;      // that are not sent
     int64_t unmatched = 0;

@@ -66,11 +66,15 @@ class CommandRunner::Work {
 
   [[nodiscard]] const wire::Request& header() const { return request.header.request(); }
 
+  [[nodiscard]] bool changes_values() const {
+    return header().command().has_load() || header().command().has_write_rows();
+  }
+
   Message finish(std::future<void>& outcome) {
     // Even if the folder is refused.
     if (header().command().has_discard()) end_discarded_save(header().command().discard());
     try {
-      outcome.get();
+      share(outcome);
       note_outcome();
       check_room();
       target_.plan->fill(*reply_->mutable_progress());
@@ -169,6 +173,27 @@ class CommandRunner::Work {
   Message request;
 
  private:
+  // Throws what `run` threw on the primary.
+  void share(std::future<void>& outcome) {
+    if (target_.tape == nullptr) return outcome.get();
+    std::optional<std::string> error;
+    try {
+      outcome.get();
+    } catch (const StateLost&) {
+      throw;
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
+    }
+    const std::optional<std::string> own = error;
+    target_.tape->note(error, *reply_, *answers_, more_bytes_);
+    if (changes_values() && own.has_value() != error.has_value())
+      throw StateLost(own.value_or("only the primary failed to change its values"));
+    const wire::Query& query = header().query();
+    if (query.has_claim() || query.has_begin_save() || header().command().has_load())
+      target_.tape->note(*ledger_, save_);
+    if (error) throw Error(*error);
+  }
+
   [[nodiscard]] const Tensor& tensor(size_t number, const Type& type) const {
     if (number >= values_.size()) fail("the command lacks a value");
     check_value(values_[number], type);
@@ -389,6 +414,8 @@ bool CommandRunner::goes_behind_steps() const {
 bool CommandRunner::is_save() const {
   return work_->header().command().has_freeze() || work_->header().command().has_write();
 }
+
+bool CommandRunner::changes_values() const { return work_->changes_values(); }
 
 const char* CommandRunner::name() const {
   const wire::Command& command = work_->header().command();

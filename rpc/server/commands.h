@@ -8,6 +8,7 @@
 
 #include "framework/base/error.h"
 #include "rpc/server/served_plan.h"
+#include "rpc/server/tape.h"
 
 namespace cleave {
 
@@ -24,6 +25,7 @@ struct CommandTarget {
   std::optional<std::filesystem::path> storage;  // no path outside it is touched
   // Why the pserver's tables cannot grow by so many bytes, or nothing.
   std::function<std::string(int64_t)> shortage;
+  Tape* tape;  // null if every copy runs the command, and nothing but the copy decides its outcome
 };
 
 // Carries out a wire::Command or a wire::Query. Unless it ends in StateLost, one that fails has
@@ -38,6 +40,8 @@ class CommandRunner {
   // If so, `run` touches neither, and the plans can go on meanwhile.
   [[nodiscard]] bool goes_behind_steps() const;
   [[nodiscard]] bool is_save() const;
+  // If not, a backup takes the primary's outcome in the place of running it.
+  [[nodiscard]] bool changes_values() const;
   // Such as "writing a checkpoint".
   [[nodiscard]] const char* name() const;
 

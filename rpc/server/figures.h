@@ -24,6 +24,15 @@ struct PlanFigures {
   int64_t saved_step = 0;
   int64_t waiting = 0;
   std::vector<TableFigures> tables;
+  std::optional<int> pserver;  // where a process can be the primary of several
+};
+
+struct ViewFigures {
+  uint64_t number = 0;
+  int processes = 0;
+  int64_t failovers = 0;
+  int unprotected = 0;                // places with no backup
+  std::map<std::string, int> copies;  // in this process, by role
 };
 
 struct PserverFigures {
@@ -32,6 +41,7 @@ struct PserverFigures {
   Seconds idle = 0;
   std::map<std::string, int> trainers;  // by state
   std::vector<PlanFigures> plans;
+  std::optional<ViewFigures> view;
 };
 
 }  // namespace cleave

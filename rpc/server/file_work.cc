@@ -13,7 +13,7 @@ bool Pserver::is_in_work(uint64_t plan) const {
 
 bool Pserver::is_busy(uint64_t plan) const {
   // A table that spills can move the rows of any other.
-  return work_ && (spill_ != nullptr || (work_->stops_plans && is_in_work(plan)));
+  return work_ && (spills_ || (work_->stops_plans && is_in_work(plan)));
 }
 
 bool Pserver::must_defer(const LinkEvent& event) const {
@@ -25,7 +25,7 @@ bool Pserver::must_defer(const LinkEvent& event) const {
   if (deferred_by_link_.contains(event.link) || header.has_expect() || header.has_goodbye())
     return true;
   return header.has_request() && !request.has_hello() && !request.has_locate() &&
-         (CommandRunner::uses_files(request, spill_ != nullptr) || is_busy(request.plan()));
+         (CommandRunner::uses_files(request, spills_) || is_busy(request.plan()));
 }
 
 void Pserver::defer(LinkEvent event) {
@@ -34,19 +34,55 @@ void Pserver::defer(LinkEvent event) {
 }
 
 void Pserver::begin_work(FileWork work) {
-  const auto outcome = std::make_shared<std::packaged_task<void()>>(std::exchange(work.run, {}));
   work_ = std::move(work);
-  outcome_ = outcome->get_future();
-  options_.in_background([outcome] { (*outcome)(); });
+  hold_work(holds_work_);
+}
+
+void Pserver::hold_work(bool holds) {
+  holds_work_ = holds;
+  if (holds || !work_ || outcome_.valid()) return;
+  const auto task = std::make_shared<std::packaged_task<void()>>(std::exchange(work_->run, {}));
+  outcome_ = task->get_future();
+  options_.in_background([task] { (*task)(); });
+}
+
+bool Pserver::has_outcome() const {
+  return outcome_.valid() &&
+         outcome_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void Pserver::take_over() {
+  for (const auto& [number, plan] : plans_) plan->ledger().inherit_folder();
+}
+
+void Pserver::step_down() {
+  hold_work(true);
+  drop_snapshots();
+  give_up_folders();
+}
+
+bool Pserver::has_snapshot() const {
+  return std::ranges::any_of(plans_,
+                             [](const auto& at) { return at.second->saver().has_snapshot(); });
+}
+
+void Pserver::drop_snapshots() {
+  for (const auto& [number, plan] : plans_) plan->saver().drop();
 }
 
 void Pserver::collect_work() {
-  while (work_ && outcome_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+  while (work_ && tape_.observe([&] { return has_outcome(); })) {
     const FileWork work = *std::exchange(work_, std::nullopt);
+    std::future<void> outcome = std::exchange(outcome_, {});
+    if (tape_.is_replaying()) {
+      outcome = std::async(std::launch::deferred, [&] {
+        if (work.changes_values) work.run();
+      });
+    }
     if (ended_) {
       give_up_folders();
     } else {
-      guarded(0, [&] { work.finish(outcome_); });
+      guarded(0, [&] { work.finish(outcome); });
     }
     release_held();
     while (!work_ && !deferred_.empty()) {
@@ -60,20 +96,22 @@ void Pserver::collect_work() {
 
 void Pserver::command(int rank, Message request) {
   const uint64_t number = request.header.request().plan();
-  const bool uses_files = CommandRunner::uses_files(request.header.request(), spill_ != nullptr);
+  const bool uses_files = CommandRunner::uses_files(request.header.request(), spills_);
   std::vector<uint64_t> plans{number};
   const auto other_plan = [&](uint64_t other) -> ServedPlan& {
     plans.push_back(other);
     return plan_of(rank, other);
   };
   const auto runner = std::make_shared<CommandRunner>(
-      std::move(request), CommandTarget{.plan = &plan_of(rank, number),
-                                        .rank = rank,
-                                        .other_plan = other_plan,
-                                        .storage = options_.storage,
-                                        .shortage = [this](int64_t more) {
-                                          return memory_.check(table_bytes_, more);
-                                        }});
+      std::move(request),
+      CommandTarget{
+          .plan = &plan_of(rank, number),
+          .rank = rank,
+          .other_plan = other_plan,
+          .storage = options_.storage,
+          .shortage =
+              [this](int64_t more) { return tape_.observe([&] { return find_shortage(more); }); },
+          .tape = uses_files ? &tape_ : nullptr});
   const auto finish = [this, runner, plans, link = members_.link(rank),
                        began = network_->now()](std::future<void>& outcome) {
     Message reply = runner->finish(outcome);
@@ -87,8 +125,8 @@ void Pserver::command(int rank, Message request) {
     network_->send(link, std::move(reply));
   };
   if (uses_files) {
-    begin_work(
-        {runner->name(), plans, [runner] { runner->run(); }, finish, !runner->goes_behind_steps()});
+    begin_work({runner->name(), plans, [runner] { runner->run(); }, finish,
+                !runner->goes_behind_steps(), runner->changes_values()});
     return;
   }
   std::future<void> at_once = std::async(std::launch::deferred, [&] { runner->run(); });
@@ -97,6 +135,7 @@ void Pserver::command(int rank, Message request) {
 
 void Pserver::change_served_tables(int rank, Message request) {
   if (spill_ != nullptr) fail("a pserver that spills cannot serve a predictor");
+  if (options_.has_copies) fail("pservers with copies cannot serve a predictor");
   const auto finish = [this, link = members_.link(rank),
                        id = request.header.request().id()](std::future<void>& outcome) {
     answer_or_refuse(link, id, [&](Message&) {
@@ -130,7 +169,7 @@ void Pserver::fetch_rows(uint64_t plan, BlockRunner::Wanted wanted, std::functio
 void Pserver::expect(int rank, const Message& message) {
   const wire::Expect& expect = message.header.expect();
   const auto plan = plans_.find(expect.plan());
-  if (spill_ == nullptr || plan == plans_.end() || !plan->second->has_member(rank)) return;
+  if (!spills_ || plan == plans_.end() || !plan->second->has_member(rank)) return;
   fetch_rows(expect.plan(), plan->second->blocks().wanted_by(expect, message.values), [] {});
 }
 
@@ -138,11 +177,12 @@ void Pserver::post(int rank, Message request) {
   const wire::Request& header = request.header.request();
   ServedPlan& plan = plan_of(rank, header.plan());
   BlockRunner::Wanted wanted;
-  if (spill_ != nullptr && header.has_exchange())
+  if (spills_ && header.has_exchange())
     wanted = plan.blocks().wanted_by(header.exchange(), request.values);
-  if (std::ranges::none_of(wanted, [](const auto& one) {
-        return one.first->needs_fetch(one.second.template read<int64_t>());
-      })) {
+  const auto is_on_disk = [](const auto& one) {
+    return one.first->needs_fetch(one.second.template read<int64_t>());
+  };
+  if (wanted.empty() || !tape_.observe([&] { return std::ranges::any_of(wanted, is_on_disk); })) {
     plan.post(rank, std::move(request));
     return;
   }

@@ -36,6 +36,10 @@ struct PserverOptions {
   std::function<void(std::function<void()>)> in_background = ShardSaverOptions().in_background;
   int64_t small_save_bytes = ShardSaverOptions().small_bytes;
   TimeLimits limits;
+  // It is one of a place's copies. Then all_table_bytes gives those of all that the process holds.
+  bool has_copies = false;
+  std::function<int64_t()> all_table_bytes;
+  uint64_t pieces_under_way = 16;  // of rows, to a joining copy
   // In a trainer's own process, which does the reporting and the timing out.
   bool embedded = false;
   // Called if the job ends because another process has failed or is lost.

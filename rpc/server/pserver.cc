@@ -38,6 +38,7 @@ Pserver::Pserver(Network& network, PserverOptions options, const OpRegistry& reg
       reported_at_(progress_at_) {}
 
 void Pserver::handle(LinkEvent event) {
+  spills_ = tape_.observe([&] { return spill_ != nullptr; });
   must_defer(event) ? defer(std::move(event)) : accept(std::move(event));
   collect_work();
 }
@@ -313,11 +314,24 @@ void Pserver::join(int rank, const Message& request, Message& reply) {
 }
 
 void Pserver::add_plan(uint64_t number, Program program, std::string description) {
+  ServedPlan::Surroundings surroundings{
+      .respond = [this](int rank,
+                        Message reply) { network_->send(members_.link(rank), std::move(reply)); },
+      .clock = [this] { return network_->now(); },
+      .over_limit =
+          [this, number] {
+            count_table_bytes(number);
+            return tape_.observe([&] { return check_memory(); });
+          },
+      // A save would hold the steps until its work can start, and so counts as too dear.
+      .bytes_to_save =
+          [this, number] {
+            return tape_.observe(
+                [&] { return holds_work_ ? INT64_MAX / 2 : plans_.at(number)->blocks().bytes(); });
+          }};
   auto plan = std::make_unique<ServedPlan>(
       std::move(program), std::move(description), members_.size(), *registry_,
-      TableStorage{options_.threads, spill_},
-      [this](int rank, Message reply) { network_->send(members_.link(rank), std::move(reply)); },
-      [this] { return network_->now(); }, [this, number] { return check_memory(number); },
+      TableStorage{options_.threads, spill_}, std::move(surroundings),
       ShardSaverOptions{options_.small_save_bytes, options_.in_background});
   const PserverPlace place = plan->blocks().place();
   if (place.pserver != options_.index || place.pservers != options_.pservers) {
@@ -338,12 +352,15 @@ void Pserver::count_table_bytes(uint64_t plan) {
   table_bytes_ += bytes - std::exchange(table_bytes_of_[plan], bytes);
 }
 
-std::string Pserver::check_memory(uint64_t plan) {
+std::string Pserver::find_shortage(int64_t more) {
+  return memory_.check(options_.has_copies ? options_.all_table_bytes() : table_bytes_, more);
+}
+
+std::string Pserver::check_memory() {
   if (const std::string failure = spill_ == nullptr ? "" : spill_->failure(); !failure.empty()) {
     return fmt::format("{} has no room for more rows: {}. The job can still save", name(), failure);
   }
-  count_table_bytes(plan);
-  const std::string shortage = memory_.check(table_bytes_);
+  const std::string shortage = find_shortage(0);
   if (shortage.empty()) return {};
   Names tables;
   for (const auto& [number, other] : plans_) {
@@ -443,6 +460,7 @@ void Pserver::advance() {
 
 // A trainer that waits reports and times out by itself. What is left is a job that never starts.
 void Pserver::tick() {
+  spills_ = tape_.observe([&] { return spill_ != nullptr; });
   collect_work();
   const Seconds now = network_->now();
   // A last save gets more time once it is written.

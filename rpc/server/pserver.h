@@ -17,10 +17,11 @@
 #include "rpc/server/options.h"
 #include "rpc/server/served_plan.h"
 #include "rpc/server/served_tables.h"
+#include "rpc/server/tape.h"
 
 namespace cleave {
 
-// A pserver process, as a state machine: it admits one job's trainers, serves the plans that they
+// One pserver, as a state machine: it admits one job's trainers, serves the plans that they
 // bring, and ends when they have left or the job has failed. No message makes it throw.
 //
 // Work with files runs in the background, one piece at a time. The plans that it concerns are busy
@@ -41,12 +42,33 @@ class Pserver {
   [[nodiscard]] PserverFigures figures();
   // The job's first error, or empty.
   [[nodiscard]] const std::string& failure() const { return failure_; }
+  [[nodiscard]] std::string describe_status() const;
+  // No trainer has come.
+  [[nodiscard]] bool is_unused() const { return members_.size() == 0 && !ended_; }
+
+  // The rest is for a pserver with copies, of which only the primary works with files.
+  [[nodiscard]] Tape& tape() { return tape_; }
+  void take_over();
+  void step_down();
+  // Work that is held back stays under way, but does not start.
+  void hold_work(bool holds);
+  [[nodiscard]] bool has_work() const { return work_.has_value(); }
+  [[nodiscard]] bool has_outcome() const;
+  [[nodiscard]] bool is_at_work() const { return outcome_.valid() && !has_outcome(); }
+  // These three need it to have no work.
+  [[nodiscard]] bool has_snapshot() const;
+  void drop_snapshots();
+  void transfer(Archive& archive);
+  [[nodiscard]] std::vector<Table*> tables();
+  [[nodiscard]] int64_t table_bytes() const { return table_bytes_; }
 
  private:
   // A request that cannot be answered yet.
   struct Held {
+    void transfer(Archive& archive) { archive(event.link, event.message, event.reason, since); }
+
     LinkEvent event;
-    Seconds since;
+    Seconds since = 0;
   };
 
   struct FileWork {
@@ -55,6 +77,7 @@ class Pserver {
     std::function<void()> run;
     std::function<void(std::future<void>& outcome)> finish;
     bool stops_plans = true;
+    bool changes_values = false;  // so that every copy must run it
   };
 
   static constexpr Seconds kGrace = 3;
@@ -83,9 +106,10 @@ class Pserver {
   [[nodiscard]] ServedPlan& plan_of(int rank, uint64_t number);
   [[nodiscard]] bool goes_on_without(int rank) const;
   [[nodiscard]] std::string describe_wait() const;
-  [[nodiscard]] std::string describe_status() const;
   void count_table_bytes(uint64_t plan);
-  [[nodiscard]] std::string check_memory(uint64_t plan);
+  [[nodiscard]] std::string check_memory();
+  // Why the process's tables cannot grow by so many bytes, or nothing.
+  [[nodiscard]] std::string find_shortage(int64_t more);
   // Whether the job can do without this trainer, and has another.
   [[nodiscard]] bool can_lose(int rank) const;
 
@@ -112,6 +136,8 @@ class Pserver {
   PserverOptions options_;
   const OpRegistry* registry_;
   Spill* spill_ = options_.spill.get();
+  Tape tape_;
+  bool spills_ = spill_ != nullptr;  // the primary does
   MemoryWatch memory_{spill_ == nullptr ? options_.memory_limit : std::nullopt};
   bool knows_place_;
   Membership members_;
@@ -124,7 +150,8 @@ class Pserver {
   std::map<uint64_t, PlanFigures> last_figures_;
   std::vector<Held> held_;
   std::optional<FileWork> work_;
-  std::future<void> outcome_;
+  std::future<void> outcome_;  // once the work has started
+  bool holds_work_ = false;
   std::deque<LinkEvent> deferred_;  // until the work is done
   std::map<Link, int> deferred_by_link_;
   Seconds looked_at_ = 0;

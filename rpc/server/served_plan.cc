@@ -32,21 +32,18 @@ const wire::Barrier* ServedPlan::Member::barrier() const {
 }
 
 ServedPlan::ServedPlan(Program program, std::string description, int processes,
-                       const OpRegistry& registry, const TableStorage& storage, Respond respond,
-                       std::function<Seconds()> clock, std::function<std::string()> over_limit,
-                       ShardSaverOptions saving)
+                       const OpRegistry& registry, const TableStorage& storage,
+                       Surroundings surroundings, ShardSaverOptions saving)
     : blocks_(std::move(program), registry, storage),
       fingerprint_(blocks_.program().attrs.get<std::string>("plan")),
       description_(std::move(description)),
       sync_(blocks_.program().attrs.get<std::string>("mode") == "sync"),
       replicas_(replicas_of(blocks_.program(), processes)),
-      respond_(std::move(respond)),
-      clock_(std::move(clock)),
-      over_limit_(std::move(over_limit)),
+      around_(std::move(surroundings)),
       members_(processes),
       roster_(processes),
       ranked_at_(processes),
-      combiner_(processes, respond_),
+      combiner_(processes, around_.respond),
       saver_(std::move(saving)) {
   // One pserver is enough to hold a trainer back.
   if (blocks_.program().attrs.has("max_lead") && is_coordinator()) {
@@ -219,7 +216,7 @@ Message ServedPlan::reply_to(const Member& member) const {
 
 void ServedPlan::release(Member& member) {
   if (!sync_ && saves_ && (member.applied_at || member.barrier() != nullptr))
-    member.answered_at = clock_();
+    member.answered_at = around_.clock();
   member.request.reset();
   member.applied_at.reset();
   member.overflow.clear();
@@ -228,7 +225,7 @@ void ServedPlan::release(Member& member) {
 
 void ServedPlan::respond(Member& member, Message reply) {
   release(member);
-  respond_(rank_of(member), std::move(reply));
+  around_.respond(rank_of(member), std::move(reply));
 }
 
 void ServedPlan::answer_exchanges(std::span<Member* const> members, bool report) {
@@ -259,7 +256,7 @@ void ServedPlan::answer_exchanges(std::span<Member* const> members, bool report)
   }
   for (Member* member : members) release(*member);
   parallel_for(std::ssize(members), [&](int64_t i, int /*slot*/) {
-    respond_(rank_of(*members[i]), std::move(replies[i]));
+    around_.respond(rank_of(*members[i]), std::move(replies[i]));
   });
 }
 
@@ -322,8 +319,9 @@ bool ServedPlan::apply(std::span<Member* const> members) {
     schedule_.follow_stream(!request.position().stream().empty());
   }
   for (const Member* member : members) file(*member);
-  if (is_step && saves_) schedule_.note_steps(step, blocks_.step(), blocks_.bytes(), clock_());
-  halt(over_limit_());
+  if (is_step && saves_)
+    schedule_.note_steps(step, blocks_.step(), around_.bytes_to_save(), around_.clock());
+  halt(around_.over_limit());
   return true;
 }
 

@@ -33,10 +33,16 @@ class ServedPlan {
   // Threads call it at once, for different trainers.
   using Respond = std::function<void(int rank, Message reply)>;
 
-  // It halts if `over_limit` gives a reason after a step.
+  // All that it learns from outside, besides the calls.
+  struct Surroundings {
+    Respond respond;
+    std::function<Seconds()> clock;
+    std::function<std::string()> over_limit;  // it halts if that gives a reason after a step
+    std::function<int64_t()> bytes_to_save;
+  };
+
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
-             const TableStorage& storage, Respond respond, std::function<Seconds()> clock,
-             std::function<std::string()> over_limit, ShardSaverOptions saving);
+             const TableStorage& storage, Surroundings surroundings, ShardSaverOptions saving);
 
   [[nodiscard]] BlockRunner& blocks() { return blocks_; }
   [[nodiscard]] const BlockRunner& blocks() const { return blocks_; }
@@ -96,6 +102,7 @@ class ServedPlan {
   // Who owes what; empty if nobody waits. `condition` says how a trainer process is doing.
   [[nodiscard]] std::string describe_wait(const std::function<std::string(int)>& condition) const;
   [[nodiscard]] std::string describe_member(int rank) const;
+  void transfer(Archive& archive);
 
  private:
   enum class State : uint8_t { kExpected, kActive, kLeft, kLost };
@@ -134,6 +141,7 @@ class ServedPlan {
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
     [[nodiscard]] const wire::Exchange* exchange() const;
     [[nodiscard]] const wire::Barrier* barrier() const;
+    void transfer(Archive& archive);
   };
 
   [[nodiscard]] int rank_of(const Member& member) const;
@@ -173,9 +181,7 @@ class ServedPlan {
   bool sync_;
   int replicas_;
   std::optional<int64_t> max_lead_;
-  Respond respond_;
-  std::function<Seconds()> clock_;
-  std::function<std::string()> over_limit_;
+  Surroundings around_;
   std::vector<Member> members_;
   Roster<Group> roster_;
   // With max_lead: those that can still step, those whose reply is held, and each one's entry

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -11,9 +12,12 @@ struct TimeLimits {
   Seconds stall = 30;      // a wait this long is reported
   Seconds dead = 30;       // a peer that is silent for this long is dead
   Seconds timeout = 1800;  // a job that makes no progress for this long fails
+
+  // A process that the job can do without is given up after this much silence.
+  [[nodiscard]] Seconds failover() const { return std::min(dead / 2, 4.0); }
 };
 
-inline constexpr uint32_t kProtocolVersion = 5;
+inline constexpr uint32_t kProtocolVersion = 6;
 
 // How long any wait goes without looking at the clock and at interrupts.
 inline constexpr Seconds kTick = 0.05;

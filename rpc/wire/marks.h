@@ -1,10 +1,14 @@
 #pragma once
 
 #include "framework/base/marks.h"
-#include "rpc/wire/wire.pb.h"
+#include "rpc/wire/archive.h"
 
 // The marks of a stream, as a position carries them.
 namespace cleave {
+
+inline void transfer_fields(Archive& archive, Mark& mark) {
+  archive(mark.offset, mark.hash, mark.bytes, mark.finished);
+}
 
 inline void add_marks(const Marks& marks, wire::Position& position) {
   for (const auto& [part, mark] : marks) {

@@ -36,8 +36,10 @@ TEST(Simulator, FindsEveryPromiseKept) {
   }
   for (const auto& [name, count] : simulator.counts()) std::cout << count << ' ' << name << '\n';
   if (last - first + 1 < kUsualSeeds) return;
-  for (const char* name : {"attempts that failed cleanly", "jobs finished from a checkpoint",
-                           "kills survived", "restarted trainers that finished"}) {
+  for (const char* name :
+       {"attempts that failed cleanly", "jobs finished from a checkpoint", "kills survived",
+        "restarted trainers that finished", "jobs finished after several failovers",
+        "faults in the middle of a move"}) {
     EXPECT_TRUE(simulator.counts().contains(name)) << "there were no " << name;
   }
 }

@@ -69,6 +69,10 @@ class S3Storage final : public Storage {
     return true;
   }
 
+  void create_once(const Path& path, std::string_view content) const override {
+    replace(path, content, "");
+  }
+
   void remove(const Path& path) const override {
     const Location at(path);
     Bucket(at.bucket).remove(object_key(at));

@@ -7,7 +7,8 @@
 
 #include "engine/build/all_ops.h"
 #include "rpc/client/session.h"
-#include "rpc/server/pserver.h"
+#include "rpc/cluster/view_store.h"
+#include "rpc/copies/pserver_process.h"
 #include "tests/rpc/simulator/fabric.h"
 
 namespace cleave::sim {
@@ -17,13 +18,13 @@ namespace {
 constexpr Seconds kEndOfTime = 5 * kLimits.timeout;
 
 constexpr std::array kFaultNames{
-    "a reset",     "a silent connection", "a short cut", "slowness", "a pause", "a kill",
-    "a power cut", "a long cut",          "a hang",      "an error", "absence"};
+    "a reset",     "a silent connection", "a short cut", "slowness", "a pause",  "a kill",
+    "a power cut", "a long cut",          "a freeze",    "a hang",   "an error", "absence"};
 
 std::string describe(const Message& message) {
-  constexpr std::array kRequests{"hello",    "locate",  "status",         "probe", "join",
-                                 "exchange", "barrier", "command",        "leave", "stop",
-                                 "combine",  "halt",    "leave_if_saved", "query", "serving"};
+  constexpr std::array kRequests{
+      "hello", "locate", "status",  "probe", "join",           "exchange", "barrier", "command",
+      "leave", "stop",   "combine", "halt",  "leave_if_saved", "query",    "serving", "found"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
@@ -31,6 +32,14 @@ std::string describe(const Message& message) {
   if (header.has_registration()) return "registration";
   if (header.has_expect()) return "the ids to expect";
   if (header.has_ahead()) return "gradients ahead";
+  if (header.has_attach()) return "attach";
+  if (header.has_view()) return describe_view(header.view()) + header.view().failure();
+  if (header.has_ack())
+    return fmt::format("ack {} of pserver {}", header.ack().record(), header.ack().place());
+  if (header.has_log())
+    return fmt::format("log {} of pserver {}", header.log().record(), header.log().place());
+  if (!header.has_request() && !header.has_reply())
+    return header.route().closes() ? "close" : "resume";
   if (header.has_reply()) {
     return fmt::format("reply {} at step {} {}", header.reply().id(),
                        header.reply().progress().step(), header.reply().error());
@@ -54,7 +63,9 @@ struct Process {
   bool has_ended = false;
   Seconds busy_until = 0;
   Process* mate = nullptr;  // the other half of a colocated process
-  std::optional<Pserver> pserver;
+  std::optional<PserverProcess> pserver;
+  Seconds amiss_until = 0;
+  std::optional<Seconds> restart;  // after its drain
   // Of a trainer.
   enum Stage : uint8_t { kStarting, kTraining, kTrained } stage = kStarting;
   bool reader_breaks = false;
@@ -105,6 +116,10 @@ class Attempt {
     if (trace_ != nullptr) note(sender.machine(), "sends " + describe(message));
     history_.digest = hash_bytes(sender.machine(), history_.digest + message.header.kind_case() +
                                                        std::bit_cast<uint64_t>(timeline_.now()));
+    const wire::Header& header = message.header;
+    if (header.has_view() && !view_) view_ = header.view();
+    // These go on while the job stands still.
+    if (header.has_ack() || (header.has_log() && header.log().has_record())) return;
     ++history_.messages;
     for (const Fault& fault : setup_->faults) {
       if (fault.after_messages != history_.messages || fault.kind == Fault::kAbsence) continue;
@@ -142,13 +157,26 @@ class Attempt {
       return &other != &process && other.pserver && other.has_ended;
     });
     process.node.exit();
+    if (process.restart && error.empty()) restart(process, *process.restart + kLinger);
   }
+
+  // A pserver that the trainers know comes back at its address, and any other process anywhere.
+  void restart(const Process& process, Seconds delay) {
+    const Role role = process.ending.role;
+    const bool moves =
+        role.is_trainer || (has_copies() && setup_->has_rendezvous && role.number > 0);
+    timeline_.after(delay, [this, role, machine = process.node.machine() + (moves ? "'" : "")] {
+      if (timeline_.now() < kEndOfTime) start(role, machine).ending.is_restart = true;
+    });
+  }
+
+  [[nodiscard]] bool has_copies() const { return !setup_->views.empty(); }
 
   void kill(Process& process) {
     process.ending.killed |= !std::exchange(process.has_ended, true);
     process.node.kill();
     // Its locks go with it.
-    if (process.pserver) process.pserver.emplace(process.node, PserverOptions(), all_ops());
+    if (process.pserver) process.pserver.emplace(process.node, PserverOptions(), all_ops(), 0);
   }
 
   // One for all, since the system is slow to make and end them.
@@ -170,17 +198,26 @@ class Attempt {
     if (setup_->spills) options.spill = spill();
     if (setup_->saves_deltas) options.small_save_bytes = 0;
     options.in_background = [this, &process](const std::function<void()>& work) {
-      timeline_.after(dice_.between(0, 4 * setup_->usual_delay), [this, &process, work] {
-        if (process.has_ended) return;
-        work();
-        serve(process);
-      });
+      const Seconds longest = has_copies() && dice_.chance(0.3) ? 0.3 : 4 * setup_->usual_delay;
+      work_after(dice_.between(0, longest), process, work);
     };
-    process.pserver.emplace(process.node, options, all_ops());
+    options.pieces_under_way = UINT64_MAX;  // work cannot wait here
+    process.pserver.emplace(process.node, options, all_ops(),
+                            hash_bytes("", setup_->seed + processes_.size()));
     process.node.on_event = [this, &process] {
       timeline_.after(dice_.between(0, setup_->usual_delay), [this, &process] { serve(process); });
     };
     serve_each_tick(process);
+  }
+
+  void work_after(Seconds delay, Process& process, const std::function<void()>& work) {
+    timeline_.after(delay, [this, &process, work] {
+      if (process.has_ended) return;
+      if (has_copies() && timeline_.now() < process.busy_until)
+        return work_after(kTick, process, work);
+      work();
+      serve(process);
+    });
   }
 
   void serve_each_tick(Process& process) {
@@ -191,7 +228,7 @@ class Attempt {
   // As PserverThread does.
   void serve(Process& process) {
     if (process.has_ended || timeline_.now() < process.busy_until) return;
-    Pserver& pserver = *process.pserver;
+    PserverProcess& pserver = *process.pserver;
     if (setup_->spills && dice_.chance(0.05)) spill()->make_room(spill()->limit());
     // A colocated pserver has no error of its own to show once its trainer has failed.
     const std::string mates_error = process.mate != nullptr ? process.mate->ending.error : "";
@@ -199,9 +236,12 @@ class Attempt {
       pserver.stop("has ended: " + mates_error);
     while (!pserver.ended()) {
       std::optional<LinkEvent> event = process.node.next(0);
+      // A backup that lags has more to replay when it takes over.
+      const bool catches_up = !event && pserver.is_behind() && dice_.chance(0.9);
       if (event) pserver.handle(std::move(*event));
+      if (catches_up) pserver.catch_up();
       pserver.tick();
-      if (!event) break;
+      if (!event && !catches_up) break;
     }
     if (pserver.ended()) end(process, mates_error.empty() ? pserver.failure() : mates_error);
   }
@@ -223,6 +263,8 @@ class Attempt {
                            .rank = process.ending.role.number,
                            .trainers = workload_->trainers(),
                            .limits = kLimits,
+                           .views = setup_->views,
+                           .seed = hash_bytes(process.node.machine(), setup_->seed),
                            .single_threaded = true};
     for (int pserver = 0; pserver < setup_->pservers && !setup_->has_rendezvous; ++pserver) {
       options.pservers.push_back(machine_of({false, pserver}));
@@ -235,6 +277,7 @@ class Attempt {
       process.stage = Process::kTrained;
       process.ending.weights = workload_->read(trainer);
       process.ending.samples = trainer.samples();
+      process.ending.failovers = trainer.stats().failovers;
     } catch (const std::exception& error) {
       opened ? opened->abort(error.what()) : job->abort(error.what());
       throw;
@@ -248,6 +291,7 @@ class Attempt {
     const auto read_slowly = [&] {
       process.stage = std::max(process.stage, Process::kTraining);
       if (dice_.chance(0.3)) timeline_.sleep(dice_.between(0, 4 * setup_->usual_delay));
+      if (setup_->longest_read > 0) timeline_.sleep(dice_.between(0, setup_->longest_read));
       while (!process.has_ended && timeline_.now() < process.busy_until) timeline_.sleep(1);
       if (process.reader_breaks) fail("the reader of {} broke", process.ending.role.name());
       if (std::exchange(process.pauses, false)) trainer.stop();
@@ -278,6 +322,21 @@ class Attempt {
     return count(Process::kTraining) >= workload_->trainers() && count(Process::kTrained) == 0;
   }
 
+  void note_strike(const Fault& fault) {
+    Strike& strike = history_.strikes.emplace_back(Strike{fault, is_in_training()});
+    const std::optional<wire::View> view = view_ ? latest_view(*view_) : std::nullopt;
+    if (!view) return;
+    strike.met_a_move = std::ranges::any_of(view->places(), &wire::View::Place::has_joining);
+    const auto has_begun = [](const Process& one) { return one.stage != Process::kStarting; };
+    strike.was_whole = std::ranges::count_if(processes_, has_begun) >= workload_->trainers() &&
+                       std::ranges::all_of(view->places(), &wire::View::Place::has_backup) &&
+                       std::ranges::none_of(processes_, [&](const Process& process) {
+                         return timeline_.now() < process.amiss_until &&
+                                std::ranges::count(view->processes(), process.node.machine(),
+                                                   &wire::View::Process::address) > 0;
+                       });
+  }
+
   void strike(const Fault& fault) {
     const auto victim = std::ranges::find_if(processes_, [&](const Process& process) {
       return process.ending.role == fault.victim && process.node.is_up();
@@ -285,7 +344,9 @@ class Attempt {
     if (victim == processes_.end()) return;
     const std::string machine = victim->node.machine();
     note(machine, fmt::format("<== {} ({:.2f} s)", kFaultNames.at(fault.kind), fault.duration));
-    history_.strikes.push_back({fault, is_in_training()});
+    note_strike(fault);
+    if (fault.is_harmful() && victim->pserver)
+      victim->amiss_until = timeline_.now() + fault.duration + (2 * kLimits.dead);
     switch (fault.kind) {
       case Fault::kReset:
         fabric_.reset_any();
@@ -297,6 +358,9 @@ class Attempt {
       case Fault::kLongCut:
         fabric_.cut(machine, fault.far_end ? machine_of(*fault.far_end) : "", fault.duration);
         break;
+      case Fault::kFreeze:
+        victim->node.freeze(fault.duration);
+        [[fallthrough]];
       case Fault::kSlowness:
       case Fault::kHang:
         victim->busy_until = std::max(victim->busy_until, timeline_.now() + fault.duration);
@@ -307,6 +371,7 @@ class Attempt {
       case Fault::kError:
         victim->reader_breaks = true;
         if (victim->pserver) victim->pserver->stop("was told to stop");
+        victim->restart = fault.restart;
         break;
       case Fault::kPowerCut:
         fabric_.cut(machine, "", fault.restart && victim->pserver ? *fault.restart : kEndOfTime);
@@ -314,11 +379,7 @@ class Attempt {
       default:
         kill(*victim);
         if (victim->mate != nullptr) kill(*victim->mate);
-        if (!fault.restart) break;
-        // A pserver comes back at its address, and a trainer anywhere.
-        timeline_.after(*fault.restart, [this, role = fault.victim, machine] {
-          start(role, role.is_trainer ? machine + "'" : machine).ending.is_restart = true;
-        });
+        if (fault.restart) restart(*victim, *fault.restart);
     }
   }
 
@@ -329,6 +390,7 @@ class Attempt {
   Timeline timeline_;
   Fabric fabric_;
   std::list<Process> processes_;
+  std::optional<wire::View> view_;  // the first that was sent
   History history_;
 };
 

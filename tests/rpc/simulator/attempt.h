@@ -33,8 +33,9 @@ struct Fault {
     kKill,
     kPowerCut,  // a kill that no peer hears of
     kLongCut,
+    kFreeze,
     kHang,
-    kError,  // a trainer's reader throws, or a pserver is told to stop
+    kError,  // a trainer's reader throws, or a pserver is told to stop, or with copies to drain
     kAbsence,
   };
 
@@ -42,8 +43,8 @@ struct Fault {
   int64_t after_messages = 0;
   Role victim;
   std::optional<Role> far_end;     // of a cut; by default everyone
-  Seconds duration = 0;            // of a cut, slowness or a hang
-  std::optional<Seconds> restart;  // that long after a kill
+  Seconds duration = 0;            // of a cut, slowness, a freeze or a hang
+  std::optional<Seconds> restart;  // that long after a kill or a drain
 
   [[nodiscard]] bool is_harmful() const { return kind >= kKill; }
   [[nodiscard]] bool kills() const { return kind == kKill || kind == kPowerCut; }
@@ -58,6 +59,8 @@ struct Setup {
   int threads = 1;            // for which the tables are striped
   bool spills = false;        // all rows go to disk at random moments
   bool saves_deltas = false;  // and behind the steps, as a large model does
+  std::string views;          // with this folder, the job has copies
+  Seconds longest_read = 0;   // of a batch, so that a job lasts through several failovers
   Seconds usual_delay = 0;
   Seconds start_spread = 0;
   std::vector<Fault> faults;
@@ -73,11 +76,14 @@ struct Ending {
   // Of a trainer that came to its end.
   std::optional<Weights> weights;
   int64_t samples = 0;
+  int64_t failovers = 0;
 };
 
 struct Strike {
   Fault fault;
   bool in_training = false;  // every trainer had begun to read batches, and none had finished
+  bool was_whole = false;    // each place had a backup, and nothing was amiss with any copy
+  bool met_a_move = false;   // a copy was joining
 };
 
 struct History {

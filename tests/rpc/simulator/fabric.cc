@@ -168,7 +168,9 @@ void Node::close(Link link) {
 
 std::optional<LinkEvent> Node::next(Seconds patience) {
   if (up_ && events_.empty() && patience > 0) fabric_->timeline().sleep(patience);
-  if (!up_) return LinkEvent{.link = last_dialled_, .reason = "is out of a killed process's reach"};
+  if (!up_) {
+    return LinkEvent{(++last_failed_ % last_dialled_) + 1, failure_message("it was killed")};
+  }
   if (events_.empty()) return std::nullopt;
   LinkEvent event = std::move(events_.front());
   events_.pop_front();
@@ -189,10 +191,17 @@ void Node::kill() {
   fabric_->unplug(*this);
 }
 
+void Node::freeze(Seconds duration) {
+  const Seconds until = std::max(frozen_until_, now() + duration);
+  born_at_ += until - std::max(frozen_until_, now());
+  frozen_until_ = until;
+  fabric_->cut(machine_, "", duration);
+}
+
 void Node::tick() {
   if (up_ && exiting_ && !link_manager_.lingers()) kill();
   if (!up_) return;
-  link_manager_.tick(now() - born_at_);
+  if (now() >= frozen_until_) link_manager_.tick(now() - born_at_);
   fabric_->timeline().after(kTick / 2, [this] { tick(); });
 }
 

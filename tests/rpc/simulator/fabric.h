@@ -107,8 +107,10 @@ class Node final : public Network, private Wire {
   [[nodiscard]] bool is_up() const { return up_; }
   // Goes down once closed links have delivered what they owe.
   void exit() { exiting_ = true; }
-  // Goes down at once. Its code then finds every link lost, and so unwinds unheard.
+  // Goes down at once. Its code then finds that every link fails, and so unwinds unheard.
   void kill();
+  // As SIGSTOP does: its clock stands still, and it sends and takes nothing.
+  void freeze(Seconds duration);
 
   std::function<void()> on_event;
 
@@ -126,9 +128,11 @@ class Node final : public Network, private Wire {
   Fabric* fabric_;
   std::string machine_;
   Seconds born_at_;
+  Seconds frozen_until_ = 0;
   LinkManager link_manager_;
   std::deque<LinkEvent> events_;
   Link last_dialled_ = 0;
+  Link last_failed_ = 0;
   bool up_ = true;
   bool exiting_ = false;
 };

@@ -83,6 +83,13 @@ bool must_survive(const Workload& workload, const Setup& setup, const std::vecto
              });
 }
 
+// With copies, a job outlives one pserver at a time.
+bool is_covered(const Strike& harm) {
+  const Fault& fault = harm.fault;
+  return harm.was_whole && !fault.victim.is_trainer && fault.kind != Fault::kHang &&
+         (fault.kind != Fault::kLongCut || !fault.far_end || !fault.far_end->is_trainer);
+}
+
 }  // namespace
 
 Reference::Reference(uint64_t seed)
@@ -129,6 +136,14 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
   const std::vector<Strike> harms = harms_of(history);
   if (harms.empty()) fail("{} failed with no cause: {}", name, ending.error);
   const Strike& first = harms.front();
+  if (says("its copy of pserver") || says("archive")) fail("{} failed: {}", name, ending.error);
+  if (!setup.views.empty()) {
+    // The job may end without a pserver that was cut off, or that came late.
+    if (!ending.role.is_trainer) return;
+    if (std::ranges::all_of(harms, is_covered)) fail("{} did not go on: {}", name, ending.error);
+    // After a failover, a process does not have the name with which it began.
+    if (says("pserver ")) return;
+  }
   // One that the job never reached cannot know why it failed.
   if ((ending.is_restart || !first.in_training) && says("never came")) return;
   if (std::ranges::any_of(history.endings, [&](const Ending& other) {

@@ -24,7 +24,30 @@ fs::path scratch_folder() {
   return parent / fmt::format("cleave-simulator-{}", ::getpid());
 }
 
-Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& options, bool harm) {
+// Two of the seeds of every five.
+bool has_copies(uint64_t seed) { return seed % 5 == 0 || seed % 5 == 2; }
+
+// Several faults, which often meet one another's failovers and moves.
+void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
+  constexpr std::array kKinds{Fault::kKill,    Fault::kKill,   Fault::kPowerCut,
+                              Fault::kLongCut, Fault::kFreeze, Fault::kError};
+  for (int faults = dice.from(1, 4); faults > 0; --faults) {
+    Fault& fault =
+        setup.faults.emplace_back(Fault{.kind = kKinds.at(dice.bits() % kKinds.size()),
+                                        .after_messages = dice.from(1, messages),
+                                        .victim = {false, dice.from(0, setup.pservers - 1)}});
+    if (fault.kind == Fault::kLongCut || fault.kind == Fault::kFreeze) {
+      fault.duration = dice.between(kLimits.dead / 4, 2 * kLimits.dead);
+    } else if (dice.chance(0.7)) {
+      fault.restart = dice.between(0.001, dice.chance(0.5) ? 0.1 : 2);
+    }
+    if (fault.kind == Fault::kLongCut && dice.chance(0.3))
+      fault.far_end = {false, (fault.victim.number + 1) % setup.pservers};
+  }
+}
+
+Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& options, bool harm,
+                 const fs::path& views) {
   Setup setup{.seed = dice.bits(),
               .options = options,
               .pservers = dice.from(1, 3),
@@ -36,6 +59,12 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
   setup.threads = storage.from(1, 3);
   setup.spills = storage.chance(0.05);
   setup.saves_deltas = storage.chance(0.5);
+  if (!views.empty()) {
+    setup.views = views;
+    setup.pservers += 1;
+    setup.colocated = false;
+    setup.longest_read = dice.chance(0.5) ? 0 : dice.between(0, 0.5);
+  }
   if (setup.colocated) setup.pservers = reference.workload.trainers();
   const int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
   const auto draw_role = [&](bool is_trainer) {
@@ -54,11 +83,16 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
     add(Fault::kReset);
   // Only one silence, since several in a row would be a death.
   if (dice.chance(0.4)) {
-    add(dice.chance(0.5) ? Fault::kSilentConnection : Fault::kShortCut, kLimits.dead / 2);
+    add(dice.chance(0.5) ? Fault::kSilentConnection : Fault::kShortCut,
+        kLimits.dead / (views.empty() ? 2 : 4));
   }
   if (dice.chance(0.15)) add(Fault::kSlowness, 1.5 * kLimits.dead);
   if (dice.chance(0.2)) add(Fault::kPause);
   if (!harm) return setup;
+  if (!views.empty()) {
+    add_faults_of_copies(dice, messages, setup);
+    if (dice.chance(0.8)) return setup;
+  }
   const auto add_kill = [&] {
     Fault& fault = add(dice.chance(0.7) ? Fault::kKill : Fault::kPowerCut);
     if (setup.colocated || dice.chance(0.4)) return;
@@ -96,8 +130,11 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
     }
     Judge judge(*reference_);
     for (int attempt = 1;; ++attempt) {
-      const bool harm = attempt < kAttempts && dice.chance(attempt == 1 ? 0.6 : 0.2);
-      const Setup setup = draw_setup(dice, *reference_, options, harm);
+      const bool harm = attempt < kAttempts && dice.chance(attempt > 1        ? 0.2
+                                                           : has_copies(seed) ? 0.95
+                                                                              : 0.6);
+      const Setup setup =
+          draw_setup(dice, *reference_, options, harm, has_copies(seed) ? folder : "");
       if (trace != nullptr) {
         *trace +=
             fmt::format("==== attempt {}: {}; {} {}pservers; saves every {}\n", attempt,
@@ -128,6 +165,13 @@ void Simulator::count(const History& history, bool resumed) {
   ++counts_[failed ? "attempts that failed cleanly" : "attempts that finished"];
   counts_["faults"] += std::ssize(history.strikes);
   counts_["messages"] += history.messages;
+  for (const Strike& strike : history.strikes) {
+    if (strike.met_a_move && strike.fault.is_harmful()) ++counts_["faults in the middle of a move"];
+  }
+  if (any([](const Ending& ending) { return ending.failovers > 0; }))
+    ++counts_["jobs finished after a failover"];
+  if (any([](const Ending& ending) { return ending.failovers > 1; }))
+    ++counts_["jobs finished after several failovers"];
   if (resumed && !failed) ++counts_["jobs finished from a checkpoint"];
   if (!failed && any([](const Ending& ending) { return ending.killed && !ending.weights; })) {
     ++counts_["kills survived"];
