@@ -42,6 +42,8 @@ class Job {
 
   // Tells `cleave launch` that no other trainer could take over this one's batches.
   void note_own_batches();
+  // And that a new process could take this one's place.
+  void note_replaceable();
 
   // A colocated pserver first serves the other trainers to their end.
   void leave();

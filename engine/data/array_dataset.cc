@@ -46,6 +46,10 @@ ArrayDataset::ArrayDataset(Feed samples, const Order& order)
   start({});
 }
 
+std::unique_ptr<BatchSource> ArrayDataset::fork() const {
+  return std::make_unique<ArrayDataset>(samples_, order_);
+}
+
 void ArrayDataset::start(const Pass& pass) {
   check(pass);
   Random random(order_.seed, pass.epoch);

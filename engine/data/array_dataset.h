@@ -22,6 +22,8 @@ class ArrayDataset final : public BatchSource {
   std::optional<Feed> next() override;
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] Batching batching() const override { return order_.batching(); }
+  [[nodiscard]] std::unique_ptr<BatchSource> fork() const override;
+  [[nodiscard]] bool can_fork() const override { return true; }
   [[nodiscard]] std::string former_identity() const override;
   [[nodiscard]] Origins origins() const override;
 

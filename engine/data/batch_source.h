@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -55,6 +56,10 @@ class BatchSource {
   [[nodiscard]] virtual std::string identity() const { return {}; }
   // With a batch size, the source heeds `earlier`, and its identity is that of its samples.
   [[nodiscard]] virtual Batching batching() const { return {}; }
+  // Another source of the same batches, with a pass of its own, so that this process can read the
+  // share of a trainer that has died. This one outlives it.
+  [[nodiscard]] virtual std::unique_ptr<BatchSource> fork() const { return nullptr; }
+  [[nodiscard]] virtual bool can_fork() const { return false; }
   // The identity in checkpoints that have no batching in their positions.
   [[nodiscard]] virtual std::string former_identity() const { return {}; }
 

@@ -172,6 +172,13 @@ Dataset::Dataset(Stream stream, Schema schema, std::vector<Input> inputs, const 
   }
 }
 
+Dataset::Dataset(std::shared_ptr<const Reading> reading, const Order& order)
+    : reading_(std::move(reading)), order_(order) {}
+
+std::unique_ptr<BatchSource> Dataset::fork() const {
+  return std::unique_ptr<BatchSource>(new Dataset(reading_, order_));
+}
+
 Dataset::~Dataset() { end_pass(); }
 
 void Dataset::end_pass() {

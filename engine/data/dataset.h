@@ -38,6 +38,8 @@ class Dataset final : public BatchSource {
   // Empty with a pipe, which cannot be known before it is read.
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] Batching batching() const override { return order_.batching(); }
+  [[nodiscard]] std::unique_ptr<BatchSource> fork() const override;
+  [[nodiscard]] bool can_fork() const override { return true; }
   [[nodiscard]] std::string former_identity() const override;
   [[nodiscard]] bool rewinds() const override;
   [[nodiscard]] Origins origins() const override { return origins_; }
@@ -60,6 +62,8 @@ class Dataset final : public BatchSource {
 
  private:
   class ReadAhead;
+
+  Dataset(std::shared_ptr<const Reading> reading, const Order& order);
 
   void note_new_columns(const Names& names);
   [[nodiscard]] std::string describe_columns(int version) const;

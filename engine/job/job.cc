@@ -55,6 +55,7 @@ void deliver_goodbye(RealNetwork& network, int rank, Seconds stall) {
 struct Job::Parts {
   Seconds stall = 0;
   std::once_flag told_of_batches;
+  std::once_flag told_of_stand_ins;
   std::optional<ThreadPool> pool;  // of a colocated pserver
   std::vector<std::unique_ptr<PserverThread>> pservers;
   std::unique_ptr<RealNetwork> network;
@@ -79,8 +80,8 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
           "copies=2 needs a folder that all pservers see: give checkpoint_dir, or set "
           "CLEAVE_VIEWS");
     options.views = absolute_path(cluster.views);
-    options.seed = hash_bytes(unique_suffix());
   }
+  options.incarnation = hash_bytes(unique_suffix());
   if (cluster.is_local()) {
     constexpr int kMostThreads = 1024;
     if (local_pservers < 1 || local_pservers > kMostThreads) {
@@ -155,6 +156,11 @@ std::pair<int64_t, int64_t> Job::traffic() const {
 void Job::note_own_batches() {
   if (session().trainers() == 1) return;
   std::call_once(parts_->told_of_batches, environment::tell_launcher, "pushes", "trainer",
+                 session().rank());
+}
+
+void Job::note_replaceable() {
+  std::call_once(parts_->told_of_stand_ins, environment::tell_launcher, "replaceable", "trainer",
                  session().rank());
 }
 

@@ -33,6 +33,9 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   settings.on_others_failure = [index = settings.index] {
     environment::tell_launcher("follows", "pserver", index);
   };
+  settings.tell_launcher = [](const char* what, int trainer) {
+    environment::tell_launcher(what, "trainer", trainer);
+  };
   if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
   if (settings.storage && !is_remote(*settings.storage) &&
       kind_of(*settings.storage) != PathKind::kFolder) {

@@ -24,7 +24,11 @@ class DatasetCursor final : public DataCursor {
  public:
   DatasetCursor(TrainerState& state, BatchSource& batches, const std::string& identity,
                 bool restart)
-      : DataCursor(batches), client_(&state.client), restart_(restart) {
+      : DataCursor(batches),
+        client_(&state.client),
+        restart_(restart),
+        has_stand_ins_(batches.can_fork() && state.can_stand_in()) {
+    readers_.try_emplace(state.session().rank(), batches, has_stand_ins_);
     cut_.set_batch_size(batches.batching().batch_size);
     cut_.set_even_end(batches.batching().even_end);
     wire::Pass pass = remote::open_pass(*client_, identity);
@@ -40,40 +44,95 @@ class DatasetCursor final : public DataCursor {
   }
 
   void begin_round() override {
-    const wire::Pass dealt =
-        remote::deal(*client_, position_.source(), cut_, std::exchange(restart_, false));
-    if (dealt.deals().empty()) fail("the reply has no deal");
-    const wire::Deal& deal = *dealt.deals().rbegin();
-    const auto own = std::ranges::find_if(deal.shares(), [&](const wire::Position& share) {
-      return share.trainer() == position_.trainer() && !share.finished();
-    });
-    position_.set_epoch(dealt.epoch());
-    position_.set_deal(own == deal.shares().end() ? 0 : deal.id());
-    if (position_.deal() == 0) return;
-    position_.set_share(own - deal.shares().begin());
-    position_.set_batch(own->batch());
-    Pass pass{dealt.epoch(), static_cast<int>(position_.share()), deal.shares_size(), own->batch()};
-    for (int number = 0; number + 1 < dealt.deals_size(); ++number) {
-      const wire::Deal& earlier = dealt.deals(number);
-      Deal& used = pass.earlier.emplace_back(Deal{{earlier.batch_size(), earlier.even_end()}});
-      for (const wire::Position& share : earlier.shares()) used.batches.push_back(share.batch());
+    dealt_ = remote::deal(*client_, position_.source(), cut_, std::exchange(restart_, false));
+    if (dealt_.deals().empty()) fail("the reply has no deal");
+    position_ = share_of(static_cast<int>(position_.trainer()));
+    std::vector<wire::Position> positions{position_};
+    for (const int rank : others_) {
+      if (wire::Position share = share_of(rank); share.deal() != 0) positions.push_back(share);
     }
-    batches_->start(pass);
+    std::erase_if(readers_, [&](const auto& reader) {
+      return std::ranges::count(positions, reader.first, &wire::Position::trainer) == 0;
+    });
+    go_back(positions);
   }
 
-  std::optional<Feed> next() override {
-    if (position_.deal() == 0) return std::nullopt;
-    std::optional<Feed> feed = batches_->next();
-    if (feed) position_.set_batch(position_.batch() + 1);
-    return feed;
+  std::vector<BatchPart> next_parts() override {
+    std::vector<BatchPart> parts;
+    parts.reserve(reading_.size());
+    for (ShareReader* reader : reading_) parts.push_back(reader->next());
+    position_.set_batch(reading_[0]->position().batch());
+    if (std::ranges::none_of(parts, [](const BatchPart& part) { return part.feed.has_value(); }))
+      parts.clear();
+    return parts;
   }
 
   void complete_pass() override { position_.set_epoch(epoch() + 1); }
 
+  [[nodiscard]] std::vector<wire::Position> positions() const override {
+    std::vector<wire::Position> positions{position_};
+    for (size_t i = 1; i < reading_.size(); ++i) positions.push_back(reading_[i]->position());
+    return positions;
+  }
+
+  [[nodiscard]] bool has_stand_ins() const override { return has_stand_ins_; }
+  void stand_in_for(std::vector<int> ranks) override { others_ = std::move(ranks); }
+
+  void go_back(const std::vector<wire::Position>& positions) override {
+    position_ = positions[0];
+    reading_.clear();
+    for (const wire::Position& position : positions)
+      reading_.emplace_back(&reader_of(position))->seek(dealt_, position);
+  }
+
+  BatchPart read_again(const wire::Position& after) override {
+    wire::Position before = after;
+    before.set_batch(after.batch() - 1);
+    const wire::Pass dealt = remote::deal(*client_, position_.source(), cut_, false);
+    if (dealt.deals().empty() || dealt.deals().rbegin()->id() != after.deal()) return {};
+    // In async mode, a reader that is in use may be in the middle of a round.
+    std::optional<ShareReader> spare;
+    ShareReader* reader = &reader_of(before);
+    if (std::ranges::count(reading_, reader) > 0) reader = &spare.emplace(batches_->fork());
+    reader->seek(dealt, before);
+    return reader->next();
+  }
+
+  void look_again() override {
+    position_.set_epoch(remote::open_pass(*client_, position_.source()).epoch());
+  }
+
  private:
+  [[nodiscard]] wire::Position share_of(int rank) const {
+    const wire::Deal& deal = *dealt_.deals().rbegin();
+    const auto own = std::ranges::find_if(deal.shares(), [&](const wire::Position& share) {
+      return std::cmp_equal(share.trainer(), rank) && !share.finished();
+    });
+    wire::Position position;
+    position.set_source(position_.source());
+    position.set_epoch(dealt_.epoch());
+    position.set_trainer(rank);
+    if (own == deal.shares().end()) return position;
+    position.set_deal(deal.id());
+    position.set_share(own - deal.shares().begin());
+    position.set_batch(own->batch());
+    return position;
+  }
+
+  ShareReader& reader_of(const wire::Position& position) {
+    const auto rank = static_cast<int>(position.trainer());
+    if (!readers_.contains(rank)) readers_.try_emplace(rank, batches_->fork());
+    return readers_.at(rank);
+  }
+
   PlanClient* client_;
   bool restart_;
+  bool has_stand_ins_;
   wire::Deal cut_;
+  wire::Pass dealt_;
+  std::vector<int> others_;
+  std::map<int, ShareReader> readers_;  // by trainer
+  std::vector<ShareReader*> reading_;   // in this round
 };
 
 // Never 0. The elements of an array on a GPU are left out, since they would have to be fetched.
@@ -173,7 +232,7 @@ class IterableCursor final : public DataCursor {
     started_ = exhausted_ = false;
     wire::Position told = position_;
     told.mutable_completed()->Add(hashes.begin(), hashes.end());
-    state_->client.set_position(std::move(told));
+    state_->client.set_positions({std::move(told)});
   }
 
  private:
@@ -252,6 +311,13 @@ class IterableCursor final : public DataCursor {
 };
 
 }  // namespace
+
+std::vector<BatchPart> DataCursor::next_parts() {
+  std::optional<Feed> feed = next();
+  std::vector<BatchPart> parts;
+  if (feed) parts.push_back({std::move(feed), batches_->origins()});
+  return parts;
+}
 
 std::unique_ptr<DataCursor> DataCursor::open(TrainerState& state, BatchSource& batches,
                                              const TrainOptions& options) {

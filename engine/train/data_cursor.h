@@ -23,11 +23,23 @@ class DataCursor {
   // Before the first round. Throws if it cannot be told what has been trained on.
   virtual void recognize() {}
   virtual void begin_round() = 0;
-  virtual std::optional<Feed> next() = 0;
-  [[nodiscard]] Origins origins() const { return batches_->origins(); }  // of the latest batch
+  // One part for each of `positions`. It is empty at the end of the round.
+  virtual std::vector<BatchPart> next_parts();
   virtual void complete_pass() {}
   // The trainers that came to the end of the last round, in order.
   virtual void note_readers(const std::vector<int>& /*ranks*/) {}
+
+  // Whether other processes can read this trainer's batches, and it theirs. The next three need
+  // that.
+  [[nodiscard]] virtual bool has_stand_ins() const { return false; }
+  // From the next round on.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
+  virtual void stand_in_for(std::vector<int> /*ranks*/) {}
+  virtual void go_back(const std::vector<wire::Position>& /*positions*/) {}
+  // The batch before that position, which is another trainer's unless no round has begun.
+  virtual BatchPart read_again(const wire::Position& /*after*/) { return {}; }
+  // For a trainer that takes no part yet: catches up with the job's passes.
+  virtual void look_again() {}
 
   // The passes that are complete.
   [[nodiscard]] int64_t epoch() const { return position_.epoch(); }
@@ -36,14 +48,17 @@ class DataCursor {
   [[nodiscard]] std::optional<int64_t> passes_in_run() const {
     return earlier_ ? std::optional(epoch() - *earlier_) : std::nullopt;
   }
-  // After the batches that `next` has given.
+  // After the batches that it has given: this trainer's, and then those that it stands in for.
   [[nodiscard]] const wire::Position& position() const { return position_; }
+  [[nodiscard]] virtual std::vector<wire::Position> positions() const { return {position_}; }
   // Whether the batches are this trainer's own, so that no other can stand in for it.
   [[nodiscard]] bool is_iterable() const { return position_.source().empty(); }
   [[nodiscard]] bool is_stream() const { return !position_.stream().empty(); }
 
  protected:
   explicit DataCursor(BatchSource& batches) : batches_(&batches) {}
+  // For a cursor that has one part.
+  virtual std::optional<Feed> next() { return std::nullopt; }
 
   BatchSource* batches_;
   wire::Position position_;

@@ -100,11 +100,16 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
   Profile* const profile = times_ == nullptr ? nullptr : times_->profile;
   Profile together;
   const Profile::Clock::time_point began = Profile::Clock::now();
+  const size_t each = replicas() / batch.parts.size();
+  std::atomic<size_t> bad_part = batch.parts.size();
   const auto run_replica = [&](int replica) {
+    if (batch.samples_of[replica] < 0) return;
+    const size_t part = replica / each;
     const CompiledProgram& compiled = programs_[replica];
     const int64_t trainer = compiled.program().attrs.get<int64_t>("trainer");
     // An empty part of a batch launches nothing.
-    const bool is_empty = batch.samples_of[replica] == 0 && has_batch(program(), batch.feed);
+    const bool is_empty =
+        batch.samples_of[replica] == 0 && has_batch(program(), *batch.parts[part].feed);
     Device* device = is_empty ? nullptr : workers_->device(replica);
     const RunOptions options{.training = training_,
                              .random_key = random_key(program().seed(), batch.step, trainer),
@@ -119,7 +124,8 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
       try {
         if (compiled.resume(block, at.op, batch.scopes[replica], options)) continue;
       } catch (NotFinite& error) {
-        const auto before = std::span(batch.samples_of).first(replica);
+        bad_part = part;
+        const auto before = std::span(batch.samples_of).first(replica).subspan(part * each);
         if (error.sample >= 0) error.sample += std::reduce(before.begin(), before.end());
         throw;
       }
@@ -127,7 +133,12 @@ bool ReplicaGroup::resume(Blocks blocks, Batch& batch, Cursors& cursors, bool tr
       return;
     }
   };
-  on_replicas(run_replica);
+  try {
+    on_replicas(run_replica);
+  } catch (const NotFinite&) {
+    batch.shown = bad_part;
+    throw;
+  }
   if (profile != nullptr) profile->add(together, began);
   return ended;
 }
@@ -145,33 +156,49 @@ void ReplicaGroup::on_replicas(const std::function<void(int replica)>& task) {
 
 void ReplicaGroup::run_to_end(Blocks blocks, Batch& batch, Cursors& cursors) {
   while (!resume(blocks, batch, cursors)) {
-    has_shared_ |= !outboxes_[0].sends.empty();
+    has_shared_ |= has_sends();
     send({.inference = !training_});
     await_replies();
   }
 }
 
-void ReplicaGroup::prepare(Batch& batch, Feed feed) {
+bool ReplicaGroup::has_sends() const {
+  return std::ranges::any_of(outboxes_, [](const Outbox& outbox) { return !outbox.sends.empty(); });
+}
+
+void ReplicaGroup::bind(Batch& batch, const std::optional<Feed>& feed, int first, int count) {
+  if (!feed) return batch.samples_of.resize(first + count, -1);
+  if (count == 1) {
+    batch.samples +=
+        batch.samples_of.emplace_back(programs_[first].bind(*feed, batch.scopes[first]));
+    return;
+  }
+  const int64_t samples = check_feed(program(), *feed);
+  batch.samples += samples;
+  for (int64_t start = 0, replica = 0; replica < count; ++replica) {
+    const int64_t size = (samples + count - 1 - replica) / count;
+    Feed part = *feed;
+    for (auto& [name, value] : part) {
+      if (program().var(name).type.shape.has_batch()) value = slice_samples(value, start, size);
+    }
+    programs_[first + replica].bind(part, batch.scopes[first + replica]);
+    start += batch.samples_of.emplace_back(size);
+  }
+}
+
+void ReplicaGroup::prepare(Batch& batch, std::vector<BatchPart> parts) {
   while (std::ssize(batch.scopes) < replicas()) {
     batch.scopes.emplace_back(programs_[batch.scopes.size()].program());
   }
-  batch.feed = std::move(feed);
-  if (replicas() == 1) {
-    batch.samples = programs_[0].bind(batch.feed, batch.scopes[0]);
-    batch.samples_of = {batch.samples};
-  } else {
-    batch.samples = check_feed(program(), batch.feed);
-    batch.samples_of.clear();
-    for (int64_t first = 0, replica = 0; replica < replicas(); ++replica) {
-      const int64_t count = (batch.samples + replicas() - 1 - replica) / replicas();
-      Feed part = batch.feed;
-      for (auto& [name, value] : part) {
-        if (program().var(name).type.shape.has_batch()) value = slice_samples(value, first, count);
-      }
-      programs_[replica].bind(part, batch.scopes[replica]);
-      first += batch.samples_of.emplace_back(count);
-    }
-  }
+  batch.parts = std::move(parts);
+  batch.shown = std::ranges::find_if(batch.parts,
+                                     [](const BatchPart& part) { return part.feed.has_value(); }) -
+                batch.parts.begin();
+  batch.samples = 0;
+  batch.samples_of.clear();
+  const int each = replicas() / static_cast<int>(batch.parts.size());
+  for (int first = 0; const BatchPart& part : batch.parts)
+    bind(batch, part.feed, std::exchange(first, first + each), each);
   run_to_end(blocks_of(kRunsAhead), batch, start(cursors_));
 }
 
@@ -181,6 +208,7 @@ void ReplicaGroup::begin_pull(Batch& batch, const ExchangeOptions& options) {
 }
 
 void ReplicaGroup::flush(Batch& batch, const ExchangeOptions& options) {
+  batch.samples_of.resize(replicas(), 0);  // if its feed was wrong
   resume(blocks_of(kRunsLast), batch, start(cursors_));
   send(options);
 }
@@ -193,18 +221,17 @@ void ReplicaGroup::drop_queued() {
 std::string ReplicaGroup::trace(Batch& batch, const std::string& finding) {
   try {
     start(cursors_);
-    while (!resume(std::array{std::string(kComputeBlock)}, batch, cursors_, true) &&
-           outboxes_[0].sends.empty()) {
+    while (!resume(std::array{std::string(kComputeBlock)}, batch, cursors_, true) && !has_sends()) {
       send({});
       await_replies();
     }
   } catch (const NotFinite& first) {
     drop_queued();
     return fmt::format("{}, and so {}{}", first.what(), finding,
-                       origin_of(first.sample, batch.feed, batch.origins));
+                       origin_of(first.sample, batch.feed(), batch.origins()));
   }
   drop_queued();
-  return finding + origin_of(-1, batch.feed, batch.origins);
+  return finding + origin_of(-1, batch.feed(), batch.origins());
 }
 
 void ReplicaGroup::compute(Batch& batch) {
@@ -218,7 +245,10 @@ void ReplicaGroup::compute(Batch& batch) {
     if (has_shared_ && session.trainers() > 1 && session.is_open()) session.abort_and_throw(cause);
   };
   const auto place = [&] {
-    return fmt::format("trainer {}, step {}", session.rank(), batch.step + 1);
+    const auto each = replicas() / std::ssize(batch.parts);
+    const auto trainer = programs_[batch.shown * each].program().attrs.get<int64_t>("trainer");
+    return fmt::format("trainer {}, step {}", batch.shown == 0 ? session.rank() : trainer / each,
+                       batch.step + 1);
   };
   try {
     run_to_end(blocks_of(kRunsInStep), batch, batch.cursors);
@@ -227,9 +257,13 @@ void ReplicaGroup::compute(Batch& batch) {
     }
   } catch (const NotFinite& error) {
     drop_queued();
-    const std::string cause = fmt::format("{}: {}", place(), trace(batch, error.what()));
+    const std::string finding = trace(batch, error.what());
+    const std::string cause = fmt::format("{}: {}", place(), finding);
     drop_out(cause);
-    throw BadBatch(cause + ". No weight was changed", batch.step + 1, batch.feed);
+    throw BadBatch(cause + ". No weight was changed", batch.step + 1, batch.feed());
+  } catch (const Regrouped&) {
+    drop_queued();
+    throw;
   } catch (const std::exception& error) {
     drop_out(fmt::format("{}: {}", place(), error.what()));
     throw;
@@ -238,7 +272,9 @@ void ReplicaGroup::compute(Batch& batch) {
 
 void ReplicaGroup::run(Feed feed) {
   batch_.step = client_->progress().step();
-  prepare(batch_, std::move(feed));
+  std::vector<BatchPart> parts(1);
+  parts[0].feed = std::move(feed);
+  prepare(batch_, std::move(parts));
   begin_pull(batch_, {.inference = !training_});
   await_replies();
   batch_.step = client_->progress().step();
@@ -246,7 +282,7 @@ void ReplicaGroup::run(Feed feed) {
   if (!training_) return;
   flush(batch_, {.samples = batch_.samples});
   await_replies();
-  if (!client_->last_step().overflow().empty()) throw overflow_of(batch_.feed, {});
+  if (!client_->last_step().overflow().empty()) throw overflow_of(batch_.feed(), {});
 }
 
 BadBatch ReplicaGroup::overflow_of(Feed feed, const Origins& origins) const {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/bad_batch.h"
-#include "engine/data/batch_source.h"
+#include "engine/train/share_reader.h"
 #include "engine/train/totals.h"
 #include "engine/train/workers.h"
 #include "framework/runtime/compiled_program.h"
@@ -37,17 +37,21 @@ class ReplicaGroup {
 
   // One batch on its way through the blocks. Several can be under way.
   struct Batch {
-    Feed feed;
-    Origins origins;
+    std::vector<BatchPart> parts;  // one for each trainer process that the group stands for
+    size_t shown = 0;              // the part that a message is about: the first, or one with a NaN
     int64_t samples = 0;
     int64_t step = 0;  // the steps applied before it, as far as is known
     std::vector<Scope> scopes;
-    std::vector<int64_t> samples_of;
-    Cursors cursors;  // in the blocks of its step
+    std::vector<int64_t> samples_of;  // -1 for a replica that sits the step out
+    Cursors cursors;                  // in the blocks of its step
 
     void add_to(Totals& totals) const {
-      for (size_t i = 0; i < scopes.size(); ++i) totals.add(scopes[i], samples_of[i]);
+      for (size_t i = 0; i < scopes.size(); ++i) {
+        if (samples_of[i] >= 0) totals.add(scopes[i], samples_of[i]);
+      }
     }
+    [[nodiscard]] const Feed& feed() const { return parts[shown].feed.value(); }
+    [[nodiscard]] const Origins& origins() const { return parts[shown].origins; }
   };
 
   // Runs the programs as `optimize` gives them. `kept` names the values that will be read from the
@@ -61,8 +65,8 @@ class ReplicaGroup {
   // The batch for callers that have only one under way.
   [[nodiscard]] Batch& batch() { return batch_; }
 
-  // Checks the feed, deals its samples to the replicas, and finds their distinct ids.
-  void prepare(Batch& batch, Feed feed);
+  // Checks the feeds, deals each one's samples to as many replicas, and finds their distinct ids.
+  void prepare(Batch& batch, std::vector<BatchPart> parts);
   // Sends what is queued, and asks for the batch's parameters and rows; or only sends.
   void begin_pull(Batch& batch, const ExchangeOptions& options);
   void flush(Batch& batch, const ExchangeOptions& options);
@@ -92,6 +96,8 @@ class ReplicaGroup {
   // A GPU that fails in the task ends the job.
   void on_replicas(const std::function<void(int replica)>& task);
   Cursors& start(Cursors& cursors) const;
+  void bind(Batch& batch, const std::optional<Feed>& feed, int first, int count);
+  [[nodiscard]] bool has_sends() const;
   void send(ExchangeOptions options);
   [[nodiscard]] double* total(double StepTimes::* part) const;
   void run_to_end(Blocks blocks, Batch& batch, Cursors& cursors);

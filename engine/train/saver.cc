@@ -103,7 +103,7 @@ void Saver::save_periodically() {
 
 void Saver::leave() {
   PlanClient& client = state_->client;
-  if (!state_->options.checkpoint_dir || !state_->job->is_open()) {
+  if (!state_->options.checkpoint_dir || !state_->job->is_open() || client.is_waiting_to_return()) {
     client.leave();
     return;
   }

@@ -7,6 +7,7 @@
 
 #include "engine/train/data_cursor.h"
 #include "engine/train/recent_totals.h"
+#include "engine/train/stand_ins.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
 
@@ -14,6 +15,9 @@ namespace cleave {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Positions = std::vector<wire::Position>;
+
+constexpr int64_t kEndless = int64_t{1} << 60;  // epochs
 
 Seconds seconds_since(Clock::time_point start) {
   return std::chrono::duration<Seconds>(Clock::now() - start).count();
@@ -32,19 +36,24 @@ class StepLoop {
         max_steps_(options.max_steps.value_or(std::numeric_limits<int64_t>::max())),
         totals_(state.plan.analysis(), state.measured_in_steps),
         first_(client_->progress()),
-        cursor_(DataCursor::open(state, batches, options)) {
-    // Only a callback hears of the loss and the metrics.
-    group_ = &state.group_for_pass(options.on_event ? totals_.needs() : Names(), true);
-    group_->overlaps = state.options.overlap;
+        cursor_(DataCursor::open(state, batches, options)),
+        // Only a callback hears of the loss and the metrics.
+        stand_ins_(state, *cursor_, options.on_event ? totals_.needs() : Names()) {
+    choose_group();
   }
 
   TrainResult run() {
     check_epochs();
+    client_->regroup_if_due();
     if (steps() < max_steps_ && (options_->until_epoch || epochs_ > 0)) cursor_->recognize();
     if (const std::optional<int64_t> done = cursor_->passes_in_run();
         done && !options_->until_epoch) {
-      epochs_ = state_->replay.passes_left(cursor_->position().source(), epochs_, *done);
+      epochs_ = state_->replay.passes_left(cursor_->position().source(), epochs_, *done,
+                                           cursor_->epoch());
     }
+    last_epoch_ = options_->until_epoch.value_or(cursor_->epoch() + std::min(epochs_, kEndless));
+    stand_ins_.set_goal(std::min(last_epoch_, kEndless / 2), max_steps_);
+    if (client_->is_waiting_to_return()) await_return();
     Ending ending;
     while (has_passes_left() && !ending.stop && steps() < max_steps_) {
       ending = run_round();
@@ -64,7 +73,7 @@ class StepLoop {
  private:
   struct Slot {
     ReplicaGroup::Batch batch;
-    wire::Position after;
+    Positions after;
     std::exception_ptr error;             // thrown when its turn comes
     std::optional<int64_t> pulled_after;  // that many changes
     int64_t pulled_at = 0;
@@ -73,8 +82,8 @@ class StepLoop {
     int64_t samples;
     int64_t pulled_at;
     int64_t number;  // in the pass, from 1
-    Feed feed;
-    Origins origins;
+    BatchPart shown;
+    Positions after;  // of the parts that it has
   };
   // What all trainers agree on at the end of a round.
   struct Ending {
@@ -109,27 +118,78 @@ class StepLoop {
     }
   }
 
+  void choose_group() {
+    ReplicaGroup* group = &stand_ins_.group();
+    if (std::exchange(group_, group) != group) slots_ = {};
+    group_->overlaps = state_->options.overlap;
+  }
+
+  // Until the others take this process back, or have finished this call.
+  void await_return() {
+    bool is_too_late = false;
+    while (has_passes_left() && steps() < max_steps_) {
+      if (stand_ins_.goal() == 0) fail("a trainer can return to a sync job only with a dataset");
+      state_->throw_if_preempted();
+      if (is_too_late) fail("the other trainers have finished the job without this call of train");
+      const bool is_back = client_->try_to_return(stand_ins_.goal());
+      is_too_late = client_->progress().all_have_left();
+      cursor_->look_again();
+      epochs_ = last_epoch_ - cursor_->epoch();
+      if (is_back) return client_->regroup();
+      state_->session().pause(kTick);
+    }
+  }
+
   Ending run_round() {
     state_->replay.note_step(false);
-    cursor_->begin_round();
     ++rounds_;
-    position_ = cursor_->position();
     exhausted_ = told_to_stop_ = false;
     ahead_.clear();
+    positions_.clear();
+    is_cut_short_ = !stand_ins_.are_dealt();
+    if (is_cut_short_) return end_round();
+    cursor_->begin_round();
+    choose_group();
+    positions_ = cursor_->positions();
     try {
-      while (take_step()) poll_();
-      settle();
-    } catch (...) {
-      // What was computed before the error still counts.
-      if (state_->job->is_open()) settle();
-      throw;
+      take_steps();
+    } catch (const Regrouped& regrouped) {
+      end_interrupted_step(regrouped.was_applied);
     }
     return end_round();
   }
 
-  std::optional<Feed> read() {
+  void take_steps() {
+    try {
+      while (take_step()) poll_();
+      settle();
+    } catch (const Regrouped&) {
+      throw;
+    } catch (...) {
+      // What was computed before the error still counts.
+      try {
+        if (state_->job->is_open()) settle();
+      } catch (const Regrouped&) {  // NOLINT(bugprone-empty-catch): the error matters more.
+      }
+      throw;
+    }
+  }
+
+  // The coordinator knows where the next round begins.
+  void end_interrupted_step(bool was_applied) {
+    is_cut_short_ = true;
+    positions_.clear();
+    queued_.reset();
+    pulling_ = nullptr;
+    group_->drop_queued();
+    if (!was_applied) return sent_.reset();
+    receive();
+    follow_step();
+  }
+
+  std::vector<BatchPart> read() {
     const Span span("read", &state_->times.input);
-    return cursor_->next();
+    return cursor_->next_parts();
   }
 
   // A source that cannot be resumed is read no further than max_steps needs.
@@ -142,18 +202,17 @@ class StepLoop {
       slot.error = nullptr;
       slot.pulled_after.reset();
       try {
-        std::optional<Feed> feed = read();
-        exhausted_ = !feed;
-        if (!feed) return;
+        std::vector<BatchPart> parts = read();
+        exhausted_ = parts.empty();
+        if (exhausted_) return;
         slot.batch.step = step;
-        slot.batch.origins = cursor_->origins();
-        group_->prepare(slot.batch, std::move(*feed));
+        group_->prepare(slot.batch, std::move(parts));
         // With overlap, or for a first batch, the pull itself follows at once.
         if (!ahead_.empty() && !queued_) group_->announce(slot.batch);
       } catch (...) {
         slot.error = std::current_exception();
       }
-      slot.after = cursor_->position();
+      slot.after = cursor_->positions();
       ahead_.push_back(&slot);
     }
   }
@@ -164,8 +223,8 @@ class StepLoop {
     if (slot == nullptr && !queued_) return;
     const ExchangeOptions options{.samples = queued_ ? queued_->samples : 0,
                                   .stop = *stop_requested_,
-                                  .report = is_time_to_report() && !cursor_->is_stream()};
-    if (queued_) client_->set_position(position_);
+                                  .report = is_time_to_report() && !cursor_->is_stream(),
+                                  .positions = queued_ ? std::move(queued_->after) : Positions()};
     slot != nullptr ? group_->begin_pull(slot->batch, options) : group_->flush(flusher(), options);
     if (slot != nullptr) slot->pulled_after = state_->changes;
     pulling_ = slot;
@@ -184,8 +243,10 @@ class StepLoop {
       state_->note_push(push->pulled_at);
       told_to_stop_ |= client_->last_step().stop();
       report_due_ |= client_->last_step().report();
+      is_cut_short_ |= !client_->last_step().returning().empty();
       if (!client_->last_step().overflow().empty()) {
-        skip_or_throw(group_->overflow_of(push->feed, push->origins), push->number);
+        skip_or_throw(group_->overflow_of(push->shown.feed.value(), push->shown.origins),
+                      push->number);
       }
     }
   }
@@ -211,7 +272,8 @@ class StepLoop {
   [[nodiscard]] bool must_end() {
     if (next_step() >= max_steps_) settle();
     const bool alone = state_->session().trainers() == 1;
-    return steps() >= max_steps_ || told_to_stop_ || (alone && *stop_requested_) ||
+    is_cut_short_ |= !stand_ins_.are_dealt();
+    return is_cut_short_ || steps() >= max_steps_ || told_to_stop_ || (alone && *stop_requested_) ||
            !state_->halt().empty();
   }
 
@@ -228,11 +290,11 @@ class StepLoop {
       receive();
       return true;
     }
-    state_->saver.note_batch(slot.batch.feed);
+    state_->saver.note_batch(slot.batch.feed());
     const bool overlap = state_->options.overlap;
     slot.batch.step = next_step();
     if (overlap) send(1);
-    compute(slot);
+    if (!compute(slot)) return true;
     ahead_.pop_front();
     if (!overlap) send(0);
     // Before any reply, so that the order below changes no batch's random numbers.
@@ -240,6 +302,11 @@ class StepLoop {
     if (pservers_fill_cores_) receive();
     read_ahead(first_step);
     receive();
+    follow_step();
+    return true;
+  }
+
+  void follow_step() {
     if (client_->progress().save_due()) {
       settle();
       state_->saver.save_periodically();
@@ -248,19 +315,32 @@ class StepLoop {
       settle();
       tell(Event::kProgress, totals_);
     }
-    return true;
   }
 
-  void compute(Slot& slot) {
+  // False if the batches ahead are to be read again.
+  bool compute(Slot& slot) {
+    ReplicaGroup::Batch& batch = slot.batch;
     try {
-      group_->compute(slot.batch);
-      queued_ = {slot.batch.samples, slot.pulled_at, slot.after.batch(), std::move(slot.batch.feed),
-                 std::move(slot.batch.origins)};
-      if (options_->on_event) slot.batch.add_to(totals_);
+      group_->compute(batch);
+      queued_ = {batch.samples, slot.pulled_at, slot.after[batch.shown].batch(),
+                 batch.parts[batch.shown]};
+      for (size_t part = 0; part < batch.parts.size(); ++part) {
+        if (batch.parts[part].feed) queued_->after.push_back(slot.after[part]);
+      }
+      if (options_->on_event) batch.add_to(totals_);
     } catch (const BadBatch& bad) {
-      skip_or_throw(bad, slot.after.batch());
+      skip_or_throw(bad, slot.after[batch.shown].batch());
+      if (batch.parts.size() > 1) {
+        // Only that trainer goes on to its next batch.
+        positions_[batch.shown] = slot.after[batch.shown];
+        cursor_->go_back(positions_);
+        ahead_.clear();
+        exhausted_ = false;
+        return false;
+      }
     }
-    position_ = slot.after;
+    positions_ = slot.after;
+    return true;
   }
 
   void tell(Event::Kind kind, const Totals& totals) {
@@ -275,22 +355,27 @@ class StepLoop {
                       seconds_since(started_),
                       to_metrics(totals, state_->measured_in_steps)};
     state_->inside_pass = kind == Event::kProgress && !cursor_->is_stream();
+    client_->set_goal(0);  // a step of the callback's own has no stand-in
     options_->on_event(event);
+    client_->set_goal(stand_ins_.goal());
     state_->inside_pass = false;
   }
 
   PlanClient::Gathered barrier_at_end(bool finished) {
-    position_.set_finished(finished);
+    for (wire::Position& position : positions_) position.set_finished(finished);
     while (true) {
+      // A stop that no step has carried yet still has one to take, as in an undisturbed run.
+      const bool stops = told_to_stop_ || (*stop_requested_ && !is_cut_short_);
       const bool reports = is_time_to_report() && steps() > reported_step_;
       std::vector<Value> own{
-          Tensor::of<int64_t>({3}, {finished ? 1 : 0, *stop_requested_ ? 1 : 0, reports ? 1 : 0}),
+          Tensor::of<int64_t>({3}, {finished ? 1 : 0, stops ? 1 : 0, reports ? 1 : 0}),
           Tensor::of_bytes(state_->halt())};
       std::ranges::move(totals_.pack(), std::back_inserter(own));
-      client_->set_position(position_);
+      client_->set_positions(positions_);
       // This trainer takes no more steps, which would carry its stop to the others.
       const auto pass_stop_on = [this, told = false]() mutable {
-        if (*stop_requested_ && !std::exchange(told, true)) client_->stop_others();
+        if (*stop_requested_ && !is_cut_short_ && !std::exchange(told, true))
+          client_->stop_others();
       };
       auto gathered = client_->barrier("train", Urgency::kEndOfPass, std::move(own), pass_stop_on);
       if (!gathered.empty()) return gathered;
@@ -299,8 +384,9 @@ class StepLoop {
   }
 
   Ending end_round() {
-    const PlanClient::Gathered gathered = barrier_at_end(exhausted_ && ahead_.empty());
-    const wire::Progress& progress = client_->progress();
+    const PlanClient::Gathered gathered =
+        barrier_at_end(exhausted_ && ahead_.empty() && !positions_.empty());
+    const wire::Progress progress = client_->last_meeting();
     Ending ending{.again = progress.dealt_again()};
     for (const auto& [rank, values] : gathered) {
       check_value(values.at(0), dense({3}, DType::kInt64));
@@ -309,7 +395,7 @@ class StepLoop {
       ending.reports |= values[0].data.read<int64_t>()[2] != 0;
       if (ending.halt.empty()) ending.halt = values.at(1).data.as_bytes_view();
     }
-    if (ending.halt.empty()) ending.halt = progress.halt();
+    if (ending.halt.empty()) ending.halt = client_->progress().halt();
     if (ending.complete && cursor_->is_iterable() && !progress.lost().empty()) {
       ending.complete = false;
       ending.halt = fmt::format(
@@ -318,6 +404,8 @@ class StepLoop {
           progress.lost(0));
     }
     ending.stop |= !ending.halt.empty();
+    ending.again |= stand_ins_.goal() != 0 && !ending.complete;
+    stand_ins_.note_meeting(gathered, ending.again && !ending.stop && steps() < max_steps_);
     if (cursor_->is_stream()) end_round_of_stream(gathered, ending);
     if (!ending.complete || cursor_->is_stream()) return ending;
     ++passes_;
@@ -359,11 +447,13 @@ class StepLoop {
   wire::Progress first_;  // before any request, whose reply would hold async peers' first steps
   int64_t reported_step_ = first_.step();
   std::unique_ptr<DataCursor> cursor_;
-  wire::Position position_;  // after the last batch that was computed
+  StandIns stand_ins_;
+  Positions positions_;  // after the last batch that was computed
   int64_t epochs_ = options_->epochs;
+  int64_t last_epoch_ = 0;
   int64_t passes_ = 0;
   int64_t rounds_ = 0;
-  ReplicaGroup* group_;
+  ReplicaGroup* group_ = nullptr;
   Clock::time_point started_ = Clock::now();
   Clock::time_point reported_ = started_;
   InterruptPoll poll_;
@@ -378,6 +468,7 @@ class StepLoop {
   std::optional<Push> sent_;
   Slot* pulling_ = nullptr;
   bool told_to_stop_ = false;
+  bool is_cut_short_ = false;  // the round, since the trainers must meet
   bool report_due_ = false;
 };
 

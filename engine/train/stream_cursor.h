@@ -18,11 +18,12 @@ class StreamCursor final : public DataCursor {
   ~StreamCursor() override { batches_->end_pass(); }
 
   void begin_round() override;
-  std::optional<Feed> next() override;
   void note_readers(const std::vector<int>& ranks) override;
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  std::optional<Feed> next() override;
 
   PlanClient* client_;
   std::chrono::duration<Seconds> round_time_;

@@ -242,8 +242,9 @@ int64_t Trainer::samples() const { return Turn(*this).progress().samples(); }
 
 int64_t Trainer::epoch() {
   const Turn turn(*this);
-  turn->replay.note_epoch_asked();
-  return turn->told_epoch = remote::latest_epoch(turn->client);
+  turn->told_epoch = remote::latest_epoch(turn->client);
+  turn->replay.note_epoch_asked(turn->told_epoch);
+  return turn->told_epoch;
 }
 
 Stats Trainer::stats() const {

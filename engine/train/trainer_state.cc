@@ -5,6 +5,7 @@
 
 #include "framework/ir/roles.h"
 #include "framework/ir/text.h"
+#include "rpc/client/remote_state.h"
 #include "rpc/cluster/save_schedule.h"
 
 namespace cleave {
@@ -90,21 +91,23 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
 }
 
 std::unique_ptr<ReplicaGroup> TrainerState::make_group(const Names& kept, bool for_training,
-                                                       int replicas) {
+                                                       int replicas, std::vector<int> ranks) {
+  if (ranks.empty()) ranks = {session().rank()};
   std::vector<Program> programs;
-  programs.reserve(replicas);
-  for (int replica = 0; replica < replicas; ++replica) {
-    programs.push_back(for_training ? plan.trainer_program((session().rank() * replicas) + replica)
-                                    : plan.inference_program(kept));
+  programs.reserve(ranks.size() * replicas);
+  for (const int rank : ranks) {
+    for (int replica = 0; replica < replicas; ++replica) {
+      programs.push_back(for_training ? plan.trainer_program((rank * replicas) + replica)
+                                      : plan.inference_program(kept));
+    }
   }
   std::optional<ReplicaMerge> merge;
   // On a wire that rounds, a merged gradient would round otherwise than its terms.
-  if (for_training && replicas > 1 && plan.analysis().options.merges() &&
+  if (for_training && replicas > 1 && ranks.size() == 1 && plan.analysis().options.merges() &&
       !session().is_embedded() && !client.rounds_on_wire()) {
-    merge.emplace(session().rank() * replicas,
-                  [&analysis = plan.analysis()](const std::string& sent) {
-                    return analysis.is_weighted(sent.substr(0, sent.rfind(grad_name(""))));
-                  });
+    merge.emplace(ranks[0] * replicas, [&analysis = plan.analysis()](const std::string& sent) {
+      return analysis.is_weighted(sent.substr(0, sent.rfind(grad_name(""))));
+    });
   }
   return std::make_unique<ReplicaGroup>(std::move(programs), kept, for_training, workers, client,
                                         for_training ? &times : nullptr, std::move(merge));
@@ -166,13 +169,18 @@ std::string TrainerState::jointly(
 std::string TrainerState::halt() {
   if (!*preempted_ || !client.progress().halt().empty()) return client.progress().halt();
   // A trainer that is alone can go on later. Several must all halt after the same step.
-  if (session().trainers() == 1) return preemption_of(session());
-  if (!std::exchange(has_halted_, true)) client.halt(preemption_of(session()));
+  if (session().trainers() == 1 || client.is_waiting_to_return()) return preemption_of(session());
+  if (std::exchange(has_halted_, true)) return {};
+  session().has_copies() ? client.drain(preemption_of(session()))
+                         : client.halt(preemption_of(session()));
   return {};
 }
 
-void TrainerState::throw_if_preempted() const {
-  if (*preempted_) throw Error(preemption_of(session()));
+void TrainerState::throw_if_preempted() {
+  if (!*preempted_) return;
+  // If the job goes on without this trainer, that request throws, and the error is not the job's.
+  if (session().has_copies() && halt().empty()) remote::latest_epoch(client);
+  throw Error(preemption_of(session()));
 }
 
 std::string TrainerState::with_preemption(const std::string& cause) const {

@@ -34,7 +34,14 @@ struct TrainerState {
     return inside_pass ? Urgency::kInsidePass : usual;
   }
 
-  std::unique_ptr<ReplicaGroup> make_group(const Names& kept, bool training, int replicas);
+  // Whether the job can go on without a trainer process, if its data allows.
+  [[nodiscard]] bool can_stand_in() const {
+    return !session().is_embedded() && !session().is_colocated() && workers.device(0) == nullptr;
+  }
+
+  // With `ranks`, it has so many replicas for each of those, and not for this trainer.
+  std::unique_ptr<ReplicaGroup> make_group(const Names& kept, bool training, int replicas,
+                                           std::vector<int> ranks = {});
   // For train and evaluate. It lasts, and is none of the fetchers', which a callback may run.
   ReplicaGroup& group_for_pass(const Names& kept, bool training);
   // Runs one batch, as a step or not, and gives those temporaries and inputs.
@@ -48,7 +55,7 @@ struct TrainerState {
 
   // Why no more steps are to be taken, or nothing. Tells the others of this trainer's preemption.
   std::string halt();
-  void throw_if_preempted() const;
+  void throw_if_preempted();
   // Adds this trainer's preemption, since the job's error can reach another before its halt does.
   [[nodiscard]] std::string with_preemption(const std::string& cause) const;
 

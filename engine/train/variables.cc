@@ -132,6 +132,12 @@ void write(TrainerState& state, const std::string& name, const Tensor& value) {
   }
   const std::string call = fmt::format("write('{}')", name);
   state.jointly(call, {}, [&](const PlanClient::Gathered&) {
+    // The others may give any value. A rate is exempt, since a schedule gives all the same.
+    if (const auto& lost = state.client.progress().lost(); state.options.mode == Mode::kSync &&
+                                                           !lost.empty() && lost[0] == 0 &&
+                                                           !var.attrs.flag("rate")) {
+      fail("cannot write '{}': trainer 0 is dead, and its value is the one that counts", name);
+    }
     state.replay.once(call, detail_of(state, var, value), [&] { write_slices(state, var, value); });
     return std::string();
   });

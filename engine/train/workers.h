@@ -22,7 +22,9 @@ class Workers {
   [[nodiscard]] ThreadPool* pool() { return &pool_; }
   [[nodiscard]] bool is_bfloat16() const { return bfloat16_; }
   // Null on the CPU.
-  [[nodiscard]] Device* device(int replica) const { return devices_[replica].get(); }
+  [[nodiscard]] Device* device(int replica) const {
+    return devices_[replica % devices_.size()].get();
+  }
 
  private:
   std::vector<std::shared_ptr<Device>> devices_;

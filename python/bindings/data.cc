@@ -19,22 +19,26 @@ using nb::literals::operator""_a;
 // A dataset as Python holds it.
 class Reader final : public BatchSource {
  public:
-  explicit Reader(std::unique_ptr<BatchSource> source)
-      : source_(std::move(source)), files_(dynamic_cast<data::Dataset*>(source_.get())) {}
+  // `origin` is the reader whose map it shares.
+  explicit Reader(std::unique_ptr<BatchSource> source, const Reader* origin = nullptr)
+      : source_(std::move(source)),
+        files_(dynamic_cast<data::Dataset*>(source_.get())),
+        origin_(origin == nullptr ? this : origin) {}
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
   // The threads that this waits for may need the GIL.
   ~Reader() override {
+    if (origin_ != this) return;  // a fork lives and dies without the GIL
     without_gil([&] { source_.reset(); });
   }
 
   void start(const Pass& pass) override { source_->start(pass); }
   std::optional<Feed> next() override {
     std::optional<Feed> batch = source_->next();
-    if (!batch || !program_) return batch;
+    if (!batch || !origin_->program_) return batch;
     const nb::gil_scoped_acquire acquired;
     const int64_t samples = batch->begin()->second.samples();
-    batch = to_feed(*program_, change_(to_python(*batch)));
+    batch = to_feed(*origin_->program_, origin_->change_(to_python(*batch)));
     keeps_samples_ = batch->empty() || batch->begin()->second.samples() == samples;
     return batch;
   }
@@ -44,6 +48,10 @@ class Reader final : public BatchSource {
   [[nodiscard]] std::string identity() const override { return source_->identity(); }
   [[nodiscard]] Batching batching() const override { return source_->batching(); }
   [[nodiscard]] std::string former_identity() const override { return source_->former_identity(); }
+  [[nodiscard]] std::unique_ptr<BatchSource> fork() const override {
+    return std::make_unique<Reader>(source_->fork(), this);
+  }
+  [[nodiscard]] bool can_fork() const override { return source_->can_fork(); }
   [[nodiscard]] bool rewinds() const override { return source_->rewinds(); }
   [[nodiscard]] std::string stream_name() const override { return source_->stream_name(); }
   [[nodiscard]] Marks moved_marks() const override { return source_->moved_marks(); }
@@ -67,6 +75,7 @@ class Reader final : public BatchSource {
  private:
   std::unique_ptr<BatchSource> source_;
   const data::Dataset* files_;
+  const Reader* origin_;
   nb::object change_;
   std::optional<Program> program_;
   bool keeps_samples_ = true;

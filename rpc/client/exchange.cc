@@ -23,6 +23,7 @@ Replies::Replies(const Session& session, std::span<const Session::Ticket> ticket
     if (pserver == Coordinator::kPserver && reply.has_progress()) progress = reply.progress();
     if (halt.empty()) halt = reply.progress().halt();
     if (overflow.empty()) overflow = reply.progress().overflow();
+    is_interrupted |= reply.status() == wire::INTERRUPTED;
     huge |= reply.progress().huge();
     spills |= reply.progress().spills();
   }
@@ -51,6 +52,13 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     exchange.set_report(options.report);
     exchange.set_waits(options.waits);
     exchange.set_huge(options.huge);
+    exchange.set_goal(options.goal);
+    if (options.stand_in != nullptr) *exchange.mutable_stand_in() = *options.stand_in;
+    // Any pserver may be the only one that has applied a lost trainer's push.
+    if (options.goal != 0 || pserver == Coordinator::kPserver) {
+      part.request.as_request().mutable_positions()->Add(options.positions.begin(),
+                                                         options.positions.end());
+    }
     part.request.bfloat16 =
         options.bfloat16 && !options.inference && !phase_.starts_with(kReducePhase);
     exchange.set_bfloat16(part.request.bfloat16);
@@ -104,16 +112,21 @@ void Exchange::add_prefetches(const Outbox& outbox) {
   }
 }
 
-void Exchange::unite_prefetches(std::span<const Outbox> outboxes) {
-  const std::vector<Outbox::Prefetch>& first = outboxes[0].prefetches;
+void Exchange::unite_prefetches(std::span<const Outbox> all) {
+  std::vector<const Outbox*> outboxes;  // of those that do not sit the step out
+  for (const Outbox& outbox : all) {
+    if (!outbox.prefetches.empty()) outboxes.push_back(&outbox);
+  }
+  if (outboxes.empty()) return;
+  const std::vector<Outbox::Prefetch>& first = outboxes[0]->prefetches;
   std::vector<std::pair<Tensor, Part::Answer>> united(first.size());
   parallel_for(std::ssize(first), [&](int64_t i, int /*slot*/) {
     thread_local IdIndex index;
     index.reset(index.size());
     auto& [ids, answer] = united[i];
     answer = {{}, first[i].type, false};
-    for (const Outbox& outbox : outboxes) {
-      const Outbox::Prefetch& own = outbox.prefetches.at(i);
+    for (const Outbox* outbox : outboxes) {
+      const Outbox::Prefetch& own = outbox->prefetches.at(i);
       answer.places.push_back(own.answer);
       index.insert(own.ids.read<int64_t>(), answer.positions.emplace_back(own.ids.size()));
     }
@@ -150,12 +163,13 @@ Replies Exchange::finish(const std::string& call, const std::function<void()>& m
     throw Error(replies.error);
   };
   Replies replies = await();
-  if (replies.messages.at(0).header.reply().status() == wire::TRIED) {
+  if (!replies.is_interrupted && replies.messages.at(0).header.reply().status() == wire::TRIED) {
     Message verdict;
     verdict.as_request().mutable_exchange()->mutable_verdict()->set_overflow(replies.overflow);
     for (Session::Ticket& ticket : tickets_) ticket = post_(ticket.pserver, verdict);
     replies = await();
   }
+  if (replies.is_interrupted) return replies;
   for (size_t i = 0; i < tickets_.size(); ++i) {
     const Message& reply = replies.messages[i];
     if (reply.header.reply().progress().overflow().empty() && !replies.overflow.empty()) {

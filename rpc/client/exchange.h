@@ -25,6 +25,7 @@ struct Replies {
   std::string overflow;
   bool huge = false;
   bool spills = false;
+  bool is_interrupted = false;  // by any
 };
 
 struct ExchangeOptions {
@@ -32,9 +33,12 @@ struct ExchangeOptions {
   int64_t samples = 0;
   bool stop = false;
   bool report = false;
-  bool huge = false;      // some gradient is
-  bool bfloat16 = false;  // for the values and gradients of steps
-  bool waits = false;     // as in wire::Exchange
+  bool huge = false;                      // some gradient is
+  bool bfloat16 = false;                  // for the values and gradients of steps
+  bool waits = false;                     // as in wire::Exchange
+  std::vector<wire::Position> positions;  // after the batches of its pushes
+  uint64_t goal = 0;
+  const wire::StandIn* stand_in = nullptr;
 };
 
 // One round trip, of a trainer or of a KVStore key: a request to each pserver that the outboxes
@@ -54,7 +58,7 @@ class Exchange {
   [[nodiscard]] const std::string& phase() const { return phase_; }
   // Waits as Session::wait does, and puts the answers in their places. Throws if a pserver refuses
   // its part. If others may have applied theirs, that fails the job, and so does an overflow on
-  // only some.
+  // only some. One that is interrupted gives no answers.
   Replies finish(const std::string& call, const std::function<void()>& meanwhile = {});
 
  private:
@@ -79,7 +83,7 @@ class Exchange {
   void add_recvs(const Outbox& outbox);
   void add_prefetches(const Outbox& outbox);
   // Replicas ask the same tables in the same order, and an id then travels once.
-  void unite_prefetches(std::span<const Outbox> outboxes);
+  void unite_prefetches(std::span<const Outbox> all);
   void deliver(const Part& part, const Message& reply);
 
   Session* session_;

@@ -17,6 +17,8 @@ PlanClient::PlanClient(Session& session, const JoinOptions& options)
       bfloat16_(options.bfloat16) {
   try {
     join(options);
+    is_waiting_to_return_ = returning_ && sync_;
+    if (is_waiting_to_return_) try_to_return(0);
   } catch (const Error& error) {
     session.abort_and_throw(error.what());
   }
@@ -78,8 +80,10 @@ void PlanClient::join(const JoinOptions& options) {
 Session::Ticket PlanClient::post(int pserver, Message request) {
   wire::Request& header = request.as_request();
   header.set_plan(plan_);
-  if (pserver == Coordinator::kPserver && position_) {
-    *header.mutable_position() = *std::exchange(position_, std::nullopt);
+  header.set_changes(changes_);
+  if (pserver == Coordinator::kPserver && !positions_.empty()) {
+    for (wire::Position& position : std::exchange(positions_, {}))
+      *header.add_positions() = std::move(position);
   }
   return session_->post(pserver, std::move(request));
 }
@@ -110,6 +114,26 @@ std::vector<Message> PlanClient::wait(std::span<const Session::Ticket> tickets,
 
 std::vector<Message> PlanClient::ask(Requests requests, const std::string& call,
                                      const std::function<void()>& meanwhile) {
+  return collect(std::move(requests), call, meanwhile).messages;
+}
+
+Message PlanClient::meet(const Requests& requests, const std::string& call,
+                         const std::function<void()>& meanwhile) {
+  const std::vector<wire::Position> positions = positions_;
+  while (true) {
+    Replies replies = collect(requests, call, meanwhile);
+    Message& reply = replies.messages[Coordinator::kPserver];
+    if (replies.is_interrupted) regroup();
+    if (reply.header.reply().status() != wire::INTERRUPTED) {
+      last_meeting_ = reply.header.reply().progress();
+      return std::move(reply);
+    }
+    positions_ = positions;
+  }
+}
+
+Replies PlanClient::collect(Requests requests, const std::string& call,
+                            const std::function<void()>& meanwhile) {
   finish_exchange();
   std::vector<Session::Ticket> tickets;
   tickets.reserve(requests.size());
@@ -117,7 +141,7 @@ std::vector<Message> PlanClient::ask(Requests requests, const std::string& call,
   Replies replies(*session_, tickets, wait(tickets, call, meanwhile));
   note(replies);
   if (!replies.error.empty()) throw Error(replies.error);
-  return std::move(replies.messages);
+  return replies;
 }
 
 Message PlanClient::ask_coordinator(Message request, const std::string& call) {
@@ -133,6 +157,8 @@ void PlanClient::begin_exchange(std::span<Outbox> outboxes, ExchangeOptions opti
   options.huge |= huge_;
   options.bfloat16 = bfloat16_;
   options.waits = !spills_;
+  options.goal = stand_in_ ? 1 : goal_;
+  options.stand_in = stand_in_ ? &*stand_in_ : nullptr;
   Exchange exchange = send(outboxes, options);
   if (exchange.empty()) return;
   ++exchanges_;
@@ -167,13 +193,35 @@ void PlanClient::finish_exchange() {
       exchange->phase().empty() ? "a pull" : fmt::format("step {}", progress_.step() + 1),
       [&] { while_waiting_(waited += kTick); });
   note(replies);
-  if (exchange->phase() != kStepPhase) return;
+  const bool is_step = exchange->phase() == kStepPhase;
+  if (replies.is_interrupted) end_interrupted(replies, is_step);
+  if (!is_step || stand_in_) return;
   last_step_ = progress_;
   last_step_.set_overflow(replies.overflow);
 }
 
+void PlanClient::end_interrupted(const Replies& replies, bool is_step) {
+  if (goal_ == 0) {
+    const auto told = std::ranges::find(replies.messages, true, [](const Message& reply) {
+      return reply.header.reply().has_changes();
+    });
+    const wire::Change& loss = *told->header.reply().changes().changes().rbegin();
+    session_->abort_and_throw(
+        fmt::format("trainer {} {}, and no other process can compute batches that are its own",
+                    loss.rank(), loss.reason()));
+  }
+  const auto applied = std::ranges::find(replies.messages, wire::OK, [](const Message& reply) {
+    return reply.header.reply().status();
+  });
+  const bool was_applied = is_step && applied != replies.messages.end() && replies.overflow.empty();
+  if (was_applied) last_step_ = applied->header.reply().progress();
+  regroup();
+  throw Regrouped(was_applied);
+}
+
 std::optional<wire::Barrier> PlanClient::describe_call(const std::string& call, Urgency urgency) {
   wire::Barrier barrier;
+  if (is_waiting_to_return_) return std::nullopt;
   if (urgency == Urgency::kOrdinary) {
     barrier.set_number(++calls_);
     if (calls_ <= calls_made_before_) return std::nullopt;
@@ -190,6 +238,7 @@ PlanClient::Gathered PlanClient::barrier(const std::string& call, Urgency urgenc
                                          std::vector<Value> values,
                                          const std::function<void()>& meanwhile) {
   const std::optional<wire::Barrier> barrier = describe_call(call, urgency);
+  if (is_waiting_to_return_) return {{session_->rank(), std::move(values)}};
   return barrier ? gather(*barrier, std::move(values), meanwhile) : Gathered();
 }
 
@@ -203,8 +252,7 @@ PlanClient::Gathered PlanClient::gather(const wire::Barrier& barrier, std::vecto
   finish_exchange();
   // The others may write or load meanwhile.
   frozen_.clear();
-  const Message reply =
-      std::move(ask(std::move(requests), barrier.call(), meanwhile)[Coordinator::kPserver]);
+  const Message reply = meet(requests, barrier.call(), meanwhile);
 
   Gathered gathered;
   std::span<const Value> left = reply.values;
@@ -249,7 +297,7 @@ void PlanClient::hold_job(const std::string& cause) {
   Message request;
   request.as_request().mutable_barrier()->set_call(cause);
   request.as_request().mutable_barrier()->set_last(true);
-  ask_coordinator(request, "the last save");
+  meet({{Coordinator::kPserver, request}}, "the last save");
 }
 
 void PlanClient::tell_all(const std::function<void(wire::Request&)>& fill) {
@@ -261,6 +309,13 @@ void PlanClient::tell_all(const std::function<void(wire::Request&)>& fill) {
 
 void PlanClient::halt(const std::string& reason) {
   tell_all([&](wire::Request& request) { request.set_halt(own_halt_ = reason); });
+}
+
+void PlanClient::drain(const std::string& reason) {
+  Message request;
+  request.as_request().set_drain(own_halt_ = reason);
+  request.as_request().set_plan(plan_);
+  session_->tell(Coordinator::kPserver, std::move(request));
 }
 
 void PlanClient::stop_others() { tell_all(&wire::Request::mutable_stop); }

@@ -36,6 +36,16 @@ enum class Urgency : uint8_t {
   kConclusion,  // the second half of a call
 };
 
+// A step was interrupted, since the job has lost a trainer or taken one back. The client has
+// regrouped, and the trainers must now meet and deal the work anew.
+class Regrouped : public std::exception {
+ public:
+  explicit Regrouped(bool was_applied) : was_applied(was_applied) {}
+  [[nodiscard]] const char* what() const noexcept override { return "a step was interrupted"; }
+
+  bool was_applied;  // on every pserver by now; otherwise on none
+};
+
 // One trainer process's side of one plan. Not thread-safe.
 class PlanClient {
  public:
@@ -53,16 +63,36 @@ class PlanClient {
   // A returning trainer runs its script from the start. Its ordinary joint calls do nothing, and
   // gather nobody, until it has come to one that the job has yet to make.
   [[nodiscard]] bool repeats_a_call() const { return calls_ < calls_made_before_; }
+  // In sync mode, none of its joint calls involves the others until the job has taken it back.
+  [[nodiscard]] bool is_waiting_to_return() const { return is_waiting_to_return_; }
+  // Asks once, from the call of train that has this goal.
+  bool try_to_return(uint64_t goal);
+  // By each of the others, after they have met.
+  void admit(wire::Change change);
   // From here on, none of its joint calls is a repeat.
   void catch_up() { calls_ = std::max(calls_, calls_made_before_); }
   // As of the coordinator's last reply, with any pserver's reason to halt.
   [[nodiscard]] const wire::Progress& progress() const { return progress_; }
   // As of its reply to this trainer's last step.
   [[nodiscard]] const wire::Progress& last_step() const { return last_step_; }
+  // And as of its reply to the last barrier.
+  [[nodiscard]] const wire::Progress& last_meeting() const { return last_meeting_; }
   [[nodiscard]] bool rounds_on_wire() const { return bfloat16_; }
   [[nodiscard]] int64_t exchanges() const { return exchanges_; }
   // Sent with the next request to the coordinator.
-  void set_position(wire::Position position) { position_ = std::move(position); }
+  void set_positions(std::vector<wire::Position> positions) { positions_ = std::move(positions); }
+
+  // As in wire::Exchange, for all from now on.
+  void set_goal(uint64_t goal) { goal_ = goal; }
+  // Computes and sends a lost trainer's push again, with the random numbers of that step. False if
+  // its batches are not at hand.
+  using PushAgain = std::function<bool(const wire::Pushed& pushed, int64_t step)>;
+  void on_lost_push(PushAgain push_again) { push_again_ = std::move(push_again); }
+  // The changes that it has regrouped for. Afterwards, all pservers have applied the same steps.
+  [[nodiscard]] uint64_t changes() const { return changes_; }
+  void regroup();
+  void regroup_if_due();
+
   // Runs several times a second in any wait. It is told about how long a step has been waited for.
   void while_waiting(std::function<void(Seconds)> task) { while_waiting_ = std::move(task); }
 
@@ -74,7 +104,7 @@ class PlanClient {
   // soon ask for, and empties those.
   [[nodiscard]] bool spills() const { return spills_; }
   void expect(std::span<Outbox> outboxes);
-  // Fills in the answers. Does nothing if no exchange is under way.
+  // Fills in the answers. Does nothing if no exchange is under way. Can throw Regrouped.
   void finish_exchange();
 
   // `meanwhile` runs several times a second while it waits. At the end of a pass, a result of
@@ -85,6 +115,8 @@ class PlanClient {
   void stop_others();
   // The same at any time, but all trainers then hear of this as the progress's `halt`.
   void halt(const std::string& reason);
+  // The same, unless the job can go on without this trainer. Its calls then throw.
+  void drain(const std::string& reason);
   // The trainer of the lowest rank runs `task` while all others stand still. All get its result,
   // or its error. If an async job loses that trainer, the next one runs `task` again.
   std::string jointly(const std::string& call, Urgency urgency, const std::vector<Value>& values,
@@ -117,6 +149,16 @@ class PlanClient {
   // Nothing if the call is a repeat.
   std::optional<wire::Barrier> describe_call(const std::string& call, Urgency urgency);
   void note(const Replies& replies);
+  // As `ask`, but some replies may be interruptions.
+  Replies collect(Requests requests, const std::string& call,
+                  const std::function<void()>& meanwhile = {});
+  // The coordinator's reply, once it has given one that is no interruption.
+  Message meet(const Requests& requests, const std::string& call,
+               const std::function<void()>& meanwhile = {});
+  [[noreturn]] void end_interrupted(const Replies& replies, bool is_step);
+  // False if it is interrupted.
+  bool mend();
+  void stand_in(const wire::Applied& step, const wire::Pushed& pushed);
   // Sends it to every pserver, and ignores the replies.
   void tell_all(const std::function<void(wire::Request&)>& fill);
 
@@ -127,7 +169,13 @@ class PlanClient {
   bool returning_ = false;
   wire::Progress progress_;
   wire::Progress last_step_;
-  std::optional<wire::Position> position_;
+  wire::Progress last_meeting_;
+  std::vector<wire::Position> positions_;
+  uint64_t goal_ = 0;
+  uint64_t changes_ = 0;
+  bool is_waiting_to_return_ = false;
+  PushAgain push_again_;
+  std::optional<wire::StandIn> stand_in_;
   std::function<void(Seconds)> while_waiting_ = [](Seconds) {};
   uint64_t calls_ = 0;
   uint64_t calls_made_before_ = 0;  // its return

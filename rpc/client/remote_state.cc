@@ -106,6 +106,7 @@ wire::Pass open_pass(PlanClient& client, const std::string& source, const std::s
   wire::OpenPass open;
   open.set_source(source);
   open.set_former_name(former);
+  open.set_only_looks(client.is_waiting_to_return());
   *open.mutable_cut() = cut;
   return ask_ledger(client, [&](auto& to) { *to.mutable_open_pass() = open; }).pass();
 }

@@ -6,9 +6,9 @@
 #include <chrono>
 
 #include "framework/base/error.h"
-#include "framework/base/hash.h"
 #include "framework/runtime/interrupt.h"
 #include "rpc/cluster/coordinator.h"
+#include "rpc/wire/changes.h"
 
 namespace cleave {
 namespace {
@@ -49,6 +49,7 @@ Session::Session(Network& network, SessionOptions options)
     wire::Hello& hello = *request.as_request().mutable_hello();
     hello.set_rank(options_.rank);
     hello.set_trainers(options_.trainers);
+    hello.set_incarnation(options_.incarnation);
     hello.set_pserver(pserver);
     hello.set_pservers(pservers());
     tickets.push_back(post(pserver, std::move(request)));
@@ -95,7 +96,7 @@ void Session::follow_views() {
   if (!first_view_) abort_and_throw("the pservers have given no view");
   check_view(*first_view_);
   wire::Attach own;
-  own.set_client(mix_bits(options_.seed) | 1U);
+  own.set_client(options_.incarnation | 1U);
   own.set_trainers(options_.trainers);
   Network* const outer = network_;
   network_ = &router_.emplace(*outer, *first_view_, own, options_.limits);
@@ -128,6 +129,44 @@ bool Session::is_open() const {
 uint64_t Session::number_plan() {
   const std::scoped_lock lock(mutex_);
   return plans_++;
+}
+
+int64_t Session::failovers() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::count(changes_.changes(), false, &wire::Change::returns) +
+         (router_ ? router_->view().failovers() : 0);
+}
+
+void Session::share_changes(const wire::Changes& changes) {
+  const std::scoped_lock lock(mutex_);
+  add_changes(changes);
+}
+
+void Session::add_changes(const wire::Changes& changes) {
+  Message news;
+  for (const wire::Change& change : changes.changes()) {
+    if (add_change(changes_, change)) *news.header.mutable_changes()->add_changes() = change;
+  }
+  if (!news.header.has_changes()) return;
+  for (const Peer& pserver : pservers_) network_->send(pserver.link, news);
+}
+
+uint64_t Session::count_changes() const {
+  const std::scoped_lock lock(mutex_);
+  return changes_.changes_size();
+}
+
+bool Session::has_lost(uint64_t incarnation) const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(changes_.changes(), [&](const wire::Change& change) {
+    return change.incarnation() == incarnation && !change.returns();
+  });
+}
+
+void Session::pause(Seconds duration) {
+  check_interrupt();
+  std::unique_lock lock(mutex_);
+  read_event(lock, duration);
 }
 
 void Session::throw_if_ended() const {
@@ -246,9 +285,13 @@ void Session::take(LinkEvent event) {
     first_view_ = header.view();
     // It answers all that was asked, since some of the other addresses may be of dead processes.
     for (uint64_t id = 1; id <= last_id_; ++id) replies_.try_emplace(id);
+  } else if (header.has_expelled()) {
+    end(header.expelled(), Ending::kExpulsion);
   } else if (header.has_warning()) {
     network_->report(fmt::format("trainer {} is told: {}", rank(), header.warning()));
   } else if (const uint64_t id = header.reply().id(); id == 0 || id != pserver->probe) {
+    // At once, since another pserver may still be waiting for a trainer that is lost.
+    if (header.reply().has_changes()) add_changes(header.reply().changes());
     if (id != 0) replies_[id] = std::move(*event.message);
     pserver->notice.clear();
   } else {
@@ -318,16 +361,16 @@ std::string Session::describe(const Wait& wait) const {
   return text;
 }
 
-void Session::end(const std::string& cause, bool is_failure) {
+void Session::end(const std::string& cause, Ending ending) {
   if (!ended_.empty()) return;
   ended_ = cause.empty() ? "the job failed" : cause;
   Message last = failure_message(ended_);
-  if (!is_failure) last.header.mutable_goodbye();
+  if (ending == Ending::kGoodbye) last.header.mutable_goodbye();
   for (const Peer& pserver : pservers_) {
-    network_->send(pserver.link, last);
+    if (ending != Ending::kExpulsion) network_->send(pserver.link, last);
     network_->close(pserver.link);
   }
-  if (router_ && is_failure) router_->hang_up();
+  if (router_ && ending != Ending::kGoodbye) router_->hang_up();
 }
 
 void Session::report(const std::string& text) const {
@@ -347,7 +390,7 @@ void Session::abort_and_throw(const std::string& cause) {
 
 void Session::leave() {
   std::unique_lock lock(mutex_);
-  end("this process has left the job", /*is_failure=*/false);
+  end("this process has left the job", Ending::kGoodbye);
   if (!router_) return;
   // A primary that dies now leaves the goodbye to its backup.
   const Seconds deadline = network_->now() + options_.limits.dead;

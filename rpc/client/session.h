@@ -23,7 +23,7 @@ struct SessionOptions {
   TimeLimits limits;
   // With a folder for the job's views, each pserver has a backup.
   std::string views;
-  uint64_t seed = 0;  // with that, no other process may have the same
+  uint64_t incarnation = 0;  // no other process may have the same
   // The pservers are threads of this process, and always answer: no wait needs interrupting, so
   // an interrupt never costs the job.
   bool embedded = false;
@@ -48,15 +48,22 @@ class Session {
   [[nodiscard]] int rank() const { return options_.rank; }
   [[nodiscard]] int trainers() const { return options_.trainers; }
   [[nodiscard]] bool is_embedded() const { return options_.embedded; }
+  [[nodiscard]] bool is_colocated() const { return options_.colocated; }
+  [[nodiscard]] uint64_t incarnation() const { return options_.incarnation; }
   [[nodiscard]] bool is_single_threaded() const { return options_.single_threaded; }
   [[nodiscard]] int pservers() const { return static_cast<int>(pservers_.size()); }
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
   [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
   [[nodiscard]] bool has_copies() const { return router_.has_value(); }
-  // Both are 0 with one copy. The first rises whenever a pserver has another primary.
+  // Rises whenever a pserver has another primary.
   [[nodiscard]] uint64_t latest_term() const { return router_ ? router_->latest_term() : 0; }
-  [[nodiscard]] int64_t failovers() const { return router_ ? router_->view().failovers() : 0; }
+  // The pserver and trainer processes that the job has lost.
+  [[nodiscard]] int64_t failovers() const;
+  // Every pserver hears of a change before this process's next request.
+  void share_changes(const wire::Changes& changes);
+  [[nodiscard]] uint64_t count_changes() const;
+  [[nodiscard]] bool has_lost(uint64_t incarnation) const;
   // The number of the next plan that this process joins.
   uint64_t number_plan();
 
@@ -70,7 +77,9 @@ class Session {
   // that times out or is interrupted fails the job. `meanwhile` runs after each check for that.
   std::vector<Message> wait(std::span<const Ticket> tickets, const std::string& call,
                             const std::function<void()>& meanwhile = {});
-  // Whether that would return at once.
+  // Lets about that much time pass, as a wait would.
+  void pause(Seconds duration);
+  // Whether `wait` would return at once.
   bool has_replies(std::span<const Ticket> tickets);
   // Throws in a signal handler that a wait is running: the call that waits is only half done.
   static void check_not_in_wait();
@@ -100,7 +109,9 @@ class Session {
   void found_job();
   void follow_views();
   void throw_if_ended() const;
-  void end(const std::string& cause, bool is_failure = true);
+  enum class Ending : uint8_t { kFailure, kGoodbye, kExpulsion };
+  void end(const std::string& cause, Ending ending = Ending::kFailure);
+  void add_changes(const wire::Changes& changes);
   // False if none has come in that time.
   bool read_event(std::unique_lock<std::mutex>& lock, Seconds patience);
   void take(LinkEvent event);
@@ -119,6 +130,7 @@ class Session {
   uint64_t last_id_ = 0;
   uint64_t plans_ = 0;
   std::map<uint64_t, Message> replies_;
+  wire::Changes changes_;
   std::string ended_;  // what calls throw from now on
 };
 

@@ -24,8 +24,8 @@ void Membership::set(int rank, const Member& member) {
   if (member.link != 0) ranks_[member.link] = rank;
 }
 
-void Membership::take(int rank, Link link) {
-  set(rank, {MemberState::kPresent, link, state(rank) == MemberState::kLost});
+void Membership::take(int rank, Link link, uint64_t incarnation) {
+  set(rank, {MemberState::kPresent, link, state(rank) == MemberState::kLost, incarnation});
 }
 
 void Membership::give_up(int rank, MemberState state) {

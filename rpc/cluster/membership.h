@@ -26,12 +26,13 @@ class Membership {
   [[nodiscard]] MemberState state(int rank) const { return members_[rank].state; }
   [[nodiscard]] int count(MemberState state) const { return counts_[static_cast<size_t>(state)]; }
   [[nodiscard]] Link link(int rank) const { return members_[rank].link; }
+  [[nodiscard]] uint64_t incarnation(int rank) const { return members_[rank].incarnation; }
   [[nodiscard]] std::optional<int> rank_on(Link link) const;
 
   // A trainer that has taken a dead one's rank and pushed nothing yet. The job does not need it.
   [[nodiscard]] bool is_newcomer(int rank) const { return members_[rank].newcomer; }
 
-  void take(int rank, Link link);
+  void take(int rank, Link link, uint64_t incarnation);
   void note_push(int rank) { members_[rank].newcomer = false; }
   // Closes the link.
   void give_up(int rank, MemberState state);
@@ -45,11 +46,12 @@ class Membership {
 
  private:
   struct Member {
-    void transfer(Archive& archive) { archive(state, link, newcomer); }
+    void transfer(Archive& archive) { archive(state, link, newcomer, incarnation); }
 
     MemberState state = MemberState::kAwaited;
     Link link = 0;
     bool newcomer = false;
+    uint64_t incarnation = 0;
   };
 
   void set(int rank, const Member& member);

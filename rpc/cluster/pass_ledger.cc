@@ -227,7 +227,8 @@ void PassLedger::record(const wire::Position& position) {
   for (const uint64_t hash : position.completed()) ++completed_[hash];
 }
 
-bool PassLedger::end_round(const std::string& source, std::span<const int> finished) {
+bool PassLedger::end_round(const std::string& source, std::vector<int> finished,
+                           std::span<const int> stand_ins) {
   wire::Pass& pass = find(source);
   if (pass.deals().empty()) return false;
   wire::Deal& deal = *pass.mutable_deals()->rbegin();
@@ -236,6 +237,13 @@ bool PassLedger::end_round(const std::string& source, std::span<const int> finis
     pass.clear_deals();
     return false;
   }
+  if (std::ranges::any_of(deal.shares(), [&](const wire::Position& share) {
+        return !share.finished() && std::ranges::count(stand_ins, share.trainer()) > 0;
+      })) {
+    return true;
+  }
+  finished.insert(finished.end(), stand_ins.begin(), stand_ins.end());
+  std::ranges::sort(finished);
   if (deal.batch_size() > 0) {
     add_deal(pass, deal, finished);
     return true;

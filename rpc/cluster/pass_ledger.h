@@ -38,7 +38,9 @@ class PassLedger {
   [[nodiscard]] int64_t passes_of(uint64_t hash) const;
   // Once these trainers, and no others, have finished their shares. Either the pass is complete, or
   // they are dealt what is left, and the result is true.
-  bool end_round(const std::string& source, std::span<const int> finished);
+  // The shares of those that have `stand_ins` are finished first, as they are.
+  bool end_round(const std::string& source, std::vector<int> finished,
+                 std::span<const int> stand_ins);
   void transfer(Archive& archive) {
     archive(open_, completed_, earlier_, streams_, latest_, deals_);
   }

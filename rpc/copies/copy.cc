@@ -37,6 +37,10 @@ PserverOptions Copy::options_of_pserver() {
   options.on_others_failure = [this] {
     if (serves_since_ && around_.options.on_others_failure) around_.options.on_others_failure();
   };
+  options.tell_launcher = [this](const char* what, int trainer) {
+    if (serves_since_ && around_.options.tell_launcher)
+      around_.options.tell_launcher(what, trainer);
+  };
   return options;
 }
 

@@ -127,15 +127,15 @@ void PserverProcess::watch_peers() {
   std::vector<std::pair<ProcessId, std::string>> suspects;
   std::string loss;
   bool is_worried = false;
-  int dead = 0;
+  std::string any_death;
   for (const wire::View::Process& process : view_.processes()) {
     const auto [silence, has_answered, death, is_certain] = peers_->condition_of(process.id());
     if (death.empty() && silence < (has_answered ? limit : 1.5 * limit)) continue;
     is_worried = true;
-    dead += death.empty() ? 0 : 1;
     const std::string fate =
         fmt::format("{} {}", name_process(view_, process.id()),
                     death.empty() ? fmt::format("has been silent for {:.1f} s", silence) : death);
+    if (!death.empty() && !is_certain) any_death = fate;
     if (!can_expel(view_, process.id())) {
       if (!death.empty()) loss = fate + ", and the job has no other copy of its values";
     } else if (is_certain || clients_.are_heard(limit / 2)) {
@@ -143,6 +143,7 @@ void PserverProcess::watch_peers() {
     }
   }
   if (!is_worried) return;
+  const uint64_t number = view_.number();
   const bool is_proposed = change_view([&](wire::View& next) {
     if (!loss.empty()) next.set_failure(loss);
     if (loss.empty() && !suspects.empty()) expel(next, suspects[0].first);
@@ -153,8 +154,9 @@ void PserverProcess::watch_peers() {
                                  suspects[0].second, view_.number()));
   }
   if (storage_fails_ && !loss.empty()) end(loss);
-  if (copies_.empty() && is_member() && dead + 1 == view_.processes_size() && !views_gone_at_)
-    end(fmt::format("{} has lost all of the job's other pservers", name()));
+  // With no trainer to hear, it will never know whether it may go on without that one.
+  if (!any_death.empty() && !clients_.has_links() && view_.number() == number && !views_gone_at_)
+    end(any_death);
 }
 
 // Not before it reaches all the others, or they would only expel it again.

@@ -259,7 +259,8 @@ void LinkManager::tick(Peer& peer) {
   if (peer.up && now_ >= peer.last_sent + heartbeat_period(peer.dead)) transmit(peer, {});
   if (peer.address.empty()) return;
   // A connection can break without a word, and a new one is often quicker than TCP's retries.
-  const Seconds patience = peer.opened ? peer.dead / 3 : kLeastHandshakeTime;
+  const Seconds patience =
+      peer.opened ? TimeLimits{.dead = peer.dead}.failover() * 2 / 3 : kLeastHandshakeTime;
   if (std::min(silence, now_ - peer.dialled_at) > patience) disconnect(peer);
   if (peer.connection == 0 && now_ >= peer.dialled_at + kRedialPause) dial(peer);
 }

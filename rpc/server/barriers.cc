@@ -94,10 +94,11 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
   bool finished = true;
   bool is_stream = false;
   for (const Member* member : present) {
-    const wire::Position& position = member->request->header.request().position();
-    finished &= position.finished();
-    is_stream |= !position.stream().empty();
-    if (!position.source().empty()) readers[position.source()].push_back(rank_of(*member));
+    const auto& positions = member->request->header.request().positions();
+    finished &= !positions.empty() && positions[0].finished();
+    if (positions.empty()) continue;
+    is_stream |= !positions[0].stream().empty();
+    if (!positions[0].source().empty()) readers[positions[0].source()].push_back(rank_of(*member));
   }
   if (readers.size() > 1) {
     refuse(all, fmt::format("trainers {} and {} train on different datasets, and so on only a "
@@ -113,7 +114,9 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
     }
   } else if (finished && !readers.empty()) {
     const auto& [source, ranks] = *readers.begin();
-    all.mutable_progress()->set_dealt_again(ledger_.passes.end_round(source, ranks));
+    const auto& lost = all.progress().lost();
+    const std::vector<int> stand_ins(lost.begin(), sync_ ? lost.end() : lost.begin());
+    all.mutable_progress()->set_dealt_again(ledger_.passes.end_round(source, ranks, stand_ins));
   }
 }
 
@@ -140,13 +143,15 @@ void ServedPlan::release_barrier() {
   }
   if (conflict) refuse(all, "the trainers' joint calls conflict: " + join_some(calls, "; "));
   for (const Member& member : members_) {
-    if (member.state == State::kLost) all.mutable_progress()->add_lost(rank_of(member));
+    if (member.is_absent()) all.mutable_progress()->add_lost(rank_of(member));
   }
+  all.mutable_progress()->set_changes(around_.changes->changes_size());
   if (barrier.ends_pass()) end_round(present, all);
   calls_made_ = std::max(calls_made_, barrier.number());
   // If the leader is missing, the others will start the call again.
   if (leader_ && std::ranges::count(present, &members_[*leader_]) > 0) {
     leader_.reset();
+    is_call_open_ = false;
     schedule_.end_pause(around_.clock());
     if (!save_) end_save();
     for (Member* member : members_in(kIdle)) {
@@ -155,7 +160,10 @@ void ServedPlan::release_barrier() {
     }
   }
   if (barrier.saves()) schedule_.begin_save(around_.clock());
-  if (barrier.to_first_only() && !conflict) leader_ = rank_of(*present[0]);
+  if (barrier.to_first_only() && !conflict) {
+    leader_ = rank_of(*present[0]);
+    is_call_open_ = barrier.number() > 0;
+  }
   for (Member* member : present) {
     Message reply = reply_to(*member);
     reply.as_reply().MergeFrom(all);

@@ -150,7 +150,9 @@ class CommandRunner::Work {
       case wire::Query::kRecall:
         return reply_->set_yes(ledger_->recall(query.recall()));
       case wire::Query::kOpenPass:
-        *reply_->mutable_pass() = passes.open(query.open_pass());
+        *reply_->mutable_pass() = query.open_pass().only_looks()
+                                      ? PassLedger(passes).open(query.open_pass())
+                                      : passes.open(query.open_pass());
         return;
       case wire::Query::kDealPass:
         *reply_->mutable_pass() =

@@ -22,7 +22,8 @@ bool Pserver::must_defer(const LinkEvent& event) const {
   const wire::Header& header = event.message->header;
   const wire::Request& request = header.request();
   if (request.has_probe() || request.has_status()) return false;
-  if (deferred_by_link_.contains(event.link) || header.has_expect() || header.has_goodbye())
+  if (deferred_by_link_.contains(event.link) || header.has_expect() || header.has_goodbye() ||
+      header.has_changes())
     return true;
   return header.has_request() && !request.has_hello() && !request.has_locate() &&
          (CommandRunner::uses_files(request, spills_) || is_busy(request.plan()));

@@ -44,6 +44,8 @@ struct PserverOptions {
   bool embedded = false;
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure;
+  // That a trainer was `expelled` or `drained`.
+  std::function<void(const char* what, int trainer)> tell_launcher;
 
   [[nodiscard]] bool is_coordinator() const { return index == Coordinator::kPserver; }
   // Before any trainer has said which pserver this is.

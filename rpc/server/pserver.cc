@@ -128,8 +128,13 @@ void Pserver::dispatch(Link link, Message message) {
     } else if (coordinator_.joins_pservers(link)) {
       follow(cause);
     }
+  } else if (header.has_changes() && rank) {
+    take_changes(header.changes());
   } else if (header.has_goodbye() && rank) {
-    members_.give_up(*rank, MemberState::kLeft);
+    const bool never_took_part = std::ranges::any_of(plans_, [&](const auto& at) {
+      return at.second->is_sync() && (at.second->is_returning(*rank) || at.second->has_lost(*rank));
+    });
+    members_.give_up(*rank, never_took_part ? MemberState::kLost : MemberState::kLeft);
     for_each_plan([&](ServedPlan& plan) { plan.leave(*rank); });
     progress_at_ = network_->now();
   } else if (header.has_expect() && rank) {
@@ -223,7 +228,7 @@ void Pserver::admit(Link link, const wire::Hello& hello) {
   options_.index = place.pserver;
   options_.pservers = place.pservers;
   members_.resize(static_cast<int>(hello.trainers()));
-  members_.take(rank, link);
+  members_.take(rank, link, hello.incarnation());
   if (options_.program) {
     std::string description = describe_plan(options_.program->attrs);
     try {
@@ -261,11 +266,15 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
   ServedPlan& plan = plan_of(rank, header.plan());
   if (!header.exchange().pushes().empty()) {
     members_.note_push(rank);
-  } else if (header.has_position() && header.position().deal() != 0) {
-    plan.ledger().passes.record(header.position());
+  } else if (plan.is_coordinator() &&
+             std::cmp_greater_equal(header.changes(),
+                                    plan.is_sync() ? changes_.changes_size() : 0)) {
+    for (const wire::Position& position : header.positions()) {
+      if (position.deal() != 0) plan.ledger().passes.record(position);
+    }
   }
   if (header.barrier().last()) stop_with(header.barrier().call());
-  if (header.has_exchange() || header.has_barrier() || header.has_combine()) {
+  if (header.has_exchange() || header.has_barrier() || header.has_combine() || header.has_mend()) {
     post(rank, std::move(request));
     return false;
   }
@@ -281,6 +290,12 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
     reply.as_reply().set_yes(plan.leave_if_saved(rank, header.leave_if_saved()));
   } else if (header.has_halt()) {
     plan.halt(header.halt());
+  } else if (header.has_rejoin()) {
+    if (plan.rejoin(rank, header.rejoin()))
+      reply.as_reply().mutable_joined()->set_calls_made(plan.calls_made());
+  } else if (header.has_drain()) {
+    drain(rank, plan, header.drain());
+    return false;
   } else {
     fail("the request is of no known kind");
   }
@@ -296,7 +311,11 @@ void Pserver::join(int rank, const Message& request, Message& reply) {
       answer.set_status(wire::NEEDS_PROGRAM);
       return;
     }
-    add_plan(header.plan(), parse_binary(request.values[0].data.as_bytes_view()),
+    Program program = parse_binary(request.values[0].data.as_bytes_view());
+    // It would train alone what the others have finished.
+    if (members_.is_newcomer(rank) && program.attrs.get<std::string>("mode") == "sync")
+      fail("trainer {} returns with a program that the job does not train", rank);
+    add_plan(header.plan(), std::move(program),
              std::string(request.values[1].data.as_bytes_view()));
   }
   ServedPlan& plan = *plans_.at(header.plan());
@@ -308,7 +327,7 @@ void Pserver::join(int rank, const Message& request, Message& reply) {
   if (plan.has_lost(rank)) network_->report(fmt::format("{}: trainer {} is back", name(), rank));
   answer.mutable_joined()->set_returning(plan.has_lost(rank));
   answer.mutable_joined()->set_calls_made(plan.calls_made());
-  plan.join(rank, header.join());
+  plan.join(rank, members_.incarnation(rank), header.join());
   changed_.insert(header.plan());
   plan.fill(*answer.mutable_progress());
 }
@@ -328,7 +347,8 @@ void Pserver::add_plan(uint64_t number, Program program, std::string description
           [this, number] {
             return tape_.observe(
                 [&] { return holds_work_ ? INT64_MAX / 2 : plans_.at(number)->blocks().bytes(); });
-          }};
+          },
+      .changes = &changes_};
   auto plan = std::make_unique<ServedPlan>(
       std::move(program), std::move(description), members_.size(), *registry_,
       TableStorage{options_.threads, spill_}, std::move(surroundings),
@@ -372,18 +392,6 @@ std::string Pserver::check_memory() {
                      spill_ == nullptr ? kSpillAdvice : "Give it a lower --memory-limit");
 }
 
-bool Pserver::goes_on_without(int rank) const {
-  const auto knows = [&](const auto& at) {
-    return at.second->has_member(rank) || at.second->has_lost(rank);
-  };
-  return std::ranges::any_of(plans_, knows) &&
-         std::ranges::none_of(plans_, [](const auto& at) { return at.second->is_sync(); });
-}
-
-bool Pserver::can_lose(int rank) const {
-  return goes_on_without(rank) && members_.count(MemberState::kLost) + 1 < members_.size();
-}
-
 void Pserver::on_failure(int rank, const std::string& cause) {
   const auto is_in_use = [&](const auto& at) { return at.second->has_member(rank); };
   const auto may_save = [](const auto& at) {
@@ -413,19 +421,6 @@ void Pserver::on_lost(Link link, const std::string& reason) {
   } else {
     follow(fmt::format("trainer {} {}", *rank, reason));
   }
-}
-
-void Pserver::lose(int rank, const std::string& reason) {
-  members_.give_up(rank, MemberState::kLost);
-  for_each_plan([&](ServedPlan& plan) { plan.lose(rank); });
-  progress_at_ = network_->now();
-  if (!options_.is_coordinator()) return;
-  Message warning;
-  warning.header.set_warning(fmt::format(
-      "trainer {} {}. The job goes on without it: part of its last batch may have been applied",
-      rank, reason));
-  members_.send_to_all(warning);
-  if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
 }
 
 void Pserver::for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change) {
@@ -472,6 +467,7 @@ void Pserver::tick() {
     for (const auto& [number, plan] : plans_) {
       if (plan->is_save_due()) changed_.insert(number);
     }
+    if (!ended_ && !work_) give_up_the_silent();
   });
   const bool starting = members_.size() == 0 || members_.count(MemberState::kAwaited) > 0;
   if (ended_ || !starting || options_.embedded) return;

@@ -112,6 +112,7 @@ class Pserver {
   [[nodiscard]] std::string find_shortage(int64_t more);
   // Whether the job can do without this trainer, and has another.
   [[nodiscard]] bool can_lose(int rank) const;
+  [[nodiscard]] bool has_stand_ins() const;
 
   void dispatch(Link link, Message message);
   void serve(Link link, Message request);
@@ -124,6 +125,9 @@ class Pserver {
   void on_failure(int rank, const std::string& cause);
   void on_lost(Link link, const std::string& reason);
   void lose(int rank, const std::string& reason);
+  void take_changes(const wire::Changes& changes);
+  void give_up_the_silent();
+  void drain(int rank, ServedPlan& plan, const std::string& reason);
   void stop_with(const std::string& failure);
   void for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change);
   void advance();
@@ -141,6 +145,7 @@ class Pserver {
   MemoryWatch memory_{spill_ == nullptr ? options_.memory_limit : std::nullopt};
   bool knows_place_;
   Membership members_;
+  wire::Changes changes_;
   Coordinator coordinator_;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
   ServedTables served_tables_;

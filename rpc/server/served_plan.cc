@@ -64,6 +64,7 @@ void ServedPlan::file(const Member& member) {
   groups[kExchanging] = member.exchange() != nullptr;
   groups[kUnapplied] = !sync_ && member.exchange() != nullptr && !member.applied_at;
   groups[kLastSave] = member.barrier() != nullptr && member.barrier()->last();
+  groups[kMending] = member.request && member.request->header.request().has_mend();
   groups[kMovable] = !member.request && (!member.queue.empty() || member.leaves);
   roster_.file(rank, groups);
   if (!max_lead_) return;
@@ -94,20 +95,21 @@ int ServedPlan::rank_of(const Member& member) const {
 std::vector<int> ServedPlan::living() const {
   std::vector<int> ranks;
   for (const Member& member : members_) {
-    if (member.state != State::kLost) ranks.push_back(rank_of(member));
+    if (sync_ || member.state != State::kLost) ranks.push_back(rank_of(member));
   }
   return ranks;
 }
 
-void ServedPlan::join(int rank, const wire::Join& join) {
+void ServedPlan::join(int rank, uint64_t incarnation, const wire::Join& join) {
   Member& member = members_[rank];
-  if (member.state == State::kActive || member.state == State::kLeft) {
+  if (has_member(rank) || member.state == State::kLeft) {
     fail("trainer {} has joined this plan before", rank);
   }
   const bool returning = member.state == State::kLost;
   if (returning && slowest_steps() != std::numeric_limits<int64_t>::max())
     member.async_steps = slowest_steps();
-  member.state = State::kActive;
+  member.state = returning && sync_ ? State::kReturning : State::kActive;
+  member.incarnation = incarnation;
   member.longest_queue = std::min(join.queue(), kLongestQueue);
   file(member);
   roll_call_ |= join.roll_call();
@@ -117,7 +119,7 @@ void ServedPlan::join(int rank, const wire::Join& join) {
 }
 
 bool ServedPlan::leave_if_saved(int rank, bool ends_well) {
-  const bool is_last = roster_[kCounting].size() == 1;
+  const bool is_last = !is_returning(rank) && roster_[kCounting].size() == 1;
   if (is_last && ledger_.unsaved) return false;
   if (is_last && ends_well && halt_.empty()) ledger_.close();
   leave(rank);
@@ -126,20 +128,13 @@ bool ServedPlan::leave_if_saved(int rank, bool ends_well) {
 
 void ServedPlan::leave(int rank) {
   Member& member = members_[rank];
+  // The others go on computing its share.
+  if (sync_ && (is_returning(rank) || has_lost(rank))) return lose(rank);
   combiner_.drop(rank, "has left");
   if (save_ && save_->first == rank) end_save();
-  member.leaves = true;
+  member.leaves = is_closing_ = true;
   if (member.longest_queue > 0 && member.request) return;
   member = {.state = State::kLeft, .steps = member.steps};
-  file(member);
-}
-
-void ServedPlan::lose(int rank) {
-  Member& member = members_[rank];
-  combiner_.drop(rank, "was lost");
-  if (save_ && save_->first == rank) end_save();
-  if (!member.counts()) return;
-  member = {.state = State::kLost, .steps = member.steps};
   file(member);
 }
 
@@ -163,19 +158,26 @@ void ServedPlan::post(int rank, Message request) {
     fail("trainer {} already has a call under way", rank);
   }
   const wire::Exchange& exchange = request.header.request().exchange();
-  if (exchange.has_verdict() != member.tried.has_value()) fail("a verdict must follow a trial");
-  if (member.tried) {
+  const bool mends = request.header.request().has_mend();
+  if (is_returning(rank) &&
+      (!request.header.request().has_exchange() || !exchange.pushes().empty()))
+    fail("trainer {} can return to a sync job only in a call of train on a dataset", rank);
+  if (!mends && exchange.has_verdict() != member.tried.has_value())
+    fail("a verdict must follow a trial");
+  if (!mends && member.tried) {
     member.request = std::exchange(member.tried, std::nullopt);
     wire::Request& push = member.request->as_request();
     push.set_id(request.header.request().id());
     *push.mutable_exchange()->mutable_verdict() = exchange.verdict();
-    file(member);
+    if (!interrupt_if_stale(member)) file(member);
     return;
   }
-  if (exchange.pushes_size() > replicas_) {
+  if (exchange.pushes_size() > replicas_ * (exchange.goal() == 0 ? 1 : trainers())) {
     fail("there are {} pushes from {} replicas", exchange.pushes_size(), replicas_);
   }
   if (request.header.request().has_exchange()) blocks_.check(exchange, request.values);
+  if (exchange.has_stand_in()) return stand_in(rank, std::move(request));
+  if (exchange.goal() != 0 || !exchange.pushes().empty()) goal_ = exchange.goal();
   if (member.request) {
     member.queue.push_back(std::move(request));
   } else {
@@ -185,6 +187,7 @@ void ServedPlan::post(int rank, Message request) {
 
 void ServedPlan::begin(Member& member, Message request) {
   member.request = std::move(request);
+  if (interrupt_if_stale(member)) return;
   if (member.exchange() != nullptr && member.exchange()->pushes().empty()) {
     answer_exchanges(std::array{&member}, false);
   } else {
@@ -199,6 +202,7 @@ void ServedPlan::fill(wire::Progress& progress) const {
   progress.set_unsaved(ledger_.unsaved);
   progress.set_save_due(schedule_.is_due());
   if (leader_) progress.mutable_idle()->Add(roster_[kIdle].begin(), roster_[kIdle].end());
+  progress.set_all_have_left(!has_members());
   progress.set_spills(blocks_.spills());
   progress.set_huge(blocks_.guard().has_met_huge_values());
   if (!sync_) progress.set_halt(halt_);
@@ -210,7 +214,9 @@ Message ServedPlan::reply_to(const Member& member) const {
   wire::Progress& progress = *reply.as_reply().mutable_progress();
   fill(progress);
   // Sync trainers must all halt after the same step, so they hear of it only together.
-  if (member.applied_at || member.barrier() != nullptr) progress.set_halt(halt_);
+  if (!member.applied_at && member.barrier() == nullptr) return reply;
+  progress.set_halt(halt_);
+  list_returning(progress);
   return reply;
 }
 
@@ -254,26 +260,60 @@ void ServedPlan::answer_exchanges(std::span<Member* const> members, bool report)
     }
     refuse(replies[0].as_reply(), error.what());
   }
-  for (Member* member : members) release(*member);
+  for (size_t i = 0; Member* member : members) {
+    const Message& reply = replies[i++];
+    const wire::Exchange& exchange = *member->exchange();
+    if (sync_ && exchange.goal() != 0 && !exchange.inference() && blocks_.place().pservers > 1 &&
+        reply.header.reply().status() == wire::OK) {
+      member->told.add(*member->request, reply.values);
+    }
+    release(*member);
+  }
   parallel_for(std::ssize(members), [&](int64_t i, int /*slot*/) {
     around_.respond(rank_of(*members[i]), std::move(replies[i]));
   });
 }
 
 // In sync mode all the pushes make one step, and in async mode each is one.
-void ServedPlan::run_pushes(std::span<Member* const> members, bool trial) {
-  const std::string& phase = members.front()->exchange()->phase();
-  for (Member* member : members) {
-    const wire::Exchange& exchange = *member->exchange();
+void ServedPlan::run_pushes(const Pushes& pushes, bool trial) {
+  const std::string& phase = pushes.front().second->header.request().exchange().phase();
+  for (const auto& [rank, request] : pushes) {
+    const wire::Exchange& exchange = request->header.request().exchange();
     if (exchange.phase() != phase) fail("the phases '{}' and '{}' met", phase, exchange.phase());
-    std::vector<Value> copies = trial ? member->request->values : std::vector<Value>();
-    std::span<Value> values = trial ? copies : member->request->values;
+    std::vector<Value> copies = trial ? request->values : std::vector<Value>();
+    std::span<Value> values = trial ? copies : request->values;
     for (const wire::Push& push : exchange.pushes()) {
       blocks_.take(push, values);
       if (!sync_) blocks_.run(phase);
     }
   }
   if (sync_) blocks_.run(phase);
+}
+
+void ServedPlan::count_step(const Pushes& pushes, int64_t step) {
+  last_step_.set_number(last_step_.number() + 1);
+  last_step_.clear_pushes();
+  is_closing_ = false;
+  for (const auto& [rank, message] : pushes) {
+    const wire::Request& request = message->header.request();
+    Member& member = members_[rank];
+    ++member.steps;
+    ++member.async_steps;
+    member.told_before = std::exchange(member.told, {});
+    stopping_ |= request.exchange().stop();
+    ledger_.samples += std::clamp<int64_t>(request.exchange().samples(), 0, INT32_MAX);
+    ledger_.note_step();
+    bool is_stream = false;
+    for (const wire::Position& position : request.positions()) {
+      if (is_coordinator()) ledger_.passes.record(position);
+      is_stream |= !position.stream().empty();
+    }
+    schedule_.follow_stream(is_stream);
+    if (sync_ || !request.exchange().has_stand_in()) note_push(rank, request, step);
+    file(member);
+  }
+  unapplied_.clear();
+  if (saves_) schedule_.note_steps(step, blocks_.step(), around_.bytes_to_save(), around_.clock());
 }
 
 bool ServedPlan::apply(std::span<Member* const> members) {
@@ -283,9 +323,12 @@ bool ServedPlan::apply(std::span<Member* const> members) {
       std::ranges::any_of(members, [](Member* one) { return one->exchange()->huge(); });
   const int64_t step = blocks_.step();
   std::string overflow = first.verdict().overflow();
+  Pushes pushes;
+  pushes.reserve(members.size());
+  for (Member* member : members) pushes.emplace_back(rank_of(*member), &*member->request);
   try {
     if (is_step && overflow.empty() && (huge || blocks_.guard().has_met_huge_values())) {
-      overflow = blocks_.try_out([&] { run_pushes(members, true); });
+      overflow = blocks_.try_out([&] { run_pushes(pushes, true); });
     }
     // A trainer whose pushes wait in a queue does not stay to hear of a trial.
     if (is_step && huge && !first.has_verdict() && blocks_.place().pservers > 1 &&
@@ -299,7 +342,7 @@ bool ServedPlan::apply(std::span<Member* const> members) {
       }
       return false;
     }
-    overflow.empty() ? run_pushes(members, false) : blocks_.drop_inputs();
+    overflow.empty() ? run_pushes(pushes, false) : blocks_.drop_inputs();
   } catch (const std::exception& error) {
     throw StateLost(fmt::format("step {} failed: {}", step + 1, error.what()));
   }
@@ -307,20 +350,10 @@ bool ServedPlan::apply(std::span<Member* const> members) {
   for (Member* member : members) {
     member->applied_at = step;
     member->overflow = overflow;
-    if (!is_step) continue;
-    stopping_ |= member->exchange()->stop();
-    if (!overflow.empty()) continue;
-    ++member->steps;
-    ++member->async_steps;
-    ledger_.samples += std::clamp<int64_t>(member->exchange()->samples(), 0, INT32_MAX);
-    ledger_.note_step();
-    const wire::Request& request = member->request->header.request();
-    if (request.has_position()) ledger_.passes.record(request.position());
-    schedule_.follow_stream(!request.position().stream().empty());
+    stopping_ |= is_step && member->exchange()->stop();
+    file(*member);
   }
-  for (const Member* member : members) file(*member);
-  if (is_step && saves_)
-    schedule_.note_steps(step, blocks_.step(), around_.bytes_to_save(), around_.clock());
+  if (is_step && overflow.empty()) count_step(pushes, step);
   halt(around_.over_limit());
   return true;
 }
@@ -345,6 +378,12 @@ void ServedPlan::advance_async() {
 
 void ServedPlan::step_together() {
   const std::vector<Member*> stepping = members_in(kExchanging);
+  if (stepping.front()->exchange()->goal() == 0 &&
+      roster_[kCounting].size() + roster_[kLeft].size() < members_.size()) {
+    const auto lost = std::ranges::find_if(members_, &Member::is_absent);
+    fail("trainer {} is dead, and no other process can compute batches that are its own",
+         rank_of(*lost));
+  }
   const bool report =
       std::ranges::any_of(stepping, [](Member* one) { return one->exchange()->report(); });
   if (apply(stepping)) answer_exchanges(stepping, report);
@@ -371,8 +410,10 @@ void ServedPlan::advance() {
 
 void ServedPlan::decide() {
   if (frozen_) return;
+  if (!roster_[kMending].empty()) answer_menders();
   if (!sync_) advance_async();
   if (hand_over_to_last_save()) return;
+  if (!roster_[kMending].empty()) return;
   if (roster_[kWaiting].empty() || (!roster_[kNeeded].empty() && !do_without_the_idle())) return;
   if (roster_[kExchanging].empty()) {
     release_barrier();

@@ -11,6 +11,7 @@
 #include "rpc/cluster/coordinator.h"
 #include "rpc/cluster/ledger.h"
 #include "rpc/cluster/save_schedule.h"
+#include "rpc/server/answers.h"
 #include "rpc/server/block_runner.h"
 #include "rpc/server/combiner.h"
 #include "rpc/server/roster.h"
@@ -39,6 +40,7 @@ class ServedPlan {
     std::function<Seconds()> clock;
     std::function<std::string()> over_limit;  // it halts if that gives a reason after a step
     std::function<int64_t()> bytes_to_save;
+    const wire::Changes* changes;
   };
 
   ServedPlan(Program program, std::string description, int processes, const OpRegistry& registry,
@@ -57,7 +59,20 @@ class ServedPlan {
   [[nodiscard]] int trainers() const { return static_cast<int>(members_.size()); }
   // How many of its pushes have been applied.
   [[nodiscard]] int64_t steps_of(size_t rank) const { return members_.at(rank).steps; }
-  [[nodiscard]] bool has_member(int rank) const { return members_[rank].state == State::kActive; }
+  [[nodiscard]] bool has_member(int rank) const {
+    return members_[rank].state == State::kActive || is_returning(rank);
+  }
+  // It has joined in a lost one's place, but sync steps do not count on it yet.
+  [[nodiscard]] bool is_returning(int rank) const {
+    return members_[rank].state == State::kReturning;
+  }
+  [[nodiscard]] bool has_others_than(int rank) const {
+    return roster_[kCounting].size() > roster_[kCounting].count(rank);
+  }
+  // Some trainer has left, and there has been no step since.
+  [[nodiscard]] bool is_closing() const { return is_closing_; }
+  // Whether any process could compute any trainer's batches.
+  [[nodiscard]] bool has_stand_ins() const { return goal_ != 0; }
   [[nodiscard]] bool has_lost(int rank) const { return members_[rank].state == State::kLost; }
   // Every trainer has left; a plan with lost ones keeps its values for their return.
   [[nodiscard]] bool is_over() const;
@@ -68,8 +83,8 @@ class ServedPlan {
   // Whether the job's own folder lacks work that it should have.
   [[nodiscard]] bool owes_a_save() const { return is_coordinator() && saves_ && ledger_.unsaved; }
 
-  // The number of the last joint call that was made.
-  [[nodiscard]] uint64_t calls_made() const { return calls_made_; }
+  // The number of the last joint call that was made to its end.
+  [[nodiscard]] uint64_t calls_made() const { return calls_made_ - (is_call_open_ ? 1 : 0); }
   [[nodiscard]] std::vector<int> living() const;
 
   // Whether a save may go ahead, once time has passed, without the trainers that it waits for.
@@ -82,15 +97,21 @@ class ServedPlan {
   // After one that failed because a trainer was not idle after all.
   void try_to_save_again();
 
-  void join(int rank, const wire::Join& join);
+  void join(int rank, uint64_t incarnation, const wire::Join& join);
   // False, with nothing done, if it is the last trainer and has work to save.
   bool leave_if_saved(int rank, bool ends_well);
   // A trainer whose calls can wait in a queue leaves once they are answered.
   void leave(int rank);
   void lose(int rank);
+  void admit(int rank);
+  // As in wire::Request. True if it takes part.
+  bool rejoin(int rank, uint64_t goal);
+  // Interrupts the requests that do not know of them all.
+  void note_changes();
   // Ends the others' pass, if this trainer still waits for its end.
   void stop(int rank);
-  // Takes an exchange, a barrier or a combine. Throws, having changed nothing, if it is malformed.
+  // Takes an exchange, a barrier, a combine or a mend. Throws, having changed nothing, if it is
+  // malformed.
   void post(int rank, Message request);
   // Runs and answers all that can go on now. Throws StateLost if a step fails.
   void advance();
@@ -105,7 +126,7 @@ class ServedPlan {
   void transfer(Archive& archive);
 
  private:
-  enum class State : uint8_t { kExpected, kActive, kLeft, kLost };
+  enum class State : uint8_t { kExpected, kActive, kLeft, kLost, kReturning };
 
   enum Group : uint8_t {
     kExpected,
@@ -117,11 +138,14 @@ class ServedPlan {
     kExchanging,
     kUnapplied,  // its push
     kLastSave,
+    kMending,
     kMovable,  // its queue can move on, or it can leave
     kCount,
   };
   // Trainers in order of their async steps.
   using Ranking = std::set<std::pair<int64_t, int>>;
+
+  using Pushes = std::vector<std::pair<int, Message*>>;  // each with its trainer
 
   struct Member {
     State state = State::kExpected;
@@ -137,8 +161,15 @@ class ServedPlan {
     Seconds answered_at = 0;       // in a step or a joint call
     bool idle = false;             // the save under way does without it
     int64_t had_event_after = -1;  // so many applies, while it waited at the end of a pass
+    uint64_t incarnation = 0;
+    uint64_t goal = 0;  // while it returns
+    // For the next sync step, and for the last. They outlive the process.
+    Answers told;
+    Answers told_before;
+    wire::Applied last_push;  // in async mode
 
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
+    [[nodiscard]] bool is_absent() const { return state >= State::kLost; }
     [[nodiscard]] const wire::Exchange* exchange() const;
     [[nodiscard]] const wire::Barrier* barrier() const;
     void transfer(Archive& archive);
@@ -157,7 +188,9 @@ class ServedPlan {
   // Notes that its request has been answered.
   void release(Member& member);
   void respond(Member& member, Message reply);
-  void run_pushes(std::span<Member* const> members, bool trial);
+  void run_pushes(const Pushes& pushes, bool trial);
+  // After those of a step have run. `step` is the job's count before.
+  void count_step(const Pushes& pushes, int64_t step);
   // False if the members have been asked for a verdict instead.
   bool apply(std::span<Member* const> members);
   // Each hears of a progress event if it asks for one, or if `report` says so.
@@ -174,6 +207,15 @@ class ServedPlan {
   bool wake_for_event();
   void end_round(std::span<Member* const> present, wire::Reply& all);
   void release_barrier();
+
+  void list_returning(wire::Progress& progress) const;
+  bool interrupt_if_stale(Member& member);
+  void note_push(int rank, const wire::Request& request, int64_t step);
+  void stand_in(int rank, Message request);
+  void apply_late(const Pushes& pushes);
+  // If all its pushes are here.
+  void finish_step(const wire::Applied& step);
+  void answer_menders();
 
   BlockRunner blocks_;
   std::string fingerprint_;
@@ -203,6 +245,14 @@ class ServedPlan {
   bool saves_ = false;
   bool stopping_ = false;
   std::string halt_;
+  bool is_closing_ = false;
+  bool is_call_open_ = false;  // the last one with a number has yet to conclude
+
+  uint64_t goal_ = 0;  // of the latest push
+  std::vector<int> returning_;
+  wire::Applied last_step_;
+  std::map<int, Message> unapplied_;  // pushes that were interrupted, by trainer
+  std::map<uint64_t, wire::Applied> last_of_lost_;
 };
 
 }  // namespace cleave

@@ -25,18 +25,20 @@ void Combiner::transfer(Archive& archive) { archive(trainers_, gone_, waiting_);
 
 void ServedPlan::Member::transfer(Archive& archive) {
   archive(state, request, applied_at, steps, async_steps, queue, longest_queue, leaves, tried,
-          overflow, answered_at, idle, had_event_after);
+          overflow, answered_at, idle, had_event_after, incarnation, goal, told, told_before,
+          last_push);
 }
 
 void ServedPlan::transfer(Archive& archive) {
   archive(blocks_, members_, applies_, combiner_, ledger_, leader_, schedule_, save_, idle_after_,
-          calls_made_, frozen_, roll_call_, saves_, stopping_, halt_);
+          calls_made_, frozen_, roll_call_, saves_, stopping_, halt_, is_closing_, is_call_open_,
+          goal_, returning_, last_step_, unapplied_, last_of_lost_);
   if (members_.size() != ranked_at_.size()) fail("the plan has another number of trainers");
   for (const Member& member : members_) file(member);
 }
 
 void Pserver::transfer(Archive& archive) {
-  archive(options_.index, options_.pservers, knows_place_, members_);
+  archive(options_.index, options_.pservers, knows_place_, members_, changes_);
   std::map<uint64_t, std::pair<Tensor, std::string>> programs;
   for (const auto& [number, plan] : plans_)
     programs[number] = {Tensor::of_bytes(to_binary(plan->blocks().program())), plan->description()};

@@ -39,8 +39,9 @@ TEST(Simulator, FindsEveryPromiseKept) {
   for (const char* name :
        {"attempts that failed cleanly", "jobs finished from a checkpoint", "kills survived",
         "restarted trainers that finished", "jobs finished after several failovers",
-        "faults in the middle of a move"}) {
-    EXPECT_TRUE(simulator.counts().contains(name)) << "there were no " << name;
+        "faults in the middle of a move", "steps finished for a lost trainer"}) {
+    EXPECT_TRUE(simulator.counts().contains(name) && simulator.counts().at(name) > 0)
+        << "there were no " << name;
   }
 }
 

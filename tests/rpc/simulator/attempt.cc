@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "engine/build/all_ops.h"
+#include "framework/ir/roles.h"
 #include "rpc/client/session.h"
 #include "rpc/cluster/view_store.h"
 #include "rpc/copies/pserver_process.h"
@@ -19,12 +20,14 @@ constexpr Seconds kEndOfTime = 5 * kLimits.timeout;
 
 constexpr std::array kFaultNames{
     "a reset",     "a silent connection", "a short cut", "slowness", "a pause",  "a kill",
-    "a power cut", "a long cut",          "a freeze",    "a hang",   "an error", "absence"};
+    "a power cut", "a long cut",          "a freeze",    "a hang",   "an error", "absence",
+    "a drain"};
 
 std::string describe(const Message& message) {
-  constexpr std::array kRequests{
-      "hello", "locate", "status",  "probe", "join",           "exchange", "barrier", "command",
-      "leave", "stop",   "combine", "halt",  "leave_if_saved", "query",    "serving", "found"};
+  constexpr std::array kRequests{"hello",    "locate",  "status",         "probe",  "join",
+                                 "exchange", "barrier", "command",        "leave",  "stop",
+                                 "combine",  "halt",    "leave_if_saved", "query",  "serving",
+                                 "found",    "",        "mend",           "rejoin", "drain"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
@@ -32,6 +35,10 @@ std::string describe(const Message& message) {
   if (header.has_registration()) return "registration";
   if (header.has_expect()) return "the ids to expect";
   if (header.has_ahead()) return "gradients ahead";
+  if (header.has_changes()) return "changes";
+  if (header.has_expelled()) return "expelled";
+  if (header.reply().status() == wire::INTERRUPTED)
+    return fmt::format("reply {} interrupted", header.reply().id());
   if (header.has_attach()) return "attach";
   if (header.has_view()) return describe_view(header.view()) + header.view().failure();
   if (header.has_ack())
@@ -70,6 +77,7 @@ struct Process {
   enum Stage : uint8_t { kStarting, kTraining, kTrained } stage = kStarting;
   bool reader_breaks = false;
   bool pauses = false;
+  bool drains = false;
 };
 
 class Attempt {
@@ -118,6 +126,9 @@ class Attempt {
                                                        std::bit_cast<uint64_t>(timeline_.now()));
     const wire::Header& header = message.header;
     if (header.has_view() && !view_) view_ = header.view();
+    has_pushed_ |= !header.request().exchange().pushes().empty();
+    const wire::Exchange& exchange = header.request().exchange();
+    if (exchange.has_stand_in() && exchange.phase() == kStepPhase) ++history_.pushes_made_again;
     // These go on while the job stands still.
     if (header.has_ack() || (header.has_log() && header.log().has_record())) return;
     ++history_.messages;
@@ -157,7 +168,8 @@ class Attempt {
       return &other != &process && other.pserver && other.has_ended;
     });
     process.node.exit();
-    if (process.restart && error.empty()) restart(process, *process.restart + kLinger);
+    if (process.restart && (error.empty() || process.drains))
+      restart(process, *process.restart + kLinger);
   }
 
   // A pserver that the trainers know comes back at its address, and any other process anywhere.
@@ -259,13 +271,15 @@ class Attempt {
   }
 
   void take_part(Process& process) {
-    SessionOptions options{.rendezvous = machine_of({false, 0}),
-                           .rank = process.ending.role.number,
-                           .trainers = workload_->trainers(),
-                           .limits = kLimits,
-                           .views = setup_->views,
-                           .seed = hash_bytes(process.node.machine(), setup_->seed),
-                           .single_threaded = true};
+    SessionOptions options{
+        .rendezvous = machine_of({false, 0}),
+        .rank = process.ending.role.number,
+        .trainers = workload_->trainers(),
+        .limits = kLimits,
+        .views = setup_->views,
+        .incarnation = hash_bytes(process.node.machine(), setup_->seed + processes_.size()),
+        .colocated = setup_->colocated,
+        .single_threaded = true};
     for (int pserver = 0; pserver < setup_->pservers && !setup_->has_rendezvous; ++pserver) {
       options.pservers.push_back(machine_of({false, pserver}));
     }
@@ -278,6 +292,7 @@ class Attempt {
       process.ending.weights = workload_->read(trainer);
       process.ending.samples = trainer.samples();
       process.ending.failovers = trainer.stats().failovers;
+      process.ending.steps = trainer.stats().steps;
     } catch (const std::exception& error) {
       opened ? opened->abort(error.what()) : job->abort(error.what());
       throw;
@@ -295,6 +310,7 @@ class Attempt {
       while (!process.has_ended && timeline_.now() < process.busy_until) timeline_.sleep(1);
       if (process.reader_breaks) fail("the reader of {} broke", process.ending.role.name());
       if (std::exchange(process.pauses, false)) trainer.stop();
+      if (process.drains) trainer.preempt();
     };
     Batches batches(*workload_, read_slowly);
     Batches held_out(*workload_, read_slowly);
@@ -323,7 +339,7 @@ class Attempt {
   }
 
   void note_strike(const Fault& fault) {
-    Strike& strike = history_.strikes.emplace_back(Strike{fault, is_in_training()});
+    Strike& strike = history_.strikes.emplace_back(Strike{fault, is_in_training(), has_pushed_});
     const std::optional<wire::View> view = view_ ? latest_view(*view_) : std::nullopt;
     if (!view) return;
     strike.met_a_move = std::ranges::any_of(view->places(), &wire::View::Place::has_joining);
@@ -368,6 +384,10 @@ class Attempt {
       case Fault::kPause:
         victim->pauses = true;
         break;
+      case Fault::kDrain:
+        victim->drains = true;
+        victim->restart = fault.restart;
+        break;
       case Fault::kError:
         victim->reader_breaks = true;
         if (victim->pserver) victim->pserver->stop("was told to stop");
@@ -391,6 +411,7 @@ class Attempt {
   Fabric fabric_;
   std::list<Process> processes_;
   std::optional<wire::View> view_;  // the first that was sent
+  bool has_pushed_ = false;
   History history_;
 };
 

@@ -37,6 +37,7 @@ struct Fault {
     kHang,
     kError,  // a trainer's reader throws, or a pserver is told to stop, or with copies to drain
     kAbsence,
+    kDrain,  // Trainer::preempt, in a job with copies
   };
 
   Kind kind = kReset;
@@ -77,13 +78,15 @@ struct Ending {
   std::optional<Weights> weights;
   int64_t samples = 0;
   int64_t failovers = 0;
+  int64_t steps = 0;  // its own
 };
 
 struct Strike {
   Fault fault;
   bool in_training = false;  // every trainer had begun to read batches, and none had finished
-  bool was_whole = false;    // each place had a backup, and nothing was amiss with any copy
-  bool met_a_move = false;   // a copy was joining
+  bool after_a_push = false;
+  bool was_whole = false;   // each place had a backup, and nothing was amiss with any copy
+  bool met_a_move = false;  // a copy was joining
 };
 
 struct History {
@@ -91,6 +94,7 @@ struct History {
   std::vector<Strike> strikes;
   std::vector<std::string> reports;
   int64_t messages = 0;
+  int64_t pushes_made_again = 0;
   uint64_t digest = 0;  // of who sent what kind of message when
 };
 

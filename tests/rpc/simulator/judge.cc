@@ -50,7 +50,7 @@ bool was_reported(const History& history, const std::string& who, std::string_vi
 // Across a cut, each side rightly blames the other.
 bool is_to_blame(const Setup& setup, const Fault& fault, Role role) {
   if (role == fault.victim || (setup.colocated && role.number == fault.victim.number)) return true;
-  if (fault.kind != Fault::kLongCut) return false;
+  if (fault.kind != Fault::kLongCut && fault.kind != Fault::kFreeze) return false;
   return fault.far_end ? role == *fault.far_end : !role.is_trainer || !fault.victim.is_trainer;
 }
 
@@ -72,22 +72,37 @@ bool came_too_late(const Ending& ending) {
          (says("is dead") || says("never came"));
 }
 
-// An async job goes on while it has a trainer, unless one is lost in the middle of evaluating.
-bool must_survive(const Workload& workload, const Setup& setup, const std::vector<Strike>& harms) {
-  return !workload.is_sync() && !workload.evaluates && !setup.colocated &&
-         std::ssize(harms) < workload.trainers() &&
-         std::ranges::all_of(
-             harms,
-             [](const Strike& harm) {
-               return harm.in_training && harm.fault.kills() && harm.fault.victim.is_trainer;
-             });
-}
-
 // With copies, a job outlives one pserver at a time.
 bool is_covered(const Strike& harm) {
   const Fault& fault = harm.fault;
   return harm.was_whole && !fault.victim.is_trainer && fault.kind != Fault::kHang &&
          (fault.kind != Fault::kLongCut || !fault.far_end || !fault.far_end->is_trainer);
+}
+
+bool loses_a_trainer(const Strike& harm) {
+  const Fault& fault = harm.fault;
+  return harm.in_training && harm.after_a_push && fault.victim.is_trainer &&
+         (fault.kills() || fault.kind == Fault::kFreeze || fault.kind == Fault::kDrain ||
+          (fault.kind == Fault::kLongCut && !fault.far_end));
+}
+
+bool is_victim(Role role, const std::vector<Strike>& harms) {
+  return std::ranges::any_of(harms, [&](const Strike& harm) { return harm.fault.victim == role; });
+}
+
+// A job goes on while it has a trainer that nothing has harmed. A pserver that hears few of the
+// trainers takes itself for cut off, and waits.
+bool must_survive(const Workload& workload, const Setup& setup, const std::vector<Strike>& harms) {
+  int victims = 0;
+  for (int rank = 0; rank < workload.trainers(); ++rank)
+    victims += is_victim({true, rank}, harms) ? 1 : 0;
+  const bool harms_pservers = std::ranges::any_of(harms, is_covered);
+  if (victims > 0 && (setup.colocated || workload.steps_by_hand || victims == workload.trainers() ||
+                      (harms_pservers && 2 * victims > workload.trainers()))) {
+    return false;
+  }
+  return std::ranges::all_of(
+      harms, [](const Strike& harm) { return is_covered(harm) || loses_a_trainer(harm); });
 }
 
 }  // namespace
@@ -113,11 +128,14 @@ bool Judge::accepts(const Setup& setup, const History& history) {
   const Workload& workload = reference_->workload;
   // Only a loss that was reported excuses anything.
   for (int rank = 0; rank < workload.trainers(); ++rank) {
-    if (!was_reported(history, Role{true, rank}.name(), "goes on without it")) continue;
-    if (workload.is_sync()) fail("a sync job went on without trainer {}", rank);
-    if (harms_of(history).empty()) fail("trainer {} was given up with no cause", rank);
+    const std::string name = Role{true, rank}.name();
+    if (harms_of(history).empty() && was_reported(history, name, "goes on without it"))
+      fail("trainer {} was given up with no cause", rank);
+    if (!was_reported(history, name, "may have been applied")) continue;
+    if (workload.is_sync()) fail("a sync job went on without all of trainer {}'s batch", rank);
     losses_[rank] += static_cast<int>(harms_of(history).size());
   }
+  has_new_gradients_ |= !workload.is_sync() && history.pushes_made_again > 0;
   int finished = 0;
   for (const Ending& ending : history.endings) {
     check_ending(setup, history, ending);
@@ -137,13 +155,17 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
   if (harms.empty()) fail("{} failed with no cause: {}", name, ending.error);
   const Strike& first = harms.front();
   if (says("its copy of pserver") || says("archive")) fail("{} failed: {}", name, ending.error);
-  if (!setup.views.empty()) {
-    // The job may end without a pserver that was cut off, or that came late.
-    if (!ending.role.is_trainer) return;
-    if (std::ranges::all_of(harms, is_covered)) fail("{} did not go on: {}", name, ending.error);
-    // After a failover, a process does not have the name with which it began.
-    if (says("pserver ")) return;
+  // The job may end without a process that was cut off, or that came late.
+  const bool is_bystander = !ending.is_restart && !is_victim(ending.role, harms) &&
+                            (ending.role.is_trainer || setup.views.empty());
+  if (ending.is_restart && says("have finished the job")) return;
+  if (must_survive(workload, setup, harms)) {
+    if (is_bystander) fail("{} did not go on: {}", name, ending.error);
+    return;
   }
+  // After a failover, a process does not have the name with which it began. And one that holds the
+  // last copy while it is cut off blames the trainers.
+  if (!setup.views.empty() && (says("pserver ") || says("trainer "))) return;
   // One that the job never reached cannot know why it failed.
   if ((ending.is_restart || !first.in_training) && says("never came")) return;
   if (std::ranges::any_of(history.endings, [&](const Ending& other) {
@@ -155,9 +177,9 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
       })) {
     fail("{} failed without naming {}: {}", name, first.fault.victim.name(), ending.error);
   }
-  if (must_survive(workload, setup, harms)) fail("{} did not go on: {}", name, ending.error);
   if (!says("without progress")) return;
-  if (first.in_training && first.fault.kind != Fault::kHang) {
+  const auto hangs = [](const Strike& harm) { return harm.fault.kind == Fault::kHang; };
+  if (first.in_training && std::ranges::none_of(harms, hangs)) {
     fail("{} heard of the fault only through its time limit: {}", name, ending.error);
   }
   if (!was_reported(history, "", "has waited")) fail("{} waited in silence", name);
@@ -171,7 +193,7 @@ void Judge::check_weights(const Ending& ending) const {
     fail("{} counts {} samples, not {}", ending.role.name(), ending.samples, workload.samples());
   }
   // With overlap, what a step reads depends on where the trainer paused to save.
-  if (!repeats(workload) || workload.options.overlap) return;
+  if (!repeats(workload) || workload.options.overlap || has_new_gradients_) return;
   for (const auto& [name, calm] : weights_of(reference_->calm)) {
     if (std::ranges::equal(calm.bytes(), ending.weights->at(name).bytes())) continue;
     fail("'{}', as {} read it, has other bits than in the undisturbed run", name,

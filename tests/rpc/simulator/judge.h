@@ -31,6 +31,8 @@ class Judge {
 
   const Reference* reference_;
   std::vector<int> losses_;  // how often an async job may have gone on without each trainer
+  // An async push that is made again is of the values at that time.
+  bool has_new_gradients_ = false;
 };
 
 }  // namespace cleave::sim

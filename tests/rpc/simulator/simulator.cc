@@ -46,6 +46,23 @@ void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
   }
 }
 
+void add_faults_of_trainers(Dice& dice, int messages, const Workload& workload, Setup& setup) {
+  if (setup.views.empty() && dice.chance(0.5)) setup.longest_read = dice.between(0, 0.5);
+  constexpr std::array kKinds{Fault::kKill,    Fault::kKill,   Fault::kKill, Fault::kPowerCut,
+                              Fault::kLongCut, Fault::kFreeze, Fault::kDrain};
+  for (int faults = dice.from(1, 3); faults > 0; --faults) {
+    Fault& fault = setup.faults.emplace_back(
+        Fault{.kind = kKinds.at(dice.bits() % (kKinds.size() - (setup.views.empty() ? 1 : 0))),
+              .after_messages = dice.from(1, messages),
+              .victim = {true, dice.from(0, workload.trainers() - 1)}});
+    if (fault.kind == Fault::kLongCut || fault.kind == Fault::kFreeze) {
+      fault.duration = dice.between(kLimits.dead / 4, 2 * kLimits.dead);
+    } else if (dice.chance(0.7)) {
+      fault.restart = dice.between(0.001, dice.chance(0.7) ? 0.05 : 2);
+    }
+  }
+}
+
 Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& options, bool harm,
                  const fs::path& views) {
   Setup setup{.seed = dice.bits(),
@@ -83,14 +100,15 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
     add(Fault::kReset);
   // Only one silence, since several in a row would be a death.
   if (dice.chance(0.4)) {
-    add(dice.chance(0.5) ? Fault::kSilentConnection : Fault::kShortCut,
-        kLimits.dead / (views.empty() ? 2 : 4));
+    add(dice.chance(0.5) ? Fault::kSilentConnection : Fault::kShortCut, kLimits.failover() / 2);
   }
   if (dice.chance(0.15)) add(Fault::kSlowness, 1.5 * kLimits.dead);
   if (dice.chance(0.2)) add(Fault::kPause);
   if (!harm) return setup;
-  if (!views.empty()) {
-    add_faults_of_copies(dice, messages, setup);
+  if (!views.empty()) add_faults_of_copies(dice, messages, setup);
+  if (!views.empty() || (!setup.colocated && storage.chance(0.4))) {
+    if (views.empty() || dice.chance(0.5))
+      add_faults_of_trainers(dice, messages, reference.workload, setup);
     if (dice.chance(0.8)) return setup;
   }
   const auto add_kill = [&] {
@@ -176,7 +194,8 @@ void Simulator::count(const History& history, bool resumed) {
   if (!failed && any([](const Ending& ending) { return ending.killed && !ending.weights; })) {
     ++counts_["kills survived"];
   }
-  if (any([](const Ending& ending) { return ending.is_restart && ending.weights; })) {
+  counts_["steps finished for a lost trainer"] += history.pushes_made_again;
+  if (any([](const Ending& ending) { return ending.is_restart && ending.steps > 0; })) {
     ++counts_["restarted trainers that finished"];
   }
 }

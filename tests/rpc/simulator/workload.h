@@ -58,6 +58,10 @@ class Batches final : public BatchSource {
   void start(const Pass& pass) override { pass_ = pass; }
   std::optional<Feed> next() override;
   [[nodiscard]] std::string identity() const override { return "simulated"; }
+  [[nodiscard]] std::unique_ptr<BatchSource> fork() const override {
+    return std::make_unique<Batches>(*workload_, before_batch_);
+  }
+  [[nodiscard]] bool can_fork() const override { return true; }
 
  private:
   const Workload* workload_;

@@ -1,0 +1,100 @@
+// How a Pserver gives trainers up, and hears from the others of those that they have.
+#include <algorithm>
+
+#include "rpc/server/pserver.h"
+#include "rpc/wire/changes.h"
+
+namespace cleave {
+
+bool Pserver::goes_on_without(int rank) const {
+  const auto knows = [&](const auto& at) {
+    return at.second->has_member(rank) || at.second->has_lost(rank);
+  };
+  return std::ranges::any_of(plans_, knows) && std::ranges::none_of(plans_, [](const auto& at) {
+           return at.second->is_sync() && !at.second->has_stand_ins();
+         });
+}
+
+bool Pserver::can_lose(int rank) const {
+  const bool needs_another =
+      !members_.is_newcomer(rank) && std::ranges::any_of(plans_, [](const auto& at) {
+        return at.second->is_sync() && !at.second->is_closing();
+      });
+  return goes_on_without(rank) &&
+         (needs_another ? members_.count(MemberState::kPresent) > 1
+                        : members_.count(MemberState::kLost) + 1 < members_.size());
+}
+
+bool Pserver::has_stand_ins() const {
+  return !plans_.empty() &&
+         std::ranges::all_of(plans_, [](const auto& at) { return at.second->has_stand_ins(); });
+}
+
+void Pserver::lose(int rank, const std::string& reason) {
+  wire::Change change;
+  change.set_rank(rank);
+  change.set_incarnation(members_.incarnation(rank));
+  change.set_reason(reason);
+  add_change(changes_, change);
+  // It must not take this for the job's failure, and pass that on.
+  Message last;
+  last.header.set_expelled(
+      fmt::format("trainer {} {}, and the job goes on without it", rank, reason));
+  network_->send(members_.link(rank), std::move(last));
+  members_.give_up(rank, MemberState::kLost);
+  for_each_plan([&](ServedPlan& plan) {
+    plan.lose(rank);
+    plan.note_changes();
+  });
+  progress_at_ = network_->now();
+  if (!options_.is_coordinator()) return;
+  Message warning;
+  warning.header.set_warning(
+      fmt::format("trainer {} {}. The job goes on without it{}", rank, reason,
+                  has_stand_ins() ? ", and no step is lost"
+                                  : ": part of its last batch may have been applied"));
+  members_.send_to_all(warning);
+  if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
+}
+
+void Pserver::take_changes(const wire::Changes& changes) {
+  for (const wire::Change& change : changes.changes()) {
+    if (std::cmp_greater_equal(change.rank(), members_.size()) || !add_change(changes_, change))
+      continue;
+    const auto rank = static_cast<int>(change.rank());
+    const bool is_here = members_.state(rank) == MemberState::kPresent &&
+                         members_.incarnation(rank) == change.incarnation();
+    if (is_here && !change.returns()) lose(rank, change.reason());
+    if (is_here && change.returns() && plans_.contains(change.plan()))
+      plans_.at(change.plan())->admit(rank);
+    for_each_plan([](ServedPlan& plan) { plan.note_changes(); });
+  }
+}
+
+// Only the coordinator does this, so that a cut between two processes has one victim.
+void Pserver::give_up_the_silent() {
+  if (!options_.is_coordinator() || members_.count(MemberState::kPresent) < 2 || !has_stand_ins())
+    return;
+  const Seconds limit = options_.limits.failover();
+  std::optional<int> silent;
+  int heard = 0;
+  for (int rank = 0; rank < members_.size(); ++rank) {
+    if (members_.state(rank) != MemberState::kPresent) continue;
+    const Seconds silence = network_->health(members_.link(rank)).silence;
+    heard += silence < limit / 2 ? 1 : 0;
+    if (silence >= limit) silent = rank;
+  }
+  // If it hears few, it is this pserver that is cut off.
+  if (!silent || 2 * heard < members_.count(MemberState::kPresent) - 1 || !can_lose(*silent))
+    return;
+  if (options_.tell_launcher) options_.tell_launcher("expelled", *silent);
+  lose(*silent, fmt::format("is dead: it has answered no heartbeat for {:g} s", limit));
+}
+
+void Pserver::drain(int rank, ServedPlan& plan, const std::string& reason) {
+  if (!has_stand_ins() || !can_lose(rank) || !plan.has_others_than(rank)) return plan.halt(reason);
+  if (options_.tell_launcher) options_.tell_launcher("drained", rank);
+  lose(rank, "was told to stop");
+}
+
+}  // namespace cleave
