@@ -30,9 +30,12 @@ struct Cluster {
   std::optional<bool> encrypt;
   // Whether processes of one host pass tensors through shared memory, and not over gRPC.
   bool shared_memory = true;
-  // With 2, each pserver has a backup, which takes over when it dies. The pservers then keep the
-  // job's views in this folder, which all must see. A Trainer gives its checkpoint_dir by default.
+  // With 2, each pserver has a backup, which takes over when it dies.
   int copies = 1;
+  // Cuts the values into so many places, which move among the pservers as those come and go.
+  std::optional<int> max_pservers;
+  // With either of those, the pservers keep the job's views in this folder, which all must see. A
+  // Trainer gives its checkpoint_dir by default.
   std::filesystem::path views;
 
   // From the CLEAVE_ variables, and those of MPI, srun or torchrun. An error names the variable.
@@ -41,6 +44,7 @@ struct Cluster {
   static Cluster settings_from_environment();
 
   [[nodiscard]] bool is_local() const { return pservers.empty() && rendezvous.empty(); }
+  [[nodiscard]] bool has_views() const { return copies > 1 || max_pservers; }
   // This trainer's share of its host's cores, or CLEAVE_THREADS.
   [[nodiscard]] int default_threads() const;
   // Throws if a field is out of range, or the fields contradict one another.

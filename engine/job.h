@@ -31,7 +31,7 @@ class Job {
   // False once the job has failed or this process has left it, and in the child of a fork.
   [[nodiscard]] bool is_open() const;
   [[nodiscard]] bool is_inherited() const { return owner_.is_another(); }
-  [[nodiscard]] bool has_copies() const;
+  [[nodiscard]] int copies() const;
   // Throws in the child of a fork.
   [[nodiscard]] Session& session() const;
   // The bytes that this trainer has sent to other processes, and received from them.

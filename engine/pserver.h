@@ -43,4 +43,10 @@ void serve(const ServeOptions& options,
 std::string status(const std::string& address,
                    const Cluster& cluster = Cluster::settings_from_environment());
 
+// Has a running job go on with so many processes, and says what it will do. It drains those that it
+// has too many of. Others must be started, as `cleave launch` does by itself.
+std::string resize(const std::string& address, std::optional<int> pservers,
+                   std::optional<int> trainers,
+                   const Cluster& cluster = Cluster::settings_from_environment());
+
 }  // namespace cleave

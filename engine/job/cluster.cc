@@ -87,6 +87,8 @@ Cluster Cluster::from_environment() {
     fail("CLEAVE_TRAINERS is {}, so CLEAVE_RANK must say which one this is", cluster.trainers);
   }
   read_number("CLEAVE_COPIES", cluster.copies);
+  if (!variable("CLEAVE_MAX_PSERVERS").empty())
+    read_number("CLEAVE_MAX_PSERVERS", cluster.max_pservers.emplace());
   cluster.views = variable("CLEAVE_VIEWS");
   int colocate = cluster.colocate ? 1 : 0;
   read_number("CLEAVE_COLOCATE", colocate);
@@ -144,6 +146,12 @@ void Cluster::check() const {
   if (copies > 1 && (is_local() || colocate)) {
     fail("copies=2 needs two pserver processes or more, as `cleave launch --pservers 2` starts");
   }
+  constexpr int kMostPlaces = 1024;
+  if (max_pservers && (*max_pservers < 1 || *max_pservers > kMostPlaces)) {
+    fail("max_pservers (CLEAVE_MAX_PSERVERS) must be from 1 to {}, not {}", kMostPlaces,
+         *max_pservers);
+  }
+  if (max_pservers && (is_local() || colocate)) fail("max_pservers needs pserver processes");
   if (!metrics.empty()) parse_field("metrics (CLEAVE_METRICS)", metrics);
   check_seconds("stall_seconds (CLEAVE_STALL_SECONDS)", stall_seconds);
   check_seconds("dead_seconds (CLEAVE_DEAD_SECONDS)", dead_seconds);

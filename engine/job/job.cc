@@ -74,12 +74,14 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
                          .limits = limits_of(cluster),
                          .embedded = cluster.is_local(),
                          .colocated = cluster.colocate};
-  if (cluster.copies > 1) {
-    if (cluster.views.empty())
-      fail(
-          "copies=2 needs a folder that all pservers see: give checkpoint_dir, or set "
-          "CLEAVE_VIEWS");
+  if (cluster.has_views()) {
+    if (cluster.views.empty()) {
+      fail("{} needs a folder that all pservers see: give checkpoint_dir, or set CLEAVE_VIEWS",
+           cluster.copies > 1 ? "copies=2" : "max_pservers");
+    }
     options.views = absolute_path(cluster.views);
+    options.copies = cluster.copies;
+    options.places = cluster.max_pservers.value_or(0);
   }
   options.incarnation = hash_bytes(unique_suffix());
   if (cluster.is_local()) {
@@ -141,7 +143,7 @@ Job::~Job() {
 
 bool Job::is_open() const { return !is_inherited() && parts_->session->is_open(); }
 
-bool Job::has_copies() const { return parts_->session->has_copies(); }
+int Job::copies() const { return parts_->session->copies(); }
 
 Session& Job::session() const {
   owner_.check_is_this("job");

@@ -9,12 +9,24 @@
 #include "framework/base/file.h"
 #include "framework/base/thread_pool.h"
 #include "framework/ir/verifier.h"
-#include "rpc/client/session.h"
+#include "rpc/client/inquiry.h"
 #include "rpc/server/block_runner.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/real_network.h"
 
 namespace cleave {
+
+namespace {
+
+std::unique_ptr<RealNetwork> dial(const std::string& address, const Cluster& cluster) {
+  cluster.check();
+  std::ignore = Address::parse(address);
+  return make_dialling_network(cluster);
+}
+
+Seconds patience_of(const Cluster& cluster) { return std::min(5.0, cluster.dead_seconds); }
+
+}  // namespace
 
 void serve(const ServeOptions& options, const Cluster& cluster) {
   cluster.check();
@@ -33,9 +45,7 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   settings.on_others_failure = [index = settings.index] {
     environment::tell_launcher("follows", "pserver", index);
   };
-  settings.tell_launcher = [](const char* what, int trainer) {
-    environment::tell_launcher(what, "trainer", trainer);
-  };
+  settings.tell_launcher = environment::tell_launcher;
   if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
   if (settings.storage && !is_remote(*settings.storage) &&
       kind_of(*settings.storage) != PathKind::kFolder) {
@@ -53,11 +63,18 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
 }
 
 std::string status(const std::string& address, const Cluster& cluster) {
-  constexpr Seconds kPatience = 5;
-  cluster.check();
-  std::ignore = Address::parse(address);
-  return ask_status(*make_dialling_network(cluster), address,
-                    std::min(kPatience, cluster.dead_seconds));
+  return ask_status(*dial(address, cluster), address, patience_of(cluster));
+}
+
+std::string resize(const std::string& address, std::optional<int> pservers,
+                   std::optional<int> trainers, const Cluster& cluster) {
+  if (!pservers && !trainers) fail("resize needs a number of pservers, or of trainers");
+  if (pservers.value_or(1) < 1 || trainers.value_or(1) < 1)
+    fail("a job needs a pserver and a trainer");
+  wire::Resize wanted;
+  if (pservers) wanted.set_pservers(*pservers);
+  if (trainers) wanted.set_trainers(*trainers);
+  return ask_to_resize(*dial(address, cluster), address, wanted, patience_of(cluster));
 }
 
 }  // namespace cleave

@@ -94,7 +94,7 @@ struct Trainer::Shared {
   Shared(std::shared_ptr<Job> given, const TrainerOptions& options)
       : job(given ? std::move(given)
                   : std::make_shared<Job>(cluster_for(options), options.replicas)) {
-    const int copies = job->has_copies() ? 2 : 1;
+    const int copies = job->copies();
     if (options.copies.value_or(copies) != copies)
       fail("copies is {}, but this process has joined the job with {}", *options.copies, copies);
   }

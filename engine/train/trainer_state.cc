@@ -171,15 +171,15 @@ std::string TrainerState::halt() {
   // A trainer that is alone can go on later. Several must all halt after the same step.
   if (session().trainers() == 1 || client.is_waiting_to_return()) return preemption_of(session());
   if (std::exchange(has_halted_, true)) return {};
-  session().has_copies() ? client.drain(preemption_of(session()))
-                         : client.halt(preemption_of(session()));
+  session().has_views() ? client.drain(preemption_of(session()))
+                        : client.halt(preemption_of(session()));
   return {};
 }
 
 void TrainerState::throw_if_preempted() {
   if (!*preempted_) return;
   // If the job goes on without this trainer, that request throws, and the error is not the job's.
-  if (session().has_copies() && halt().empty()) remote::latest_epoch(client);
+  if (session().has_views() && halt().empty()) remote::latest_epoch(client);
   throw Error(preemption_of(session()));
 }
 

@@ -193,6 +193,7 @@ void bind_cluster(nb::module_& module) {
       .def_rw("encrypt", &Cluster::encrypt)
       .def_rw("shared_memory", &Cluster::shared_memory)
       .def_rw("copies", &Cluster::copies)
+      .def_rw("max_pservers", &Cluster::max_pservers)
       .def_rw("views", &Cluster::views);
   nb::class_<Task>(module, "Task")
       .def_ro("engine", &Task::engine)
@@ -203,7 +204,7 @@ void bind_cluster(nb::module_& module) {
   nb::class_<Job>(module, "Job")
       .def(nb::init<const Cluster&, int>(), "cluster"_a, "local_pservers"_a, WithoutGil())
       .def("is_open", &Job::is_open)
-      .def("has_copies", &Job::has_copies)
+      .def("copies", &Job::copies)
       .def("leave", &Job::leave, WithoutGil())
       .def("abort", &Job::abort, "cause"_a, WithoutGil());
   module.def(
@@ -221,6 +222,8 @@ void bind_cluster(nb::module_& module) {
       "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(),
       WithoutGil());
   module.def("status", &status, "address"_a, "cluster"_a, WithoutGil());
+  module.def("resize", &resize, "address"_a, "pservers"_a.none(), "trainers"_a.none(), "cluster"_a,
+             WithoutGil());
 }
 
 // Once the GIL is released, another thread may go on building the program.

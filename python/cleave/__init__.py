@@ -22,6 +22,7 @@ from cleave._log import set_logger as set_logger
 from cleave._membership import disconnect as disconnect
 from cleave._profile import Profile as Profile
 from cleave.cluster import Cluster as Cluster
+from cleave.cluster import resize as resize
 from cleave.cluster import serve as serve
 from cleave.cluster import status as status
 from cleave.data import Dataset as Dataset

@@ -21,7 +21,7 @@ _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 
 def place_in(cluster: Cluster) -> Cluster:
     """What tells one job from another. A job keeps the copies with which it began."""
-    return dataclasses.replace(cluster, copies=1, views=None)
+    return dataclasses.replace(cluster, copies=1, max_pservers=None, views=None)
 
 
 def job_of(cluster: Cluster) -> _core.Job:
@@ -29,7 +29,7 @@ def job_of(cluster: Cluster) -> _core.Job:
     with _joining.setdefault(place, threading.Lock()):
         if place not in _jobs or not _jobs[place].is_open():
             _jobs[place] = _core.Job(cluster.compiled(), 1)
-        elif cluster.copies > 1 and not _jobs[place].has_copies():
+        elif cluster.copies > _jobs[place].copies():
             raise _core.Error("copies is 2, but this process has joined the job with 1")
         return _jobs[place]
 

@@ -36,8 +36,9 @@ class Cluster:
     `encrypt=True` they all have, and with `encrypt=False` none needs it. Processes of one host
     that need no TLS use shared memory, unless `shared_memory` is False.
 
-    With `copies=2`, each pserver has a backup that takes over when it dies. The pservers then keep
-    the job's views in the folder `views`, which a Trainer sets to its `checkpoint_dir` by default.
+    With `copies=2`, each pserver has a backup that takes over when it dies. `max_pservers` cuts
+    the values into so many places, which move among the pservers as those come and go. With either,
+    the job's views are kept in the folder `views`, by default a Trainer's `checkpoint_dir`.
     """
 
     pservers: Sequence[str] = ()
@@ -56,6 +57,7 @@ class Cluster:
     encrypt: bool | None = _setting("encrypt")
     shared_memory: bool = _setting("shared_memory")
     copies: int = 1
+    max_pservers: int | None = None
     views: Path | None = None
 
     def __post_init__(self) -> None:
@@ -139,3 +141,18 @@ def serve(
 def status(address: str, cluster: Cluster | None = None) -> str:
     """What a running pserver is doing: who waits for whom, its tables, and each trainer's step."""
     return _core.status(address, or_default(cluster).compiled())
+
+
+def resize(
+    address: str,
+    *,
+    pservers: int | None = None,
+    trainers: int | None = None,
+    cluster: Cluster | None = None,
+) -> str:
+    """Has a running job go on with so many processes, and says what it will do.
+
+    The job drains those that it has too many of. `cleave launch` and `cleave train` start those
+    that are missing.
+    """
+    return _core.resize(address, pservers, trainers, or_default(cluster).compiled())

@@ -169,7 +169,7 @@ class Trainer(Member):
         cluster = or_default(cluster, Cluster.from_environment)
         if copies is not None:
             cluster = replace(cluster, copies=copies)
-        if cluster.copies > 1 and cluster.views is None:
+        if (cluster.copies > 1 or cluster.max_pservers) and cluster.views is None:
             cluster = replace(cluster, views=checkpoint_dir)
         if cluster.is_local:
             job = _core.Job(cluster.compiled(), replicas if pservers is None else pservers)

@@ -64,8 +64,8 @@ std::vector<Message> Session::ask_at_start(std::span<const Ticket> tickets,
   for (const Ticket& ticket : tickets) {
     const wire::Reply& reply = replies.emplace_back(wait({&ticket, 1}, call)[0]).header.reply();
     if (first_view_ && options_.views.empty())
-      abort_and_throw(
-          fmt::format("the trainers differ in copies: trainer {} asks for one", rank()));
+      abort_and_throw(fmt::format(
+          "the trainers differ in copies or max_pservers: trainer {} has neither", rank()));
     if (first_view_ && !router_) return {};
     if (reply.status() == wire::OK) continue;
     abort_and_throw(
@@ -75,10 +75,13 @@ std::vector<Message> Session::ask_at_start(std::span<const Ticket> tickets,
 }
 
 void Session::found_job() {
-  if (pservers() < 2) abort_and_throw("copies=2 needs two pservers or more, but the job has one");
+  if (pservers() < options_.copies)
+    abort_and_throw("copies=2 needs two pservers or more, but the job has one");
   Message request;
   wire::View& view = *request.as_request().mutable_found();
   view.set_folder(options_.views);
+  view.set_copies(options_.copies);
+  while (view.places_size() < std::max(options_.places, pservers())) view.add_places();
   std::vector<Ticket> tickets(pservers());
   for (int pserver = 0; Ticket& ticket : tickets) ticket = post(pserver++, request);
   for (int pserver = 0; const Message& reply : ask_at_start(tickets, "joining the job")) {
@@ -95,6 +98,10 @@ void Session::follow_views() {
   if (!first_view_) found_job();
   if (!first_view_) abort_and_throw("the pservers have given no view");
   check_view(*first_view_);
+  if (std::cmp_not_equal(first_view_->copies(), options_.copies)) {
+    abort_and_throw(fmt::format("the trainers differ in copies: trainer {} has {}, and the job {}",
+                                rank(), options_.copies, first_view_->copies()));
+  }
   wire::Attach own;
   own.set_client(options_.incarnation | 1U);
   own.set_trainers(options_.trainers);
@@ -396,27 +403,6 @@ void Session::leave() {
   const Seconds deadline = network_->now() + options_.limits.dead;
   while (router_->has_channels() && network_->now() < deadline) read_event(lock, kTick);
   router_->hang_up();
-}
-
-std::string ask_status(Network& network, const std::string& address, Seconds patience) {
-  const Link link = network.connect(address);
-  Message request;
-  request.as_request().mutable_status();
-  network.send(link, std::move(request));
-  for (const Seconds deadline = network.now() + patience; network.now() < deadline;) {
-    check_interrupt();
-    const std::optional<LinkEvent> event = network.next(kTick);
-    if (!event) continue;
-    if (!event->message) fail("the pserver at {} {}", address, event->reason);
-    network.close(link);
-    const wire::Header& header = event->message->header;
-    if (header.has_failure()) fail("the job has failed: {}", header.failure());
-    return header.reply().report().text();
-  }
-  const LinkHealth health = network.health(link);
-  if (health.connected) fail("the pserver at {} is alive, but too busy to answer", address);
-  fail("no pserver answers at {}{}{}", address, health.last_error.empty() ? "" : ": ",
-       health.last_error);
 }
 
 }  // namespace cleave

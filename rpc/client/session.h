@@ -21,8 +21,10 @@ struct SessionOptions {
   int rank = 0;
   int trainers = 1;  // processes
   TimeLimits limits;
-  // With a folder for the job's views, each pserver has a backup.
+  // The next two need a folder for the job's views.
   std::string views;
+  int copies = 1;
+  int places = 0;            // at least one for each pserver process
   uint64_t incarnation = 0;  // no other process may have the same
   // The pservers are threads of this process, and always answer: no wait needs interrupting, so
   // an interrupt never costs the job.
@@ -55,7 +57,8 @@ class Session {
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
   [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
-  [[nodiscard]] bool has_copies() const { return router_.has_value(); }
+  [[nodiscard]] bool has_views() const { return router_.has_value(); }
+  [[nodiscard]] int copies() const { return options_.copies; }
   // Rises whenever a pserver has another primary.
   [[nodiscard]] uint64_t latest_term() const { return router_ ? router_->latest_term() : 0; }
   // The pserver and trainer processes that the job has lost.
@@ -133,8 +136,5 @@ class Session {
   wire::Changes changes_;
   std::string ended_;  // what calls throw from now on
 };
-
-// What `cleave status` prints. Throws if the pserver does not answer within that time.
-std::string ask_status(Network& network, const std::string& address, Seconds patience);
 
 }  // namespace cleave

@@ -37,9 +37,9 @@ PserverOptions Copy::options_of_pserver() {
   options.on_others_failure = [this] {
     if (serves_since_ && around_.options.on_others_failure) around_.options.on_others_failure();
   };
-  options.tell_launcher = [this](const char* what, int trainer) {
+  options.tell_launcher = [this](const char* what, const char* whom, int number) {
     if (serves_since_ && around_.options.tell_launcher)
-      around_.options.tell_launcher(what, trainer);
+      around_.options.tell_launcher(what, whom, number);
   };
   return options;
 }
@@ -100,14 +100,12 @@ void Copy::report(const std::string& line) {
   if (serves_since_) around_.network->report(line);
 }
 
-void Copy::run(Input& input, Archive& record) {
+void Copy::apply(Input& input) {
   ++records_;
-  record(now_, input.kind, input.client, input.message, input.reason);
-  pserver_.tape().set(&record);
-  const absl::Cleanup end_of_record = [&] { pserver_.tape().set(nullptr); };
   const wire::Route route = input.message.header.route();
   input.message.header.clear_route();
   if (input.kind == Input::kStop) pserver_.stop(input.reason);
+  if (input.kind == Input::kResize) pserver_.keep_trainers(static_cast<int>(input.client));
   const bool is_heard = input.kind == Input::kMessage && channels_.take(input.client, route);
   if (is_heard && !route.closes()) {
     pserver_.handle({input.client, std::move(input.message)});
@@ -118,7 +116,13 @@ void Copy::run(Input& input, Archive& record) {
     if (!is_heard) channels_.drop_kept(input.client);
   }
   pserver_.tick();
+}
 
+void Copy::run(Input& input, Archive& record) {
+  record(now_, input.kind, input.client, input.message, input.reason);
+  pserver_.tape().set(&record);
+  const absl::Cleanup end_of_record = [&] { pserver_.tape().set(nullptr); };
+  apply(input);
   const std::pair own(channels_.sent(), pserver_.failure().empty());
   std::pair primarys = own;
   record(primarys);

@@ -37,11 +37,12 @@ class Copy final : private Network {
   // It does no more, and can be destroyed once it is quiet.
   void retire();
 
-  // These four only note what has come.
+  // These five only note what has come.
   void take_from_trainer(Client client, Message message);
   void take_log(Link link, Message message);
   void take_ack(Link link, const wire::Ack& ack);
   void stop(const std::string& reason);
+  void keep_trainers(int count);
   // These two throw if this copy can no longer be trusted. The first does all that a primary can.
   void serve();
   // Replays one record, or takes one piece of the primary's state.
@@ -67,10 +68,10 @@ class Copy final : private Network {
 
  private:
   struct Input {
-    enum Kind : uint8_t { kTick, kMessage, kLoss, kStop };
+    enum Kind : uint8_t { kTick, kMessage, kLoss, kStop, kResize };
 
     Kind kind = kTick;
-    Client client = 0;
+    Client client = 0;  // or for kResize, the count
     Message message;
     std::string reason;
   };
@@ -95,6 +96,7 @@ class Copy final : private Network {
   [[nodiscard]] PserverOptions options_of_pserver();
   // Writes the record, or follows it.
   void run(Input& input, Archive& record);
+  void apply(Input& input);
   void transfer(Archive& state);
 
   // Of the primary.

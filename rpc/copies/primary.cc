@@ -21,6 +21,10 @@ void Copy::stop(const std::string& reason) {
   inbox_.push_back({.kind = Input::kStop, .reason = reason});
 }
 
+void Copy::keep_trainers(int count) {
+  inbox_.push_back({.kind = Input::kResize, .client = static_cast<Client>(count)});
+}
+
 void Copy::take_ack(Link link, const wire::Ack& ack) {
   for (Follower& follower : followers_) {
     if (ack.term() != term_ || ack.since() != follower.copy.since() ||
@@ -105,6 +109,7 @@ Message Copy::log_for(const Follower& follower) const {
 
 void Copy::record(Input input) {
   now_ = around_.network->now() + clock_offset_;
+  if (followers_.empty()) return apply(input);
   const uint64_t sent = channels_.sent();
   const bool is_tick = input.kind == Input::kTick;
   Archive archive;

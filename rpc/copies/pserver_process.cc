@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "framework/base/hash.h"
+#include "rpc/cluster/placement.h"
 #include "rpc/cluster/view_store.h"
 
 namespace cleave {
@@ -43,7 +44,7 @@ void PserverProcess::handle_alone(LinkEvent event) {
   const wire::Header& header = event.message->header;
   const wire::Request& request = header.request();
   const bool is_free = alone_->is_unused() && !options_.program && !options_.embedded;
-  if (is_free && !request.has_status()) callers_.try_emplace(event.link);
+  if (is_free && !request.has_status() && !request.has_resize()) callers_.try_emplace(event.link);
   if (request.has_found()) {
     found_job(event.link, request);
   } else if (is_free && header.has_attach()) {
@@ -69,12 +70,19 @@ void PserverProcess::found_job(Link link, const wire::Request& request) {
   reply.as_reply().set_process(id_);
   try {
     if (options_.program || options_.embedded)
-      fail("copies need pserver processes to which the trainers bring their program");
-    if (!alone_->is_unused()) fail("the trainers differ in copies: the job has begun with one");
+      fail(
+          "copies and max_pservers need pserver processes to which the trainers bring their "
+          "program");
+    if (!alone_->is_unused())
+      fail("the trainers differ in copies or max_pservers: the job has begun with neither");
     wire::View view = request.found();
     const std::filesystem::path folder = allowed_folder(view.folder(), options_.storage);
     if (!view.processes().empty()) {
       view.set_folder(folder / fmt::format("views-{:016x}", id_));
+      if (view.places_size() < view.processes_size() || view.copies() < 1 ||
+          std::cmp_greater(view.copies(), std::min(view.processes_size(), 2))) {
+        fail("the first view is malformed");
+      }
       deal_first_places(view);
       check_view(view);
       store_first_view(view);
@@ -156,6 +164,8 @@ void PserverProcess::dispatch(LinkEvent event) {
     reply.as_reply().set_id(header.request().id());
     reply.as_reply().mutable_report()->set_text(describe_status());
     network_->send(link, std::move(reply));
+  } else if (header.request().has_resize()) {
+    answer_resize(link, header.request());
   } else if (header.has_request() || header.has_registration()) {
     callers_.try_emplace(link);
     network_->send(link, view_message(view_));
@@ -223,6 +233,7 @@ void PserverProcess::tick() {
     watched_at_ = network_->now();
     look_for_end();
     if (!ends_at_) is_member() ? watch_peers() : try_to_join();
+    if (!ends_at_ && is_member()) note_capacity();
     if (!ends_at_ && !stop_reason_.empty()) drain();
     if (!ends_at_) move_copies();
     serve();

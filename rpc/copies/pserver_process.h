@@ -13,7 +13,7 @@
 
 namespace cleave {
 
-// A pserver process. It starts as one Pserver, and stays that in a job with one copy. Once it hears
+// A pserver process. It starts as one Pserver, and stays that in a job with no views. Once it hears
 // of a view, it holds the copies that the view gives it, watches the other processes, and proposes
 // the next view. No process has a special part in that. No message makes it throw.
 class PserverProcess {
@@ -67,6 +67,12 @@ class PserverProcess {
   void look_for_end();
   void fail_job(const std::string& failure);
   void end(const std::string& failure);
+
+  // In resizing.cc.
+  void answer_resize(Link link, const wire::Request& request);
+  void check_count(uint32_t pservers) const;
+  std::string keep_pservers(int wanted);
+  void note_capacity();
 
   Network* network_;
   PserverOptions options_;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "framework/base/hash.h"
+#include "rpc/cluster/placement.h"
 #include "rpc/cluster/view_store.h"
 #include "rpc/copies/pserver_process.h"
 
@@ -30,6 +31,8 @@ void PserverProcess::adopt(const wire::View& view) {
   peers_->follow(view);
   if (!view.failure().empty()) return end(view.failure());
   assign_copies();
+  if (is_member() && find_process(view, id_)->draining() && stop_reason_.empty())
+    stop_reason_ = "was told to leave";
   if (is_out && !stop_reason_.empty()) return end("");
   if (is_out) {
     network_->report(fmt::format("{} was taken for dead, and joins the job again with no rows",

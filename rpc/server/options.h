@@ -36,7 +36,7 @@ struct PserverOptions {
   std::function<void(std::function<void()>)> in_background = ShardSaverOptions().in_background;
   int64_t small_save_bytes = ShardSaverOptions().small_bytes;
   TimeLimits limits;
-  // It is one of a place's copies. Then all_table_bytes gives those of all that the process holds.
+  // It is a copy of a view's place. Then all_table_bytes gives those of all that the process holds.
   bool has_copies = false;
   std::function<int64_t()> all_table_bytes;
   uint64_t pieces_under_way = 16;  // of rows, to a joining copy
@@ -44,8 +44,8 @@ struct PserverOptions {
   bool embedded = false;
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure;
-  // That a trainer was `expelled` or `drained`.
-  std::function<void(const char* what, int trainer)> tell_launcher;
+  // That a trainer was `expelled` or `drained`, or that the job `wants` so many processes.
+  std::function<void(const char* what, const char* whom, int number)> tell_launcher;
 
   [[nodiscard]] bool is_coordinator() const { return index == Coordinator::kPserver; }
   // Before any trainer has said which pserver this is.

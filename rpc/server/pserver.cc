@@ -176,6 +176,8 @@ void Pserver::serve(Link link, Message request) {
     }
     if (header.has_status()) {
       reply.as_reply().mutable_report()->set_text(describe_status());
+    } else if (header.has_resize()) {
+      reply.as_reply().mutable_report()->set_text(resize(header.resize()));
     } else if (header.has_probe()) {
       reply.as_reply().mutable_report()->set_text(describe_wait());
       reply.as_reply().mutable_report()->set_idle_seconds(network_->now() - progress_at_);

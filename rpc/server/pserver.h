@@ -43,6 +43,9 @@ class Pserver {
   // The job's first error, or empty.
   [[nodiscard]] const std::string& failure() const { return failure_; }
   [[nodiscard]] std::string describe_status() const;
+  // Says what the next call would do with that number of trainer processes, or throws.
+  [[nodiscard]] std::string check_trainer_count(uint32_t wanted) const;
+  void keep_trainers(int wanted);
   // No trainer has come.
   [[nodiscard]] bool is_unused() const { return members_.size() == 0 && !ended_; }
 
@@ -128,6 +131,8 @@ class Pserver {
   void take_changes(const wire::Changes& changes);
   void give_up_the_silent();
   void drain(int rank, ServedPlan& plan, const std::string& reason);
+  void send_away(int rank);
+  std::string resize(const wire::Resize& wanted);
   void stop_with(const std::string& failure);
   void for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change);
   void advance();

@@ -87,14 +87,63 @@ void Pserver::give_up_the_silent() {
   // If it hears few, it is this pserver that is cut off.
   if (!silent || 2 * heard < members_.count(MemberState::kPresent) - 1 || !can_lose(*silent))
     return;
-  if (options_.tell_launcher) options_.tell_launcher("expelled", *silent);
+  if (options_.tell_launcher) options_.tell_launcher("expelled", "trainer", *silent);
   lose(*silent, fmt::format("is dead: it has answered no heartbeat for {:g} s", limit));
 }
 
 void Pserver::drain(int rank, ServedPlan& plan, const std::string& reason) {
   if (!has_stand_ins() || !can_lose(rank) || !plan.has_others_than(rank)) return plan.halt(reason);
-  if (options_.tell_launcher) options_.tell_launcher("drained", rank);
+  send_away(rank);
+}
+
+void Pserver::send_away(int rank) {
+  if (options_.tell_launcher) options_.tell_launcher("drained", "trainer", rank);
   lose(rank, "was told to stop");
+}
+
+std::string Pserver::check_trainer_count(uint32_t wanted) const {
+  if (!has_stand_ins()) fail("trainers can come and go only while the job trains on a dataset");
+  if (wanted < 1 || std::cmp_greater(wanted, members_.size())) {
+    fail(
+        "its steps are of {0} trainers' batches, so it can have 1 to {0} trainer processes. With "
+        "another number of batches, it would be another job",
+        members_.size());
+  }
+  const int present = members_.count(MemberState::kPresent);
+  if (std::cmp_less_equal(wanted, present))
+    return fmt::format("{} of {} trainers are leaving\n", present - wanted, present);
+  return fmt::format(
+      "the job has {} trainers, and takes in {} more. Unless `cleave launch` or `cleave train` "
+      "runs "
+      "it, start each with the rank of one that is missing\n",
+      present, wanted - present);
+}
+
+void Pserver::keep_trainers(int wanted) {
+  if (options_.tell_launcher) options_.tell_launcher("wants", "trainers", wanted);
+  guarded(0, [&] {
+    for (int rank = members_.size();
+         rank-- > 0 && members_.count(MemberState::kPresent) > wanted;) {
+      const auto goes_on = [&](const auto& at) { return at.second->has_others_than(rank); };
+      if (members_.state(rank) == MemberState::kPresent && has_stand_ins() && can_lose(rank) &&
+          std::ranges::any_of(plans_, goes_on)) {
+        send_away(rank);
+      }
+    }
+  });
+}
+
+std::string Pserver::resize(const wire::Resize& wanted) {
+  if (!options_.is_coordinator()) fail("only pserver 0 can resize it");
+  if (wanted.has_pservers() && std::cmp_not_equal(wanted.pservers(), options_.pservers)) {
+    fail(
+        "its pservers can come and go only if it was started with --copies 2 or --max-pservers. "
+        "Stop it, and resume with another number");
+  }
+  if (!wanted.has_trainers()) return fmt::format("the job has {} pservers\n", options_.pservers);
+  std::string text = check_trainer_count(wanted.trainers());
+  keep_trainers(static_cast<int>(wanted.trainers()));
+  return text;
 }
 
 }  // namespace cleave

@@ -12,7 +12,7 @@ from cleave.cli._process import restart_if_ascii, trim_start_and_exit, write_utf
 
 _COMMANDS = (
     *("train", "evaluate", "predict", "recommend", "serve", "export", "fold"),
-    *("transpile", "launch", "pserver", "status"),
+    *("transpile", "launch", "pserver", "status", "resize"),
 )
 
 

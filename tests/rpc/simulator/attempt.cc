@@ -19,15 +19,15 @@ namespace {
 constexpr Seconds kEndOfTime = 5 * kLimits.timeout;
 
 constexpr std::array kFaultNames{
-    "a reset",     "a silent connection", "a short cut", "slowness", "a pause",  "a kill",
-    "a power cut", "a long cut",          "a freeze",    "a hang",   "an error", "absence",
+    "a reset", "a silent connection", "a short cut", "slowness", "a spare", "a resize", "a pause",
+    "a kill",  "a power cut",         "a long cut",  "a freeze", "a hang",  "an error", "absence",
     "a drain"};
 
 std::string describe(const Message& message) {
-  constexpr std::array kRequests{"hello",    "locate",  "status",         "probe",  "join",
-                                 "exchange", "barrier", "command",        "leave",  "stop",
-                                 "combine",  "halt",    "leave_if_saved", "query",  "serving",
-                                 "found",    "",        "mend",           "rejoin", "drain"};
+  constexpr std::array kRequests{
+      "hello",   "locate", "status", "probe",   "join",   "exchange",       "barrier",
+      "command", "leave",  "stop",   "combine", "halt",   "leave_if_saved", "query",
+      "serving", "found",  "",       "mend",    "rejoin", "drain",          "resize"};
   const wire::Header& header = message.header;
   if (header.has_failure()) return "failure: " + header.failure();
   if (header.has_warning()) return "warning";
@@ -176,13 +176,13 @@ class Attempt {
   void restart(const Process& process, Seconds delay) {
     const Role role = process.ending.role;
     const bool moves =
-        role.is_trainer || (has_copies() && setup_->has_rendezvous && role.number > 0);
+        role.is_trainer || (has_views() && setup_->has_rendezvous && role.number > 0);
     timeline_.after(delay, [this, role, machine = process.node.machine() + (moves ? "'" : "")] {
       if (timeline_.now() < kEndOfTime) start(role, machine).ending.is_restart = true;
     });
   }
 
-  [[nodiscard]] bool has_copies() const { return !setup_->views.empty(); }
+  [[nodiscard]] bool has_views() const { return !setup_->views.empty(); }
 
   void kill(Process& process) {
     process.ending.killed |= !std::exchange(process.has_ended, true);
@@ -201,7 +201,11 @@ class Attempt {
   void start_pserver(Process& process) {
     PserverOptions options{
         .address = process.node.machine(), .limits = kLimits, .embedded = setup_->colocated};
-    if (setup_->has_rendezvous) {
+    if (process.ending.role.number >= setup_->pservers) {
+      options.index = 1;
+      options.pservers = 2;
+      options.rendezvous = machine_of({false, 0});
+    } else if (setup_->has_rendezvous) {
       options.index = process.ending.role.number;
       options.pservers = setup_->pservers;
       if (options.index > 0) options.rendezvous = machine_of({false, 0});
@@ -210,7 +214,7 @@ class Attempt {
     if (setup_->spills) options.spill = spill();
     if (setup_->saves_deltas) options.small_save_bytes = 0;
     options.in_background = [this, &process](const std::function<void()>& work) {
-      const Seconds longest = has_copies() && dice_.chance(0.3) ? 0.3 : 4 * setup_->usual_delay;
+      const Seconds longest = has_views() && dice_.chance(0.3) ? 0.3 : 4 * setup_->usual_delay;
       work_after(dice_.between(0, longest), process, work);
     };
     options.pieces_under_way = UINT64_MAX;  // work cannot wait here
@@ -225,7 +229,7 @@ class Attempt {
   void work_after(Seconds delay, Process& process, const std::function<void()>& work) {
     timeline_.after(delay, [this, &process, work] {
       if (process.has_ended) return;
-      if (has_copies() && timeline_.now() < process.busy_until)
+      if (has_views() && timeline_.now() < process.busy_until)
         return work_after(kTick, process, work);
       work();
       serve(process);
@@ -277,6 +281,8 @@ class Attempt {
         .trainers = workload_->trainers(),
         .limits = kLimits,
         .views = setup_->views,
+        .copies = setup_->copies,
+        .places = setup_->places,
         .incarnation = hash_bytes(process.node.machine(), setup_->seed + processes_.size()),
         .colocated = setup_->colocated,
         .single_threaded = true};
@@ -286,7 +292,8 @@ class Attempt {
     const auto job = std::make_shared<Job>(process.node, options);
     std::optional<Trainer> opened;
     try {
-      Trainer& trainer = opened.emplace(workload_->plan(setup_->pservers), setup_->options, job);
+      Trainer& trainer =
+          opened.emplace(workload_->plan(job->session().pservers()), setup_->options, job);
       train(process, trainer);
       process.stage = Process::kTrained;
       process.ending.weights = workload_->read(trainer);
@@ -338,19 +345,34 @@ class Attempt {
     return count(Process::kTraining) >= workload_->trainers() && count(Process::kTrained) == 0;
   }
 
+  // As `cleave resize` would, which gives up if that pserver is not the one to ask.
+  void resize(const std::string& address) {
+    Node& node = askers_.emplace_back(fabric_, "asker", kLimits.dead);
+    Message request;
+    request.as_request().mutable_resize()->set_pservers(dice_.from(1, setup_->pservers));
+    const Link link = node.connect(address);
+    node.send(link, std::move(request));
+    node.close(link);
+    node.exit();
+  }
+
   void note_strike(const Fault& fault) {
     Strike& strike = history_.strikes.emplace_back(Strike{fault, is_in_training(), has_pushed_});
     const std::optional<wire::View> view = view_ ? latest_view(*view_) : std::nullopt;
     if (!view) return;
     strike.met_a_move = std::ranges::any_of(view->places(), &wire::View::Place::has_joining);
     const auto has_begun = [](const Process& one) { return one.stage != Process::kStarting; };
-    strike.was_whole = std::ranges::count_if(processes_, has_begun) >= workload_->trainers() &&
-                       std::ranges::all_of(view->places(), &wire::View::Place::has_backup) &&
-                       std::ranges::none_of(processes_, [&](const Process& process) {
-                         return timeline_.now() < process.amiss_until &&
-                                std::ranges::count(view->processes(), process.node.machine(),
-                                                   &wire::View::Process::address) > 0;
-                       });
+    strike.was_whole =
+        std::ranges::count_if(processes_, has_begun) >= workload_->trainers() &&
+        (fault.kind == Fault::kError && view->copies() == 1
+             ? std::ranges::count(view->processes(), false, &wire::View::Process::draining) > 1
+             : view->copies() > 1 &&
+                   std::ranges::all_of(view->places(), &wire::View::Place::has_backup)) &&
+        std::ranges::none_of(processes_, [&](const Process& process) {
+          return timeline_.now() < process.amiss_until &&
+                 std::ranges::count(view->processes(), process.node.machine(),
+                                    &wire::View::Process::address) > 0;
+        });
   }
 
   void strike(const Fault& fault) {
@@ -380,6 +402,15 @@ class Attempt {
       case Fault::kSlowness:
       case Fault::kHang:
         victim->busy_until = std::max(victim->busy_until, timeline_.now() + fault.duration);
+        break;
+      case Fault::kSpare:
+        if (const Role spare{false, setup_->pservers + spares_}; view_ && is_in_training()) {
+          ++spares_;
+          start(spare, machine_of(spare)).ending.is_restart = true;
+        }
+        break;
+      case Fault::kResize:
+        if (view_ && is_in_training()) resize(machine);
         break;
       case Fault::kPause:
         victim->pauses = true;
@@ -412,6 +443,8 @@ class Attempt {
   std::list<Process> processes_;
   std::optional<wire::View> view_;  // the first that was sent
   bool has_pushed_ = false;
+  int spares_ = 0;
+  std::list<Node> askers_;
   History history_;
 };
 

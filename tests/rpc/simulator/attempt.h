@@ -28,7 +28,9 @@ struct Fault {
     kSilentConnection,
     kShortCut,
     kSlowness,
-    kPause,  // Trainer::stop, after which it trains on
+    kSpare,   // one more pserver process, if the job has views
+    kResize,  // to fewer processes
+    kPause,   // Trainer::stop, after which it trains on
     // These may fail it.
     kKill,
     kPowerCut,  // a kill that no peer hears of
@@ -60,8 +62,10 @@ struct Setup {
   int threads = 1;            // for which the tables are striped
   bool spills = false;        // all rows go to disk at random moments
   bool saves_deltas = false;  // and behind the steps, as a large model does
-  std::string views;          // with this folder, the job has copies
-  Seconds longest_read = 0;   // of a batch, so that a job lasts through several failovers
+  std::string views;          // with this folder, the next two count
+  int copies = 1;
+  int places = 0;
+  Seconds longest_read = 0;  // of a batch, so that a job lasts through several failovers
   Seconds usual_delay = 0;
   Seconds start_spread = 0;
   std::vector<Fault> faults;

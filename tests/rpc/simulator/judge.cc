@@ -152,6 +152,9 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
   if (ending.error.empty()) return;
   const auto says = [&](std::string_view words) { return mentions(ending.error, words); };
   const std::vector<Strike> harms = harms_of(history);
+  // A spare may come as the job ends.
+  if (ending.role.number >= setup.pservers && !ending.role.is_trainer && !says("its copy of"))
+    return;
   if (harms.empty()) fail("{} failed with no cause: {}", name, ending.error);
   const Strike& first = harms.front();
   if (says("its copy of pserver") || says("archive")) fail("{} failed: {}", name, ending.error);

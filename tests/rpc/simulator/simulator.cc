@@ -25,7 +25,7 @@ fs::path scratch_folder() {
 }
 
 // Two of the seeds of every five.
-bool has_copies(uint64_t seed) { return seed % 5 == 0 || seed % 5 == 2; }
+bool has_views(uint64_t seed) { return seed % 5 == 0 || seed % 5 == 2; }
 
 // Several faults, which often meet one another's failovers and moves.
 void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
@@ -36,12 +36,13 @@ void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
         setup.faults.emplace_back(Fault{.kind = kKinds.at(dice.bits() % kKinds.size()),
                                         .after_messages = dice.from(1, messages),
                                         .victim = {false, dice.from(0, setup.pservers - 1)}});
+    if (setup.copies == 1 && dice.chance(0.8)) fault.kind = Fault::kError;
     if (fault.kind == Fault::kLongCut || fault.kind == Fault::kFreeze) {
       fault.duration = dice.between(kLimits.dead / 4, 2 * kLimits.dead);
     } else if (dice.chance(0.7)) {
       fault.restart = dice.between(0.001, dice.chance(0.5) ? 0.1 : 2);
     }
-    if (fault.kind == Fault::kLongCut && dice.chance(0.3))
+    if (fault.kind == Fault::kLongCut && setup.pservers > 1 && dice.chance(0.3))
       fault.far_end = {false, (fault.victim.number + 1) % setup.pservers};
   }
 }
@@ -78,7 +79,9 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
   setup.saves_deltas = storage.chance(0.5);
   if (!views.empty()) {
     setup.views = views;
-    setup.pservers += 1;
+    setup.copies = dice.chance(0.8) ? 2 : 1;
+    setup.pservers += setup.copies - 1;
+    setup.places = dice.chance(0.6) && setup.copies > 1 ? 0 : dice.from(setup.pservers, 4);
     setup.colocated = false;
     setup.longest_read = dice.chance(0.5) ? 0 : dice.between(0, 0.5);
   }
@@ -104,6 +107,9 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
   }
   if (dice.chance(0.15)) add(Fault::kSlowness, 1.5 * kLimits.dead);
   if (dice.chance(0.2)) add(Fault::kPause);
+  for (const Fault::Kind kind : {Fault::kSpare, Fault::kSpare, Fault::kResize}) {
+    if (!views.empty() && dice.chance(0.3)) add(kind).victim = {false, 0};
+  }
   if (!harm) return setup;
   if (!views.empty()) add_faults_of_copies(dice, messages, setup);
   if (!views.empty() || (!setup.colocated && storage.chance(0.4))) {
@@ -148,11 +154,11 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
     }
     Judge judge(*reference_);
     for (int attempt = 1;; ++attempt) {
-      const bool harm = attempt < kAttempts && dice.chance(attempt > 1        ? 0.2
-                                                           : has_copies(seed) ? 0.95
-                                                                              : 0.6);
+      const bool harm = attempt < kAttempts && dice.chance(attempt > 1       ? 0.2
+                                                           : has_views(seed) ? 0.95
+                                                                             : 0.6);
       const Setup setup =
-          draw_setup(dice, *reference_, options, harm, has_copies(seed) ? folder : "");
+          draw_setup(dice, *reference_, options, harm, has_views(seed) ? folder : "");
       if (trace != nullptr) {
         *trace +=
             fmt::format("==== attempt {}: {}; {} {}pservers; saves every {}\n", attempt,

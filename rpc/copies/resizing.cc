@@ -1,0 +1,85 @@
+// How a PserverProcess changes the number of the job's processes, and of its own copies.
+#include <algorithm>
+
+#include "rpc/cluster/placement.h"
+#include "rpc/copies/pserver_process.h"
+
+namespace cleave {
+
+void PserverProcess::answer_resize(Link link, const wire::Request& request) {
+  Message reply;
+  reply.as_reply().set_id(request.id());
+  const auto first = copies_.find(Coordinator::kPserver);
+  if (first == copies_.end() || !first->second->is_primary()) {
+    const ProcessId coordinator = view_.places(Coordinator::kPserver).primary().process();
+    reply.as_reply().mutable_located()->add_addresses(find_process(view_, coordinator)->address());
+    return network_->send(link, std::move(reply));
+  }
+  try {
+    const wire::Resize& resize = request.resize();
+    std::string text;
+    if (resize.has_pservers()) check_count(resize.pservers());
+    if (resize.has_trainers()) {
+      text = first->second->pserver().check_trainer_count(resize.trainers());
+      first->second->keep_trainers(static_cast<int>(resize.trainers()));
+    }
+    if (resize.has_pservers()) text += keep_pservers(static_cast<int>(resize.pservers()));
+    reply.as_reply().mutable_report()->set_text(text);
+  } catch (const Error& error) {
+    refuse(reply.as_reply(), error.what());
+  }
+  network_->send(link, std::move(reply));
+}
+
+void PserverProcess::check_count(uint32_t pservers) const {
+  if (pservers < view_.copies())
+    fail("a job with copies={0} needs {0} pservers or more", view_.copies());
+  if (std::cmp_greater(pservers, view_.places_size())) {
+    fail(
+        "its values are cut into {} places, and so cannot spread over {} pservers. Start it with "
+        "--max-pservers (CLEAVE_MAX_PSERVERS), or stop it and resume with more",
+        view_.places_size(), pservers);
+  }
+}
+
+std::string PserverProcess::keep_pservers(int wanted) {
+  if (options_.tell_launcher) options_.tell_launcher("wants", "pservers", wanted);
+  const auto staying = [&] {
+    return std::ranges::count(view_.processes(), false, &wire::View::Process::draining);
+  };
+  const auto had = staying();
+  while (staying() > wanted) {
+    may_read_at_ = 0;
+    change_view([&](wire::View& next) {
+      drain_down_to(next, wanted);
+      return true;
+    });
+    if (storage_fails_ || views_gone_at_ || ends_at_) fail("the view cannot be changed");
+  }
+  if (had >= wanted) return fmt::format("{} of {} pservers are draining\n", had - wanted, had);
+  return fmt::format(
+      "the job has {} pservers, and takes in {} more. Unless `cleave launch` or `cleave train` "
+      "runs "
+      "it, start each with: cleave pserver --index 1 --pservers 2 --rendezvous {}\n",
+      had, wanted - had, options_.address);
+}
+
+// It says so in the view while there is still time to move a copy.
+void PserverProcess::note_capacity() {
+  constexpr double kUsable = 0.8;
+  if (!options_.memory_limit || options_.spill) return;
+  int64_t largest = 1;
+  for (const auto& [place, copy] : copies_)
+    largest = std::max(largest, copy->pserver().table_bytes());
+  const auto usable = static_cast<int64_t>(kUsable * static_cast<double>(*options_.memory_limit));
+  const int64_t capacity = std::max<int64_t>(usable / largest, 1);
+  const wire::View::Process& own = *find_process(view_, id_);
+  if (capacity >= (own.has_capacity() ? own.capacity() : view_.places_size())) return;
+  change_view([&](wire::View& next) {
+    std::ranges::find(*next.mutable_processes(), id_, &wire::View::Process::id)
+        ->set_capacity(capacity);
+    return true;
+  });
+}
+
+}  // namespace cleave
