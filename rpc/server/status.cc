@@ -49,7 +49,9 @@ std::string ServedPlan::describe_member(int rank) const {
   if (member.state == State::kExpected) doing = "has not joined";
   if (member.state == State::kLeft) doing = "has left";
   if (member.state == State::kLost) doing = "was lost";
-  if (member.state == State::kReturning) doing = "has a new process, which is on its way back";
+  if (member.state == State::kReturning)
+    doing = member.goal == goal_ ? "has a new process that waits to take part"
+                                 : "has a new process on its way";
   if (sync_ && member.is_absent()) doing += "; another computes its batches";
   if (member.exchange() != nullptr) doing = "waits in a step";
   if (member.barrier() != nullptr) doing = "waits in " + member.barrier()->call();
