@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Self
 
 from cleave import _core, _preemption
+from cleave._roll import tell_launcher
 from cleave.cluster import Cluster
 
 _Closable = _core.Trainer | _core.KVStore | _core.Executor
@@ -29,6 +30,8 @@ def job_of(cluster: Cluster) -> _core.Job:
     with _joining.setdefault(place, threading.Lock()):
         if place not in _jobs or not _jobs[place].is_open():
             _jobs[place] = _core.Job(cluster.compiled(), 1)
+            if cluster.copies > 1:
+                tell_launcher("copies", f"trainer {cluster.rank}")
         elif cluster.copies > 1 and not _jobs[place].has_copies():
             raise _core.Error("copies is 2, but this process has joined the job with 1")
         return _jobs[place]

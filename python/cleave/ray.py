@@ -73,7 +73,7 @@ def run(
         _await(group.ready(), f"room for {len(bundles)} actors", settings)
         actors = [_start(group, place, *entry) for place, entry in enumerate(bundles.items())]
         rendezvous = _await(actors[0].reserve_address.remote(), "the first actor", settings)
-        variables = roles.trainer_variables(rendezvous, trainers, pservers)
+        variables = roles.trainer_variables(rendezvous, trainers, pservers, 1)
         variables |= roles.own_variables(*roles.SETTINGS, *roles.TLS_SETTINGS, "TRACE")
         variables["CLEAVE_TOKEN"] = settings.token or secrets.token_hex(16)
         places = [

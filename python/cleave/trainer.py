@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
-from cleave import _core
+from cleave import _core, _storage
 from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
 from cleave._membership import Member, job_of
 from cleave._preemption import Guard
 from cleave._profile import OpProfile, Profile
+from cleave._roll import tell_launcher
 from cleave.cluster import Cluster, Path, or_default
 from cleave.data import Dataset
 from cleave.data._feeds import read_by
@@ -203,6 +205,8 @@ class Trainer(Member):
         self._cluster = cluster
         self._last_iterable: object = _NOTHING
         self._guard = None if checkpoint_dir is None else Guard(self._core)
+        if checkpoint_dir is not None and not cluster.is_local:
+            tell_launcher("saves", json.dumps(str(_storage.as_path(checkpoint_dir).absolute())))
         if init_from is not None and (loaded := self._core.initial_warm_start()):
             self._announce(init_from, WarmStart(*loaded))
 

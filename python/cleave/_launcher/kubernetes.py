@@ -17,6 +17,9 @@ _PORT = 7001
 _LONGEST_HOST_NAME = 63
 # What a process needs beside its tables. A pod that asks for nothing is the first to be evicted.
 _MEMORY = 2 * 2**30
+_REPLACEMENTS = 10  # of each pod of a job with copies, unless it asks for another number
+# With 0, a drained pserver's index would count as complete, and get no new pod.
+_DRAINED_STATUS = 75
 _INDEX = {
     "fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
 }
@@ -29,6 +32,7 @@ class KubernetesJob:
     command: Sequence[str]
     trainers: int
     pservers: int  # with none, each trainer holds one
+    copies: int = 1
     restarts: int = 0
     keep_going: bool = False
     memory: roles.Memory = field(default_factory=roles.Memory)
@@ -119,6 +123,8 @@ class KubernetesJob:
             "--storage",
             _literal(self.store or self.volume_path),
         ]
+        if self.copies > 1:
+            own += ["--drained-status", str(_DRAINED_STATUS)]
         return {
             "command": ["cleave", *place, *own],
             "env": self._variables("PSERVER_INDEX", {}),
@@ -130,8 +136,12 @@ class KubernetesJob:
         }
 
     def _trainer(self) -> Manifest:
-        variables = roles.trainer_variables(self._rendezvous, self.trainers, self.pservers)
+        variables = roles.trainer_variables(
+            self._rendezvous, self.trainers, self.pservers, self.copies
+        )
         variables["CLEAVE_LOCAL_RANK"] = "0"  # a pod is a host, with devices of its own
+        if self.copies > 1:
+            variables["CLEAVE_VIEWS"] = f"{(self.store or self.volume_path).rstrip('/')}/views"
         return {
             "command": [_literal(word) for word in self.command],
             "env": self._variables("CLEAVE_RANK", variables),
@@ -149,7 +159,7 @@ class KubernetesJob:
         if role == "pserver" and self.memory.spill:
             mounts.append({"name": "spill", "mountPath": self.memory.spill})
             volumes.append({"name": "spill", "emptyDir": {}})
-        pod = {
+        pod: Manifest = {
             "subdomain": self.name,
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": roles.GRACE_SECONDS,
@@ -162,6 +172,8 @@ class KubernetesJob:
             "volumes": volumes,
         }
         labels = self._labels() | {"app.kubernetes.io/component": role}
+        if self.copies > 1 and role == "pserver":
+            pod["affinity"] = _on_different_nodes(labels)
         spec = {
             "completionMode": "Indexed",
             "completions": count,
@@ -172,7 +184,30 @@ class KubernetesJob:
             "maxFailedIndexes": count - 1 if self.keep_going and role == "trainer" else 0,
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
+        if self.copies > 1:
+            spec |= self._outliving_pods(role, count)
         return self._object("batch/v1", "Job", f"{self.name}-{role}", spec=spec)
+
+    def _outliving_pods(self, role: str, count: int) -> Manifest:
+        """What a Job needs to replace a pod while the others go on."""
+        evicted = {"onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+        drained = {"onExitCodes": {"operator": "In", "values": [_DRAINED_STATUS]}}
+        blameless: list[Manifest] = [evicted, drained] if role == "pserver" else [evicted]
+        spec = {
+            "backoffLimitPerIndex": self.restarts or _REPLACEMENTS,
+            "maxFailedIndexes": count - 1,
+            "podFailurePolicy": {"rules": [{"action": "Ignore", **rule} for rule in blameless]},
+        }
+        if role == "pserver":  # one ends well only with the job, and a late one would wait for it
+            spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
+        return spec
+
+
+def _on_different_nodes(labels: Mapping[str, str]) -> Manifest:
+    """To Cleave each pod is a host, so it cannot itself keep two copies off one node."""
+    term = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
+    wishes = [{"weight": 100, "podAffinityTerm": term}]
+    return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
 
 
 def _resources(given: Mapping[str, str], memory: int) -> Manifest:

@@ -100,6 +100,9 @@ class Process:
     def killed(self) -> bool:
         return (self.status or 0) < 0
 
+    def kill(self) -> None:
+        self._child.kill()
+
     def kill_if_suspended(self) -> bool:
         with contextlib.suppress(ChildProcessError):
             if os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):

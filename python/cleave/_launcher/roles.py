@@ -32,13 +32,19 @@ def own_variables(*settings: str) -> dict[str, str]:
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
-def trainer_variables(rendezvous: str, trainers: int, pservers: int) -> dict[str, str]:
+def trainer_variables(rendezvous: str, trainers: int, pservers: int, copies: int) -> dict[str, str]:
     """All that a trainer needs but `CLEAVE_RANK`. With no pservers, each trainer holds one."""
     return {
         "CLEAVE_RENDEZVOUS": rendezvous,
         "CLEAVE_TRAINERS": str(trainers),
         "CLEAVE_COLOCATE": str(int(pservers == 0)),
+        "CLEAVE_COPIES": str(copies),
     }
+
+
+def views_folder() -> contextlib.AbstractContextManager[str]:
+    """For a job whose pservers are all on this host."""
+    return tempfile.TemporaryDirectory(prefix="cleave-views-", ignore_cleanup_errors=True)
 
 
 class Memory(NamedTuple):
@@ -70,8 +76,12 @@ def reserved_address(host: str = "127.0.0.1") -> Iterator[str]:
 
 
 class Roll:
-    """A file in which processes say a word each: `joined`, `pushes` (batches of its own) or
-    `follows` (another's failure). With no name, it cannot be left behind."""
+    """A file of lines such as `joined trainer 1`. With no name, it cannot be left behind.
+
+    A process says that it has `joined`, that its job has `copies`, that it is `replaceable`, that
+    it `pushes` batches of its own, that it `follows` another's failure, or that it was `drained` or
+    `expelled`. `saves` is followed by a checkpoint folder, as JSON.
+    """
 
     def __enter__(self) -> Self:
         self._file = tempfile.TemporaryFile()
@@ -81,10 +91,16 @@ class Roll:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def lines(self) -> list[tuple[str, str]]:
+        """Each as its verb and the rest."""
+        text = os.pread(self._file.fileno(), os.fstat(self._file.fileno()).st_size, 0).decode()
+        return [line.partition(" ")[::2] for line in text.split("\n")[:-1]]
+
     def who(self, verb: str) -> set[str]:
-        self._file.seek(0)
-        lines = [line.partition(" ") for line in self._file.read().decode().splitlines()]
-        return {name for said, _, name in lines if said == verb}
+        return {name for said, name in self.lines() if said == verb}
+
+    def words_of(self, name: str, first_line: int = 0) -> set[str]:
+        return {verb for verb, who in self.lines()[first_line:] if who == name}
 
 
 class _Failed(Protocol):

@@ -89,10 +89,19 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
     )
     placement = parser.add_mutually_exclusive_group()
     placement.add_argument(
-        "--pservers", type=whole_number(1), metavar="N", help="pserver processes (default: 1)"
+        "--pservers",
+        type=whole_number(1),
+        metavar="N",
+        help="pserver processes (default: 1, or 2 with --copies 2)",
     )
     placement.add_argument(
         "--colocate", action="store_true", help="put a pserver inside each trainer process instead"
+    )
+    parser.add_argument(
+        "--copies",
+        type=int,
+        choices=[1, 2],
+        help="with 2, each pserver has a backup that takes over with no lost step (default: 1)",
     )
     parser.add_argument(
         "--restarts",
@@ -104,12 +113,25 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
     add_memory(parser)
 
 
+def copy_count(args: argparse.Namespace) -> int:
+    text = str(args.copies or os.environ.get("CLEAVE_COPIES") or 1)
+    if text not in ("1", "2"):
+        raise WrongCall(f"CLEAVE_COPIES must be 1 or 2, not {text!r}")
+    return int(text)
+
+
 def pserver_count(args: argparse.Namespace) -> int:
     """Of the processes that `add_processes` asks for."""
     for option in given(args, MEMORY) if args.colocate else ():
         flag = option.replace("_", "-")
         raise WrongCall(f"--{flag} is for separate pservers, and cannot go with --colocate")
-    return 0 if args.colocate else args.pservers or 1
+    copies = copy_count(args)
+    asked = "--copies 2" if args.copies else "CLEAVE_COPIES=2"
+    if copies > 1 and args.colocate:
+        raise WrongCall(f"{asked} is for separate pservers, and cannot go with --colocate")
+    if copies > 1 and args.pservers == 1:
+        raise WrongCall(f"{asked} keeps each copy in another process: give --pservers 2 or more")
+    return 0 if args.colocate else args.pservers or copies
 
 
 def stored_path(text: str) -> Path:

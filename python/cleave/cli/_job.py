@@ -54,8 +54,14 @@ class Samples:
     def badness(self, scores: Scores) -> float:
         return scores["loss"]
 
-    def other_skipped(self, trainer: cleave.Trainer) -> int:
-        """This trainer's bad lines, besides those of `data`."""
+    def count_skipped(self) -> int:
+        """The bad lines in a whole pass over `data`, which it reads again."""
+        for _ in self.data.batches():
+            pass
+        return self.data.skipped
+
+    def skipped_in_test(self) -> int:
+        """This trainer's part of them."""
         return self._test.skipped if self._test else 0
 
 
@@ -92,8 +98,11 @@ class Events:
     def badness(self, scores: Scores) -> float:
         return -scores["ndcg_at_10"]
 
-    def other_skipped(self, trainer: cleave.Trainer) -> int:
-        return self._log.skipped if trainer.rank == 0 else 0
+    def count_skipped(self) -> int:
+        return self._log.skipped
+
+    def skipped_in_test(self) -> int:
+        return 0
 
 
 def _with_news(log: cleave.Histories, learnt: cleave.Histories) -> cleave.Histories:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import cleave
 from cleave._launcher.kubernetes import KubernetesJob
 from cleave._launcher.roles import Memory
-from cleave.cli._arguments import WrongCall, byte_count, given, pserver_count
+from cleave.cli._arguments import WrongCall, byte_count, copy_count, given, pserver_count
 
 _OPTIONS = (
     *("image", "volume_path", "volume_claim", "volume_size", "store", "store_secret"),
@@ -60,6 +60,7 @@ def print_manifests(args: argparse.Namespace, command: Sequence[str]) -> None:
             command=command,
             trainers=args.trainers or 1,
             pservers=pserver_count(args),
+            copies=copy_count(args),
             **given(args, (*_OPTIONS, "restarts", "keep_going")),
             memory=Memory(args.memory_limit, args.spill),
         )

@@ -14,6 +14,11 @@ class Patience:
         self._epochs = epochs
         self.best_epoch, self._least = 0, math.inf
         self._epoch = self.step = 0  # that were judged last
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Reads the last verdict, which a trainer that replaces another may have missed."""
+        folder = self.folder
         if folder.best.exists() and has_save(folder.checkpoint):
             match read_json(folder.best):
                 case {
@@ -22,7 +27,9 @@ class Patience:
                     "epoch": int(epoch),
                     "step": int(step),
                 }:
-                    self.best_epoch, self._least, self._epoch, self.step = best, least, epoch, step
+                    if epoch > self._epoch:
+                        self.best_epoch, self._least = best, least
+                        self._epoch, self.step = epoch, step
                 case _:
                     raise cleave.Error(f"{folder.best} is damaged")
 
@@ -36,10 +43,11 @@ class Patience:
             raise cleave.Error(
                 "--patience has nothing to watch: the held-out samples give no finite figure"
             )
+        self.catch_up()
         self._epoch, self.step = epoch, trainer.steps
         if badness < self._least:
             trainer.save(self.folder.checkpoint)
             self.best_epoch, self._least = epoch, badness
-        if trainer.rank == 0:
-            best = {"best_epoch": self.best_epoch, "badness": self._least}
-            write_json(self.folder.best, best | {"epoch": epoch, "step": self.step})
+        # Every trainer writes it, since any of them may have died.
+        best = {"best_epoch": self.best_epoch, "badness": self._least}
+        write_json(self.folder.best, best | {"epoch": epoch, "step": self.step})

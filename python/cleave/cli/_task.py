@@ -6,7 +6,7 @@ import os
 import cleave
 from cleave import _core
 from cleave._launcher import roles
-from cleave.cli._arguments import WrongCall, pserver_count
+from cleave.cli._arguments import WrongCall, copy_count, pserver_count
 from cleave.cli._serving import serve_until_stopped
 from cleave.cli._trace import start_trace
 
@@ -19,7 +19,7 @@ def find_task() -> _core.Task | None:
 
 def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     """True with a trainer's variables set, or False once this task's pserver has ended."""
-    pservers = pserver_count(args)
+    pservers, copies = pserver_count(args), copy_count(args)
     trainers = args.trainers or max(task.size - pservers, 1)
     if trainers + pservers != task.size:
         raise WrongCall(
@@ -30,7 +30,8 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
         raise WrongCall(f"--restarts cannot start {task.engine}'s tasks again: rerun {task.engine}")
     if getattr(args, "keep_going", False):
         raise WrongCall(f"--keep-going has no say in whether {task.engine} ends the other tasks")
-    os.environ.pop("CLEAVE_PSERVERS", None)
+    for of_the_job in ("CLEAVE_PSERVERS", "CLEAVE_COPIES"):
+        os.environ.pop(of_the_job, None)
     tasks = cleave.Cluster.from_environment()
     assert tasks.rendezvous is not None
     # Neighbouring tasks share a host, so the pservers are spaced evenly.
@@ -38,7 +39,7 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     start_trace(args.trace, afresh=tasks.rank == 0)
     if tasks.rank not in serving:
         before = {place for place in serving if place < tasks.rank}
-        os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers))
+        os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers, copies))
         os.environ["CLEAVE_RANK"] = str(tasks.rank - len(before))
         os.environ.pop("CLEAVE_LOCAL_RANK", None)
         if (neighbours := _earlier_on_this_host(task, tasks.rank)) is not None:

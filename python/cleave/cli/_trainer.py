@@ -35,7 +35,6 @@ _KEEP_SECONDS = 10
 
 
 def train(job: Job, material: Material, emit: Callable[[Record], None]) -> None:
-    """Every trainer emits the end, and trainer 0 the other records."""
     try:
         with SignalStop() if job.is_stream else contextlib.nullcontext() as signal_stop:
             _train(job, material, emit, signal_stop)
@@ -63,9 +62,8 @@ def _train(
         recent: Mapping[str, float] = {}
 
         def report(kind: str, epoch: int, metrics: Mapping[str, float]) -> None:
-            if trainer.rank == 0:
-                place = {"step": trainer.steps, "epoch": epoch, "samples": trainer.samples}
-                emit({"kind": kind} | place | _defined(metrics))
+            place = {"step": trainer.steps, "epoch": epoch, "samples": trainer.samples}
+            emit({"kind": kind} | place | _defined(metrics))
 
         def judge(patience: Patience) -> None:
             scores = material.validate(trainer)
@@ -122,8 +120,9 @@ def _train(
             raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
         seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0
         steps, samples = trainer.steps, trainer.samples
-        skipped = _skipped_lines(job, trainer, data, resumed=first_step > 0)
+        skipped = {"own": data.skipped, "all": _all_skipped(job, trainer, material, first_step > 0)}
         if patience:
+            patience.catch_up()
             if patience.step < steps and not patience.is_over:  # as after --max-steps
                 judge(patience)
             trainer.load(patience.folder.checkpoint)
@@ -136,13 +135,13 @@ def _train(
             {
                 "kind": "end",
                 "steps": steps,
-                "resumed_at_step": first_step or None,
                 **({"best_epoch": patience.best_epoch} if patience else {}),
                 "samples": samples,
                 "seconds": seconds,
                 "samples_per_second": seconds and (samples - first_samples) / seconds,
-                "skipped_lines": skipped + material.other_skipped(trainer),
+                "skipped_lines": skipped | {"test": material.skipped_in_test()},
                 "skipped_batches": trainer.stats().skipped_batches,
+                "failovers": trainer.stats().failovers,
                 "test": _defined(scores),
                 "recent": _defined(recent),
             }
@@ -157,6 +156,7 @@ def _epochs_to_reach(job: Job, trainer: cleave.Trainer, patience: Patience | Non
         yield job.epochs
         return
     for epoch in range(trainer.epoch + 1, job.epochs + 1):
+        patience.catch_up()
         # A job that was killed after its last verdict first comes back to that step.
         has_ended = patience.is_over and trainer.steps >= patience.step
         if has_ended or trainer.steps >= (job.max_steps or math.inf):
@@ -164,22 +164,18 @@ def _epochs_to_reach(job: Job, trainer: cleave.Trainer, patience: Patience | Non
         yield epoch
 
 
-def _skipped_lines(job: Job, trainer: cleave.Trainer, data: cleave.Dataset, resumed: bool) -> int:
-    """This trainer's part of the count. A whole pass is read again if no process saw all of it."""
+def _all_skipped(
+    job: Job, trainer: cleave.Trainer, material: Material, resumed: bool
+) -> int | None:
+    """The bad lines of the training data, if the trainers' own counts do not add up to them."""
+    if job.log is not None:
+        return material.count_skipped()
+    if job.is_stream or not job.data.get("skip_bad_lines") or pipe_among(job.data["paths"]):
+        return None
     may_be_dealt_anew = job.trainer["mode"] == "async" and trainer.world_size > 1
-    is_partial = (resumed or may_be_dealt_anew) and trainer.epoch >= job.epochs
-    if (
-        job.log is not None
-        or job.is_stream
-        or not (is_partial and job.data.get("skip_bad_lines"))
-        or pipe_among(job.data["paths"])
-    ):
-        return data.skipped
-    if trainer.rank > 0:
-        return 0
-    for _ in data.batches():
-        pass
-    return data.skipped
+    # After a failover, trainer 0 may be gone.
+    counts = trainer.stats().failovers or ((resumed or may_be_dealt_anew) and trainer.rank == 0)
+    return material.count_skipped() if counts and trainer.epoch >= job.epochs else None
 
 
 def _defined(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -3,12 +3,13 @@
 import json
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tqdm import tqdm
 
 from cleave._launcher import Console
+from cleave.cli._chorus import Chorus
 from cleave.cli._history import History, metrics_of, title_of
 from cleave.cli._trainer import Record
 
@@ -23,7 +24,7 @@ class Watcher(Console):
         """A stream has no `epochs`."""
         super().__init__()
         tqdm.set_lock(threading.RLock())  # its own would load multiprocessing
-        self.ends: list[Record] = []
+        self.chorus = Chorus()
         self._expected_samples = expected_samples if epochs else None
         self._epochs = epochs
         self._history = history
@@ -36,34 +37,37 @@ class Watcher(Console):
         except ValueError:  # the last line of a trainer that was killed
             self.stderr(name, line)
         else:
-            self.take(record)
+            self.take(record, name)
 
     def stderr(self, name: str, line: str) -> None:
         tqdm.write(f"[{name}] {line}", file=sys.stderr, end="")
 
     def restarting(self) -> None:
-        self.ends.clear()
+        self._note(self.chorus.finish())
+        self.chorus = Chorus()
 
-    def take(self, record: Record) -> None:
-        if record["kind"] == "end":
-            self.ends.append(record)
-            return
-        self._show(record)
-        if self._history and not self._failure:
-            try:
-                self._history.take(record)
-            except OSError as error:  # training matters more than its history, and goes on
-                self._failure = error
+    def take(self, record: Record, name: str = "trainer 0") -> None:
+        self._note(self.chorus.take(name, record))
 
-    def close(self, *, finished: bool) -> None:
+    def close(self) -> None:
+        self._note(self.chorus.finish())
         if self._bar is not None:
-            if finished and self._epochs:
+            if self.chorus.ends and self._epochs:
                 self._bar.total = self._bar.n
             self._bar.close()
         if self._failure:
             raise self._failure
         if self._history:
             self._history.close()
+
+    def _note(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._show(record)
+            if self._history and not self._failure:
+                try:
+                    self._history.take(record)
+                except OSError as error:  # training matters more than its history, and goes on
+                    self._failure = error
 
     def _show(self, record: Record) -> None:
         if record["kind"] == "start":

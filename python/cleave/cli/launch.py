@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import cleave
-from cleave._launcher import launch
+from cleave._launcher import Lineup, launch
 from cleave._launcher.roles import Memory
 from cleave.cli import _kubernetes
-from cleave.cli._arguments import WrongCall, add_processes, pserver_count
+from cleave.cli._arguments import WrongCall, add_processes, copy_count, pserver_count
 from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
 
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-going",
         action="store_true",
-        help="for async jobs: if a trainer is killed and no restart is left, let the others finish",
+        help="for async jobs: if a killed trainer cannot be replaced and no restart is left, "
+        "let the others finish",
     )
     add_trace(parser)
     _kubernetes.add_arguments(parser)
@@ -42,14 +43,9 @@ def run(args: argparse.Namespace) -> None:
             _replace_by(command)
     else:
         start_trace(args.trace)
-        launch(
-            command,
-            trainers=args.trainers or 1,
-            pservers=pserver_count(args),
-            restarts=args.restarts,
-            keep_going=args.keep_going,
-            memory=Memory(args.memory_limit, args.spill),
-        )
+        memory = Memory(args.memory_limit, args.spill)
+        lineup = Lineup(command, args.trainers or 1, pserver_count(args), copy_count(args), memory)
+        launch(lineup, restarts=args.restarts, keep_going=args.keep_going)
 
 
 def _replace_by(command: Sequence[str]) -> NoReturn:

@@ -1,6 +1,7 @@
 """Serve one job's parameters, until its trainers have left."""
 
 import argparse
+import sys
 
 from cleave.cli._arguments import WrongCall, add_memory, address, stored_path, whole_number
 from cleave.cli._serving import serve_until_stopped
@@ -27,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="(default: its share of the cores)",
     )
+    parser.add_argument(
+        "--drained-status",
+        type=whole_number(0, 255),
+        default=0,
+        metavar="N",
+        help="the exit status once SIGTERM has made it hand its copies over (default: 0)",
+    )
     group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
     group.add_argument(
         "--index", type=whole_number(0), default=0, metavar="I", help="this pserver's (default: 0)"
@@ -44,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         raise WrongCall(f"--index {args.index} needs --pservers of {args.index + 1} or more")
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
-    serve_until_stopped(
+    is_drained = serve_until_stopped(
         listen=args.listen,
         index=args.index,
         pservers=args.pservers,
@@ -55,3 +63,5 @@ def run(args: argparse.Namespace) -> None:
         threads=args.threads,
         on_listening=lambda where: print(where, flush=True),
     )
+    if is_drained:
+        sys.exit(args.drained_status)

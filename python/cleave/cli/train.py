@@ -4,14 +4,14 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import cleave
 from cleave import _storage
-from cleave._launcher import launch
+from cleave._launcher import Lineup, Losses, launch
 from cleave._launcher.roles import Memory
 from cleave.cli import _catalog, _data, _events, _model, _schema, _stream
 from cleave.cli._arguments import (
@@ -20,6 +20,7 @@ from cleave.cli._arguments import (
     add_json,
     add_mode,
     add_processes,
+    copy_count,
     given,
     number_between,
     pserver_count,
@@ -29,11 +30,12 @@ from cleave.cli._arguments import (
 from cleave.cli._failure import failing_as
 from cleave.cli._history import History
 from cleave.cli._job import Job
+from cleave.cli._report import Report
 from cleave.cli._run_folder import RunFolder, write_json
 from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
 from cleave.cli._trainer import train
-from cleave.cli._watch import Watcher, describe
+from cleave.cli._watch import Watcher
 
 _JOINT_BATCH_SIZE = 256
 _JOINT_ROWS_OF_EVENTS = 32
@@ -45,7 +47,7 @@ _JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
 _PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", *MEMORY)
 _TRAINER_OPTIONS = (
     *("mode", "replicas", "threads", "overlap", "max_lead", "device", "precision"),
-    *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire"),
+    *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire", "copies"),
 )
 _TRAINER_COMMAND = [sys.executable, "-P", "-c", "from cleave.cli._trainer import main; main()"]
 
@@ -126,7 +128,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group(
-        "distribution", "Without any of the first six, this process starts no other."
+        "distribution", "Without any of the first seven, this process starts no other."
     )
     add_processes(group)
     add_mode(group)
@@ -164,12 +166,17 @@ def run(args: argparse.Namespace) -> None:
     if args.patience and not (args.is_log or args.test):
         args.test_fraction = args.test_fraction or _HELD_OUT_FOR_PATIENCE
     _check(args)
-    launched = any(given(args, _PROCESS_OPTIONS).values())
+    launched = _asks_for_processes(args)
     if launched and (task := find_task()):
         if not become_trainer_or_serve(args, task):
             return
         launched = False
     cluster = cleave.Cluster() if launched else cleave.Cluster.from_environment()
+    if not launched and copy_count(args) > 1 and not cluster.views:
+        if not args.out:
+            raise WrongCall("on a cluster, --copies 2 needs a shared folder: --out or CLEAVE_VIEWS")
+        # A trainer may start the job before trainer 0 has claimed the checkpoint's folder.
+        os.environ["CLEAVE_VIEWS"] = str(args.out / "views")
     if args.patience and not args.out and not cluster.is_local:
         raise WrongCall("on a cluster, --patience needs --out, a shared folder for the best model")
     if args.follow and not args.out and cluster.trainers > 1:
@@ -185,6 +192,12 @@ def run(args: argparse.Namespace) -> None:
             else args.out
         )
         _run(args, cluster, launched, keep_in)
+
+
+def _asks_for_processes(args: argparse.Namespace) -> bool:
+    has_pservers = os.environ.get("CLEAVE_RENDEZVOUS") or os.environ.get("CLEAVE_PSERVERS")
+    needs_pservers = copy_count(args) > 1 and not has_pservers
+    return needs_pservers or any(given(args, _PROCESS_OPTIONS).values())
 
 
 def _run(
@@ -229,15 +242,16 @@ def _run(
         expected = data.estimated_rows and data.estimated_rows * args.epochs
         history = History(folder, job.is_stream) if folder else None
         watcher = Watcher(expected, None if job.is_stream else args.epochs, history)
-        lost: list[int] = []
+        losses = Losses()
         try:
             if launched:
-                lost = _launch(job, args, watcher)
+                losses = _launch(job, args, watcher)
             else:
                 train(job, material, watcher.take)
         finally:
-            watcher.close(finished=bool(watcher.ends))
-        result = _result(watcher.ends, lost)
+            watcher.close()
+        report = Report(watcher.chorus, losses)
+        result = report.result
         if folder:
             write_json(folder.result, result)
     if job.test and result["test_loss"] is None:
@@ -245,7 +259,7 @@ def _run(
     if result["steps"] < _FEW_STEPS and not (args.max_steps or args.follow):
         advice = "raise --epochs or lower --batch-size"
         print(f"few models learn much by step {result['steps']}: {advice}", file=sys.stderr)
-    print(json.dumps(result) if args.json else _summary(result, watcher.ends[0]))
+    print(json.dumps(result) if args.json else report)
 
 
 def _is_among(folder: Path, paths: str) -> bool:
@@ -286,7 +300,7 @@ def _check_pipes(args: argparse.Namespace) -> None:
         "--epochs": args.epochs > 1 and not args.is_log,
         "--test-fraction": data and args.test_fraction,
         "--test": data == test,
-        "a job of several processes": any(given(args, _PROCESS_OPTIONS).values()),
+        "a job of several processes": _asks_for_processes(args),
     }
     for need, is_asked in needs.items():
         if (data or test) and is_asked:
@@ -337,47 +351,19 @@ def _describe_job(
     )
 
 
-def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> list[int]:
-    return launch(
+def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> Losses:
+    lineup = Lineup(
         _TRAINER_COMMAND,
         trainers=args.trainers or 1,
         pservers=pserver_count(args),
+        copies=copy_count(args),
         memory=Memory(args.memory_limit, args.spill),
+        stdin=json.dumps(dataclasses.asdict(job)).encode(),
+    )
+    return launch(
+        lineup,
         restarts=args.restarts,
         keep_going=args.mode == "async" and not args.colocate,
-        stdin=json.dumps(dataclasses.asdict(job)).encode(),
         console=watcher,
         ends_by_signal=job.is_stream,
     )
-
-
-def _result(ends: list[dict[str, Any]], lost_trainers: list[int]) -> dict[str, Any]:
-    end = ends[0]
-    return {
-        **{name: value for name, value in end.items() if name not in ("kind", "test", "recent")},
-        **{name: sum(each[name] for each in ends) for name in ("skipped_lines", "skipped_batches")},
-        "lost_trainers": lost_trainers,
-        "test_loss": None,
-        "test_auc": None,
-        **{f"test_{name}": value for name, value in end["test"].items()},
-        **{f"recent_{name}": value for name, value in end["recent"].items()},
-    }
-
-
-def _summary(result: dict[str, Any], end: dict[str, Any]) -> str:
-    def count(noun: str) -> str:
-        return f"{result[f'{noun}s']:,} {noun}{'s' * (result[f'{noun}s'] != 1)}"
-
-    lines = [f"trained on {count('sample')} in {count('step')}"]
-    if result["seconds"]:
-        lines[0] += f", at {result['samples_per_second']:,.0f} samples per second"
-    if result["skipped_lines"]:
-        lines.append(f"bad lines skipped: {result['skipped_lines']:,}")
-    if result["skipped_batches"]:
-        lines.append(f"batches skipped for a NaN or infinity: {result['skipped_batches']:,}")
-    for rank in result["lost_trainers"]:
-        lines.append(f"trainer {rank} was lost, and the others took over its data")
-    if "best_epoch" in result:
-        lines.append(f"kept the model of epoch {result['best_epoch']}")
-    lines += [describe(end[kind], prefix=f"{kind} ") for kind in ("recent", "test") if end[kind]]
-    return "\n".join(lines)

@@ -1,0 +1,155 @@
+"""`cleave launch` starts a process in the place of one that died, and the others go on."""
+
+import contextlib
+import os
+import re
+import signal
+
+import pytest
+
+import cleave
+from cleave._launcher.replacement import MOST_REPLACEMENTS
+from support import dawdling
+from support.command import Command, cleave_command
+from support.runs import assert_same_bits
+
+COPIES = ["--trainers", 2, "--copies", 2]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    cleave_command("launch", "--trainers", 2, "--pservers", 2, "--", *dawdling.command(folder))
+    return folder
+
+
+@contextlib.contextmanager
+def held_job(folder, *options, env=None, **arguments):
+    dawdling.hold(folder)
+    with Command("launch", *options, "--", *dawdling.command(folder, **arguments), env=env) as job:
+        job.running_until(lambda: dawdling.step_of(folder) > 5)
+        yield job
+
+
+def signal_and_await_successor(job, name, number=signal.SIGKILL):
+    pid = job.roles()[name]
+    os.kill(pid, number)
+    job.running_until(lambda: job.roles().get(name, pid) != pid)
+
+
+def await_backups(job):
+    def are_whole():
+        with contextlib.suppress(cleave.Error):
+            status = cleave.status(re.findall(r"starting the job at (\S+)", job.stderr)[-1])
+            return status.count("with a backup at") == 2 and "being copied" not in status
+
+    job.running_until(are_whole)
+
+
+def test_each_pserver_is_replaced_in_turn(undisturbed, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    with held_job(tmp_path, *COPIES, env={"TMPDIR": str(tmp_path / "tmp")}) as job:
+        trainer = job.roles()["trainer 0"]
+        assert list(tmp_path.glob("tmp/cleave-views-*/*/view-0"))
+        for name, number in (("pserver 0", signal.SIGKILL), ("pserver 1", signal.SIGTERM)):
+            signal_and_await_successor(job, name, number)
+            await_backups(job)
+        assert job.roles()["trainer 0"] == trainer
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert "pserver 0 was killed by signal 9 (Killed); another process takes its" in job.stderr
+    assert "pserver 1 was drained; another process takes its place" in job.stderr
+    assert job.stderr.count("starting the job") == 1
+    assert list(tmp_path.glob("tmp/*")) == []
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def test_a_script_can_ask_for_copies_by_itself(undisturbed, tmp_path):
+    with held_job(tmp_path, "--trainers", 2, "--pservers", 2, copies=2) as job:
+        dawdling.let_go(tmp_path)
+        os.kill(job.roles()["pserver 1"], signal.SIGKILL)
+        job.finish()
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def kill_both_pservers(job):
+    pids = [pid for name, pid in job.roles().items() if name.startswith("pserver")]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, number)
+
+
+def test_a_job_that_loses_both_copies_falls_back_to_its_checkpoint(undisturbed, tmp_path):
+    with held_job(tmp_path, *COPIES, checkpoint_every=500) as job:
+        kill_both_pservers(job)
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert "both copies of a pserver are lost, so the job falls back to its" in job.stderr
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def test_sigterm_to_the_launcher_saves_and_stops_a_job_with_copies(tmp_path):
+    with held_job(tmp_path, *COPIES) as job:
+        step = dawdling.step_of(tmp_path)
+        job.process.terminate()
+        job.finish(1)
+    assert "takes its place" not in job.stderr
+    assert step <= cleave.Checkpoint(tmp_path / "checkpoint").step < dawdling.STEPS
+
+
+def acting(text):
+    """A trainer that only says what real ones do. `$run` counts the starts of its rank."""
+    start = """
+    say() { echo "$1 ${2:-trainer $CLEAVE_RANK}" >> $CLEAVE_ROLL; }
+    echo >> runs-$CLEAVE_RANK; run=$(wc -l < runs-$CLEAVE_RANK); say joined
+    """
+    return ["--", "sh", "-c", start + text]
+
+
+def runs(folder, rank=0):
+    return len((folder / f"runs-{rank}").read_text())
+
+
+def test_a_trainer_that_keeps_crashing_is_given_up(tmp_path):
+    job = cleave_command("launch", *acting("say replaceable; kill -9 $$"), cwd=tmp_path, status=1)
+    assert runs(tmp_path) == 1 + MOST_REPLACEMENTS
+    assert "it has ended too often to be replaced again" in job.stderr
+    assert job.stderr.endswith("cleave launch: trainer 0 was killed by signal 9 (Killed)\n")
+
+
+@pytest.mark.parametrize(
+    ("end", "options"),
+    [("say pushes; kill -9 $$", []), ("kill -9 $$", ["--colocate"]), ("exit 3", [])],
+)
+def test_a_trainer_that_cannot_be_replaced_fails_the_job(tmp_path, end, options):
+    cleave_command("launch", *options, *acting(f"say replaceable; {end}"), cwd=tmp_path, status=1)
+    assert runs(tmp_path) == 1
+
+
+def test_a_job_that_gets_no_further_stops_falling_back(tmp_path):
+    lost = "echo it is dead, and the job has no other copy of its values >&2; kill -9 $$"
+    call = ["launch", "--copies", 2, *acting(f"""say copies; say pushes; $SAVES; {lost}""")]
+    cleave_command(*call, cwd=tmp_path, env={"SAVES": "true"}, status=1)
+    assert runs(tmp_path) == 1
+    job = cleave_command(*call, cwd=tmp_path, env={"SAVES": 'say saves "none"'}, status=1)
+    assert job.stderr.count("falls back to its start") == 3
+
+
+def test_a_job_with_copies_starts_again_after_a_kill_at_its_start(tmp_path):
+    job = cleave_command(
+        "launch", "--copies", 2, *acting("[ $run = 2 ] || kill -9 $$"), cwd=tmp_path
+    )
+    assert "training had not begun, so the job starts again" in job.stderr
+
+
+@pytest.mark.parametrize("command", [["launch", "--", "true"], ["train", "--data", "none.csv"]])
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--copies", 2, "--pservers", 1], "give --pservers 2 or more"),
+        (["--copies", 2, "--colocate"], "cannot go with --colocate"),
+        (["--copies", 3], "invalid choice"),
+    ],
+)
+def test_copies_need_two_pserver_processes(cli, command, options, cause):
+    assert cause in cli(command[0], *options, *command[1:], status=2).stderr
