@@ -5,13 +5,14 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import one_script
+from support import dawdling, one_script
 from support.command import cleave_command, wait_until
 
 PROGRAMS = Path(__file__).resolve().parents[2] / "build/kubernetes/bin"
@@ -142,6 +143,61 @@ def test_the_pods_that_kubernetes_makes_train_the_model(
         process.finish()
     one_script.assert_equals_local(tmp_path, trainers=2, pservers=2)
     assert json.loads((tmp_path / "trainer-1.json").read_text())["arguments"] == NASTY
+
+
+@pytest.mark.peers
+@pytest.mark.timeout(300)
+def test_with_copies_a_pod_is_replaced_while_the_others_go_on(kubectl, hosts, tmp_path):
+    options = ["--trainers", 2, "--copies", 2, "--volume-path", tmp_path]
+    (tmp_path / "job.json").write_text(launch(*options, "--", *dawdling.command(tmp_path)).stdout)
+    kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", tmp_path / "job.json")
+    secret = json.loads(kubectl("get", "secret", "clicks", "-o", "json"))
+    pods, running = {}, {}
+
+    def start(name):
+        def find():
+            items = json.loads(kubectl("get", "pods", "-o", "json"))["items"]
+            new = (pod for pod in items if pod["status"]["phase"] == "Pending")
+            return next((pod for pod in new if pod["spec"]["hostname"] == name), None)
+
+        pods[name] = wait_until(find)
+        running[name] = start_pod(hosts, int(name[-1]), pods[name], secret)
+
+    def replace(name, number, status):
+        running[name].process.send_signal(number)
+        running[name].finish(status)
+        end = {"terminated": {"exitCode": status if status > 0 else 128 - status}}
+        container = {"name": name.split("-")[1], "state": end}
+        patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [container]}})
+        kubectl("patch", "pod", pods[name]["metadata"]["name"], "--subresource=status", "-p", patch)
+        start(name)
+
+    dawdling.hold(tmp_path)
+    for name in (f"clicks-{role}-{index}" for role in ("pserver", "trainer") for index in (0, 1)):
+        hosts.add_name(f"{name}.clicks", int(name[-1]))
+        start(name)
+    survivor = running["clicks-trainer-1"]
+    dawdling.await_steps(survivor, tmp_path)
+    replace("clicks-pserver-0", signal.SIGTERM, 75)
+    replace("clicks-trainer-0", signal.SIGKILL, -9)
+    dawdling.await_steps(survivor, tmp_path)
+    dawdling.let_go(tmp_path)
+    for process in running.values():
+        process.finish()
+    dawdling.assert_undisturbed(tmp_path)
+
+
+def test_the_manifests_of_a_job_with_copies():
+    items = launch("--copies", 2, "--store", "s3://bucket/team/", "--", "true").json["items"]
+    pservers, trainers = (item["spec"] for item in items[2:])
+    assert (pservers["completions"], pservers["maxFailedIndexes"]) == (2, 1)
+    assert pservers["backoffLimitPerIndex"] == trainers["backoffLimitPerIndex"] == 10
+    command = pservers["template"]["spec"]["containers"][0]["command"]
+    drained = pservers["podFailurePolicy"]["rules"][-1]["onExitCodes"]["values"]
+    assert command[-2:] == ["--drained-status", *map(str, drained)]
+    variables = trainers["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "CLEAVE_COPIES", "value": "2"} in variables
+    assert {"name": "CLEAVE_VIEWS", "value": "s3://bucket/team/views"} in variables
 
 
 def test_each_printing_draws_a_token_that_only_the_secret_holds():

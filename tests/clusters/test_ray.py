@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
+import re
 import secrets
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import cleave
-from support import one_script
+from support import dawdling, one_script
 from support.hosts import TwoHosts
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
@@ -18,7 +21,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 DRIVER = """
 import itertools, json, os, signal, sys, time, ray, cleave, cleave.ray
-from support import one_script
+from support import dawdling, one_script
 ray.init(address="10.0.0.1:6379", _node_ip_address="10.0.0.1")
 folder = sys.argv[1]
 
@@ -84,9 +87,11 @@ def run_on_ray(tmp_path_factory):
             node = hosts.start(host, RAY, "start", *place, own, *size, env=env | config)
             node.running_until(lambda node=node: "Ray runtime started" in node.stdout + node.stderr)
 
-        def run(call, folder, **variables):
+        def run(call, folder, meanwhile=lambda job: None, **variables):
             text = DRIVER.format(call=call)
-            job = hosts.start(0, [sys.executable], "-c", text, folder, env=env | variables).finish()
+            job = hosts.start(0, [sys.executable], "-c", text, folder, env=env | variables)
+            meanwhile(job)
+            job.finish()
             return json.loads(job.stdout.rpartition("result ")[2].splitlines()[0]), job.stderr
 
         yield run
@@ -145,3 +150,24 @@ def test_an_exit_or_a_wrong_argument(run_on_ray, tmp_path, call, outcome):
 
 def test_a_trainer_computes_on_the_cpus_of_its_bundle(run_on_ray, tmp_path):
     assert run_on_ray("threads, trainers=1, trainer_resources={'CPU': 3}", tmp_path)[0] == [3]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, number):
+    def end(job, name):
+        # Ray puts the actor's name and process in front of its lines.
+        pid = job.running_until(lambda: re.search(rf"\({name} pid=(\d+)", job.stderr))[1]
+        os.kill(int(pid), number)
+        job.running_until(lambda: re.search(f"{name} failed: .* takes its place", job.stderr))
+        dawdling.await_steps(job, tmp_path)
+
+    def disturb(job):
+        dawdling.await_steps(job, tmp_path)
+        end(job, "pserver 0")
+        end(job, "trainer 0")
+        dawdling.let_go(tmp_path)
+
+    dawdling.hold(tmp_path)
+    failovers, _ = run_on_ray("dawdling.train, folder, trainers=2, copies=2", tmp_path, disturb)
+    assert None not in failovers
+    dawdling.assert_undisturbed(tmp_path)

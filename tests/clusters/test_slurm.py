@@ -1,5 +1,7 @@
 """Jobs on a Slurm cluster of two hosts, which the test starts."""
 
+import os
+import re
 import shlex
 import shutil
 import signal
@@ -9,7 +11,7 @@ import types
 import pytest
 
 import cleave
-from support import one_script
+from support import dawdling, one_script
 from support.command import CLEAVE, wait_until
 
 pytestmark = pytest.mark.peers
@@ -116,3 +118,18 @@ def test_a_job_that_is_cancelled_saves_first(slurm, tmp_path, pytestconfig):
     slurm.says("scancel", "--user=root")
     assert job.process.wait(60) == 128 + signal.SIGTERM
     assert cleave.Checkpoint(tmp_path).step >= 1
+
+
+def test_with_copies_the_job_goes_on_without_the_tasks_that_die(slurm, tmp_path):
+    dawdling.hold(tmp_path)
+    noting = ["sh", "-c", f'echo $$ > {tmp_path}/task-$SLURM_PROCID; exec "$@"', "sh"]
+    call = [*noting, *CLEAVE, "launch", "--copies", 2, "--", *dawdling.command(tmp_path)]
+    job = slurm.start("srun", "--no-kill", "-N2", "-n4", *call)
+    dawdling.await_steps(job, tmp_path)
+    for task in (0, 1):  # pserver 0 and trainer 0
+        os.kill(int((tmp_path / f"task-{task}").read_text()), signal.SIGKILL)
+        dawdling.await_steps(job, tmp_path, rank=1)
+    dawdling.let_go(tmp_path)
+    job.finish(128 + signal.SIGKILL)
+    assert re.findall(r"(\d+) steps", job.stdout) == [str(dawdling.STEPS)]
+    dawdling.assert_undisturbed(tmp_path)

@@ -19,6 +19,7 @@ def train(folder, **options):
         optim.Adam(0.01).minimize(nn.mean(nn.square(nn.linear(rows, 1) - 1)))
 
     with cleave.Trainer(program, checkpoint_dir=Path(folder, "checkpoint"), **options) as trainer:
+        print(f"trainer {trainer.rank} has joined", file=sys.stderr, flush=True)
 
         def dawdle(event):
             if Path(folder, "wait").exists():
@@ -49,6 +50,22 @@ def step_of(folder, rank=0):
     path = Path(folder, f"steps-{rank}")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return int(lines[-1]) if lines else 0
+
+
+def await_steps(command, folder, rank=0):
+    """Until that trainer has taken part in a few more."""
+    step = max(step_of(folder, each) for each in (0, 1))
+    command.running_until(lambda: step_of(folder, rank) > step + 5)
+
+
+def assert_undisturbed(folder):
+    """Compares the result with that of two trainers and two pservers that nothing happens to."""
+    from support.command import cleave_command  # the script itself needs only Cleave
+    from support.runs import assert_same_bits
+
+    expected = Path(folder, "undisturbed")
+    cleave_command("launch", "--trainers", 2, "--pservers", 2, "--", *command(expected))
+    assert_same_bits(expected, folder)
 
 
 if __name__ == "__main__":
