@@ -153,3 +153,46 @@ def test_a_job_with_copies_starts_again_after_a_kill_at_its_start(tmp_path):
 )
 def test_copies_need_two_pserver_processes(cli, command, options, cause):
     assert cause in cli(command[0], *options, *command[1:], status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "number", "fate"),
+    [
+        (["--pservers", 2], signal.SIGKILL, "was killed by signal 9 (Killed)"),
+        (["--copies", 2], signal.SIGTERM, "was drained"),
+    ],
+)
+def test_a_trainer_is_replaced_and_takes_its_share_back(
+    undisturbed, tmp_path, options, number, fate
+):
+    with held_job(tmp_path, "--trainers", 2, *options) as job:
+        signal_and_await_successor(job, "trainer 0", number)
+        dawdling.await_steps(job, tmp_path)
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert f"trainer 0 {fate}; another process takes its place" in job.stderr
+    assert job.stdout.count(f"{dawdling.STEPS} steps") == 2
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def test_a_trainer_that_was_frozen_is_replaced_when_it_wakes(undisturbed, tmp_path):
+    with held_job(tmp_path, *COPIES, env={"CLEAVE_DEAD_SECONDS": "4"}) as job:
+        os.kill(job.roles()["trainer 0"], signal.SIGSTOP)
+        dawdling.await_steps(job, tmp_path, rank=1)
+        signal_and_await_successor(job, "trainer 0", signal.SIGCONT)
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def test_a_replacement_that_comes_too_late_is_ended(undisturbed, tmp_path):
+    late = f'[ -e {tmp_path}/steps-$CLEAVE_RANK ] && exec sleep 600; exec "$@"'
+    dawdling.hold(tmp_path)
+    call = ["--", "sh", "-c", late, "sh", *dawdling.command(tmp_path)]
+    with Command("launch", "--trainers", 2, "--pservers", 2, *call) as job:
+        dawdling.await_steps(job, tmp_path)
+        signal_and_await_successor(job, "trainer 0")
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert "the job has ended before the new trainer 0 could join it" in job.stderr
+    assert_same_bits(undisturbed, tmp_path)
