@@ -204,6 +204,7 @@ class Trainer(Member):
         self._program = program
         self._cluster = cluster
         self._last_iterable: object = _NOTHING
+        self._has_trained = False
         self._guard = None if checkpoint_dir is None else Guard(self._core)
         if checkpoint_dir is not None and not cluster.is_local:
             tell_launcher("saves", json.dumps(str(_storage.as_path(checkpoint_dir).absolute())))
@@ -310,6 +311,9 @@ class Trainer(Member):
                 window,
             )
         result = TrainResult(*fields)
+        if not self._has_trained and self.stats().steps:
+            self._has_trained = True
+            tell_launcher("trained", f"trainer {self.rank}")
         if result.steps and not isinstance(batches, Dataset | Sequence):
             self._last_iterable = batches
         return result

@@ -194,9 +194,10 @@ class Attempt:
             self._replace_at[pserver] = time.monotonic() + roles.SETTLE_SECONDS
 
     def _take_trainers_end(self, trainer: Process) -> None:
-        rank = self._crew.trainers.index(trainer)
-        is_lost = trainer.killed or not FAREWELLS.isdisjoint(self._crew.words_of(trainer))
-        is_lost &= self._is_running()
+        if trainer.status == 0:
+            return
+        rank, words = self._crew.trainers.index(trainer), self._crew.words_of(trainer)
+        is_lost = self._is_running() and (trainer.killed or not FAREWELLS.isdisjoint(words))
         others_left = len(self.losses.for_good) + 1 < len(self._crew.trainers)
         if is_lost and not self._has_finished and self._is_replaceable(trainer):
             self.losses.trainers.add(rank)
@@ -205,10 +206,10 @@ class Attempt:
         elif is_lost and self._keep_going and others_left:
             self._lose(trainer)
             self._console.say(f"{trainer.describe_end()}; the others go on without it")
-        elif trainer.status != 0 and self._is_newcomer(trainer):
+        elif trainer in self._crew.replacements and "trained" not in words:  # it may be too late
             self._lose(trainer)
             self._suspects.append(trainer)
-        elif trainer.status != 0:
+        else:
             self._failed.append(trainer)
 
     def _lose(self, trainer: Process) -> None:
@@ -220,7 +221,7 @@ class Attempt:
         return bool(self._crew.pservers) and is_replaceable(self._crew.roll.words_of(trainer.name))
 
     def _is_newcomer(self, trainer: Process) -> bool:
-        """A replacement that has yet to take its share back."""
+        """A replacement that has not come as far as `train`."""
         is_training = "replaceable" in self._crew.words_of(trainer)
         return trainer in self._crew.replacements and not is_training
 

@@ -17,7 +17,7 @@ from cleave._membership import leave_jobs
 from cleave._roll import tell_launcher
 from cleave.cluster import serve
 
-_ROLL_SECONDS = 0.05
+ROLL_SECONDS = 0.05  # between two looks at the roll
 
 
 class Place(NamedTuple):
@@ -26,22 +26,21 @@ class Place(NamedTuple):
 
 
 class Register:
-    """Keeps what each actor has said to its roll, which dies with it."""
+    """Keeps the lines of each actor's roll, which dies with it."""
 
     def __init__(self) -> None:
-        self._words: dict[int, set[str]] = {}
+        self._lines: list[tuple[str, str]] = []
 
-    def note(self, actor: int, words: set[str]) -> None:
-        self._words.setdefault(actor, set()).update(words)
+    def add(self, lines: list[tuple[str, str]]) -> None:
+        self._lines += lines
 
-    def read(self) -> dict[int, set[str]]:
-        return self._words
+    def read(self) -> list[tuple[str, str]]:
+        return self._lines
 
 
 class Actor:
-    def __init__(self, name: str, number: int, register: Any) -> None:
+    def __init__(self, name: str, register: Any) -> None:
         self._name = name
-        self._number = number
         self._register = register
         self._reservation = contextlib.ExitStack()
 
@@ -99,10 +98,10 @@ class Actor:
                 reporter.join()
 
     def _report(self, roll: roles.Roll, has_ended: threading.Event) -> None:
-        told: set[str] = set()
+        told = 0
         is_last = False
         while not is_last:
-            is_last = has_ended.wait(_ROLL_SECONDS)
-            if (words := {verb for verb, _ in roll.lines()}) != told:
-                ray.get(self._register.note.remote(self._number, words))
-                told = words
+            is_last = has_ended.wait(ROLL_SECONDS)
+            if lines := roll.lines()[told:]:
+                ray.get(self._register.add.remote(lines))
+                told += len(lines)

@@ -13,7 +13,7 @@ import ray
 
 from cleave._core import Error, warn
 from cleave._launcher import roles
-from cleave._launcher.ray_actor import Actor, Place, Register
+from cleave._launcher.ray_actor import ROLL_SECONDS, Actor, Place, Register
 from cleave._launcher.replacement import FAREWELLS, Allowance, is_replaceable
 from cleave._membership import describe_failure
 from cleave.cluster import Cluster
@@ -27,8 +27,9 @@ class _Member:
 
     name: str
     bundle: int
-    number: int
     actor: Any
+    is_replacement: bool
+    first_line: int  # of the register, that can be about it
     call: Any = None  # the one that it is in, until that ends
     place: Place | None = None  # of a trainer
     address: str | None = None  # of a pserver
@@ -102,12 +103,15 @@ class RayJob:
         return list(self._current.values())[self._pservers :]
 
     def _read_words(self) -> dict[_Member, set[str]]:
-        words = ray.get(self._register.read.remote())
-        return {member: words.get(member.number, set()) for member in self._everyone}
+        lines = ray.get(self._register.read.remote())
+        return {
+            member: {verb for verb, name in lines[member.first_line :] if name == member.name}
+            for member in self._everyone
+        }
 
     def _make_actor(self, bundle: int) -> _Member:
         name, resources = self._bundles[bundle]
-        rest, number = dict(resources), len(self._everyone)
+        rest = dict(resources)
         actor = ray.remote(Actor).options(
             num_cpus=rest.pop("CPU", 0),
             num_gpus=rest.pop("GPU", 0),
@@ -115,7 +119,11 @@ class RayJob:
             resources=rest,
             scheduling_strategy=_strategies.PlacementGroupSchedulingStrategy(self._group, bundle),
         )
-        member = _Member(name, bundle, number, actor.remote(name, number, self._register))
+        is_replacement = bundle in self._current
+        first_line = len(ray.get(self._register.read.remote())) if is_replacement else 0
+        member = _Member(
+            name, bundle, actor.remote(name, self._register), is_replacement, first_line
+        )
         self._everyone.append(member)
         self._current[bundle] = member
         return member
@@ -189,6 +197,8 @@ class RayJob:
         return [each for each in pservers if each.call and each not in self._arriving]
 
     def _take_failure(self, member: _Member, is_pserver: bool) -> None:
+        if not (member.killed or self._failed):
+            time.sleep(4 * ROLL_SECONDS)  # a pserver may have more to say of it
         words = self._read_words()
         if is_pserver:
             is_lost = "follows" not in words[member]
@@ -199,7 +209,7 @@ class RayJob:
             said = set().union(*(words[each] for each in words if each.name == member.name))
             can_return = bool(self._pservers) and is_replaceable(said) and not self._has_finished
             is_lost &= can_return
-            goes_on = is_lost or self._is_newcomer(member, words[member])
+            goes_on = is_lost or (member.is_replacement and "trained" not in words[member])
         (self._survived if goes_on else self._failed).append(member)
         is_needed = not (self._failed or self._has_finished)
         if is_lost and is_needed and self._allowance.take(member.name):
@@ -209,16 +219,12 @@ class RayJob:
             heir.call = (heir.actor.reserve_address if is_pserver else heir.actor.place).remote()
             self._arriving.add(heir)
 
-    def _is_newcomer(self, member: _Member, words: set[str]) -> bool:
-        """A replacement that has yet to take its share back."""
-        return member.number >= len(self._bundles) and "replaceable" not in words
-
     def _finish(self) -> None:
         """Gives up the replacements that have come too late."""
         self._has_finished = True
         words = self._read_words()
         for member in self._current.values():
-            if self._is_newcomer(member, words[member]):
+            if member.is_replacement and "replaceable" not in words[member]:
                 member.call = None
 
     def _stop(self) -> None:

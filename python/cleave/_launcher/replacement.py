@@ -6,7 +6,7 @@ from collections.abc import Set
 
 MOST_REPLACEMENTS = 10  # of one process, within the following time
 WINDOW_SECONDS = 600
-# With these words a process says that its end is not the job's.
+# A process of which one of these is said ends alone.
 FAREWELLS = frozenset({"drained", "expelled"})
 
 

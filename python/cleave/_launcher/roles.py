@@ -78,9 +78,9 @@ def reserved_address(host: str = "127.0.0.1") -> Iterator[str]:
 class Roll:
     """A file of lines such as `joined trainer 1`. With no name, it cannot be left behind.
 
-    A process says that it has `joined`, that its job has `copies`, that it is `replaceable`, that
-    it `pushes` batches of its own, that it `follows` another's failure, or that it was `drained` or
-    `expelled`. `saves` is followed by a checkpoint folder, as JSON.
+    They say that a process has `joined`, that its job has `copies`, that it is `replaceable`, that
+    it `pushes` batches of its own, that it has `trained`, that it `follows` another's failure, or
+    that it was `drained` or `expelled`. `saves` is followed by a checkpoint folder, as JSON.
     """
 
     def __enter__(self) -> Self:
