@@ -17,7 +17,7 @@ import cleave
 from cleave import nn, optim
 
 IDS = np.arange(10_000)
-VICTIMS = {100: "pserver 0", 300: "trainer 0"}  # by step
+VICTIMS = {100: "pserver 0", 200: "trainer 0"}  # by step
 
 
 def train() -> None:
@@ -26,7 +26,7 @@ def train() -> None:
         rows = nn.lookup(cleave.table("emb", dim=16), cleave.input("id", [None], "int64"))
         error = nn.linear(nn.tanh(rows), 1) - cleave.input("label", [None, 1])
         optim.Adam(0.01).minimize(nn.mean(nn.square(error)))
-    ids = np.random.default_rng(0).choice(IDS, 800 * 2 * 64)
+    ids = np.random.default_rng(0).choice(IDS, 600 * 2 * 64)
     data = cleave.dataset({"id": ids, "label": np.float32(ids % 2)[:, None]}, batch_size=64)
 
     def report(event: cleave.Event) -> None:

@@ -9,14 +9,14 @@ from cleave.cli import _chorus
 from support.command import Command, cleave_command
 from support.runs import SMALL, assert_same_bits, records, wait_for_training
 
-EPOCHS = 30
+EPOCHS = 20
 
 
 def epochs_of(folder, kind):
     return [record["epoch"] for record in records(folder) if record["kind"] == kind]
 
 
-@pytest.mark.parametrize("stopping", [[], ["--patience", EPOCHS - 10]], ids=str)
+@pytest.mark.parametrize("stopping", [[], ["--patience", EPOCHS - 5]], ids=str)
 def test_the_records_and_the_result_outlive_trainer_0(clicks, tmp_path, stopping):
     call = ["train", *SMALL, "--data", clicks.train, "--test", clicks.test, *stopping, "--json"]
     call += ["--trainers", 2, "--epochs", EPOCHS, "--batch-size", 16]

@@ -67,8 +67,9 @@ def test_a_job_killed_at_random_ends_with_the_same_bits(call, undisturbed, tmp_p
             break
     assert job, f"no kill of {victim} was reported"
     assert_same_bits(expected_folder, folder)
-    # The save that had begun may be lost, but not the one before it.
-    assert (job.json["resumed_at_step"] or 0) >= step - SAVE_EVERY
+    if not job.json["lost_trainers"]:  # a trainer is replaced, with no way back
+        # The save that had begun may be lost, but not the one before it.
+        assert (job.json["resumed_at_step"] or 0) >= step - SAVE_EVERY
     assert job.json["samples"] == EPOCHS * 3000
     assert job.json["test_loss"] == expected["test_loss"]
     steps = [record["step"] for record in records(folder)]

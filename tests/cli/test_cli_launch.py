@@ -23,7 +23,7 @@ with cleave.Trainer(program) as trainer:
     print(f"{trainer.rank} of {trainer.world_size}: {trainer.read('w')[0]:.4f}")
 """
 
-# Given "killed", trainer 1 dies at step 12 of its first try.
+# Given "killed", trainer 1, with its pserver, dies at step 12 of its first try.
 RESUMING = """
 import os, sys, numpy as np, cleave
 from cleave import nn, optim
@@ -88,7 +88,7 @@ def test_restarts_are_counted(tmp_path, restarts, status):
 
 def test_a_restarted_script_ends_with_the_same_bits(tmp_path):
     for name, restarts in (("whole", 0), ("killed", 1)):
-        arguments = ["--trainers", 2, "--restarts", restarts, *script(RESUMING), name]
+        arguments = ["--trainers", 2, "--colocate", "--restarts", restarts, *script(RESUMING), name]
         job = cleave_command("launch", *arguments, cwd=tmp_path)
     assert re.findall(r"\[trainer 0\] from step (\d+)", job.stdout) == ["0", "10"]
     assert_same_bits(tmp_path / "whole", tmp_path / "killed")

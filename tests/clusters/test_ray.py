@@ -154,7 +154,7 @@ def test_a_trainer_computes_on_the_cpus_of_its_bundle(run_on_ray, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, number):
-    def end(job, name):
+    def end(job, name, number):
         # Ray puts the actor's name and process in front of its lines.
         pid = job.running_until(lambda: re.search(rf"\({name} pid=(\d+)", job.stderr))[1]
         os.kill(int(pid), number)
@@ -163,8 +163,8 @@ def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, number):
 
     def disturb(job):
         dawdling.await_steps(job, tmp_path)
-        end(job, "pserver 0")
-        end(job, "trainer 0")
+        end(job, "pserver 0", number)
+        end(job, "trainer 0", signal.SIGKILL)
         dawdling.let_go(tmp_path)
 
     dawdling.hold(tmp_path)

@@ -68,9 +68,8 @@ class Attempt:
             self._console.say(f"starting the job at {crew.address}")
             crew.start()
             self._supervise()
-            if self._trainers_ended() and all(trainer.status for trainer in crew.trainers):
-                self._failed = self._failed or self._suspects or crew.trainers
-            succeeded = not self._failed and self._trainers_ended()
+            has_result = any(trainer.status == 0 for trainer in crew.trainers)
+            succeeded = not self._failed and self._trainers_ended() and has_result
             self._absence = self._absence or self._find_lost_work()
             followers = {each.name for each in crew.everyone if "follows" in crew.words_of(each)}
             checkpoints = [json.loads(path) for path in sorted(crew.roll.who("saves"))]
@@ -103,6 +102,8 @@ class Attempt:
                 lambda: self._trainers_ended() or len(self._signals) > 1, Cluster().timeout_seconds
             )
             return
+        if not self._failed and all(trainer.status for trainer in self._crew.trainers):
+            self._failed = list(self._suspects or self._crew.trainers)  # none is left to go on
         self._wait(self._has_settled, roles.SETTLE_SECONDS)
         # Those that end from now on are not to blame.
         failed, suspects = list(self._failed), list(self._suspects)
@@ -209,6 +210,8 @@ class Attempt:
         elif trainer in self._crew.replacements and "trained" not in words:  # it may be too late
             self._lose(trainer)
             self._suspects.append(trainer)
+            if self._is_running() and "follows" not in words:
+                self._console.say(f"the new {trainer.describe_end()}; it is not replaced again")
         else:
             self._failed.append(trainer)
 
