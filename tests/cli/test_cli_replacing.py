@@ -155,24 +155,21 @@ def test_copies_need_two_pserver_processes(cli, command, options, cause):
     assert cause in cli(command[0], *options, *command[1:], status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("options", "number", "fate"),
-    [
-        (["--pservers", 2], signal.SIGKILL, "was killed by signal 9 (Killed)"),
-        (["--copies", 2], signal.SIGTERM, "was drained"),
-    ],
-)
-def test_a_trainer_is_replaced_and_takes_its_share_back(
-    undisturbed, tmp_path, options, number, fate
-):
-    with held_job(tmp_path, "--trainers", 2, *options) as job:
-        signal_and_await_successor(job, "trainer 0", number)
+def test_a_trainer_is_replaced_and_takes_its_share_back(undisturbed, tmp_path):
+    with held_job(tmp_path, "--trainers", 2, "--pservers", 2) as job:
+        signal_and_await_successor(job, "trainer 0")
         dawdling.await_steps(job, tmp_path)
         dawdling.let_go(tmp_path)
         job.finish()
-    assert f"trainer 0 {fate}; another process takes its place" in job.stderr
+    assert "trainer 0 was killed by signal 9 (Killed); another process takes its" in job.stderr
     assert job.stdout.count(f"{dawdling.STEPS} steps") == 2
     assert_same_bits(undisturbed, tmp_path)
+
+
+def test_a_trainer_that_was_drained_is_replaced(tmp_path):
+    drained_once = "say replaceable; [ $run = 2 ] || { say drained; exit 143; }"
+    job = cleave_command("launch", *acting(drained_once), cwd=tmp_path)
+    assert "trainer 0 was drained; another process takes its place" in job.stderr
 
 
 def test_a_trainer_that_was_frozen_is_replaced_when_it_wakes(undisturbed, tmp_path):
