@@ -98,10 +98,6 @@ class DatasetCursor final : public DataCursor {
     return reader->next();
   }
 
-  void look_again() override {
-    position_.set_epoch(remote::open_pass(*client_, position_.source()).epoch());
-  }
-
  private:
   [[nodiscard]] wire::Position share_of(int rank) const {
     const wire::Deal& deal = *dealt_.deals().rbegin();

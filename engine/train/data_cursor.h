@@ -38,8 +38,6 @@ class DataCursor {
   virtual void go_back(const std::vector<wire::Position>& /*positions*/) {}
   // The batch before that position, which is another trainer's unless no round has begun.
   virtual BatchPart read_again(const wire::Position& /*after*/) { return {}; }
-  // For a trainer that takes no part yet: catches up with the job's passes.
-  virtual void look_again() {}
 
   // The passes that are complete.
   [[nodiscard]] int64_t epoch() const { return position_.epoch(); }

@@ -26,15 +26,9 @@ void Replay::once(const std::string& call, uint64_t detail, const std::function<
   if (records_ && !in_train_) remote::note_call(*client_, key);
 }
 
-int64_t Replay::passes_left(const std::string& source, int64_t epochs, int64_t done,
-                            int64_t epoch) {
+int64_t Replay::passes_left(const std::string& source, int64_t epochs, int64_t done) {
+  if (!replaying_ || !counts_epochs_) return epochs;
   constexpr int64_t kEndless = int64_t{1} << 60;
-  if (replaying_ && told_epoch_ && client_->is_waiting_to_return() && epochs < kEndless) {
-    // The others have trained on since the script asked.
-    *told_epoch_ += epochs;
-    return std::clamp<int64_t>(*told_epoch_ - epoch, 0, epochs);
-  }
-  if (!replaying_ || told_epoch_) return epochs;
   int64_t& asked = asked_[source];
   asked = std::min(asked + std::min(epochs, kEndless), kEndless);
   const int64_t left = std::clamp<int64_t>(asked - done, 0, epochs);

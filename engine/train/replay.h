@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <optional>
 #include <string>
 
 #include "rpc/client/plan_client.h"
@@ -28,20 +27,22 @@ class Replay {
   [[nodiscard]] bool is_in_train() const { return in_train_; }
   void note_step(bool by_hand);
   // A script that asks for the epoch, as to loop from there on, leaves out passes by itself.
-  void note_epoch_asked(int64_t epoch) { told_epoch_ = epoch; }
+  void note_epoch_asked() { counts_epochs_ = false; }
 
   // For the leader of a joint call. Runs `make`, unless the job made the call before
   // its restart. `detail` is what tells it from others of the same words.
   void once(const std::string& call, uint64_t detail, const std::function<void()>& make);
   // How many of the `epochs` that a call of train asks for are still to do, if its data has had
-  // `done` passes in this run of the script, and `epoch` in all.
-  int64_t passes_left(const std::string& source, int64_t epochs, int64_t done, int64_t epoch);
+  // `done` passes in this run of the script.
+  int64_t passes_left(const std::string& source, int64_t epochs, int64_t done);
+  // For a trainer that returns to a running job, which knows that better.
+  void end() { replaying_ = false; }
 
  private:
   PlanClient* client_;
   bool records_;
   bool replaying_;
-  std::optional<int64_t> told_epoch_;  // with those that the script has asked for since
+  bool counts_epochs_ = true;
   bool has_called_train_ = false;
   bool in_train_ = false;
   std::map<std::string, int64_t> asked_;  // passes so far, by source

@@ -155,9 +155,9 @@ void ReplicaGroup::on_replicas(const std::function<void(int replica)>& task) {
 }
 
 void ReplicaGroup::run_to_end(Blocks blocks, Batch& batch, Cursors& cursors) {
-  while (!resume(blocks, batch, cursors)) {
+  for (uint32_t round = 1; !resume(blocks, batch, cursors); ++round) {
     has_shared_ |= has_sends();
-    send({.inference = !training_});
+    send({.inference = !training_, .round = round});
     await_replies();
   }
 }

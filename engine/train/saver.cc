@@ -123,6 +123,10 @@ void Saver::leave() {
 void Saver::fail_job(const std::string& cause) {
   PlanClient& client = state_->client;
   Session& session = client.session();
+  try {
+    if (state_->job->is_open()) state_->try_to_drain();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has left the job.
+  }
   // The job goes on without a returning trainer that fails before its first step.
   const bool is_newcomer = client.is_returning() && state_->stats.steps == 0;
   if (state_->options.checkpoint_dir && state_->job->is_open() && !is_newcomer) {

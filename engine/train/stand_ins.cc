@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "framework/base/hash.h"
-
 namespace cleave {
 
 StandIns::StandIns(TrainerState& state, DataCursor& cursor, Names kept)
-    : state_(&state), cursor_(&cursor), kept_(std::move(kept)), is_on_(cursor.has_stand_ins()) {
-  if (!is_on_) return;
+    : state_(&state), cursor_(&cursor), kept_(std::move(kept)) {
+  if (!cursor.has_stand_ins()) return;
+  goal_ = state.way_back.goal_for(cursor.position().source());
+  state.client.set_goal(goal_);
   state.client.on_lost_push(std::bind_front(&StandIns::push_again, this));
   state.job->note_replaceable();
 }
@@ -18,19 +18,13 @@ StandIns::~StandIns() {
   state_->client.set_goal(0);
 }
 
-void StandIns::set_goal(int64_t last_epoch, int64_t max_steps) {
-  if (!is_on_) return;
-  const std::string& source = cursor_->position().source();
-  goal_ = hash_bytes(fmt::format("{} {} {}", source, last_epoch, max_steps)) | 1U;
-  state_->client.set_goal(goal_);
-}
-
 bool StandIns::are_dealt() const {
-  return !is_on_ || state_->options.mode == Mode::kAsync || dealt_at_ == state_->client.changes();
+  return goal_ == 0 || state_->options.mode == Mode::kAsync ||
+         dealt_at_ == state_->client.changes();
 }
 
 void StandIns::note_meeting(const PlanClient::Gathered& gathered, bool goes_on) {
-  if (!is_on_ || state_->options.mode == Mode::kAsync) return;
+  if (goal_ == 0 || state_->options.mode == Mode::kAsync) return;
   PlanClient& client = state_->client;
   const wire::Progress met = client.last_meeting();
   dealt_at_ = met.changes();

@@ -21,8 +21,7 @@ class StandIns {
   StandIns& operator=(const StandIns&) = delete;
   ~StandIns();
 
-  // Tells this call of train from the script's others, so that a process returns to the right one.
-  void set_goal(int64_t last_epoch, int64_t max_steps);
+  // As in wire::Exchange.
   [[nodiscard]] uint64_t goal() const { return goal_; }
 
   // After the trainers have met. Admits the processes that wait to return, if the pass goes on.
@@ -38,7 +37,6 @@ class StandIns {
   TrainerState* state_;
   DataCursor* cursor_;
   Names kept_;
-  bool is_on_;
   uint64_t goal_ = 0;
   uint64_t dealt_at_ = 0;  // that many changes
   std::map<std::vector<int>, std::unique_ptr<ReplicaGroup>> groups_;

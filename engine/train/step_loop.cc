@@ -10,6 +10,7 @@
 #include "engine/train/stand_ins.h"
 #include "framework/runtime/interrupt.h"
 #include "framework/runtime/trace.h"
+#include "rpc/client/remote_state.h"
 
 namespace cleave {
 namespace {
@@ -48,12 +49,14 @@ class StepLoop {
     if (steps() < max_steps_ && (options_->until_epoch || epochs_ > 0)) cursor_->recognize();
     if (const std::optional<int64_t> done = cursor_->passes_in_run();
         done && !options_->until_epoch) {
-      epochs_ = state_->replay.passes_left(cursor_->position().source(), epochs_, *done,
-                                           cursor_->epoch());
+      epochs_ = state_->replay.passes_left(cursor_->position().source(), epochs_, *done);
     }
-    last_epoch_ = options_->until_epoch.value_or(cursor_->epoch() + std::min(epochs_, kEndless));
-    stand_ins_.set_goal(std::min(last_epoch_, kEndless / 2), max_steps_);
-    if (client_->is_waiting_to_return()) await_return();
+    if (const std::optional<int64_t> last = state_->way_back.last_epoch()) {
+      epochs_ = *last - cursor_->epoch();
+    } else if (stand_ins_.goal() != 0 && state_->options.mode == Mode::kSync) {
+      const int64_t own = cursor_->epoch() + std::min(epochs_, kEndless);
+      remote::note_last_epoch(*client_, options_->until_epoch.value_or(own));
+    }
     Ending ending;
     while (has_passes_left() && !ending.stop && steps() < max_steps_) {
       ending = run_round();
@@ -124,22 +127,6 @@ class StepLoop {
     group_->overlaps = state_->options.overlap;
   }
 
-  // Until the others take this process back, or have finished this call.
-  void await_return() {
-    bool is_too_late = false;
-    while (has_passes_left() && steps() < max_steps_) {
-      if (stand_ins_.goal() == 0) fail("a trainer can return to a sync job only with a dataset");
-      state_->throw_if_preempted();
-      if (is_too_late) fail("the other trainers have finished the job without this call of train");
-      const bool is_back = client_->try_to_return(stand_ins_.goal());
-      is_too_late = client_->progress().all_have_left();
-      cursor_->look_again();
-      epochs_ = last_epoch_ - cursor_->epoch();
-      if (is_back) return client_->regroup();
-      state_->session().pause(kTick);
-    }
-  }
-
   Ending run_round() {
     state_->replay.note_step(false);
     ++rounds_;
@@ -179,6 +166,7 @@ class StepLoop {
   void end_interrupted_step(bool was_applied) {
     is_cut_short_ = true;
     positions_.clear();
+    has_counted_next_ = !was_applied && (sent_ || queued_);
     queued_.reset();
     pulling_ = nullptr;
     group_->drop_queued();
@@ -327,7 +315,7 @@ class StepLoop {
       for (size_t part = 0; part < batch.parts.size(); ++part) {
         if (batch.parts[part].feed) queued_->after.push_back(slot.after[part]);
       }
-      if (options_->on_event) batch.add_to(totals_);
+      if (options_->on_event && !std::exchange(has_counted_next_, false)) batch.add_to(totals_);
     } catch (const BadBatch& bad) {
       skip_or_throw(bad, slot.after[batch.shown].batch());
       if (batch.parts.size() > 1) {
@@ -450,7 +438,6 @@ class StepLoop {
   StandIns stand_ins_;
   Positions positions_;  // after the last batch that was computed
   int64_t epochs_ = options_->epochs;
-  int64_t last_epoch_ = 0;
   int64_t passes_ = 0;
   int64_t rounds_ = 0;
   ReplicaGroup* group_ = nullptr;
@@ -470,6 +457,7 @@ class StepLoop {
   bool told_to_stop_ = false;
   bool is_cut_short_ = false;  // the round, since the trainers must meet
   bool report_due_ = false;
+  bool has_counted_next_ = false;  // in the metrics, before its step was interrupted
 };
 
 }  // namespace

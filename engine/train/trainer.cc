@@ -129,8 +129,14 @@ class Trainer::Turn {
     return *shared_->state;
   }
   TrainerState* operator->() const { return &**this; }
-  [[nodiscard]] const wire::Progress& progress() const {
-    return shared_->state ? shared_->state->client.progress() : shared_->last_progress;
+  [[nodiscard]] wire::Progress progress() const {
+    if (!shared_->state) return shared_->last_progress;
+    wire::Progress progress = shared_->state->client.progress();
+    if (const auto& past = shared_->state->way_back.past()) {
+      progress.set_step(past->step());
+      progress.set_samples(past->samples());
+    }
+    return progress;
   }
 
  private:
@@ -162,6 +168,7 @@ void Trainer::join(TrainerOptions own) {
   shared_->state = std::make_unique<TrainerState>(plan_, own, shared_->job, shared_->preempted);
   TrainerState& state = *shared_->state;
   state.has_loaded = state.resumes_iterable = state.client.is_returning();
+  state.way_back.begin();
   if (!own.checkpoint_dir && !own.init_from) return;
   try {
     const std::string told = state.jointly(
@@ -242,9 +249,9 @@ int64_t Trainer::samples() const { return Turn(*this).progress().samples(); }
 
 int64_t Trainer::epoch() {
   const Turn turn(*this);
-  turn->told_epoch = remote::latest_epoch(turn->client);
-  turn->replay.note_epoch_asked(turn->told_epoch);
-  return turn->told_epoch;
+  turn->replay.note_epoch_asked();
+  if (const auto& past = turn->way_back.past()) return past->epoch();
+  return turn->told_epoch = remote::latest_epoch(turn->client);
 }
 
 Stats Trainer::stats() const {
@@ -294,6 +301,7 @@ TrainResult Trainer::train(BatchSource& batches, const TrainOptions& options) {
     state.replay.leave_train();
     state.inside_pass = shared_->stop_requested = false;
   };
+  if (const std::optional<TrainResult> done = state.way_back.enter_train(batches)) return *done;
   return run_training(state, batches, options, shared_->stop_requested);
 }
 

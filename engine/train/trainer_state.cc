@@ -176,11 +176,15 @@ std::string TrainerState::halt() {
   return {};
 }
 
+void TrainerState::try_to_drain() {
+  if (!*preempted_ || !session().has_views()) return;
+  halt();
+  remote::latest_epoch(client);  // its reply comes after the coordinator's decision
+}
+
 void TrainerState::throw_if_preempted() {
-  if (!*preempted_) return;
-  // If the job goes on without this trainer, that request throws, and the error is not the job's.
-  if (session().has_views() && halt().empty()) remote::latest_epoch(client);
-  throw Error(preemption_of(session()));
+  try_to_drain();
+  if (*preempted_) throw Error(preemption_of(session()));
 }
 
 std::string TrainerState::with_preemption(const std::string& cause) const {

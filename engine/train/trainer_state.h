@@ -9,6 +9,7 @@
 #include "engine/train/replica_group.h"
 #include "engine/train/saver.h"
 #include "engine/train/totals.h"
+#include "engine/train/way_back.h"
 #include "engine/trainer.h"
 #include "transpiler/analysis/analysis.h"
 
@@ -56,6 +57,9 @@ struct TrainerState {
   // Why no more steps are to be taken, or nothing. Tells the others of this trainer's preemption.
   std::string halt();
   void throw_if_preempted();
+  // If this trainer is preempted, and the job can go on without it, this throws. That error is not
+  // the job's.
+  void try_to_drain();
   // Adds this trainer's preemption, since the job's error can reach another before its halt does.
   [[nodiscard]] std::string with_preemption(const std::string& cause) const;
 
@@ -79,6 +83,7 @@ struct TrainerState {
   StepTimes times;
   Replay replay{client, options.checkpoint_dir.has_value()};
   Saver saver{*this};
+  WayBack way_back{*this};
 
  private:
   const std::atomic<bool>* preempted_;

@@ -32,6 +32,8 @@ def job_of(cluster: Cluster) -> _core.Job:
             _jobs[place] = _core.Job(cluster.compiled(), 1)
             if cluster.copies > 1:
                 tell_launcher("copies", f"trainer {cluster.rank}")
+            if cluster.copies > 1 or cluster.max_pservers:
+                tell_launcher("views", f"trainer {cluster.rank}")
         elif cluster.copies > _jobs[place].copies():
             raise _core.Error("copies is 2, but this process has joined the job with 1")
         return _jobs[place]

@@ -102,6 +102,11 @@ class Guard:
         if self._calls:
             self._trainer.preempt(True)
 
+    def before_abort(self) -> None:
+        """A job that can go on without this trainer then does, and does not fail."""
+        if _signals.ignores_until is not None:
+            self._trainer.preempt(True)
+
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """Around each use of the trainer that must not be broken off."""

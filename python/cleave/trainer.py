@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from cleave import _core, _storage
 from cleave._arguments import ArgumentError
 from cleave._core import Error, Program, Variable
-from cleave._membership import Member, job_of
+from cleave._membership import Member, job_of, place_in
 from cleave._preemption import Guard
 from cleave._profile import OpProfile, Profile
 from cleave._roll import tell_launcher
@@ -410,11 +410,14 @@ class Trainer(Member):
         return getattr(self, "_guard", None) is not None
 
     def _is_in(self, cluster: Cluster | None) -> bool:
-        return not self._cluster.is_local and cluster in (None, self._cluster)
+        is_asked = cluster is None or place_in(cluster) == place_in(self._cluster)
+        return is_asked and not self._cluster.is_local
 
     def _end(self, cause: str | None) -> None:
         try:
             with self._guarded():
+                if cause is not None and self._guard is not None:
+                    self._guard.before_abort()
                 super()._end(cause)
         finally:
             if self._guard is not None and self._core.is_closed():

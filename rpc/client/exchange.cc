@@ -52,6 +52,7 @@ Exchange::Exchange(Session& session, Post post, std::span<Outbox> outboxes,
     exchange.set_report(options.report);
     exchange.set_waits(options.waits);
     exchange.set_huge(options.huge);
+    exchange.set_round(options.round);
     exchange.set_goal(options.goal);
     if (options.stand_in != nullptr) *exchange.mutable_stand_in() = *options.stand_in;
     // Any pserver may be the only one that has applied a lost trainer's push.

@@ -37,6 +37,7 @@ struct ExchangeOptions {
   bool bfloat16 = false;                  // for the values and gradients of steps
   bool waits = false;                     // as in wire::Exchange
   std::vector<wire::Position> positions;  // after the batches of its pushes
+  uint32_t round = 0;
   uint64_t goal = 0;
   const wire::StandIn* stand_in = nullptr;
 };

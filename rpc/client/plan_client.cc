@@ -18,7 +18,6 @@ PlanClient::PlanClient(Session& session, const JoinOptions& options)
   try {
     join(options);
     is_waiting_to_return_ = returning_ && sync_;
-    if (is_waiting_to_return_) try_to_return(0);
   } catch (const Error& error) {
     session.abort_and_throw(error.what());
   }

@@ -65,8 +65,8 @@ class PlanClient {
   [[nodiscard]] bool repeats_a_call() const { return calls_ < calls_made_before_; }
   // In sync mode, none of its joint calls involves the others until the job has taken it back.
   [[nodiscard]] bool is_waiting_to_return() const { return is_waiting_to_return_; }
-  // Asks once, from the call of train that has this goal.
-  bool try_to_return(uint64_t goal);
+  // Asks once, as in wire::Rejoin.
+  wire::Reply::Rejoined try_to_return(uint64_t call, uint64_t goal);
   // By each of the others, after they have met.
   void admit(wire::Change change);
   // From here on, none of its joint calls is a repeat.

@@ -68,19 +68,21 @@ void PlanClient::stand_in(const wire::Applied& step, const wire::Pushed& pushed)
                   pushed.rank(), session_->rank(), cause));
 }
 
-bool PlanClient::try_to_return(uint64_t goal) {
+wire::Reply::Rejoined PlanClient::try_to_return(uint64_t call, uint64_t goal) {
   Message request;
-  request.as_request().set_rejoin(goal);
-  const wire::Reply reply = ask_coordinator(request, "returning to the job").header.reply();
-  if (!reply.has_joined()) return false;
+  request.as_request().mutable_rejoin()->set_call(call);
+  request.as_request().mutable_rejoin()->set_goal(goal);
+  wire::Reply::Rejoined rejoined =
+      ask_coordinator(request, "returning to the job").header.reply().rejoined();
+  if (!rejoined.has_own()) return rejoined;
   is_waiting_to_return_ = false;
-  calls_made_before_ = reply.joined().calls_made();
-  if (goal != 0) calls_ = calls_made_before_;
+  calls_ = rejoined.own().calls_made();
+  calls_made_before_ = rejoined.calls_made();
   wire::Change change;
   change.set_rank(session_->rank());
   change.set_incarnation(session_->incarnation());
   admit(change);
-  return true;
+  return rejoined;
 }
 
 void PlanClient::admit(wire::Change change) {

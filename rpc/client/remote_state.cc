@@ -106,7 +106,6 @@ wire::Pass open_pass(PlanClient& client, const std::string& source, const std::s
   wire::OpenPass open;
   open.set_source(source);
   open.set_former_name(former);
-  open.set_only_looks(client.is_waiting_to_return());
   *open.mutable_cut() = cut;
   return ask_ledger(client, [&](auto& to) { *to.mutable_open_pass() = open; }).pass();
 }
@@ -118,6 +117,14 @@ wire::Pass deal(PlanClient& client, const std::string& source, const wire::Deal&
   *deal.mutable_cut() = cut;
   deal.set_restart(restart);
   return ask_ledger(client, [&](auto& to) { *to.mutable_deal_pass() = deal; }).pass();
+}
+
+void begin_train(PlanClient& client, uint64_t call) {
+  ask_ledger(client, [&](auto& to) { to.set_begin_train(call); });
+}
+
+void note_last_epoch(PlanClient& client, int64_t epoch) {
+  ask_ledger(client, [&](auto& to) { to.set_note_last_epoch(epoch); });
 }
 
 int64_t passes_of(PlanClient& client, uint64_t hash) {

@@ -27,6 +27,8 @@ int64_t latest_epoch(PlanClient& client);
 wire::Pass open_pass(PlanClient& client, const std::string& source, const std::string& former = {},
                      const wire::Deal& cut = {});
 wire::Pass deal(PlanClient& client, const std::string& source, const wire::Deal& cut, bool restart);
+void begin_train(PlanClient& client, uint64_t call);
+void note_last_epoch(PlanClient& client, int64_t epoch);
 int64_t passes_of(PlanClient& client, uint64_t hash);
 // Nothing if the job has come some way in other streams, and not in this one.
 std::optional<Marks> read_marks(PlanClient& client, const std::string& stream);

@@ -55,6 +55,17 @@ Session::Session(Network& network, SessionOptions options)
     tickets.push_back(post(pserver, std::move(request)));
   }
   ask_at_start(tickets, "joining the job");
+  if (!router_ || options_.single_threaded) return;
+  // What this trainer has sent must reach a new primary even while it waits for nothing. The thread
+  // polls, since one that waits would be the one to read the replies to the steps.
+  follower_ = std::jthread([this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+      std::unique_lock lock(mutex_);
+      if (!ended_.empty()) return;
+      while (!reading_ && read_event(lock, 0)) {
+      }
+    }
+  });
 }
 
 std::vector<Message> Session::ask_at_start(std::span<const Ticket> tickets,

@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "framework/ir/attrs.h"
@@ -135,6 +136,7 @@ class Session {
   std::map<uint64_t, Message> replies_;
   wire::Changes changes_;
   std::string ended_;  // what calls throw from now on
+  std::jthread follower_;
 };
 
 }  // namespace cleave

@@ -143,6 +143,7 @@ void Copy::take_log(Link link, Message message) {
   if (log.has_state()) received_ = log.state();
   if (!log.has_record()) return pieces_.push_back(std::move(message));
   if (log.record() != ++received_) fail("its copy of pserver {} has missed a record", place_);
+  if (log.reads_files()) to_replay_.push_back(received_);
   const bool wants_ack = log.wants_ack();
   backlog_bytes_ += bytes_of(message);
   log_.push_back(std::move(message));
@@ -155,7 +156,7 @@ void Copy::acknowledge() {
   ack.set_place(place_);
   ack.set_term(term_);
   ack.set_since(since_);
-  ack.set_record(received_);
+  ack.set_record(to_replay_.empty() ? received_ : to_replay_.front() - 1);
   ack.set_pieces(pieces_taken_);
   ack.set_backlog_bytes(backlog_bytes_);
   // Without a link from a trainer, it could not tell whether that one is dead or only busy.
@@ -183,6 +184,10 @@ void Copy::take_piece(Message piece) {
   acknowledge();
 }
 
+bool Copy::is_far_behind() const {
+  return is_behind() && (log_.size() > kNearlyCaughtUp / 2 || !to_replay_.empty());
+}
+
 void Copy::catch_up() {
   if (!is_behind()) return;
   std::deque<Message>& queue = pieces_.empty() ? log_ : pieces_;
@@ -193,6 +198,9 @@ void Copy::catch_up() {
   Archive record(std::move(message.values));
   Input input;
   run(input, record);
+  if (to_replay_.empty() || to_replay_.front() != records_) return;
+  to_replay_.pop_front();
+  acknowledge();
 }
 
 }  // namespace cleave

@@ -52,7 +52,8 @@ class Copy final : private Network {
   // Of a copy that follows.
   [[nodiscard]] uint64_t since() const { return since_; }
   [[nodiscard]] bool is_behind() const { return !pieces_.empty() || (is_whole_ && !log_.empty()); }
-  [[nodiscard]] size_t records_behind() const { return log_.size(); }
+  // Whether it should catch up even if that delays a reply.
+  [[nodiscard]] bool is_far_behind() const;
   [[nodiscard]] bool awaits_backup() const { return channels_.holds_any(); }
   // Whether no other thread works on its tables.
   [[nodiscard]] bool is_quiet() const { return !is_sending() && !pserver_.is_at_work(); }
@@ -138,8 +139,9 @@ class Copy final : private Network {
   Link primary_ = 0;
   std::deque<Message> log_;
   std::deque<Message> pieces_;
-  std::vector<Table*> tables_;  // while their rows come
-  uint64_t received_ = 0;       // that record
+  std::vector<Table*> tables_;      // while their rows come
+  uint64_t received_ = 0;           // that record
+  std::deque<uint64_t> to_replay_;  // the records that read files
   uint64_t pieces_taken_ = 0;
   int64_t backlog_bytes_ = 0;
 };

@@ -112,6 +112,7 @@ void Copy::record(Input input) {
   if (followers_.empty()) return apply(input);
   const uint64_t sent = channels_.sent();
   const bool is_tick = input.kind == Input::kTick;
+  const bool reads_files = pserver_.has_work_for_all_copies();
   Archive archive;
   run(input, archive);
   if (is_tick || channels_.sent() != sent) asked_at_ = records_;
@@ -121,6 +122,7 @@ void Copy::record(Input input) {
     Message message = log_for(follower);
     message.header.mutable_log()->set_record(records_);
     message.header.mutable_log()->set_wants_ack(asked_at_ == records_);
+    message.header.mutable_log()->set_reads_files(reads_files);
     message.values = values;
     around_.network->send(around_.peers->link_to(follower.copy.process()), std::move(message));
   }

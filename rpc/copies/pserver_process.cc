@@ -8,12 +8,6 @@
 #include "rpc/cluster/view_store.h"
 
 namespace cleave {
-namespace {
-
-// Beyond this, a backup replays its log even if that delays a reply.
-constexpr size_t kMostRecordsBehind = 32;
-
-}  // namespace
 
 PserverProcess::PserverProcess(Network& network, PserverOptions options, const OpRegistry& registry,
                                uint64_t seed)
@@ -122,7 +116,11 @@ void PserverProcess::take_view(const wire::View& view) {
       view.places_size() != view_.places_size()) {
     return;
   }
-  check_view(view);
+  try {
+    check_view(view);
+  } catch (const Error& error) {
+    return network_->report(fmt::format("{} ignores a view: {}", name(), error.what()));
+  }
   if (!view.failure().empty() && options_.on_others_failure) options_.on_others_failure();
   adopt(view);
 }
@@ -202,8 +200,7 @@ bool PserverProcess::is_behind() const {
       std::ranges::any_of(copies_, [](const auto& entry) { return entry.second->awaits_backup(); });
   return std::ranges::any_of(copies_, [&](const auto& entry) {
     const Copy& copy = *entry.second;
-    return copy.is_behind() && can_run(copy) &&
-           (!is_in_step || copy.records_behind() > kMostRecordsBehind);
+    return copy.is_behind() && can_run(copy) && (!is_in_step || copy.is_far_behind());
   });
 }
 
@@ -221,8 +218,7 @@ void PserverProcess::tick() {
       std::ranges::all_of(copies_, [](auto& at) { return at.second->is_quiet(); }))
     retired_.remove_if([](const std::unique_ptr<Copy>& copy) { return copy->is_quiet(); });
   if (ends_at_) return;
-  if (std::ranges::any_of(
-          copies_, [](const auto& at) { return at.second->records_behind() > kMostRecordsBehind; }))
+  if (std::ranges::any_of(copies_, [](const auto& at) { return at.second->is_far_behind(); }))
     catch_up();
   guarded([&] {
     serve();

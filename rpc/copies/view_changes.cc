@@ -33,7 +33,10 @@ void PserverProcess::adopt(const wire::View& view) {
   assign_copies();
   if (is_member() && find_process(view, id_)->draining() && stop_reason_.empty())
     stop_reason_ = "was told to leave";
-  if (is_out && !stop_reason_.empty()) return end("");
+  if (is_out && !stop_reason_.empty()) {
+    if (options_.tell_launcher) options_.tell_launcher("drained", "pserver", options_.index);
+    return end("");
+  }
   if (is_out) {
     network_->report(fmt::format("{} was taken for dead, and joins the job again with no rows",
                                  name_process(before, id_)));

@@ -9,15 +9,16 @@ namespace cleave {
 void Answers::add(Message& request, const std::vector<Value>& answers) {
   wire::Exchange& exchange = *request.as_request().mutable_exchange();
   // A step begins with its pull. Any earlier one was for a batch that was dropped.
-  if (exchange.pushes().empty() && exchange.recvs_size() > 0) exchanges_.clear();
+  if (exchange.pushes().empty() && exchange.round() == 0) exchanges_.clear();
   const auto ids = std::span(request.values).last(exchange.prefetches_size());
   exchanges_.push_front({std::move(exchange), {ids.begin(), ids.end()}, answers});
   constexpr size_t kMost = 1024;
   if (exchanges_.size() > kMost) exchanges_.pop_back();
 }
 
-Value Answers::find_value(const std::string& name, const Scope& scope) const {
+Value Answers::find_value(const std::string& name, uint32_t round, const Scope& scope) const {
   for (const auto& [asked, ids, values] : exchanges_) {
+    if (asked.round() != round) continue;  // a sum has one name forward and backward
     const auto found = std::ranges::find(asked.recvs(), name);
     if (found != asked.recvs().end()) return values.at(found - asked.recvs().begin());
   }
@@ -43,7 +44,8 @@ std::vector<Value> Answers::repeat(const Message& request, const Scope& scope) c
   const wire::Exchange& exchange = request.header.request().exchange();
   std::vector<Value> answers;
   for (const std::string& name : exchange.recvs()) {
-    if (!answers.emplace_back(find_value(name, scope)).present()) fail("'{}' has no value", name);
+    if (!answers.emplace_back(find_value(name, exchange.round(), scope)).present())
+      fail("'{}' has no value", name);
   }
   auto ids = std::span(request.values).last(exchange.prefetches_size()).begin();
   for (const std::string& table : exchange.prefetches())

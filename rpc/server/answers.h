@@ -31,7 +31,7 @@ class Answers {
     std::vector<Value> values;
   };
 
-  [[nodiscard]] Value find_value(const std::string& name, const Scope& scope) const;
+  [[nodiscard]] Value find_value(const std::string& name, uint32_t round, const Scope& scope) const;
   [[nodiscard]] Value find_rows(const std::string& table, const Tensor& ids) const;
 
   std::deque<Answered> exchanges_;  // the newest first

@@ -90,6 +90,7 @@ bool ServedPlan::wake_for_event() {
 // Only the coordinator is told positions.
 void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
   stopping_ = false;
+  if (sync_) blocks_.drop_inputs();  // of a step that was interrupted
   std::map<std::string, std::vector<int>> readers;
   bool finished = true;
   bool is_stream = false;

@@ -150,9 +150,7 @@ class CommandRunner::Work {
       case wire::Query::kRecall:
         return reply_->set_yes(ledger_->recall(query.recall()));
       case wire::Query::kOpenPass:
-        *reply_->mutable_pass() = query.open_pass().only_looks()
-                                      ? PassLedger(passes).open(query.open_pass())
-                                      : passes.open(query.open_pass());
+        *reply_->mutable_pass() = passes.open(query.open_pass());
         return;
       case wire::Query::kDealPass:
         *reply_->mutable_pass() =
@@ -163,6 +161,10 @@ class CommandRunner::Work {
         answers_->emplace_back(Tensor::of_bytes(position.SerializeAsString()));
         return reply_->set_yes(position.marks().empty() && passes.has_streams());
       }
+      case wire::Query::kBeginTrain:
+        return target_.plan->calls().begin(query.begin_train(), target_.plan->describe_now());
+      case wire::Query::kNoteLastEpoch:
+        return target_.plan->calls().note_last_epoch(query.note_last_epoch());
       case wire::Query::kLatestEpoch:
         return reply_->set_count(passes.latest_epoch());
       case wire::Query::kPassesOf:

@@ -14,7 +14,6 @@ void ServedPlan::lose(int rank) {
   if (!member.counts() && member.state != State::kReturning) return;
   if (!sync_ && member.state == State::kActive && goal_ != 0) {
     wire::Applied& last = last_of_lost_[member.incarnation] = std::move(member.last_push);
-    last.set_number(member.steps);
     last.set_incarnation(member.incarnation);
   }
   member = {.state = State::kLost,
@@ -31,15 +30,38 @@ void ServedPlan::admit(int rank) {
   file(member);
 }
 
-bool ServedPlan::rejoin(int rank, uint64_t goal) {
+wire::TrainCall ServedPlan::describe_now() const {
+  wire::TrainCall now;
+  now.set_step(blocks_.step());
+  now.set_samples(ledger_.samples);
+  now.set_epoch(ledger_.passes.latest_epoch());
+  now.set_calls_made(calls_made());
+  return now;
+}
+
+wire::Reply::Rejoined ServedPlan::rejoin(int rank, const wire::Rejoin& rejoin) {
   Member& member = members_[rank];
-  if (!has_members() && roster_[kLeft].empty()) admit(rank);
-  member.goal = goal;
+  wire::Reply::Rejoined rejoined;
+  rejoined.set_calls_made(calls_made());
+  const bool have_finished = !has_members() && !roster_[kLeft].empty();
+  if (have_finished && rejoin.call() > calls_.latest())
+    fail("the other trainers have finished the job without this call of train");
+  if (have_finished || rejoin.call() < calls_.latest()) {
+    *rejoined.mutable_next() = calls_.at(rejoin.call() + 1).value_or(describe_now());
+    const wire::TrainCall own = calls_.at(rejoin.call()).value_or(wire::TrainCall());
+    rejoined.set_was_stopped(rejoined.next().epoch() < own.last_epoch());
+  } else if (!has_members() && rejoin.call() > 0) {
+    if (goals_differ_) fail("the trainers that could take it back are lost");
+    admit(rank);
+  }
+  if (member.state == State::kActive)
+    *rejoined.mutable_own() = calls_.at(rejoin.call()).value_or(describe_now());
+  member.goal = rejoined.has_next() || goals_differ_ ? 0 : rejoin.goal();
   returning_.clear();
   for (const Member& any : members_) {
     if (any.state == State::kReturning && any.goal != 0) returning_.push_back(rank_of(any));
   }
-  return member.state == State::kActive;
+  return rejoined;
 }
 
 void ServedPlan::list_returning(wire::Progress& progress) const {
@@ -79,10 +101,11 @@ void ServedPlan::note_changes() {
 }
 
 void ServedPlan::note_push(int rank, const wire::Request& request, int64_t step) {
-  if (request.exchange().goal() == 0 || blocks_.place().pservers == 1) return;
   Member& member = members_[rank];
   wire::Applied& last = sync_ ? last_step_ : member.last_push;
+  if (!sync_) last.set_number(last.number() + 1);
   if (!sync_) last.clear_pushes();
+  if (request.exchange().goal() == 0 || blocks_.place().pservers == 1) return;
   last.set_step(step);
   last.set_changes(request.changes());
   wire::Pushed& pushed = *last.add_pushes();

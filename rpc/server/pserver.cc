@@ -293,8 +293,7 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
   } else if (header.has_halt()) {
     plan.halt(header.halt());
   } else if (header.has_rejoin()) {
-    if (plan.rejoin(rank, header.rejoin()))
-      reply.as_reply().mutable_joined()->set_calls_made(plan.calls_made());
+    *reply.as_reply().mutable_rejoined() = plan.rejoin(rank, header.rejoin());
   } else if (header.has_drain()) {
     drain(rank, plan, header.drain());
     return false;

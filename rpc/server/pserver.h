@@ -56,6 +56,7 @@ class Pserver {
   // Work that is held back stays under way, but does not start.
   void hold_work(bool holds);
   [[nodiscard]] bool has_work() const { return work_.has_value(); }
+  [[nodiscard]] bool has_work_for_all_copies() const { return work_ && work_->changes_values; }
   [[nodiscard]] bool has_outcome() const;
   [[nodiscard]] bool is_at_work() const { return outcome_.valid() && !has_outcome(); }
   // These three need it to have no work.

@@ -82,7 +82,11 @@ std::vector<ServedPlan::Member*> ServedPlan::members_in(Group group) {
   return members;
 }
 
-bool ServedPlan::is_over() const { return roster_[kLeft].size() == members_.size(); }
+bool ServedPlan::is_over() const {
+  if (roster_[kLeft].size() == members_.size()) return true;
+  return sync_ && !has_members() && !roster_[kLeft].empty() && !owes_a_save() &&
+         std::ranges::count(members_, State::kReturning, &Member::state) == 0;
+}
 
 bool ServedPlan::has_members() const { return !roster_[kCounting].empty(); }
 
@@ -202,7 +206,6 @@ void ServedPlan::fill(wire::Progress& progress) const {
   progress.set_unsaved(ledger_.unsaved);
   progress.set_save_due(schedule_.is_due());
   if (leader_) progress.mutable_idle()->Add(roster_[kIdle].begin(), roster_[kIdle].end());
-  progress.set_all_have_left(!has_members());
   progress.set_spills(blocks_.spills());
   progress.set_huge(blocks_.guard().has_met_huge_values());
   if (!sync_) progress.set_halt(halt_);
@@ -386,6 +389,8 @@ void ServedPlan::step_together() {
   }
   const bool report =
       std::ranges::any_of(stepping, [](Member* one) { return one->exchange()->report(); });
+  goals_differ_ |=
+      std::ranges::any_of(stepping, [&](Member* one) { return one->exchange()->goal() != goal_; });
   if (apply(stepping)) answer_exchanges(stepping, report);
 }
 

@@ -8,6 +8,7 @@
 
 #include "framework/base/error.h"
 #include "framework/checkpoints/shard_saver.h"
+#include "rpc/cluster/call_log.h"
 #include "rpc/cluster/coordinator.h"
 #include "rpc/cluster/ledger.h"
 #include "rpc/cluster/save_schedule.h"
@@ -74,7 +75,7 @@ class ServedPlan {
   // Whether any process could compute any trainer's batches.
   [[nodiscard]] bool has_stand_ins() const { return goal_ != 0; }
   [[nodiscard]] bool has_lost(int rank) const { return members_[rank].state == State::kLost; }
-  // Every trainer has left; a plan with lost ones keeps its values for their return.
+  // Every trainer has left. An async plan with lost ones keeps its values for their return.
   [[nodiscard]] bool is_over() const;
   // Whether one trainer acts for all in a joint call, and counts on the others to stand still.
   [[nodiscard]] bool has_leader() const;
@@ -104,8 +105,9 @@ class ServedPlan {
   void leave(int rank);
   void lose(int rank);
   void admit(int rank);
-  // As in wire::Request. True if it takes part.
-  bool rejoin(int rank, uint64_t goal);
+  wire::Reply::Rejoined rejoin(int rank, const wire::Rejoin& rejoin);
+  [[nodiscard]] CallLog& calls() { return calls_; }
+  [[nodiscard]] wire::TrainCall describe_now() const;
   // Interrupts the requests that do not know of them all.
   void note_changes();
   // Ends the others' pass, if this trainer still waits for its end.
@@ -166,7 +168,7 @@ class ServedPlan {
     // For the next sync step, and for the last. They outlive the process.
     Answers told;
     Answers told_before;
-    wire::Applied last_push;  // in async mode
+    wire::Applied last_push;  // in async mode, numbered among this process's
 
     [[nodiscard]] bool counts() const { return state <= State::kActive; }
     [[nodiscard]] bool is_absent() const { return state >= State::kLost; }
@@ -248,7 +250,9 @@ class ServedPlan {
   bool is_closing_ = false;
   bool is_call_open_ = false;  // the last one with a number has yet to conclude
 
-  uint64_t goal_ = 0;  // of the latest push
+  uint64_t goal_ = 0;          // of the latest push
+  bool goals_differ_ = false;  // so the trainers do not make the same calls
+  CallLog calls_;
   std::vector<int> returning_;
   wire::Applied last_step_;
   std::map<int, Message> unapplied_;  // pushes that were interrupted, by trainer

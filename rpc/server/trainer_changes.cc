@@ -10,7 +10,8 @@ bool Pserver::goes_on_without(int rank) const {
   const auto knows = [&](const auto& at) {
     return at.second->has_member(rank) || at.second->has_lost(rank);
   };
-  return std::ranges::any_of(plans_, knows) && std::ranges::none_of(plans_, [](const auto& at) {
+  return (members_.is_newcomer(rank) || std::ranges::any_of(plans_, knows)) &&
+         std::ranges::none_of(plans_, [](const auto& at) {
            return at.second->is_sync() && !at.second->has_stand_ins();
          });
 }

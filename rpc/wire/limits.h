@@ -13,8 +13,8 @@ struct TimeLimits {
   Seconds dead = 30;       // a peer that is silent for this long is dead
   Seconds timeout = 1800;  // a job that makes no progress for this long fails
 
-  // A process that the job can do without is given up after this much silence.
-  [[nodiscard]] Seconds failover() const { return std::min(dead / 2, 4.0); }
+  // A process that the job can do without is given up after this much silence: 4 s by default.
+  [[nodiscard]] Seconds failover() const { return std::max(std::min(dead / 2, 4.0), dead / 7.5); }
 };
 
 inline constexpr uint32_t kProtocolVersion = 6;

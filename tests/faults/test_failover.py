@@ -50,13 +50,13 @@ def test_a_sync_job_outlives_both_of_its_pservers(tmp_path, kind):
         trainers = [job.trainer(rank, train_with, arguments) for rank in range(2)]
         kill_each_in_turn(job, pservers, gates, *flags)
         results = [trainer.succeeds() for trainer in trainers]
+        wait_until(lambda: not list((tmp_path / "run").glob("views-*")))
     expected = undisturbed(table=table)
     assert [(bits == expected, stats.failovers) for bits, stats in results] == [(True, 2)] * 2
     saved = failover.bits_of(
         failover.model(**table or {}), cleave.Checkpoint(tmp_path / "run").read
     )
     assert saved | {"samples": 2 * failover.SAMPLES} == expected
-    wait_until(lambda: not list((tmp_path / "run").glob("views-*")))
 
 
 def test_a_frozen_pserver_that_comes_back_changes_nothing(tmp_path):
@@ -91,9 +91,9 @@ def test_a_job_that_loses_both_copies_says_so(tmp_path):
             assert "the job has no other copy of its values" in process.fails(20)
 
 
-def counting_model():
+def counting_model(width=1):
     with cleave.Program() as program:
-        rows = nn.lookup(cleave.table("emb", 1, init=0.0), cleave.input("id", [None], "int64"))
+        rows = nn.lookup(cleave.table("emb", width, init=0.0), cleave.input("id", [None], "int64"))
         optim.SGD(1.0).minimize(-nn.sum(rows))
     return program
 
@@ -103,14 +103,9 @@ def count_uses(gates):
         data = cleave.dataset({"id": np.arange(20000)}, batch_size=50)
         trainer.train(data, max_steps=40)
         for gate in range(1, 5):
-            wait_at(gates, gate, lambda: trainer.read("learning_rate"))
+            gates.wait_at(gate)
             trainer.train(data, until_epoch=gate)
         return set(trainer.read("emb", np.arange(20000))[:, 0])
-
-
-def wait_at(gates, gate, ask):
-    (gates.folder / f"reached-{gate}").touch()
-    wait_until(lambda: ask() is not None and (gates.folder / f"open-{gate}").exists())
 
 
 def test_an_async_job_applies_each_push_once(tmp_path):
@@ -129,13 +124,13 @@ def use_a_store(gates):
         store.init_table("emb", 2, optim.SGD(1.0), init=0.0)
         sums = set()
         for gate in range(1, 5):
-            wait_at(gates, gate, lambda: store.pull("w"))
+            gates.wait_at(gate)
             for _ in range(50):
                 store.push_async("w", -np.ones(3, "float32"))
                 store.push_async("emb", -np.ones((64, 2), "float32"), row_ids=np.arange(64))
                 large = np.full(300_000, store.rank + 1, "float32")
                 sums |= set(store.allreduce(large, op="sum", out=large))
-        return sums, set(store.pull("w")), set(store.pull("emb", row_ids=np.arange(64)).ravel())
+        return sums, set(store.pull("w")), set(store.pull_rows("emb", np.arange(64)).ravel())
 
 
 def test_a_store_keeps_its_pushes_and_sums(tmp_path):
@@ -178,8 +173,8 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
 
 
 def grow_a_table():
-    with cleave.Trainer(counting_model()) as trainer:
-        trainer.train(cleave.dataset({"id": np.arange(3_000_000)}, batch_size=2000))
+    with cleave.Trainer(counting_model(64)) as trainer:
+        trainer.train(cleave.dataset({"id": np.arange(1_000_000)}, batch_size=200))
         return trainer.row_count("emb")
 
 
@@ -187,13 +182,13 @@ def test_a_pserver_that_nears_its_memory_limit_sheds_places(tmp_path):
     def run(folder, **variables):
         folder.mkdir()
         with ProcessJob(folder, trainers=1, CLEAVE_VIEWS=folder, **variables) as job:
-            job.pserver(0, "--memory-limit", "24M")
+            job.pserver(0, "--memory-limit", "100M")
             job.pserver(1)
             trainer = job.trainer(0, grow_a_table)
             return trainer.succeeds() if variables else trainer.fails()
 
     assert "--spill" in run(tmp_path / "fixed")
-    assert run(tmp_path / "moving", CLEAVE_MAX_PSERVERS=12) == 3_000_000
+    assert run(tmp_path / "moving", CLEAVE_MAX_PSERVERS=8) == 1_000_000
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,74 @@ def test_new_processes_take_the_place_of_all_the_first(tmp_path, trainers):
     assert all(stats.steps > 0 for _, stats in results)
 
 
+def train_in_a_loop(loop, gates=None, cluster=None):
+    data = failover.dataset()
+    watching = gates.callback() if gates else {}
+    with cleave.Trainer(simple_model(), cluster=cluster) as trainer:
+        seen = []
+        for _ in range(trainer.epoch, 4):
+            if loop == "epochs":
+                trainer.train(data, **watching)
+            else:
+                trainer.train(data, 9, max_steps=trainer.steps + 150, **watching)
+            seen.append((trainer.steps, trainer.epoch))
+        return seen, failover.bits_of(trainer.program, trainer.read), trainer.stats().steps
+
+
+@pytest.mark.parametrize("loop", ["epochs", "steps"])
+def test_a_new_process_finds_the_call_of_train_that_the_job_is_in(tmp_path, loop):
+    gates = Gates(tmp_path, 10)
+    for gate in range(1, 9):
+        gates.open(gate)
+    with ProcessJob(tmp_path) as job:
+        job.all_pservers()
+        survivor, doomed = [job.trainer(rank, train_in_a_loop, loop, gates) for rank in range(2)]
+        gates.reach(9)
+        doomed.signal(signal.SIGKILL)
+        new = job.trainer(1, train_in_a_loop, loop, gates)
+        gates.open(9)
+        wait_until(lambda: "waits to take part" in status_of(job.addresses[0]))
+        gates.open(10)
+        results = [survivor.succeeds(), new.succeeds()]
+    expected = ThreadJob().run(lambda cluster: train_in_a_loop(loop, cluster=cluster))[0]
+    assert [result[:2] for result in results] == [expected[:2]] * 2
+    assert results[1][2] > 0
+
+
+def train_two_models(gates):
+    for _ in range(2):
+        with cleave.Trainer(simple_model()) as trainer:
+            trainer.train(failover.dataset(), **gates.callback())
+    gates.wait_at(2)
+
+
+def test_a_plan_is_freed_although_one_of_its_trainers_is_lost(tmp_path):
+    gates = Gates(tmp_path, 1)
+    with ProcessJob(tmp_path, **QUICK) as job:
+        job.all_pservers()
+        survivor, doomed = [job.trainer(rank, train_two_models, gates) for rank in range(2)]
+        gates.reach(1)
+        doomed.signal(signal.SIGKILL)
+        gates.open(1)
+        gates.reach(2)
+        wait_until(lambda: "plan" not in cleave.status(job.addresses[0]), 10)
+        gates.open(2)
+        survivor.succeeds()
+
+
+def test_sigterm_drains_a_trainer_that_is_in_its_callback(tmp_path):
+    gates = Gates(tmp_path, 1)
+    options = {"gates": gates, "copies": 2, "checkpoint_dir": tmp_path / "run"}
+    with ProcessJob(tmp_path) as job:
+        job.all_pservers()
+        leaving, staying = [job.trainer(rank, train_with, options) for rank in range(2)]
+        gates.reach(1)
+        leaving.signal(signal.SIGTERM)
+        assert leaving.popen.wait(60) == 128 + signal.SIGTERM
+        gates.open(1)
+        assert staying.succeeds()[0] == undisturbed(2)[0]
+
+
 def train_on_files(path, gates=None, cluster=None):
     def data():
         inputs = {"id": "id", "x": ["a", "b", "c", "d"], "y": "y"}
@@ -114,7 +182,7 @@ def test_a_frozen_trainer_is_left_behind_in_a_pass_over_a_file(tmp_path):
 
 def go_on_by_hand(gates):
     with cleave.Trainer(simple_model()) as trainer:
-        trainer.train(failover.dataset(), **gates.callback(trainer))
+        trainer.train(failover.dataset(), **gates.callback())
         trainer.step(next(iter(failover.dataset().batches())))
 
 

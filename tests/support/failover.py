@@ -1,7 +1,6 @@
 """A job that stops at gates, so that a test can strike it at known steps."""
 
 import re
-import time
 
 import numpy as np
 
@@ -46,17 +45,17 @@ class Gates:
     def __init__(self, folder, count):
         self.folder, self.count = folder, count
 
-    def callback(self, trainer):
+    def callback(self):
         def wait(event):
             gate, rest = divmod(event.step, STEPS_TO_A_GATE)
-            if event.kind != "progress" or rest or gate > self.count:
-                return
-            (self.folder / f"reached-{gate}").touch()
-            while not (self.folder / f"open-{gate}").exists():
-                trainer.read("learning_rate")  # so that it hears of new views
-                time.sleep(0.01)
+            if event.kind == "progress" and not rest and gate <= self.count:
+                self.wait_at(gate)
 
         return {"on_event": wait, "report_seconds": 0}
+
+    def wait_at(self, gate):
+        (self.folder / f"reached-{gate}").touch()
+        wait_until((self.folder / f"open-{gate}").exists)
 
     def reach(self, gate):
         wait_until((self.folder / f"reached-{gate}").exists)
@@ -69,7 +68,7 @@ def train(gates=None, table=None, make_data=dataset, make_model=model, cluster=N
     """Gives the bits of every weight and slot, and the trainer's stats."""
     program = make_model(**(table or {}))
     with cleave.Trainer(program, cluster=cluster, **options) as trainer:
-        trainer.train(make_data(), 2, **(gates.callback(trainer) if gates else {}))
+        trainer.train(make_data(), 2, **(gates.callback() if gates else {}))
         return bits_of(program, trainer.read) | {"samples": trainer.samples}, trainer.stats()
 
 

@@ -95,6 +95,7 @@ class Attempt:
                 self._absence = absence
                 return
             self._replace_those_due()
+            self._follow_resizing()
         if self._signals:
             # Pservers are spared for now, so that the trainers can still save.
             self._crew.trainer_group.send(self._signals[0])
@@ -184,11 +185,14 @@ class Attempt:
     def _take_pservers_end(self, pserver: Process) -> None:
         words = self._crew.words_of(pserver)
         if pserver.status == 0 and "drained" not in words:
-            if self._has_copies() or self._ended.issuperset(self._crew.pservers):
+            if self._crew.roll.who("views") or self._ended.issuperset(self._crew.pservers):
                 self._finish()
+        elif pserver.status == 0:
+            if not self._is_surplus("pservers", self._crew.pservers, pserver):
+                self._replace(pserver)
         elif not self._has_copies() or "follows" in words:
             self._failed.append(pserver)
-        elif pserver.killed or pserver.status == 0:
+        elif pserver.killed:
             self._replace(pserver)
         else:
             self._suspects.append(pserver)
@@ -200,6 +204,8 @@ class Attempt:
         rank, words = self._crew.trainers.index(trainer), self._crew.words_of(trainer)
         is_lost = self._is_running() and (trainer.killed or not FAREWELLS.isdisjoint(words))
         others_left = len(self.losses.for_good) + 1 < len(self._crew.trainers)
+        if is_lost and self._is_surplus("trainers", self._crew.trainers, trainer):
+            return
         if is_lost and not self._has_finished and self._is_replaceable(trainer):
             self.losses.trainers.add(rank)
             if not self._replace(trainer):
@@ -242,6 +248,31 @@ class Attempt:
         self._console.say(f"{fate}; another process takes its place")
         self._crew.replace(process)
         return True
+
+    def _is_surplus(self, role: str, team: list[Process], ended: Process) -> bool:
+        """Whether a resize has sent it away."""
+        wanted = self._crew.roll.wanted(role)
+        if wanted is None or "drained" not in self._crew.words_of(ended):
+            return False
+        if len(set(team) - self._ended) < wanted:
+            return False
+        self._dismissed.add(ended)
+        self._console.say(f"{ended.name} has left, since the job is to have {wanted} {role}")
+        return True
+
+    def _follow_resizing(self) -> None:
+        crew = self._crew
+        for role, team in (("pservers", crew.pservers), ("trainers", crew.trainers)):
+            wanted = crew.roll.wanted(role) or 0
+            if self._has_finished or not self._is_running():
+                return
+            if len(set(team) - self._dismissed) >= wanted:
+                continue
+            self._console.say(f"the job is to have {wanted} {role}, so one more starts")
+            if idle := [process for process in team if process in self._dismissed]:
+                crew.replace(idle[0])
+            else:
+                crew.add_pserver()
 
     def _replace_those_due(self) -> None:
         for pserver, due in list(self._replace_at.items()):

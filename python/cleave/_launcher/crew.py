@@ -20,6 +20,7 @@ class Lineup:
     copies: int = 1
     memory: roles.Memory = field(default_factory=roles.Memory)
     stdin: bytes = b""
+    max_pservers: int | None = None
 
 
 class Crew:
@@ -46,7 +47,10 @@ class Crew:
         self._environment |= roles.trainer_variables(
             self.address, lineup.trainers, lineup.pservers, lineup.copies
         )
-        if lineup.copies > 1 and not os.environ.get("CLEAVE_VIEWS"):
+        if lineup.max_pservers:
+            self._environment["CLEAVE_MAX_PSERVERS"] = str(lineup.max_pservers)
+        has_views = lineup.copies > 1 or self._environment.get("CLEAVE_MAX_PSERVERS")
+        if has_views and not os.environ.get("CLEAVE_VIEWS"):
             self._environment["CLEAVE_VIEWS"] = stack.enter_context(roles.views_folder())
         self._pserver_group = stack.enter_context(ProcessGroup())
         self.trainer_group = stack.enter_context(ProcessGroup())
@@ -67,13 +71,18 @@ class Crew:
         team[place] = self._start_trainer(place) if is_trainer else self._start_pserver(place)
         self.replacements.add(team[place])
 
+    def add_pserver(self) -> None:
+        self.pservers.append(self._start_pserver(len(self.pservers)))
+        self.replacements.add(self.pservers[-1])
+
     def words_of(self, process: Process) -> set[str]:
         """What it has said itself, without its predecessors."""
         return self.roll.words_of(process.name, self._first_lines[process])
 
     def _start_pserver(self, index: int) -> Process:
         lineup = self._lineup
-        arguments = roles.pserver_arguments(self.address, index, lineup.pservers, lineup.memory)
+        count = max(lineup.pservers, index + 1)
+        arguments = roles.pserver_arguments(self.address, index, count, lineup.memory)
         command = [sys.executable, "-P", "-m", "cleave", *arguments]
         return self._start(f"pserver {index}", command, self._pserver_group, {}, b"", _drop)
 

@@ -78,9 +78,10 @@ def reserved_address(host: str = "127.0.0.1") -> Iterator[str]:
 class Roll:
     """A file of lines such as `joined trainer 1`. With no name, it cannot be left behind.
 
-    They say that a process has `joined`, that its job has `copies`, that it is `replaceable`, that
-    it `pushes` batches of its own, that it has `trained`, that it `follows` another's failure, or
-    that it was `drained` or `expelled`. `saves` is followed by a checkpoint folder, as JSON.
+    They say that a process has `joined`, that its job has `views` or `copies`, that it is
+    `replaceable`, that it `pushes` batches of its own, that it has `trained`, that it `follows`
+    another's failure, or that it was `drained` or `expelled`. `saves` is followed by a checkpoint
+    folder, as JSON, and `wants` by what a resize has asked for, such as `pservers 3`.
     """
 
     def __enter__(self) -> Self:
@@ -98,6 +99,11 @@ class Roll:
 
     def who(self, verb: str) -> set[str]:
         return {name for said, name in self.lines() if said == verb}
+
+    def wanted(self, role: str) -> int | None:
+        """The number of `pservers` or `trainers` that the latest resize has asked for."""
+        asked = [rest.split() for verb, rest in self.lines() if verb == "wants"]
+        return next((int(count) for said, count in reversed(asked) if said == role), None)
 
     def words_of(self, name: str, first_line: int = 0) -> set[str]:
         return {verb for verb, who in self.lines()[first_line:] if who == name}

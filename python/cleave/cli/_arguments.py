@@ -104,6 +104,12 @@ def add_processes(parser: argparse._ActionsContainer) -> None:
         help="with 2, each pserver has a backup that takes over with no lost step (default: 1)",
     )
     parser.add_argument(
+        "--max-pservers",
+        type=whole_number(1, 1024),
+        metavar="N",
+        help="cut the values into N places, so that `cleave resize` can spread them over up to N",
+    )
+    parser.add_argument(
         "--restarts",
         type=whole_number(0),
         default=0,
@@ -131,7 +137,12 @@ def pserver_count(args: argparse.Namespace) -> int:
         raise WrongCall(f"{asked} is for separate pservers, and cannot go with --colocate")
     if copies > 1 and args.pservers == 1:
         raise WrongCall(f"{asked} keeps each copy in another process: give --pservers 2 or more")
-    return 0 if args.colocate else args.pservers or copies
+    if args.max_pservers and args.colocate:
+        raise WrongCall("--max-pservers is for separate pservers, and cannot go with --colocate")
+    count = 0 if args.colocate else args.pservers or copies
+    if args.max_pservers and args.max_pservers < count:
+        raise WrongCall(f"--max-pservers {args.max_pservers} is fewer than the {count} pservers")
+    return count
 
 
 def stored_path(text: str) -> Path:

@@ -40,6 +40,8 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     if tasks.rank not in serving:
         before = {place for place in serving if place < tasks.rank}
         os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers, copies))
+        if args.max_pservers:
+            os.environ["CLEAVE_MAX_PSERVERS"] = str(args.max_pservers)
         os.environ["CLEAVE_RANK"] = str(tasks.rank - len(before))
         os.environ.pop("CLEAVE_LOCAL_RANK", None)
         if (neighbours := _earlier_on_this_host(task, tasks.rank)) is not None:

@@ -37,14 +37,24 @@ def run(args: argparse.Namespace) -> None:
     if args.keep_going and args.colocate:
         raise WrongCall("--keep-going cannot go with --colocate: a trainer takes its pserver along")
     if _kubernetes.is_asked_for(args):
+        if args.max_pservers:
+            raise WrongCall(
+                "--max-pservers cannot go with --kubernetes, whose job has a fixed size"
+            )
         _kubernetes.print_manifests(args, command)
     elif task := find_task():
         if become_trainer_or_serve(args, task):
             _replace_by(command)
     else:
         start_trace(args.trace)
-        memory = Memory(args.memory_limit, args.spill)
-        lineup = Lineup(command, args.trainers or 1, pserver_count(args), copy_count(args), memory)
+        lineup = Lineup(
+            command,
+            trainers=args.trainers or 1,
+            pservers=pserver_count(args),
+            copies=copy_count(args),
+            memory=Memory(args.memory_limit, args.spill),
+            max_pservers=args.max_pservers,
+        )
         launch(lineup, restarts=args.restarts, keep_going=args.keep_going)
 
 

@@ -44,7 +44,7 @@ _EPOCHS_WITH_PATIENCE = 100
 _FEW_STEPS = 20
 # With the model and the data, these tell one job from another.
 _JOB_OPTIONS = ("mode", "seed", "shuffle", "test_fraction", "bfloat16_wire")
-_PROCESS_OPTIONS = ("trainers", "pservers", "colocate", "restarts", *MEMORY)
+_PROCESS_OPTIONS = ("trainers", "pservers", "max_pservers", "colocate", "restarts", *MEMORY)
 _TRAINER_OPTIONS = (
     *("mode", "replicas", "threads", "overlap", "max_lead", "device", "precision"),
     *("checkpoint_every", "checkpoint_seconds", "skip_non_finite", "bfloat16_wire", "copies"),
@@ -128,7 +128,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group(
-        "distribution", "Without any of the first seven, this process starts no other."
+        "distribution", "Without any of the first eight, this process starts no other."
     )
     add_processes(group)
     add_mode(group)
@@ -359,6 +359,7 @@ def _launch(job: Job, args: argparse.Namespace, watcher: Watcher) -> Losses:
         copies=copy_count(args),
         memory=Memory(args.memory_limit, args.spill),
         stdin=json.dumps(dataclasses.asdict(job)).encode(),
+        max_pservers=args.max_pservers,
     )
     return launch(
         lineup,

@@ -332,8 +332,9 @@ class Attempt {
       while (std::optional<Feed> feed = batches.next()) trainer.step(std::move(*feed));
     } else {
       options.until_epoch = workload_->epochs;
-      while (trainer.train(batches, options).stopped) {
-      }
+      do {
+        if (workload_->calls_often) options.max_steps = trainer.steps() + 2;
+      } while (trainer.train(batches, options).stopped);
     }
     if (workload_->evaluates) trainer.evaluate(held_out);
   }

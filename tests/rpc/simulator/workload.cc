@@ -34,7 +34,9 @@ Program build_model(const Workload& workload, Dice& dice) {
   const Variable y = builder.input("y", {kBatch, 1});
   const Variable weight = builder.input("weight", {kBatch, 1});
   const Variable sample = builder.input("sample", {kBatch}, DType::kInt64);
-  const Variable guess = nn::linear(nn::tanh(x + nn::lookup(builder.table("emb", kWidth), id)), 1);
+  Variable hidden = nn::tanh(x + nn::lookup(builder.table("emb", kWidth), id));
+  if (workload.has_batch_norm) hidden = nn::batch_norm(hidden, 0.1, 0.1);
+  const Variable guess = nn::linear(hidden, 1);
   Variable loss = nn::mean(nn::squared_error(guess, y));
   if (workload.has_two_tasks) loss = loss + nn::mean(nn::square(guess), {.weight = weight});
   draw_optimizer(dice, workload.clips).minimize(loss);
@@ -81,6 +83,9 @@ Workload::Workload(uint64_t seed) : seed(seed) {
   epochs = steps_by_hand ? 1 : dice.from(1, 2);
   evaluates = steps_by_hand || dice.chance(0.25);
   has_callback = dice.chance(0.3);
+  Dice more(~seed);
+  has_batch_norm = is_sync() && !uneven && more.chance(0.4);
+  calls_often = is_sync() && more.chance(0.3);
   program = build_model(*this, dice);
 }
 
@@ -126,6 +131,8 @@ std::string Workload::describe() const {
                                   {clips, "clipping"},
                                   {has_two_tasks, "two tasks"},
                                   {steps_by_hand, "steps by hand"},
+                                  {has_batch_norm, "batch norm"},
+                                  {calls_often, "many calls"},
                                   {evaluates, "evaluation"},
                                   {has_callback, "a callback"}}) {
     if (has) text += fmt::format(", {}", name);

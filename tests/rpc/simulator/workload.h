@@ -38,11 +38,13 @@ struct Workload {
   TrainerOptions options;
   std::vector<std::vector<int>> batch_sizes;  // by rank
   int epochs;
-  bool clips;          // by global norm
-  bool has_two_tasks;  // with normalisers of their own, which takes a reduce phase
-  bool steps_by_hand;  // instead of calling train
-  bool evaluates;      // at the end
-  bool has_callback;   // which evaluates now and then in sync mode
+  bool clips;           // by global norm
+  bool has_two_tasks;   // with normalisers of their own, which takes a reduce phase
+  bool steps_by_hand;   // instead of calling train
+  bool has_batch_norm;  // whose sums take several round trips, forward and backward
+  bool calls_often;     // train, for a few steps each time
+  bool evaluates;       // at the end
+  bool has_callback;    // which evaluates now and then in sync mode
   Program program;
 
  private:
