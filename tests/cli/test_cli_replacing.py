@@ -11,6 +11,7 @@ import cleave
 from cleave._launcher.replacement import MOST_REPLACEMENTS
 from support import dawdling
 from support.command import Command, cleave_command
+from support.failover import await_view
 from support.runs import assert_same_bits
 
 COPIES = ["--trainers", 2, "--copies", 2]
@@ -69,6 +70,23 @@ def test_a_script_can_ask_for_copies_by_itself(undisturbed, tmp_path):
         dawdling.let_go(tmp_path)
         os.kill(job.roles()["pserver 1"], signal.SIGKILL)
         job.finish()
+    assert_same_bits(undisturbed, tmp_path)
+
+
+def test_the_launcher_follows_a_resize(undisturbed, tmp_path):
+    def resize(pservers, trainers):
+        cleave_command("resize", address, "--pservers", pservers, "--trainers", trainers)
+        job.running_until(lambda: len(job.roles()) == pservers + trainers)
+        assert len(set(await_view(address, pservers, backups=False))) == pservers
+
+    with held_job(tmp_path, "--trainers", 2, "--pservers", 2, "--max-pservers", 6) as job:
+        (address,) = re.findall(r"starting the job at (\S+)", job.stderr)
+        resize(3, 1)
+        resize(1, 2)
+        dawdling.await_steps(job, tmp_path, rank=1)
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert "takes its place" not in job.stderr
     assert_same_bits(undisturbed, tmp_path)
 
 

@@ -87,6 +87,7 @@ def test_a_job_that_loses_both_copies_says_so(tmp_path):
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pserver in doomed:
                 pserver.signal(number)
+        gates.open(1)
         for process in (*trainers, last):
             assert "the job has no other copy of its values" in process.fails(20)
 

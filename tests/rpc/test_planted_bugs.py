@@ -78,8 +78,51 @@ BUGS = {
     ),
     "a position counts the batches read ahead": (
         "engine/train/step_loop.cc",
-        "position_ = slot.after;",
-        "position_ = cursor_->position();",
+        "queued_->after.push_back(slot.after[part]);",
+        "queued_->after.push_back(cursor_->positions()[part]);",
+    ),
+    "no fencing: a process takes the view that it proposes": (
+        "rpc/copies/view_changes.cc",
+        "  bool is_proposed = false;\n",
+        """wire::View own = view_;
+           own.set_number(view_.number() + 1);
+           if (change(own)) {
+             start_copies(own);
+             propose_view(own);
+             adopt(own);
+             return true;
+           }
+           bool is_proposed = false;""",
+    ),
+    "a reply leaves before the backup has its record": (
+        "rpc/copies/primary.cc",
+        "if (follower.awaited_from) safe",
+        "if (false) safe",
+    ),
+    "a new primary applies a repeated push": (
+        "rpc/copies/primary.cc",
+        "channels_.is_next(input.client, route)",
+        "true",
+    ),
+    "a joining copy lacks the rows of its tables": (
+        "rpc/copies/copy.cc",
+        "take_rows(*tables_.at(log.rows()), piece.values);",
+        "",
+    ),
+    "a step that a dead trainer left half applied stays so": (
+        "rpc/client/regroup.cc",
+        "if (fewest == step.number()) continue;",
+        "continue;",
+    ),
+    "a dead trainer's push is made again from newer values": (
+        "rpc/server/answers.cc",
+        "if (asked.round() != round) continue;",
+        "if (asked.round() != round || round == 0) continue;",
+    ),
+    "a dead sync trainer's share is dealt out anew": (
+        "rpc/server/barriers.cc",
+        "sync_ ? lost.end() : lost.begin()",
+        "lost.begin()",
     ),
 }
 
