@@ -49,11 +49,12 @@ void Pserver::lose(int rank, const std::string& reason) {
   });
   progress_at_ = network_->now();
   if (!options_.is_coordinator()) return;
+  const bool is_whole = std::ranges::all_of(
+      plans_, [](const auto& at) { return at.second->is_sync() || at.second->has_stand_ins(); });
   Message warning;
-  warning.header.set_warning(
-      fmt::format("trainer {} {}. The job goes on without it{}", rank, reason,
-                  has_stand_ins() ? ", and no step is lost"
-                                  : ": part of its last batch may have been applied"));
+  warning.header.set_warning(fmt::format(
+      "trainer {} {}. The job goes on without it{}", rank, reason,
+      is_whole ? ", and no step is lost" : ": part of its last batch may have been applied"));
   members_.send_to_all(warning);
   if (!options_.embedded) network_->report(name() + ": " + warning.header.warning());
 }

@@ -151,12 +151,19 @@ def build_with(name, right, wrong, scratch):
     return binary
 
 
+def simulate(binary, seeds):
+    options = ["--gtest_filter=Simulator.FindsEveryPromiseKept", "--gtest_throw_on_failure"]
+    variables = os.environ | {"CLEAVE_SEEDS": seeds}
+    return subprocess.run([binary, *options], env=variables, capture_output=True, text=True)
+
+
 @pytest.mark.large
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulator_finds_the_bug(bug, tmp_path):
     binary = build_with(*BUGS[bug], tmp_path)
-    options = ["--gtest_filter=Simulator.FindsEveryPromiseKept", "--gtest_throw_on_failure"]
-    seeds = os.environ | {"CLEAVE_SEEDS": "0-9999"}
-    run = subprocess.run([binary, *options], env=seeds, capture_output=True, text=True)
-    assert re.search(r"CLEAVE_SEEDS=\d+ replays this", run.stdout), run.stdout + run.stderr
+    output = simulate(binary, "0-9999").stdout
+    found = re.search(r"CLEAVE_SEEDS=(\d+) replays this.*", output)
+    assert found, output
+    print(found[0])
+    assert simulate(BUILD / "tests/rpc_tests", found[1]).returncode == 0, "it fails with no bug"
