@@ -87,11 +87,11 @@ class ThreadJob:
 
 
 class Process:
-    def __init__(self, arguments, environment, stem):
+    def __init__(self, arguments, environment, stem, prefix=()):
         self._stem = stem
         with self._log("out").open("w") as stdout, self._log("err").open("w") as stderr:
             self.popen = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*prefix, sys.executable, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
