@@ -56,6 +56,7 @@ class Chaos:
         self._cut_trainers = set()  # to which it is the pservers that are dead
         self._old_saves = set()
         self._last_view = -1
+        self._settled = None  # the view, once the job is whole
         self._started = 0
         self._began = time.monotonic()
         self._board = Board(folder, len(self.trainers))
@@ -146,7 +147,8 @@ class Chaos:
         return json.loads(self._operator.stdout.readline())
 
     def _view(self, host):
-        view = View(self._ask("status", host) if self._address(host) else "")
+        """It is not awaited for long, since the process may just have left."""
+        view = View(self._ask("status", host, seconds=0.5) if self._address(host) else "")
         if view.number is not None and view.number > self._last_view:
             self._last_view = view.number
             self._note(f"{host} has {view.text.strip()}")
@@ -212,7 +214,7 @@ class Chaos:
     def _await_moment(self):
         """Gives the view, as of just before."""
         moment = self.random.choice(["step", "save", "move"])
-        view = self._view(DOOR)
+        view = self._settled
         self._old_saves = self._saves()  # an earlier fault may have left one unfinished
         if moment == "step":
             self._hurry()
@@ -313,7 +315,7 @@ class Chaos:
                 missing = next(host for host in PSERVERS if host not in hosts)
                 self._start(missing, self._address(members[0]))
             return False
-        view = views[DOOR]
+        view = self._settled = views[DOOR]
         return (
             len({each.number for each in views.values()}) == 1
             and view.addresses == set(map(self._address, hosts))

@@ -73,8 +73,9 @@ def be_trainer(folder):
 def be_operator():
     """Each line is a call of cleave.status or cleave.resize."""
     for name, address, options in map(json.loads, sys.stdin):
+        cluster = cleave.Cluster(dead_seconds=options.pop("seconds", 5))
         try:
-            answer = getattr(cleave, name)(address, **options)
+            answer = getattr(cleave, name)(address, cluster=cluster, **options)
         except cleave.Error as error:
             answer = f"error: {error}"
         print(json.dumps(answer), flush=True)
