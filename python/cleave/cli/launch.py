@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import cleave
-from cleave._launcher import launch
+from cleave._launcher import Lineup, launch
 from cleave._launcher.roles import Memory
 from cleave.cli import _kubernetes
-from cleave.cli._arguments import WrongCall, add_processes, pserver_count
+from cleave.cli._arguments import WrongCall, add_processes, copy_count, pserver_count
 from cleave.cli._task import become_trainer_or_serve, find_task
 from cleave.cli._trace import add_trace, start_trace
 
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-going",
         action="store_true",
-        help="for async jobs: if a trainer is killed and no restart is left, let the others finish",
+        help="for async jobs: if a killed trainer cannot be replaced and no restart is left, "
+        "let the others finish",
     )
     add_trace(parser)
     _kubernetes.add_arguments(parser)
@@ -36,20 +37,25 @@ def run(args: argparse.Namespace) -> None:
     if args.keep_going and args.colocate:
         raise WrongCall("--keep-going cannot go with --colocate: a trainer takes its pserver along")
     if _kubernetes.is_asked_for(args):
+        if args.max_pservers:
+            raise WrongCall(
+                "--max-pservers cannot go with --kubernetes, whose job has a fixed size"
+            )
         _kubernetes.print_manifests(args, command)
     elif task := find_task():
         if become_trainer_or_serve(args, task):
             _replace_by(command)
     else:
         start_trace(args.trace)
-        launch(
+        lineup = Lineup(
             command,
             trainers=args.trainers or 1,
             pservers=pserver_count(args),
-            restarts=args.restarts,
-            keep_going=args.keep_going,
+            copies=copy_count(args),
             memory=Memory(args.memory_limit, args.spill),
+            max_pservers=args.max_pservers,
         )
+        launch(lineup, restarts=args.restarts, keep_going=args.keep_going)
 
 
 def _replace_by(command: Sequence[str]) -> NoReturn:
