@@ -97,6 +97,9 @@ class Chaos:
             else:
                 self._suffer(kind, role if self.wanted["trainer"] > 1 else "pserver")
             self._heal()
+        if self.wanted["trainer"] == 1 and self.random.random() < 0.5:
+            self._resize("trainer")
+            self._heal()
         self._note("no more faults")
         self._board.hurry_until(STEPS + 1)
         for process in self._living.values():
