@@ -141,7 +141,7 @@ void PserverProcess::watch_peers() {
     const std::string fate =
         fmt::format("{} {}", name_process(view_, process.id()),
                     death.empty() ? fmt::format("has been silent for {:.1f} s", silence) : death);
-    if (!death.empty() && !is_certain) any_death = fate;
+    if (!is_certain && (!death.empty() || silence > options_.limits.dead)) any_death = fate;
     if (!can_expel(view_, process.id())) {
       if (!death.empty()) loss = fate + ", and the job has no other copy of its values";
     } else if (is_certain || clients_.are_heard(limit / 2)) {
@@ -174,9 +174,6 @@ void PserverProcess::try_to_join() {
     reaches_all &= has_answered && death.empty() && silence < options_.limits.failover() / 2;
     all_are_dead &= !death.empty();
   }
-  const Seconds waited = network_->now() - born_at_;
-  if (waited > (all_are_dead ? options_.limits.dead : options_.limits.timeout))
-    return end(fmt::format("{} could not join the job in {:.0f} s", name(), waited));
   if (!reaches_all && network_->now() < may_read_at_) return;
   change_view([&](wire::View& next) {
     wire::View::Process& process = *next.add_processes();
@@ -184,7 +181,11 @@ void PserverProcess::try_to_join() {
     process.set_address(options_.address);
     return reaches_all;
   });
-  if (is_member() || ends_at_ || all_are_dead) return;
+  if (is_member() || ends_at_ || views_gone_at_) return;
+  const Seconds waited = network_->now() - born_at_;
+  if (waited > (all_are_dead ? options_.limits.dead : options_.limits.timeout))
+    return end(fmt::format("{} could not join the job in {:.0f} s", name(), waited));
+  if (all_are_dead) return;
   peers_->forget_the_dead();
   peers_->follow(view_);
 }

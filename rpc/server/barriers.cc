@@ -33,11 +33,19 @@ bool ServedPlan::do_without_the_idle() {
       })) {
     return false;
   }
+  idle_in_ = present[0]->barrier()->call();
   for (Member& member : members_) {
     member.idle = member.counts() && !member.request;
     file(member);
   }
   return true;
+}
+
+void ServedPlan::count_on_the_idle() {
+  for (Member* member : members_in(kIdle)) {
+    member->idle = false;
+    file(*member);
+  }
 }
 
 void ServedPlan::begin_save(int leader, Ledger::Save save) {
@@ -122,6 +130,11 @@ void ServedPlan::end_round(std::span<Member* const> present, wire::Reply& all) {
 }
 
 void ServedPlan::release_barrier() {
+  // The save that did without them has lost its only trainer.
+  if (!roster_[kIdle].empty() && next_barrier()[0]->barrier()->call() != idle_in_) {
+    count_on_the_idle();
+    if (!roster_[kNeeded].empty()) return;
+  }
   for (Member& member : members_) {
     member.async_steps = 0;
     file(member);
@@ -155,10 +168,7 @@ void ServedPlan::release_barrier() {
     is_call_open_ = false;
     schedule_.end_pause(around_.clock());
     if (!save_) end_save();
-    for (Member* member : members_in(kIdle)) {
-      member->idle = false;
-      file(*member);
-    }
+    count_on_the_idle();
   }
   if (barrier.saves()) schedule_.begin_save(around_.clock());
   if (barrier.to_first_only() && !conflict) {

@@ -203,6 +203,7 @@ class ServedPlan {
   bool hand_over_to_last_save();
   // False unless a periodic save awaits only trainers that have been idle for a while.
   bool do_without_the_idle();
+  void count_on_the_idle();
   // Those of the most urgent call.
   [[nodiscard]] std::vector<Member*> next_barrier();
   // False if nobody had to be.
@@ -241,6 +242,7 @@ class ServedPlan {
   ShardSaver saver_;
   std::optional<std::pair<int, Ledger::Save>> save_;  // with its leader
   Seconds idle_after_ = 1;
+  std::string idle_in_;  // that call
   uint64_t calls_made_ = 0;
   bool frozen_ = false;  // for a last save
   bool roll_call_ = false;

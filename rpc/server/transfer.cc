@@ -31,8 +31,9 @@ void ServedPlan::Member::transfer(Archive& archive) {
 
 void ServedPlan::transfer(Archive& archive) {
   archive(blocks_, members_, applies_, combiner_, ledger_, leader_, schedule_, save_, idle_after_,
-          calls_made_, frozen_, roll_call_, saves_, stopping_, halt_, is_closing_, is_call_open_,
-          goal_, goals_differ_, calls_, returning_, last_step_, unapplied_, last_of_lost_);
+          idle_in_, calls_made_, frozen_, roll_call_, saves_, stopping_, halt_, is_closing_,
+          is_call_open_, goal_, goals_differ_, calls_, returning_, last_step_, unapplied_,
+          last_of_lost_);
   if (members_.size() != ranked_at_.size()) fail("the plan has another number of trainers");
   for (const Member& member : members_) file(member);
 }

@@ -52,8 +52,11 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
   constexpr uint64_t kPserverIsSlowAtTheTimeLimit = 24724;
   constexpr uint64_t kJobFailsBeforeAnyTrainerComes = 73241;
   constexpr uint64_t kAnotherTrainersPserverHangs = 79671;
+  constexpr uint64_t kLeaderOfASaveWithoutTheIdleDies = 20819;
+  constexpr uint64_t kDrainingPserverNeverHearsItsBackup = 15372;
   for (const uint64_t seed :
-       {kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
+       {kLeaderOfASaveWithoutTheIdleDies, kDrainingPserverNeverHearsItsBackup,
+        kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
         kJobFailsBeforeAnyTrainerComes, kAnotherTrainersPserverHangs}) {
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
   }

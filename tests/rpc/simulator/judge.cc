@@ -163,7 +163,8 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
                             (ending.role.is_trainer || setup.views.empty());
   if (ending.is_restart && says("have finished the job")) return;
   if (must_survive(workload, setup, harms)) {
-    if (is_bystander) fail("{} did not go on: {}", name, ending.error);
+    if (is_bystander || (ending.is_restart && says("already has a trainer")))
+      fail("{} did not go on: {}", name, ending.error);
     return;
   }
   // After a failover, a process does not have the name with which it began. And one that holds the
