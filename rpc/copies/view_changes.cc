@@ -258,7 +258,8 @@ void PserverProcess::look_for_end() {
 }
 
 void PserverProcess::fail_job(const std::string& failure) {
-  const std::string cause = failure;  // the copy that has it may go
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the copy that has it may go.
+  const std::string cause = failure;
   for (const ProcessId own = id_; !ends_at_ && id_ == own;) {
     may_read_at_ = 0;
     change_view([&](wire::View& next) {

@@ -53,7 +53,7 @@ class Archive {
     transfer_fields(*this, object);
   }
   template <typename T>
-    requires requires { std::tuple_size<T>::value; }
+    requires requires { sizeof(std::tuple_size<T>); }
   void transfer(T& tuple) {
     std::apply([this](auto&... fields) { (*this)(fields...); }, tuple);
   }

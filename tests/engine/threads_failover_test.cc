@@ -43,7 +43,7 @@ class MovingCopies : public testing::Test {
     std::iota(ids.begin(), ids.end(), 0);
     addresses = {add_pserver({}), add_pserver({})};
   }
-  ~MovingCopies() override { std::filesystem::remove_all(folder); }
+  void TearDown() override { std::filesystem::remove_all(folder); }
 
   std::string add_pserver(PserverOptions options) {
     std::unique_ptr<RealNetwork> network = open_local_network(true);
