@@ -5,7 +5,6 @@
 
 #include "framework/ir/roles.h"
 #include "framework/ir/text.h"
-#include "rpc/client/remote_state.h"
 #include "rpc/cluster/save_schedule.h"
 
 namespace cleave {
@@ -177,9 +176,9 @@ std::string TrainerState::halt() {
 }
 
 void TrainerState::try_to_drain() {
-  if (!*preempted_ || !session().has_views()) return;
-  halt();
-  remote::latest_epoch(client);  // its reply comes after the coordinator's decision
+  if (!*preempted_ || !session().has_views() || client.is_waiting_to_return()) return;
+  has_halted_ = true;
+  if (client.progress().halt().empty()) client.await_drain(preemption_of(session()));
 }
 
 void TrainerState::throw_if_preempted() {

@@ -317,6 +317,12 @@ void PlanClient::drain(const std::string& reason) {
   session_->tell(Coordinator::kPserver, std::move(request));
 }
 
+void PlanClient::await_drain(const std::string& reason) {
+  Message request;
+  request.as_request().set_drain(own_halt_ = reason);
+  ask_coordinator(request, "leaving the job");
+}
+
 void PlanClient::stop_others() { tell_all(&wire::Request::mutable_stop); }
 
 void PlanClient::leave() { tell_all(&wire::Request::mutable_leave); }

@@ -117,6 +117,8 @@ class PlanClient {
   void halt(const std::string& reason);
   // The same, unless the job can go on without this trainer. Its calls then throw.
   void drain(const std::string& reason);
+  // Returns if the job halts instead.
+  void await_drain(const std::string& reason);
   // The trainer of the lowest rank runs `task` while all others stand still. All get its result,
   // or its error. If an async job loses that trainer, the next one runs `task` again.
   std::string jointly(const std::string& call, Urgency urgency, const std::vector<Value>& values,

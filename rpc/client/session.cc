@@ -151,7 +151,9 @@ uint64_t Session::number_plan() {
 
 int64_t Session::failovers() const {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::count(changes_.changes(), false, &wire::Change::returns) +
+  return std::ranges::count_if(
+             changes_.changes(),
+             [](const wire::Change& change) { return !change.returns() && !change.is_planned(); }) +
          (router_ ? router_->view().failovers() : 0);
 }
 

@@ -295,7 +295,8 @@ bool Pserver::serve_trainer(int rank, Message& request, Message& reply) {
   } else if (header.has_rejoin()) {
     *reply.as_reply().mutable_rejoined() = plan.rejoin(rank, header.rejoin());
   } else if (header.has_drain()) {
-    drain(rank, plan, header.drain());
+    Leaver& leaver = leavers_.try_emplace(rank, header.drain(), network_->now()).first->second;
+    leaver.request = header.id();
     return false;
   } else {
     fail("the request is of no known kind");
@@ -468,7 +469,9 @@ void Pserver::tick() {
     for (const auto& [number, plan] : plans_) {
       if (plan->is_save_due()) changed_.insert(number);
     }
-    if (!ended_ && !work_) give_up_the_silent();
+    if (ended_ || work_) return;
+    give_up_the_silent();
+    decide_on_drains();
   });
   const bool starting = members_.size() == 0 || members_.count(MemberState::kAwaited) > 0;
   if (ended_ || !starting || options_.embedded) return;

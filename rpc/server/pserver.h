@@ -75,6 +75,15 @@ class Pserver {
     Seconds since = 0;
   };
 
+  // A trainer that has asked to be drained.
+  struct Leaver {
+    void transfer(Archive& archive) { archive(reason, since, request); }
+
+    std::string reason;
+    Seconds since = 0;
+    uint64_t request = 0;
+  };
+
   struct FileWork {
     std::string name;
     std::vector<uint64_t> plans;
@@ -128,10 +137,10 @@ class Pserver {
   void add_plan(uint64_t number, Program program, std::string description);
   void on_failure(int rank, const std::string& cause);
   void on_lost(Link link, const std::string& reason);
-  void lose(int rank, const std::string& reason);
+  void lose(int rank, const std::string& reason, bool is_planned = false);
   void take_changes(const wire::Changes& changes);
   void give_up_the_silent();
-  void drain(int rank, ServedPlan& plan, const std::string& reason);
+  void decide_on_drains();
   void send_away(int rank);
   std::string resize(const wire::Resize& wanted);
   void stop_with(const std::string& failure);
@@ -152,6 +161,7 @@ class Pserver {
   bool knows_place_;
   Membership members_;
   wire::Changes changes_;
+  std::map<int, Leaver> leavers_;
   Coordinator coordinator_;
   std::map<uint64_t, std::unique_ptr<ServedPlan>> plans_;
   ServedTables served_tables_;

@@ -31,11 +31,13 @@ bool Pserver::has_stand_ins() const {
          std::ranges::all_of(plans_, [](const auto& at) { return at.second->has_stand_ins(); });
 }
 
-void Pserver::lose(int rank, const std::string& reason) {
+void Pserver::lose(int rank, const std::string& reason, bool is_planned) {
+  leavers_.erase(rank);
   wire::Change change;
   change.set_rank(rank);
   change.set_incarnation(members_.incarnation(rank));
   change.set_reason(reason);
+  change.set_is_planned(is_planned);
   add_change(changes_, change);
   // It must not take this for the job's failure, and pass that on.
   Message last;
@@ -93,14 +95,41 @@ void Pserver::give_up_the_silent() {
   lose(*silent, fmt::format("is dead: it has answered no heartbeat for {:g} s", limit));
 }
 
-void Pserver::drain(int rank, ServedPlan& plan, const std::string& reason) {
-  if (!has_stand_ins() || !can_lose(rank) || !plan.has_others_than(rank)) return plan.halt(reason);
-  send_away(rank);
+// A trainer goes only once another has shown since that it is alive, and is not leaving too. So a
+// signal to all of them, or to the last one that lives, ends in a save.
+void Pserver::decide_on_drains() {
+  std::erase_if(leavers_,
+                [&](const auto& at) { return members_.state(at.first) != MemberState::kPresent; });
+  if (leavers_.empty()) return;
+  const int rank = leavers_.begin()->first;
+  const Seconds waited = network_->now() - leavers_.begin()->second.since;
+  const Seconds for_the_others_signals = options_.limits.failover() / 8;
+  bool has_heir = false;
+  bool has_heard_one = false;
+  for (int other = 0; other < members_.size(); ++other) {
+    const auto takes_part = [&](const auto& at) {
+      return at.second->has_member(other) && !at.second->is_returning(other);
+    };
+    if (leavers_.contains(other) || std::ranges::none_of(plans_, takes_part)) continue;
+    has_heir = true;
+    has_heard_one |=
+        network_->health(members_.link(other)).silence < waited - for_the_others_signals;
+  }
+  if (has_heir && has_stand_ins() && !stop_at_) {
+    if (has_heard_one) send_away(rank);
+    return;
+  }
+  for (const auto& [leaving, leaver] : std::exchange(leavers_, {})) {
+    for_each_plan([&reason = leaver.reason](ServedPlan& plan) { plan.halt(reason); });
+    Message reply;
+    reply.as_reply().set_id(leaver.request);
+    network_->send(members_.link(leaving), std::move(reply));
+  }
 }
 
 void Pserver::send_away(int rank) {
   if (options_.tell_launcher) options_.tell_launcher("drained", "trainer", rank);
-  lose(rank, "was told to stop");
+  lose(rank, "was told to stop", true);
 }
 
 std::string Pserver::check_trainer_count(uint32_t wanted) const {

@@ -39,7 +39,7 @@ void ServedPlan::transfer(Archive& archive) {
 }
 
 void Pserver::transfer(Archive& archive) {
-  archive(options_.index, options_.pservers, knows_place_, members_, changes_);
+  archive(options_.index, options_.pservers, knows_place_, members_, changes_, leavers_);
   std::map<uint64_t, std::pair<Tensor, std::string>> programs;
   for (const auto& [number, plan] : plans_)
     programs[number] = {Tensor::of_bytes(to_binary(plan->blocks().program())), plan->description()};

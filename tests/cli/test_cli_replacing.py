@@ -90,6 +90,15 @@ def test_the_launcher_follows_a_resize(undisturbed, tmp_path):
     assert_same_bits(undisturbed, tmp_path)
 
 
+def test_a_stopped_job_does_not_wait_for_a_suspended_trainer(tmp_path):
+    with held_job(tmp_path, *COPIES, env={"CLEAVE_DEAD_SECONDS": "4"}) as job:
+        os.kill(job.roles()["trainer 1"], signal.SIGSTOP)
+        step = dawdling.step_of(tmp_path)
+        job.process.terminate()
+        job.finish(1)
+    assert cleave.Checkpoint(tmp_path / "checkpoint").step >= step
+
+
 def kill_both_pservers(job):
     pids = [pid for name, pid in job.roles().items() if name.startswith("pserver")]
     for number in (signal.SIGSTOP, signal.SIGKILL):

@@ -63,7 +63,7 @@ def test_the_result_does_not_depend_on_how_many_processes_ran_it(tmp_path, varia
         assert "the job goes on without it" in third.fails()
         bits, stats = second.succeeds()
     expected = ThreadJob(3, pservers=1).run(lambda cluster: train_as(variant, cluster=cluster))
-    assert (bits, stats.failovers) == (expected[0][0], 2)
+    assert (bits, stats.failovers) == (expected[0][0], 1)
 
 
 @pytest.mark.parametrize("trainers", [1, 2])
@@ -152,6 +152,22 @@ def test_sigterm_drains_a_trainer_that_is_in_its_callback(tmp_path):
         assert leaving.popen.wait(60) == 128 + signal.SIGTERM
         gates.open(1)
         assert staying.succeeds()[0] == undisturbed(2)[0]
+
+
+@pytest.mark.parametrize("others_fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+def test_sigterm_to_the_last_living_trainer_saves(tmp_path, others_fate):
+    gates = Gates(tmp_path, 1)
+    folder = tmp_path / "run"
+    options = {"gates": gates, "copies": 2, "checkpoint_dir": folder, "checkpoint_every": 1000}
+    with ProcessJob(tmp_path, **QUICK) as job:
+        job.all_pservers()
+        last, other = [job.trainer(rank, train_with, options) for rank in range(2)]
+        gates.reach(1)
+        other.signal(others_fate)
+        last.signal(signal.SIGTERM)
+        assert last.popen.wait(60) == 128 + signal.SIGTERM
+        wait_until(lambda: (folder / "manifest.json").exists(), 30)
+    assert cleave.Checkpoint(folder).step == failover.STEPS_TO_A_GATE
 
 
 def train_on_files(path, gates=None, cluster=None):

@@ -194,7 +194,6 @@ class Chaos:
         self.counts[f"resize {role}s {'up' if wanted > had else 'down'}"] += 1
         if wanted < had:
             self._may_leave.update(self._hosts(role))
-            self.sure_failovers += had - wanted if role == "trainer" else 0
         elif role == "pserver":
             for host in [host for host in PSERVERS if host not in self._living][: wanted - had]:
                 self._start(host, self._door)
@@ -284,7 +283,7 @@ class Chaos:
         if kind == "stop":
             self._may_leave.add(host)
         if host in self.trainers:
-            self.sure_failovers += kind != "hiccup"
+            self.sure_failovers += kind not in ("hiccup", "stop")
             self._cut_trainers.update([host] if kind == "cut" else [])
         elif kind not in ("hiccup", "stop"):
             self.sure_failovers += address in view.primaries - view.draining

@@ -179,6 +179,8 @@ class Attempt:
             self._ended.add(event)
             if event in self._crew.pservers:
                 self._take_pservers_end(event)
+                if self._signals and self._ended.issuperset(self._crew.pservers):
+                    self._finish()
             elif event not in self._dismissed:
                 self._take_trainers_end(event)
 
