@@ -1,5 +1,6 @@
 """A job outlives its trainers: the others compute a dead one's batches until it is back."""
 
+import re
 import signal
 
 import numpy as np
@@ -9,7 +10,7 @@ import cleave
 from cleave import nn, optim
 from support import failover
 from support.command import wait_until
-from support.failover import Gates, status_of, train, train_with
+from support.failover import Gates, train, train_with
 from support.jobs import ProcessJob, ThreadJob
 
 QUICK = {"CLEAVE_DEAD_SECONDS": 4}
@@ -18,6 +19,12 @@ QUICK = {"CLEAVE_DEAD_SECONDS": 4}
 def undisturbed(trainers, **options):
     job = ThreadJob(trainers, pservers=1)
     return job.run(lambda cluster: train(cluster=cluster, **options))[0]
+
+
+def await_newcomer(job, gates, gate):
+    """Until it waits in train, unless it has taken part before the others came to the gate."""
+    gates.reach(gate)
+    wait_until(lambda: not re.search("was lost|on its way", cleave.status(job.addresses[0])))
 
 
 def simple_model():
@@ -79,7 +86,7 @@ def test_new_processes_take_the_place_of_all_the_first(tmp_path, trainers):
             running[rank].signal(signal.SIGKILL)
             running[rank] = job.trainer(rank, train_with, options)
             if trainers > 1:
-                wait_until(lambda: "waits to take part" in status_of(job.addresses[0]))
+                await_newcomer(job, gates, 2 * rank + 2)
             gates.open(2 * rank + 2)
         results = [trainer.succeeds() for trainer in running]
     assert [bits for bits, _ in results] == [undisturbed(trainers)[0]] * trainers
@@ -112,7 +119,7 @@ def test_a_new_process_finds_the_call_of_train_that_the_job_is_in(tmp_path, loop
         doomed.signal(signal.SIGKILL)
         new = job.trainer(1, train_in_a_loop, loop, gates)
         gates.open(9)
-        wait_until(lambda: "waits to take part" in status_of(job.addresses[0]))
+        await_newcomer(job, gates, 10)
         gates.open(10)
         results = [survivor.succeeds(), new.succeeds()]
     expected = ThreadJob().run(lambda cluster: train_in_a_loop(loop, cluster=cluster))[0]
