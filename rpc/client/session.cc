@@ -305,6 +305,8 @@ void Session::take(LinkEvent event) {
     first_view_ = header.view();
     // It answers all that was asked, since some of the other addresses may be of dead processes.
     for (uint64_t id = 1; id <= last_id_; ++id) replies_.try_emplace(id);
+  } else if (header.has_changes()) {
+    add_changes(header.changes());
   } else if (header.has_expelled()) {
     end(header.expelled(), Ending::kExpulsion);
   } else if (header.has_warning()) {

@@ -39,6 +39,12 @@ void Pserver::lose(int rank, const std::string& reason, bool is_planned) {
   change.set_reason(reason);
   change.set_is_planned(is_planned);
   add_change(changes_, change);
+  // It passes that on before it hangs up, which the other pservers would take for its death.
+  if (is_planned) {
+    Message news;
+    *news.header.mutable_changes()->add_changes() = change;
+    network_->send(members_.link(rank), std::move(news));
+  }
   // It must not take this for the job's failure, and pass that on.
   Message last;
   last.header.set_expelled(
