@@ -184,8 +184,10 @@ void Pserver::serve(Link link, Message request) {
     } else if (header.has_hello()) {
       admit(link, header.hello());
     } else if (const std::optional<int> rank = members_.rank_on(link)) {
+      // A trainer that waits to return asks again and again, also while the job is stuck.
+      const bool is_progress = !header.has_rejoin();
       const bool answered = serve_trainer(*rank, request, reply);
-      progress_at_ = network_->now();
+      if (is_progress) progress_at_ = network_->now();
       return answered;
     } else {
       fail("only a trainer of the job can ask that");

@@ -54,10 +54,11 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
   constexpr uint64_t kAnotherTrainersPserverHangs = 79671;
   constexpr uint64_t kLeaderOfASaveWithoutTheIdleDies = 20819;
   constexpr uint64_t kDrainingPserverNeverHearsItsBackup = 15372;
-  for (const uint64_t seed :
-       {kLeaderOfASaveWithoutTheIdleDies, kDrainingPserverNeverHearsItsBackup,
-        kGoodbyeMeetsTwoResets, kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
-        kJobFailsBeforeAnyTrainerComes, kAnotherTrainersPserverHangs}) {
+  constexpr uint64_t kTrainerWaitsToReturnToAStuckJob = 51808;
+  for (const uint64_t seed : {kTrainerWaitsToReturnToAStuckJob, kLeaderOfASaveWithoutTheIdleDies,
+                              kDrainingPserverNeverHearsItsBackup, kGoodbyeMeetsTwoResets,
+                              kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
+                              kJobFailsBeforeAnyTrainerComes, kAnotherTrainersPserverHangs}) {
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
   }
 }
