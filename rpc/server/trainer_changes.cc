@@ -42,7 +42,7 @@ void Pserver::lose(int rank, const std::string& reason, bool is_planned) {
   // It passes that on before it hangs up, which the other pservers would take for its death.
   if (is_planned) {
     Message news;
-    *news.header.mutable_changes()->add_changes() = change;
+    *news.header.mutable_changes()->add_changes() = std::move(change);
     network_->send(members_.link(rank), std::move(news));
   }
   // It must not take this for the job's failure, and pass that on.
