@@ -31,6 +31,8 @@ struct ServeOptions {
   // A folder on a local disk, for the rows beyond the memory limit. With it, that limit is by
   // default this pserver's share of half of the memory that is free.
   std::optional<std::filesystem::path> spill;
+  // Lets `index` be `pservers` or more. Such a pserver joins a job with views once that has begun.
+  bool spare = false;
 };
 
 // Is a pserver until the job's trainers have left, or throws the job's first error.

@@ -47,10 +47,13 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(1, cleave::ThreadPool::kMostThreads));
   app.add_option("--rendezvous", options.rendezvous, "the address of pserver 0")
       ->check(check_address);
-  app.add_option("--index", options.index, "this pserver's, for a rendezvous (default: 0)");
+  const CLI::Option* index =
+      app.add_option("--index", options.index, "this pserver's, for a rendezvous (default: 0)");
+  app.add_flag("--spare", options.spare, "join a running job, unless --index is below --pservers");
   app.add_option("--pservers", options.pservers, "in all, for a rendezvous (default: 1)");
   app.callback([&] {
-    if (options.index < 0 || options.index >= options.pservers) {
+    if (options.spare && index->empty()) options.index = options.pservers;
+    if (options.index < 0 || (options.index >= options.pservers && !options.spare)) {
       throw CLI::ValidationError("--index", "must be from 0 and below --pservers");
     }
     if (options.index > 0 && options.rendezvous.empty()) throw CLI::RequiredError("--rendezvous");

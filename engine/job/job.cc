@@ -106,6 +106,7 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
     parts_->network = hub.attach("trainer", nullptr, std::move(direct));
   } else {
     environment::tell_launcher("joined", "trainer", cluster.rank);
+    options.is_replaced = !cluster.colocate && !environment::variable("CLEAVE_ROLL").empty();
     options.on_others_failure = [rank = cluster.rank] {
       environment::tell_launcher("follows", "trainer", rank);
     };

@@ -41,11 +41,14 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     settings.index = static_cast<int>(settings.program->attrs.get<int64_t>("pserver"));
     settings.pservers = static_cast<int>(settings.program->attrs.get<int64_t>("pservers"));
   }
-  checked_place(settings.index, settings.pservers);
+  const bool joins = options.spare && settings.is_spare() && !settings.program;
+  if (joins && settings.rendezvous.empty()) fail("a spare pserver needs a rendezvous");
+  checked_place(joins ? 0 : settings.index, settings.pservers);
   settings.on_others_failure = [index = settings.index] {
     environment::tell_launcher("follows", "pserver", index);
   };
   settings.tell_launcher = environment::tell_launcher;
+  settings.is_launched = !environment::variable("CLEAVE_LAUNCHED").empty();
   if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
   if (settings.storage && !is_remote(*settings.storage) &&
       kind_of(*settings.storage) != PathKind::kFolder) {

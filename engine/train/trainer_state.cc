@@ -170,13 +170,13 @@ std::string TrainerState::halt() {
   // A trainer that is alone can go on later. Several must all halt after the same step.
   if (session().trainers() == 1 || client.is_waiting_to_return()) return preemption_of(session());
   if (std::exchange(has_halted_, true)) return {};
-  session().has_views() ? client.drain(preemption_of(session()))
-                        : client.halt(preemption_of(session()));
+  session().drains() ? client.drain(preemption_of(session()))
+                     : client.halt(preemption_of(session()));
   return {};
 }
 
 void TrainerState::try_to_drain() {
-  if (!*preempted_ || !session().has_views() || client.is_waiting_to_return()) return;
+  if (!*preempted_ || !session().drains() || client.is_waiting_to_return()) return;
   has_halted_ = true;
   if (client.progress().halt().empty()) client.await_drain(preemption_of(session()));
 }

@@ -213,13 +213,13 @@ void bind_cluster(nb::module_& module) {
          const std::string& rendezvous, const std::optional<std::filesystem::path>& storage,
          std::optional<int64_t> memory_limit,
          const std::function<void(const std::string&)>& on_listening, std::optional<int> threads,
-         const std::optional<std::filesystem::path>& spill) {
+         const std::optional<std::filesystem::path>& spill, bool spare) {
         serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
-               on_listening, threads, spill},
+               on_listening, threads, spill, spare},
               cluster);
       },
       "cluster"_a, "listen"_a, "index"_a, "pservers"_a, "rendezvous"_a, "storage"_a.none(),
-      "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(),
+      "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(), "spare"_a,
       WithoutGil());
   module.def("status", &status, "address"_a, "cluster"_a, WithoutGil());
   module.def("resize", &resize, "address"_a, "pservers"_a.none(), "trainers"_a.none(), "cluster"_a,

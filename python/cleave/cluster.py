@@ -115,6 +115,7 @@ def serve(
     threads: int | None = None,
     on_listening: Callable[[str], object] | None = None,
     cluster: Cluster | None = None,
+    spare: bool = False,
 ) -> None:
     """Is a pserver until the job's trainers have left, or raises the job's first error.
 
@@ -123,7 +124,7 @@ def serve(
     to `listen`. Otherwise that is by default a free port on loopback.
     Checkpoints can only be in `storage`. Steps stop once the tables take `memory_limit` bytes,
     unless the rows beyond that can go to a `spill` folder. `threads` is by default its share of the
-    cores.
+    cores. With `spare`, the `index` can be `pservers` or more, and it then joins a running job.
     """
 
     def tell(address: str) -> None:
@@ -132,10 +133,8 @@ def serve(
 
     check_memory_limit(memory_limit)
     settings = or_default(cluster).compiled()
-    listen, rendezvous = listen or "", rendezvous or ""
-    _core.serve(
-        settings, listen, index, pservers, rendezvous, storage, memory_limit, tell, threads, spill
-    )
+    place = (listen or "", index, pservers, rendezvous or "")
+    _core.serve(settings, *place, storage, memory_limit, tell, threads, spill, spare)
 
 
 def status(address: str, cluster: Cluster | None = None) -> str:

@@ -21,7 +21,7 @@ void Router::transmit(int place, Message message) {
   network_->send(channel.link, std::move(message));
 }
 
-void Router::enqueue(Link link, Message message) {
+void Router::send(Link link, Message message) {
   Channel& channel = channels_.at(link - 1);
   const std::scoped_lock lock(channel.mutex);
   if (channel.is_closed) return;
@@ -31,12 +31,10 @@ void Router::enqueue(Link link, Message message) {
   transmit(static_cast<int>(link - 1), std::move(message));
 }
 
-void Router::send(Link link, Message message) { enqueue(link, std::move(message)); }
-
 void Router::close(Link link) {
   Message message;
   message.header.mutable_route()->set_closes(true);
-  enqueue(link, std::move(message));
+  send(link, std::move(message));
 }
 
 void Router::send_ahead(Link link, Message values) {
@@ -76,9 +74,7 @@ void Router::adopt(const wire::View& view) {
     Channel& channel = channels_[place];
     const wire::View::Copy& primary = view.places(place).primary();
     const std::scoped_lock lock(channel.mutex);
-    channel.shares_link = std::ranges::count(view.places(), primary.process(), [](const auto& any) {
-                            return any.primary().process();
-                          }) > 1;
+    channel.shares_link = count_primaries(view, primary.process()) > 1;
     if (channel.is_gone || std::exchange(channel.term, primary.since()) == primary.since())
       continue;
     latest_term_ = std::max(latest_term_.load(), primary.since());

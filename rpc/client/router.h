@@ -49,7 +49,6 @@ class Router final : public Network {
   };
 
   void transmit(int place, Message message);
-  void enqueue(Link link, Message message);
   void adopt(const wire::View& view);
   void take(LinkEvent event);
   void receive(Message message);

@@ -31,6 +31,7 @@ struct SessionOptions {
   // an interrupt never costs the job.
   bool embedded = false;
   bool colocated = false;        // each pserver is in the trainer process of its number
+  bool is_replaced = false;      // by a launcher, if it ends alone
   bool single_threaded = false;  // no other thread may use the network
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure = [] {};
@@ -58,7 +59,8 @@ class Session {
   [[nodiscard]] std::string name_of(int pserver) const;
   [[nodiscard]] bool is_open() const;
   [[nodiscard]] const TimeLimits& limits() const { return options_.limits; }
-  [[nodiscard]] bool has_views() const { return router_.has_value(); }
+  // Whether a signal to this trainer leaves the job to the others. Most engines would end them too.
+  [[nodiscard]] bool drains() const { return router_ || options_.is_replaced; }
   [[nodiscard]] int copies() const { return options_.copies; }
   // Rises whenever a pserver has another primary.
   [[nodiscard]] uint64_t latest_term() const { return router_ ? router_->latest_term() : 0; }

@@ -33,13 +33,11 @@ PserverOptions Copy::options_of_pserver() {
   options.index = 0;
   options.pservers = 1;
   options.rendezvous.clear();
-  options.has_copies = true;
   options.on_others_failure = [this] {
     if (serves_since_ && around_.options.on_others_failure) around_.options.on_others_failure();
   };
   options.tell_launcher = [this](const char* what, const char* whom, int number) {
-    if (serves_since_ && around_.options.tell_launcher)
-      around_.options.tell_launcher(what, whom, number);
+    if (serves_since_) around_.options.tell_launcher(what, whom, number);
   };
   return options;
 }
@@ -116,6 +114,7 @@ void Copy::apply(Input& input) {
     if (!is_heard) channels_.drop_kept(input.client);
   }
   pserver_.tick();
+  if (!failed_at_ && !pserver_.failure().empty()) failed_at_ = records_;
 }
 
 void Copy::run(Input& input, Archive& record) {

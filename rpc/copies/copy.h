@@ -64,6 +64,8 @@ class Copy final : private Network {
   // A primary that is to hand over takes no more input, and is ready once the backup has all.
   void pause(bool pauses) { is_paused_ = pauses; }
   [[nodiscard]] bool can_hand_over() const;
+  // Whether its pserver has, and the backup knows. One that is cut off takes the trainers for dead.
+  [[nodiscard]] bool has_failed() const { return failed_at_ && safe_record() >= *failed_at_; }
 
   [[nodiscard]] Pserver& pserver() { return pserver_; }
 
@@ -106,6 +108,8 @@ class Copy final : private Network {
   void find_losses();
   void send_state();
   [[nodiscard]] Message log_for(const Follower& follower) const;
+  // The last that all copies have which could take over.
+  [[nodiscard]] uint64_t safe_record() const;
   void release();
 
   // Of the others.
@@ -119,6 +123,7 @@ class Copy final : private Network {
   uint64_t records_ = 0;
   Channels channels_;
   Pserver pserver_;
+  std::optional<uint64_t> failed_at_;  // that record, or a later one
 
   uint64_t term_ = 0;
   bool is_primary_ = false;

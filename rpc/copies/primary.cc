@@ -128,13 +128,19 @@ void Copy::record(Input input) {
   }
 }
 
-void Copy::release() {
+uint64_t Copy::safe_record() const {
   uint64_t safe = records_;
   for (const Follower& follower : followers_) {
-    if (follower.backlog_bytes > kMostBacklogBytes) return;
     if (follower.awaited_from) safe = std::min(safe, follower.acked);
   }
-  channels_.release(safe, [&](Client client, Message message) {
+  return safe;
+}
+
+void Copy::release() {
+  for (const Follower& follower : followers_) {
+    if (follower.backlog_bytes > kMostBacklogBytes) return;
+  }
+  channels_.release(safe_record(), [&](Client client, Message message) {
     message.header.mutable_route()->set_place(place_);
     message.header.mutable_route()->set_term(term_);
     around_.network->send(around_.clients->link_of(client), std::move(message));

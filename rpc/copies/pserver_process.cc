@@ -17,6 +17,7 @@ PserverProcess::PserverProcess(Network& network, PserverOptions options, const O
       id_(mix_bits(seed) | 1U),
       alone_(std::in_place, network, options_, registry),
       clients_(network) {
+  // Only now, since the pserver with no view has taken its options.
   options_.all_table_bytes = [this] {
     int64_t bytes = 0;
     for (const auto& [place, copy] : copies_) bytes += copy->pserver().table_bytes();
@@ -46,13 +47,7 @@ void PserverProcess::handle_alone(LinkEvent event) {
     // It is known by the address at which it was called.
     options_.address = header.attach().address();
   } else if (is_free && header.has_view()) {
-    try {
-      check_view(header.view());
-      allowed_folder(header.view().folder(), options_.storage);
-    } catch (const Error& error) {
-      return network_->report(fmt::format("{} ignores a view: {}", name(), error.what()));
-    }
-    enter(header.view());
+    if (is_sound(header.view())) enter(header.view());
   } else {
     alone_->handle(std::move(event));
   }
@@ -95,6 +90,7 @@ void PserverProcess::enter(const wire::View& view) {
     if (!attach.address().empty()) greet(link, attach);
     network_->send(link, view_message(view));
   }
+  options_.tell_launcher("views", "pserver", options_.index);
   begin_life();
   guarded([&] { adopt(view); });
 }
@@ -111,15 +107,21 @@ void PserverProcess::greet(Link link, const wire::Attach& attach) {
   network_->send(link, view_message(view_));
 }
 
-void PserverProcess::take_view(const wire::View& view) {
-  if (view.folder() != view_.folder() || view.number() <= view_.number() ||
-      view.places_size() != view_.places_size()) {
-    return;
-  }
+bool PserverProcess::is_sound(const wire::View& view) const {
   try {
     check_view(view);
+    if (alone_) allowed_folder(view.folder(), options_.storage);
+    return true;
   } catch (const Error& error) {
-    return network_->report(fmt::format("{} ignores a view: {}", name(), error.what()));
+    network_->report(fmt::format("{} ignores a view: {}", name(), error.what()));
+    return false;
+  }
+}
+
+void PserverProcess::take_view(const wire::View& view) {
+  if (view.folder() != view_.folder() || view.number() <= view_.number() ||
+      view.places_size() != view_.places_size() || !is_sound(view)) {
+    return;
   }
   if (!view.failure().empty() && options_.on_others_failure) options_.on_others_failure();
   adopt(view);

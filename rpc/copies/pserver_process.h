@@ -45,6 +45,8 @@ class PserverProcess {
 
   void dispatch(LinkEvent event);
   void greet(Link link, const wire::Attach& attach);
+  // Reports it if not.
+  [[nodiscard]] bool is_sound(const wire::View& view) const;
   void take_view(const wire::View& view);
   // An error makes this process leave the job.
   void guarded(absl::FunctionRef<void()> action);
@@ -70,7 +72,7 @@ class PserverProcess {
 
   // In resizing.cc.
   void answer_resize(Link link, const wire::Request& request);
-  void check_count(uint32_t pservers) const;
+  std::string resize(Copy& coordinator, const wire::Resize& wanted);
   std::string keep_pservers(int wanted);
   void note_capacity();
 

@@ -16,34 +16,33 @@ void PserverProcess::answer_resize(Link link, const wire::Request& request) {
     return network_->send(link, std::move(reply));
   }
   try {
-    const wire::Resize& resize = request.resize();
-    std::string text;
-    if (resize.has_pservers()) check_count(resize.pservers());
-    if (resize.has_trainers()) {
-      text = first->second->pserver().check_trainer_count(resize.trainers());
-      first->second->keep_trainers(static_cast<int>(resize.trainers()));
-    }
-    if (resize.has_pservers()) text += keep_pservers(static_cast<int>(resize.pservers()));
-    reply.as_reply().mutable_report()->set_text(text);
+    reply.as_reply().mutable_report()->set_text(resize(*first->second, request.resize()));
   } catch (const Error& error) {
     refuse(reply.as_reply(), error.what());
   }
   network_->send(link, std::move(reply));
 }
 
-void PserverProcess::check_count(uint32_t pservers) const {
-  if (pservers < view_.copies())
-    fail("a job with copies={0} needs {0} pservers or more", view_.copies());
-  if (std::cmp_greater(pservers, view_.places_size())) {
-    fail(
-        "its values are cut into {} places, and so cannot spread over {} pservers. Start it with "
-        "--max-pservers (CLEAVE_MAX_PSERVERS), or stop it and resume with more",
-        view_.places_size(), pservers);
+std::string PserverProcess::resize(Copy& coordinator, const wire::Resize& wanted) {
+  check_pserver_count(wanted, view_.copies());
+  const auto pservers = static_cast<int>(wanted.pservers());
+  std::string text;
+  if (const auto most = view_.places_size() * static_cast<int>(view_.copies()); pservers > most) {
+    text = coordinator.pserver().check_restart(
+        wanted, fmt::format("its values are cut into {} places, which fill at most {} pservers",
+                            view_.places_size(), most));
+    coordinator.stop(options_.announce_restart(pservers));
+    return text;
   }
+  if (wanted.has_trainers()) {
+    text = coordinator.pserver().check_trainer_count(wanted.trainers());
+    coordinator.keep_trainers(static_cast<int>(wanted.trainers()));
+  }
+  return wanted.has_pservers() ? text + keep_pservers(pservers) : text;
 }
 
 std::string PserverProcess::keep_pservers(int wanted) {
-  if (options_.tell_launcher) options_.tell_launcher("wants", "pservers", wanted);
+  options_.tell_launcher("wants", "pservers", wanted);
   const auto staying = [&] {
     return std::ranges::count(view_.processes(), false, &wire::View::Process::draining);
   };
@@ -59,8 +58,7 @@ std::string PserverProcess::keep_pservers(int wanted) {
   if (had >= wanted) return fmt::format("{} of {} pservers are draining\n", had - wanted, had);
   return fmt::format(
       "the job has {} pservers, and takes in {} more. Unless `cleave launch` or `cleave train` "
-      "runs "
-      "it, start each with: cleave pserver --index 1 --pservers 2 --rendezvous {}\n",
+      "runs it, start each with: cleave pserver --spare --rendezvous {}\n",
       had, wanted - had, options_.address);
 }
 

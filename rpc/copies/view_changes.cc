@@ -34,7 +34,7 @@ void PserverProcess::adopt(const wire::View& view) {
   if (is_member() && find_process(view, id_)->draining() && stop_reason_.empty())
     stop_reason_ = "was told to leave";
   if (is_out && !stop_reason_.empty()) {
-    if (options_.tell_launcher) options_.tell_launcher("drained", "pserver", options_.index);
+    options_.tell_launcher("drained", "pserver", options_.index);
     return end("");
   }
   if (is_out) {
@@ -233,9 +233,9 @@ void PserverProcess::look_for_end() {
   bool has_finished = true;
   for (const auto& [place, copy] : copies_) {
     if (!copy->is_primary()) continue;
-    if (!copy->pserver().failure().empty()) return fail_job(copy->pserver().failure());
+    if (copy->has_failed()) return fail_job(copy->pserver().failure());
     serves = true;
-    has_finished &= copy->pserver().ended();
+    has_finished &= copy->pserver().ended() && copy->pserver().failure().empty();
   }
   // The process that removed them has told why, if the job has failed.
   if (views_gone_at_ && (!has_finished || !serves) && now < *views_gone_at_ + kBetweenReads) return;

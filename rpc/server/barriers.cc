@@ -21,6 +21,8 @@ bool ServedPlan::hand_over_to_last_save() {
 
 bool ServedPlan::do_without_the_idle() {
   if (sync_ || !schedule_.is_due() || !roster_[kExchanging].empty()) return false;
+  // A leader that is slow is not idle, and the job must not have two.
+  if (leader_ && members_[*leader_].counts()) return false;
   const Seconds long_ago = around_.clock() - idle_after_;
   if (std::ranges::any_of(members_, [&](const Member& member) {
         return member.counts() && !member.request && member.answered_at > long_ago;
@@ -174,6 +176,11 @@ void ServedPlan::release_barrier() {
   if (barrier.to_first_only() && !conflict) {
     leader_ = rank_of(*present[0]);
     is_call_open_ = barrier.number() > 0;
+    // They may have been idle under a leader that is lost.
+    for (Member* member : present) {
+      member->idle = false;
+      file(*member);
+    }
   }
   for (Member* member : present) {
     Message reply = reply_to(*member);

@@ -136,7 +136,7 @@ void Pserver::command(int rank, Message request) {
 
 void Pserver::change_served_tables(int rank, Message request) {
   if (spill_ != nullptr) fail("a pserver that spills cannot serve a predictor");
-  if (options_.has_copies) fail("pservers with copies cannot serve a predictor");
+  if (options_.all_table_bytes) fail("pservers with copies cannot serve a predictor");
   const auto finish = [this, link = members_.link(rank),
                        id = request.header.request().id()](std::future<void>& outcome) {
     answer_or_refuse(link, id, [&](Message&) {

@@ -36,17 +36,25 @@ struct PserverOptions {
   std::function<void(std::function<void()>)> in_background = ShardSaverOptions().in_background;
   int64_t small_save_bytes = ShardSaverOptions().small_bytes;
   TimeLimits limits;
-  // It is a copy of a view's place. Then all_table_bytes gives those of all that the process holds.
-  bool has_copies = false;
+  // Only for a copy of a view's place: the bytes of all that its process holds.
   std::function<int64_t()> all_table_bytes;
   uint64_t pieces_under_way = 16;  // of rows, to a joining copy
   // In a trainer's own process, which does the reporting and the timing out.
   bool embedded = false;
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure;
-  // That a trainer was `expelled` or `drained`, or that the job `wants` so many processes.
-  std::function<void(const char* what, const char* whom, int number)> tell_launcher;
+  // The words are those of Roll, in python/cleave/_launcher/roles.py.
+  std::function<void(const char* what, const char* whom, int number)> tell_launcher =
+      [](const char*, const char*, int) {};
+  bool is_launched = false;  // by one that can start the whole job again
 
+  // Gives the reason with which to stop.
+  [[nodiscard]] std::string announce_restart(int with_pservers) const {
+    tell_launcher("restarts", "pservers", with_pservers);
+    return fmt::format("stops the job, which resumes with {} pservers", with_pservers);
+  }
+  // It joins a job that has begun, and is none of those that the job waits for.
+  [[nodiscard]] bool is_spare() const { return index >= pservers; }
   [[nodiscard]] bool is_coordinator() const { return index == Coordinator::kPserver; }
   // Before any trainer has said which pserver this is.
   [[nodiscard]] bool knows_place() const { return pservers > 1 || program; }

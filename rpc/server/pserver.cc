@@ -53,7 +53,11 @@ void Pserver::accept(LinkEvent event) {
 
 bool Pserver::must_wait(const Held& held) const {
   if (ended_ || !held.event.message) return false;
-  const wire::Request& request = held.event.message->header.request();
+  const wire::Header& header = held.event.message->header;
+  // A spare can join only if the first trainer founds a job with views.
+  if (header.has_registration())
+    return header.registration().pserver() >= header.registration().pservers() && is_unused();
+  const wire::Request& request = header.request();
   // Only a few missed heartbeats tell a restart after a power cut from a second claim to a rank.
   if (request.has_hello() && std::cmp_less(request.hello().rank(), members_.size())) {
     const auto rank = static_cast<int>(request.hello().rank());
@@ -377,7 +381,7 @@ void Pserver::count_table_bytes(uint64_t plan) {
 }
 
 std::string Pserver::find_shortage(int64_t more) {
-  return memory_.check(options_.has_copies ? options_.all_table_bytes() : table_bytes_, more);
+  return memory_.check(options_.all_table_bytes ? options_.all_table_bytes() : table_bytes_, more);
 }
 
 std::string Pserver::check_memory() {

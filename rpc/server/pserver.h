@@ -21,6 +21,9 @@
 
 namespace cleave {
 
+// Throws if no job with so many copies can have that many pservers.
+void check_pserver_count(const wire::Resize& wanted, uint32_t copies);
+
 // One pserver, as a state machine: it admits one job's trainers, serves the plans that they
 // bring, and ends when they have left or the job has failed. No message makes it throw.
 //
@@ -46,6 +49,9 @@ class Pserver {
   // Says what the next call would do with that number of trainer processes, or throws.
   [[nodiscard]] std::string check_trainer_count(uint32_t wanted) const;
   void keep_trainers(int wanted);
+  // The same for a stop after which the launcher starts the job with other pservers.
+  [[nodiscard]] std::string check_restart(const wire::Resize& wanted,
+                                          const std::string& obstacle) const;
   // No trainer has come.
   [[nodiscard]] bool is_unused() const { return members_.size() == 0 && !ended_; }
 

@@ -345,6 +345,10 @@ bool ServedPlan::apply(std::span<Member* const> members) {
       }
       return false;
     }
+    // All pservers have the step before, so its values can make room for this one's.
+    if (is_step && overflow.empty()) {
+      for (Member* member : members) member->told_before = {};
+    }
     overflow.empty() ? run_pushes(pushes, false) : blocks_.drop_inputs();
   } catch (const std::exception& error) {
     throw StateLost(fmt::format("step {} failed: {}", step + 1, error.what()));

@@ -39,12 +39,10 @@ void Pserver::lose(int rank, const std::string& reason, bool is_planned) {
   change.set_reason(reason);
   change.set_is_planned(is_planned);
   add_change(changes_, change);
+  Message news;
+  *news.header.mutable_changes()->add_changes() = std::move(change);
   // It passes that on before it hangs up, which the other pservers would take for its death.
-  if (is_planned) {
-    Message news;
-    *news.header.mutable_changes()->add_changes() = std::move(change);
-    network_->send(members_.link(rank), std::move(news));
-  }
+  if (is_planned) network_->send(members_.link(rank), news);
   // It must not take this for the job's failure, and pass that on.
   Message last;
   last.header.set_expelled(
@@ -57,6 +55,8 @@ void Pserver::lose(int rank, const std::string& reason, bool is_planned) {
   });
   progress_at_ = network_->now();
   if (!options_.is_coordinator()) return;
+  // Even with no step to interrupt, or the other pservers would count on it when it wakes.
+  members_.send_to_all(news);
   const bool is_whole = std::ranges::all_of(
       plans_, [](const auto& at) { return at.second->is_sync() || at.second->has_stand_ins(); });
   Message warning;
@@ -97,7 +97,7 @@ void Pserver::give_up_the_silent() {
   // If it hears few, it is this pserver that is cut off.
   if (!silent || 2 * heard < members_.count(MemberState::kPresent) - 1 || !can_lose(*silent))
     return;
-  if (options_.tell_launcher) options_.tell_launcher("expelled", "trainer", *silent);
+  options_.tell_launcher("expelled", "trainer", *silent);
   lose(*silent, fmt::format("is dead: it has answered no heartbeat for {:g} s", limit));
 }
 
@@ -134,53 +134,8 @@ void Pserver::decide_on_drains() {
 }
 
 void Pserver::send_away(int rank) {
-  if (options_.tell_launcher) options_.tell_launcher("drained", "trainer", rank);
+  options_.tell_launcher("drained", "trainer", rank);
   lose(rank, "was told to stop", true);
-}
-
-std::string Pserver::check_trainer_count(uint32_t wanted) const {
-  if (!has_stand_ins()) fail("trainers can come and go only while the job trains on a dataset");
-  if (wanted < 1 || std::cmp_greater(wanted, members_.size())) {
-    fail(
-        "its steps are of {0} trainers' batches, so it can have 1 to {0} trainer processes. With "
-        "another number of batches, it would be another job",
-        members_.size());
-  }
-  const int present = members_.count(MemberState::kPresent);
-  if (std::cmp_less_equal(wanted, present))
-    return fmt::format("{} of {} trainers are leaving\n", present - wanted, present);
-  return fmt::format(
-      "the job has {} trainers, and takes in {} more. Unless `cleave launch` or `cleave train` "
-      "runs "
-      "it, start each with the rank of one that is missing\n",
-      present, wanted - present);
-}
-
-void Pserver::keep_trainers(int wanted) {
-  if (options_.tell_launcher) options_.tell_launcher("wants", "trainers", wanted);
-  guarded(0, [&] {
-    for (int rank = members_.size();
-         rank-- > 0 && members_.count(MemberState::kPresent) > wanted;) {
-      const auto goes_on = [&](const auto& at) { return at.second->has_others_than(rank); };
-      if (members_.state(rank) == MemberState::kPresent && has_stand_ins() && can_lose(rank) &&
-          std::ranges::any_of(plans_, goes_on)) {
-        send_away(rank);
-      }
-    }
-  });
-}
-
-std::string Pserver::resize(const wire::Resize& wanted) {
-  if (!options_.is_coordinator()) fail("only pserver 0 can resize it");
-  if (wanted.has_pservers() && std::cmp_not_equal(wanted.pservers(), options_.pservers)) {
-    fail(
-        "its pservers can come and go only if it was started with --copies 2 or --max-pservers. "
-        "Stop it, and resume with another number");
-  }
-  if (!wanted.has_trainers()) return fmt::format("the job has {} pservers\n", options_.pservers);
-  std::string text = check_trainer_count(wanted.trainers());
-  keep_trainers(static_cast<int>(wanted.trainers()));
-  return text;
 }
 
 }  // namespace cleave

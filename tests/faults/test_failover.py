@@ -154,7 +154,7 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
         before = await_view(first, 2, copies > 1)
         assert "takes in 1 more" in cleave.resize(job.addresses[1], pservers=3)
         (third,) = free_addresses(1)
-        job.pserver(1, "--index", 1, "--pservers", 2, "--rendezvous", first, listen=third)
+        job.pserver(1, "--spare", "--rendezvous", first, listen=third)
         gates.open(1)
         wait_until(lambda: await_view(first, 3, copies > 1).count(third) == 2)
         after = await_view(first, 3, copies > 1)
@@ -163,7 +163,7 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
         pservers[1].signal(signal.SIGTERM)
         pservers[1].succeeds()
         with pytest.raises(cleave.Error, match="cut into 6 places"):
-            cleave.resize(first, pservers=7)
+            cleave.resize(first, pservers=6 * copies + 1)
         gates.open(3)
         if copies == 1:
             assert "1 of 2 pservers are draining" in cleave.resize(third, pservers=1)
@@ -171,6 +171,23 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
         gates.open(4)
         results = [trainer.succeeds() for trainer in trainers]
     assert [(bits == undisturbed(), stats.failovers) for bits, stats in results] == [(True, 0)] * 2
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_spare_that_comes_first_waits_for_the_job(tmp_path, copies):
+    gates = Gates(tmp_path, 1)
+    with ProcessJob(tmp_path, CLEAVE_COPIES=copies, CLEAVE_VIEWS=tmp_path) as job:
+        job.all_pservers()
+        first, (third,) = job.addresses[0], free_addresses(1)
+        spare = job.pserver(1, "--spare", "--rendezvous", first, listen=third)
+        wait_until(lambda: "awaits its first trainer" in failover.status_of(third))
+        trainers = [job.trainer(rank, train_with, {"gates": gates}) for rank in range(2)]
+        if copies == 1:
+            assert "a spare can join only a job with --copies 2" in spare.fails()
+        else:
+            await_view(first, 3)
+        gates.open(1)
+        assert [trainer.succeeds()[0] for trainer in trainers] == [undisturbed()] * 2
 
 
 def grow_a_table():

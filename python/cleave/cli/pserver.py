@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
     group.add_argument(
-        "--index", type=whole_number(0), default=0, metavar="I", help="this pserver's (default: 0)"
+        "--index", type=whole_number(0), metavar="I", help="this pserver's (default: 0)"
     )
     group.add_argument(
         "--pservers", type=whole_number(1), default=1, metavar="N", help="in all (default: 1)"
@@ -45,10 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--rendezvous", type=address, metavar="HOST:PORT", help="the address of pserver 0"
     )
+    group.add_argument(
+        "--spare",
+        action="store_true",
+        help="join a running job, unless --index is below --pservers",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.index >= args.pservers:
+    if args.spare and args.rendezvous is None:
+        raise WrongCall("--spare needs --rendezvous, the address of one of the job's pservers")
+    if args.index is None:
+        args.index = args.pservers if args.spare else 0
+    if args.index >= args.pservers and not args.spare:
         raise WrongCall(f"--index {args.index} needs --pservers of {args.index + 1} or more")
     if args.index > 0 and args.rendezvous is None:
         raise WrongCall(f"--index {args.index} needs --rendezvous, the address of pserver 0")
@@ -61,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
         memory_limit=args.memory_limit,
         spill=args.spill,
         threads=args.threads,
+        spare=args.spare,
         on_listening=lambda where: print(where, flush=True),
     )
     if is_drained:

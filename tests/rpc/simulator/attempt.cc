@@ -168,7 +168,8 @@ class Attempt {
       return &other != &process && other.pserver && other.has_ended;
     });
     process.node.exit();
-    if (process.restart && (error.empty() || process.drains))
+    // A trainer that has finished was not drained.
+    if (process.restart && error.empty() != process.drains)
       restart(process, *process.restart + kLinger);
   }
 
@@ -203,7 +204,6 @@ class Attempt {
         .address = process.node.machine(), .limits = kLimits, .embedded = setup_->colocated};
     if (process.ending.role.number >= setup_->pservers) {
       options.index = 1;
-      options.pservers = 2;
       options.rendezvous = machine_of({false, 0});
     } else if (setup_->has_rendezvous) {
       options.index = process.ending.role.number;
@@ -285,6 +285,7 @@ class Attempt {
         .places = setup_->places,
         .incarnation = hash_bytes(process.node.machine(), setup_->seed + processes_.size()),
         .colocated = setup_->colocated,
+        .is_replaced = !setup_->colocated,
         .single_threaded = true};
     for (int pserver = 0; pserver < setup_->pservers && !setup_->has_rendezvous; ++pserver) {
       options.pservers.push_back(machine_of({false, pserver}));

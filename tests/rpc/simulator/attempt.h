@@ -39,7 +39,7 @@ struct Fault {
     kHang,
     kError,  // a trainer's reader throws, or a pserver is told to stop, or with copies to drain
     kAbsence,
-    kDrain,  // Trainer::preempt, in a job with copies
+    kDrain,  // Trainer::preempt
   };
 
   Kind kind = kReset;

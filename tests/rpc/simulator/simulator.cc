@@ -14,9 +14,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Neighbouring seeds share a workload, and so the cost of its reference.
-constexpr uint64_t kSeedsPerWorkload = 10;
 constexpr int kAttempts = 3;
+
+// Neighbouring seeds share a workload, and so the cost of its plans and its reference. A long run
+// has workloads enough if more of them do.
+uint64_t workload_of(uint64_t seed) { return seed < 100'000 ? seed / 10 : 9000 + (seed / 100); }
 
 // In memory if possible, since a save syncs every file.
 fs::path scratch_folder() {
@@ -52,10 +54,10 @@ void add_faults_of_trainers(Dice& dice, int messages, const Workload& workload, 
   constexpr std::array kKinds{Fault::kKill,    Fault::kKill,   Fault::kKill, Fault::kPowerCut,
                               Fault::kLongCut, Fault::kFreeze, Fault::kDrain};
   for (int faults = dice.from(1, 3); faults > 0; --faults) {
-    Fault& fault = setup.faults.emplace_back(
-        Fault{.kind = kKinds.at(dice.bits() % (kKinds.size() - (setup.views.empty() ? 1 : 0))),
-              .after_messages = dice.from(1, messages),
-              .victim = {true, dice.from(0, workload.trainers() - 1)}});
+    Fault& fault =
+        setup.faults.emplace_back(Fault{.kind = kKinds.at(dice.bits() % kKinds.size()),
+                                        .after_messages = dice.from(1, messages),
+                                        .victim = {true, dice.from(0, workload.trainers() - 1)}});
     if (fault.kind == Fault::kLongCut || fault.kind == Fault::kFreeze) {
       fault.duration = dice.between(kLimits.dead / 4, 2 * kLimits.dead);
     } else if (dice.chance(0.7)) {
@@ -141,7 +143,7 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
   const fs::path folder = scratch_folder();
   Verdict verdict;
   try {
-    const uint64_t workload_seed = seed / kSeedsPerWorkload;
+    const uint64_t workload_seed = workload_of(seed);
     if (!reference_ || reference_->workload.seed != workload_seed)
       reference_.emplace(workload_seed);
     const Workload& workload = reference_->workload;
