@@ -90,6 +90,35 @@ def test_the_launcher_follows_a_resize(undisturbed, tmp_path):
     assert_same_bits(undisturbed, tmp_path)
 
 
+def test_the_copies_of_three_pservers_spread_over_five(undisturbed, tmp_path):
+    with held_job(tmp_path, *COPIES, "--pservers", 3) as job:
+        (address,) = re.findall(r"starting the job at (\S+)", job.stderr)
+        cleave_command("resize", address, "--pservers", 5, "--trainers", 1)
+        assert len(set(await_view(address, 5))) == 3
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert job.stderr.count("starting the job") == 1
+    assert_same_bits(undisturbed, tmp_path)
+
+
+@pytest.mark.parametrize(("copies", "counts"), [(1, [3, 1]), (2, [5])])
+def test_a_job_that_outgrows_its_places_resumes_with_more(undisturbed, tmp_path, copies, counts):
+    with held_job(tmp_path, "--trainers", 2, "--pservers", 2, "--copies", copies) as job:
+        (address,) = re.findall(r"starting the job at (\S+)", job.stderr)
+        both = cleave_command("resize", address, "--pservers", 5, "--trainers", 1, status=1)
+        assert "change one number at a time" in both.stderr
+        for count in counts:
+            assert "the job saves, and starts again" in cleave.resize(address, pservers=count)
+            job.running_until(lambda count=count: f"the job resumes with {count} " in job.stderr)
+            dawdling.await_steps(job, tmp_path)
+            assert len(job.roles()) == count + 2
+        steps = [int(line) for line in (tmp_path / "steps-0").read_text().split()]
+        assert steps == sorted(set(steps))
+        dawdling.let_go(tmp_path)
+        job.finish()
+    assert_same_bits(undisturbed, tmp_path)
+
+
 def test_a_stopped_job_does_not_wait_for_a_suspended_trainer(tmp_path):
     with held_job(tmp_path, *COPIES, env={"CLEAVE_DEAD_SECONDS": "4"}) as job:
         os.kill(job.roles()["trainer 1"], signal.SIGSTOP)
@@ -182,13 +211,17 @@ def test_copies_need_two_pserver_processes(cli, command, options, cause):
     assert cause in cli(command[0], *options, *command[1:], status=2).stderr
 
 
-def test_a_trainer_is_replaced_and_takes_its_share_back(undisturbed, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "fate"),
+    [(signal.SIGKILL, "was killed by signal 9 (Killed)"), (signal.SIGTERM, "was drained")],
+)
+def test_a_trainer_is_replaced_and_takes_its_share_back(undisturbed, tmp_path, number, fate):
     with held_job(tmp_path, "--trainers", 2, "--pservers", 2) as job:
-        signal_and_await_successor(job, "trainer 0")
+        signal_and_await_successor(job, "trainer 0", number)
         dawdling.await_steps(job, tmp_path)
         dawdling.let_go(tmp_path)
         job.finish()
-    assert "trainer 0 was killed by signal 9 (Killed); another process takes its" in job.stderr
+    assert f"trainer 0 {fate}; another process takes its place" in job.stderr
     assert job.stdout.count(f"{dawdling.STEPS} steps") == 2
     assert_same_bits(undisturbed, tmp_path)
 

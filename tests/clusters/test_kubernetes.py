@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import dawdling, one_script
-from support.command import cleave_command, wait_until
+from support.command import CLEAVE, cleave_command, wait_until
 
 PROGRAMS = Path(__file__).resolve().parents[2] / "build/kubernetes/bin"
 NASTY = ["$(CLEAVE_TOKEN)", "$$", "$HOME; y", '"a": [1e3]\n---', "", "é"]
@@ -145,52 +145,101 @@ def test_the_pods_that_kubernetes_makes_train_the_model(
     assert json.loads((tmp_path / "trainer-1.json").read_text())["arguments"] == NASTY
 
 
+class Kubelet:
+    """Runs the pods of a job of two trainers and two pservers, until it is let go."""
+
+    def __init__(self, kubectl, hosts, folder, *options):
+        self.kubectl, self.hosts = kubectl, hosts
+        options = ["--trainers", 2, "--pservers", 2, *options, "--volume-path", folder]
+        (folder / "job.json").write_text(launch(*options, "--", *dawdling.command(folder)).stdout)
+        kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", folder / "job.json")
+        self.secret = json.loads(kubectl("get", "secret", "clicks", "-o", "json"))
+        self.pods, self.running = {}, {}
+        dawdling.hold(folder)
+        for name in ("pserver-0", "pserver-1", "trainer-0", "trainer-1"):
+            hosts.add_name(f"clicks-{name}.clicks", int(name[-1]))
+            self.start(name)
+        dawdling.await_steps(self.running["trainer-1"], folder)
+
+    def find(self, name):
+        items = json.loads(self.kubectl("get", "pods", "-o", "json"))["items"]
+        new = (pod for pod in items if pod["status"]["phase"] == "Pending")
+        return next((pod for pod in new if pod["spec"]["hostname"] == f"clicks-{name}"), None)
+
+    def start(self, name):
+        pod = self.pods[name] = wait_until(lambda: self.find(name))
+        host = int(name[-1])
+        if host > 1:  # it shares a host, and so cannot have the usual port
+            command = pod["spec"]["containers"][0]["command"]
+            command[command.index("--listen") + 1] = "0.0.0.0:7002"
+        self.running[name] = start_pod(self.hosts, host % 2, pod, self.secret)
+
+    def end(self, name, number, status):
+        self.running[name].process.send_signal(number)
+        self.running.pop(name).finish(status)
+
+    def replace(self, name, number, status):
+        self.end(name, number, status)
+        end = {"terminated": {"exitCode": status if status > 0 else 128 - status}}
+        container = {"name": name.split("-")[0], "state": end}
+        patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [container]}})
+        pod = self.pods[name]["metadata"]["name"]
+        self.kubectl("patch", "pod", pod, "--subresource=status", "-p", patch)
+        self.start(name)
+
+    def scale(self, role, count):
+        patch = json.dumps({"spec": {"completions": count, "parallelism": count}})
+        self.kubectl("patch", "job", f"clicks-{role}", "-p", patch)
+
+    def await_deletion(self, name, status):
+        wait_until(lambda: not self.find(name))
+        self.end(name, signal.SIGTERM, status)
+
+    def status(self):
+        token = {"CLEAVE_TOKEN": base64.b64decode(self.secret["data"]["token"]).decode()}
+        call = self.hosts.start(0, CLEAVE, "status", "clicks-pserver-0.clicks:7001", env=token)
+        return call.finish().stdout
+
+    def finish(self, folder):
+        dawdling.let_go(folder)
+        for process in self.running.values():
+            process.finish()
+        dawdling.assert_undisturbed(folder)
+
+
 @pytest.mark.peers
 @pytest.mark.timeout(300)
 def test_with_copies_a_pod_is_replaced_while_the_others_go_on(kubectl, hosts, tmp_path):
-    options = ["--trainers", 2, "--copies", 2, "--volume-path", tmp_path]
-    (tmp_path / "job.json").write_text(launch(*options, "--", *dawdling.command(tmp_path)).stdout)
-    kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", tmp_path / "job.json")
-    secret = json.loads(kubectl("get", "secret", "clicks", "-o", "json"))
-    pods, running = {}, {}
+    kubelet = Kubelet(kubectl, hosts, tmp_path, "--copies", 2)
+    kubelet.replace("pserver-0", signal.SIGTERM, 75)
+    kubelet.replace("trainer-0", signal.SIGKILL, -9)
+    dawdling.await_steps(kubelet.running["trainer-1"], tmp_path)
+    kubelet.finish(tmp_path)
 
-    def start(name):
-        def find():
-            items = json.loads(kubectl("get", "pods", "-o", "json"))["items"]
-            new = (pod for pod in items if pod["status"]["phase"] == "Pending")
-            return next((pod for pod in new if pod["spec"]["hostname"] == name), None)
 
-        pods[name] = wait_until(find)
-        running[name] = start_pod(hosts, int(name[-1]), pods[name], secret)
-
-    def replace(name, number, status):
-        running[name].process.send_signal(number)
-        running[name].finish(status)
-        end = {"terminated": {"exitCode": status if status > 0 else 128 - status}}
-        container = {"name": name.split("-")[1], "state": end}
-        patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [container]}})
-        kubectl("patch", "pod", pods[name]["metadata"]["name"], "--subresource=status", "-p", patch)
-        start(name)
-
-    dawdling.hold(tmp_path)
-    for name in (f"clicks-{role}-{index}" for role in ("pserver", "trainer") for index in (0, 1)):
-        hosts.add_name(f"{name}.clicks", int(name[-1]))
-        start(name)
-    survivor = running["clicks-trainer-1"]
-    dawdling.await_steps(survivor, tmp_path)
-    replace("clicks-pserver-0", signal.SIGTERM, 75)
-    replace("clicks-trainer-0", signal.SIGKILL, -9)
-    dawdling.await_steps(survivor, tmp_path)
-    dawdling.let_go(tmp_path)
-    for process in running.values():
-        process.finish()
-    dawdling.assert_undisturbed(tmp_path)
+@pytest.mark.peers
+@pytest.mark.timeout(300)
+def test_the_job_follows_the_replica_counts(kubectl, hosts, tmp_path):
+    kubelet = Kubelet(kubectl, hosts, tmp_path, "--max-pservers", 6)
+    kubelet.scale("pserver", 3)
+    kubelet.start("pserver-2")
+    wait_until(lambda: len(re.findall(r"is at \S+:7002,", kubelet.status())) == 2)
+    kubelet.scale("trainer", 1)
+    kubelet.await_deletion("trainer-1", 128 + signal.SIGTERM)
+    kubelet.scale("pserver", 1)
+    for name in ("pserver-2", "pserver-1"):
+        kubelet.await_deletion(name, 75)
+    assert "has 1 pserver processes, after 0 failovers" in kubelet.status()
+    kubelet.scale("trainer", 2)
+    kubelet.start("trainer-1")
+    dawdling.await_steps(kubelet.running["trainer-0"], tmp_path, rank=1)
+    kubelet.finish(tmp_path)
 
 
 def test_the_manifests_of_a_job_with_copies():
     items = launch("--copies", 2, "--store", "s3://bucket/team/", "--", "true").json["items"]
     pservers, trainers = (item["spec"] for item in items[2:])
-    assert (pservers["completions"], pservers["maxFailedIndexes"]) == (2, 1)
+    assert pservers["completions"] == 2 and "maxFailedIndexes" not in pservers
     assert pservers["backoffLimitPerIndex"] == trainers["backoffLimitPerIndex"] == 10
     command = pservers["template"]["spec"]["containers"][0]["command"]
     drained = pservers["podFailurePolicy"]["rules"][-1]["onExitCodes"]["values"]

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -120,12 +121,64 @@ def test_a_job_that_is_cancelled_saves_first(slurm, tmp_path, pytestconfig):
     assert cleave.Checkpoint(tmp_path).step >= 1
 
 
-def test_with_copies_the_job_goes_on_without_the_tasks_that_die(slurm, tmp_path):
-    dawdling.hold(tmp_path)
-    noting = ["sh", "-c", f'echo $$ > {tmp_path}/task-$SLURM_PROCID; exec "$@"', "sh"]
-    call = [*noting, *CLEAVE, "launch", "--copies", 2, "--", *dawdling.command(tmp_path)]
-    job = slurm.start("srun", "--no-kill", "-N2", "-n4", *call)
+def job_with_copies(slurm, folder, **variables):
+    """Tasks 0 and 2 are pservers. Each task notes its process."""
+    dawdling.hold(folder)
+    noting = ["sh", "-c", f'echo $$ > {folder}/task-$SLURM_PROCID; exec "$@"', "sh"]
+    call = [*noting, *CLEAVE, "launch", "--copies", 2, "--", *dawdling.command(folder)]
+    job = slurm.start("srun", "--no-kill", "-N2", "-n4", *call, **variables)
+    dawdling.await_steps(job, folder)
+    return job
+
+
+def process_of(folder, task):
+    keeper = (folder / f"task-{task}").read_text().strip()
+    return int(Path(f"/proc/{keeper}/task/{keeper}/children").read_text())
+
+
+def test_with_copies_a_task_replaces_its_process(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path)
+    survivor = process_of(tmp_path, 3)
+    for task in (0, 1):
+        os.kill(process_of(tmp_path, task), signal.SIGKILL)
+        dawdling.await_steps(job, tmp_path, rank=1)
+    job.running_until(lambda: "trainer 0 is back" in job.stderr)
     dawdling.await_steps(job, tmp_path)
+    # Only if the new pserver has its copies does the job outlive the other.
+    address = re.search(r"pserver 0 \((\S+)\)", job.stderr)[1]
+    status = [*CLEAVE, "status", address]
+    wait_until(lambda: slurm.start(*status).finish().stdout.count("with a backup") == 2)
+    os.kill(process_of(tmp_path, 2), signal.SIGKILL)
+    dawdling.await_steps(job, tmp_path)
+    wait_until(lambda: "has 2 pserver processes" in slurm.start(*status).finish().stdout)
+    assert process_of(tmp_path, 3) == survivor
+    dawdling.let_go(tmp_path)
+    job.finish()
+    assert job.stderr.count("another process takes its place") == 3
+    dawdling.assert_undisturbed(tmp_path)
+
+
+def test_replacements_that_find_no_job_do_not_hold_the_allocation(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path, CLEAVE_DEAD_SECONDS="3")
+    pservers = [process_of(tmp_path, task) for task in (0, 2)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pserver in pservers:
+            os.kill(pserver, number)
+    job.finish(128 + signal.SIGKILL)
+    assert job.stderr.count("finds no job to join") == 2
+
+
+def test_a_job_with_copies_that_is_cancelled_saves_first(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path)
+    step = dawdling.step_of(tmp_path)
+    slurm.says("scancel", "--user=root")
+    assert job.process.wait(60) == 128 + signal.SIGTERM
+    assert "takes its place" not in job.stderr
+    assert cleave.Checkpoint(tmp_path / "checkpoint").step >= step
+
+
+def test_with_copies_the_job_goes_on_without_the_tasks_that_die(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path)
     for task in (0, 1):  # pserver 0 and trainer 0
         os.kill(int((tmp_path / f"task-{task}").read_text()), signal.SIGKILL)
         dawdling.await_steps(job, tmp_path, rank=1)

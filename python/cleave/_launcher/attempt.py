@@ -6,7 +6,7 @@ import queue
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cleave._core import Error
@@ -38,9 +38,10 @@ class Losses:
 @dataclass(frozen=True)
 class Failure:
     cause: str
-    checkpoints: list[str]  # the folders from which the job would resume
-    lost_copies: bool  # both of one pserver
-    came_early: bool  # a process was killed before the job's copies could protect it
+    checkpoints: Sequence[str] = ()  # the folders from which the job would resume
+    lost_copies: bool = False  # both of one pserver
+    came_early: bool = False  # a process was killed before the job's copies could protect it
+    pservers: int | None = None  # with which a resize has stopped it, to have it resume
 
 
 class Attempt:
@@ -62,10 +63,10 @@ class Attempt:
         self._signalled_at = 0.0
         self._absence: str | None = None
 
-    def run(self, ends_by_signal: bool) -> Failure | None:
+    def run(self, address: str, ends_by_signal: bool) -> Failure | None:
         with _queued_signals(self._events), contextlib.ExitStack() as stack:
-            self._crew = crew = Crew(stack, self._lineup, self._console, self._events.put)
-            self._console.say(f"starting the job at {crew.address}")
+            self._crew = crew = Crew(stack, self._lineup, address, self._console, self._events.put)
+            self._console.say(f"starting the job at {address}")
             crew.start()
             self._supervise()
             has_result = any(trainer.status == 0 for trainer in crew.trainers)
@@ -74,16 +75,17 @@ class Attempt:
             followers = {each.name for each in crew.everyone if "follows" in crew.words_of(each)}
             checkpoints = [json.loads(path) for path in sorted(crew.roll.who("saves"))]
             had_copies, came_early = self._has_copies(), self._came_early()
+            pservers = crew.roll.wanted("pservers", "restarts")
         for process in crew.everyone:
             process.drain()
         if self._signals and not (ends_by_signal and succeeded):
             raise Error(f"stopped by {self._signals[0].name}")
         if not self._failed:
-            return Failure(self._absence, [], False, False) if self._absence else None
+            return Failure(self._absence) if self._absence else None
         blamed = self._failed + self._suspects
         witnesses = [each for each in blamed if had_copies and _LOSS.search(each.last_words)]
         cause = roles.first_cause(witnesses or blamed, followers).describe_end()
-        return Failure(cause, checkpoints, bool(witnesses), came_early)
+        return Failure(cause, checkpoints, bool(witnesses), came_early, pservers)
 
     def _supervise(self) -> None:
         def is_over() -> bool:

@@ -30,6 +30,7 @@ class Crew:
         self,
         stack: contextlib.ExitStack,
         lineup: Lineup,
+        address: str,
         console: Console,
         on_exit: Callable[[Process], None],
     ) -> None:
@@ -37,7 +38,7 @@ class Crew:
         self.trainers: list[Process] = []
         self.pservers: list[Process] = []
         self.replacements: set[Process] = set()
-        self.address = stack.enter_context(roles.reserved_address())
+        self.address = address
         self.roll = stack.enter_context(roles.Roll())
         self._lineup = lineup
         self._console = console
@@ -81,10 +82,10 @@ class Crew:
 
     def _start_pserver(self, index: int) -> Process:
         lineup = self._lineup
-        count = max(lineup.pservers, index + 1)
-        arguments = roles.pserver_arguments(self.address, index, count, lineup.memory)
+        arguments = roles.pserver_arguments(self.address, index, lineup.pservers, lineup.memory)
         command = [sys.executable, "-P", "-m", "cleave", *arguments]
-        return self._start(f"pserver {index}", command, self._pserver_group, {}, b"", _drop)
+        variables = {"CLEAVE_LAUNCHED": "1"}  # so a resize may stop the job
+        return self._start(f"pserver {index}", command, self._pserver_group, variables, b"", _drop)
 
     def _start_trainer(self, rank: int) -> Process:
         return self._start(

@@ -1,10 +1,12 @@
 """Runs a job on this host, and starts all its processes again after a failure."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 
 import cleave
 from cleave._core import Error
+from cleave._launcher import roles
 from cleave._launcher.attempt import Attempt, Failure, Losses
 from cleave._launcher.console import Console
 from cleave._launcher.crew import Lineup
@@ -29,19 +31,24 @@ def launch(
     console = console or Console()
     fallbacks = _Fallbacks()
     restart = 0
-    while True:
-        attempt = Attempt(lineup, console, keep_going and restart == restarts)
-        failure = attempt.run(ends_by_signal)
-        if failure is None:
-            return attempt.losses
-        if not (remedy := fallbacks.take(failure)):
-            if restart == restarts:
-                raise Error(failure.cause)
-            restart += 1
-            remedy = f"restart {restart} of {restarts}"
-        console.say(failure.cause)
-        console.say(remedy)
-        console.restarting()
+    with roles.reserved_address() as address:
+        while True:
+            attempt = Attempt(lineup, console, keep_going and restart == restarts)
+            failure = attempt.run(address, ends_by_signal)
+            if failure is None:
+                return attempt.losses
+            if failure.pservers:
+                lineup = dataclasses.replace(lineup, pservers=failure.pservers)
+                remedy = f"the job resumes with {failure.pservers} pservers"
+            elif not (remedy := fallbacks.take(failure)):
+                if restart == restarts:
+                    raise Error(failure.cause)
+                restart += 1
+                remedy = f"restart {restart} of {restarts}"
+            if not failure.pservers:
+                console.say(failure.cause)
+            console.say(remedy)
+            console.restarting()
 
 
 class _Fallbacks:
@@ -51,15 +58,15 @@ class _Fallbacks:
         self._steps: list[int] = []
         self._count = 0
 
-    def take(self, failure: Failure) -> str | None:
-        """What the job does now, if it may."""
+    def take(self, failure: Failure) -> str:
+        """What the job does now. Empty if it may not."""
         if not (failure.came_early or (failure.lost_copies and failure.checkpoints)):
-            return None
+            return ""
         steps = _saved_steps(failure.checkpoints) if failure.lost_copies else self._steps
         self._count = self._count + 1 if steps == self._steps else 1
         self._steps = steps
         if self._count > _MOST_FALLBACKS:
-            return None
+            return ""
         if not failure.lost_copies:
             return "training had not begun, so the job starts again"
         goal = f"its checkpoint of step {steps[-1]}" if steps else "its start, having saved nothing"

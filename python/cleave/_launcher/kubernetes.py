@@ -17,7 +17,7 @@ _PORT = 7001
 _LONGEST_HOST_NAME = 63
 # What a process needs beside its tables. A pod that asks for nothing is the first to be evicted.
 _MEMORY = 2 * 2**30
-_REPLACEMENTS = 10  # of each pod of a job with copies, unless it asks for another number
+_REPLACEMENTS = 10  # of each pod of a job with views, unless it asks for another number
 # With 0, a drained pserver's index would count as complete, and get no new pod.
 _DRAINED_STATUS = 75
 _INDEX = {
@@ -33,6 +33,7 @@ class KubernetesJob:
     trainers: int
     pservers: int  # with none, each trainer holds one
     copies: int = 1
+    max_pservers: int | None = None
     restarts: int = 0
     keep_going: bool = False
     memory: roles.Memory = field(default_factory=roles.Memory)
@@ -45,7 +46,9 @@ class KubernetesJob:
     pserver_resources: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        most = _LONGEST_HOST_NAME - len(f"-trainer-{max(self.trainers, self.pservers) - 1}")
+        most = _LONGEST_HOST_NAME - len(
+            f"-trainer-{max(self.trainers, self.pservers, self.max_pservers or 0) - 1}"
+        )
         if not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", self.name) or len(self.name) > most:
             raise Error(
                 f"a job's name has at most {most} lower-case letters, digits and dashes, starts "
@@ -89,6 +92,10 @@ class KubernetesJob:
         return [*found, self._job("trainer", self.trainers, self._trainer())]
 
     @property
+    def _has_views(self) -> bool:
+        return self.copies > 1 or self.max_pservers is not None
+
+    @property
     def _rendezvous(self) -> str:
         return f"{self.name}-{'pserver' if self.pservers else 'trainer'}-0.{self.name}:{_PORT}"
 
@@ -123,7 +130,7 @@ class KubernetesJob:
             "--storage",
             _literal(self.store or self.volume_path),
         ]
-        if self.copies > 1:
+        if self._has_views:
             own += ["--drained-status", str(_DRAINED_STATUS)]
         return {
             "command": ["cleave", *place, *own],
@@ -140,8 +147,10 @@ class KubernetesJob:
             self._rendezvous, self.trainers, self.pservers, self.copies
         )
         variables["CLEAVE_LOCAL_RANK"] = "0"  # a pod is a host, with devices of its own
-        if self.copies > 1:
+        if self._has_views:
             variables["CLEAVE_VIEWS"] = f"{(self.store or self.volume_path).rstrip('/')}/views"
+        if self.max_pservers:
+            variables["CLEAVE_MAX_PSERVERS"] = str(self.max_pservers)
         return {
             "command": [_literal(word) for word in self.command],
             "env": self._variables("CLEAVE_RANK", variables),
@@ -181,21 +190,24 @@ class KubernetesJob:
             # By default a pod's successor starts while that pod still saves, and holds its rank.
             "podReplacementPolicy": "Failed",
             "backoffLimitPerIndex": self.restarts,
-            "maxFailedIndexes": count - 1 if self.keep_going and role == "trainer" else 0,
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
-        if self.copies > 1:
-            spec |= self._outliving_pods(role, count)
+        if self._has_views:
+            spec |= self._outliving_pods(role)
+        else:
+            spec["maxFailedIndexes"] = count - 1 if self.keep_going and role == "trainer" else 0
         return self._object("batch/v1", "Job", f"{self.name}-{role}", spec=spec)
 
-    def _outliving_pods(self, role: str, count: int) -> Manifest:
-        """What a Job needs to replace a pod while the others go on."""
+    def _outliving_pods(self, role: str) -> Manifest:
+        """What a Job needs to replace a pod while the others go on.
+
+        With a maxFailedIndexes, the Job could not be scaled to fewer pods than that.
+        """
         evicted = {"onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
         drained = {"onExitCodes": {"operator": "In", "values": [_DRAINED_STATUS]}}
         blameless: list[Manifest] = [evicted, drained] if role == "pserver" else [evicted]
         spec = {
             "backoffLimitPerIndex": self.restarts or _REPLACEMENTS,
-            "maxFailedIndexes": count - 1,
             "podFailurePolicy": {"rules": [{"action": "Ignore", **rule} for rule in blameless]},
         }
         if role == "pserver":  # one ends well only with the job, and a late one would wait for it

@@ -122,10 +122,13 @@ class Process:
 
     def describe_end(self) -> str:
         if self.killed:
-            number = -self._child.returncode
-            return f"{self.name} was killed by signal {number} ({signal.strsignal(number)})"
+            return describe_kill(self.name, -self._child.returncode)
         words = f": {self.last_words}" if self.last_words else ""
         return f"{self.name} exited with status {self.status}{words}"
+
+
+def describe_kill(name: str, number: int) -> str:
+    return f"{name} was killed by signal {number} ({signal.strsignal(number)})"
 
 
 def _has_writer(pipe: IO[bytes]) -> bool:

@@ -57,11 +57,11 @@ class Memory(NamedTuple):
 def pserver_arguments(
     rendezvous: str, index: int | str, pservers: int, memory: Memory
 ) -> list[str]:
-    """For the `cleave` command."""
+    """For the `cleave` command. The job waits for the indexes below `pservers`."""
     options: dict[str, object] = {"rendezvous": rendezvous, "index": index, "pservers": pservers}
     options |= {"memory-limit": memory.limit, "spill": memory.spill}
     given = [(f"--{name}", str(value)) for name, value in options.items() if value is not None]
-    return ["pserver", *itertools.chain(*given)]
+    return ["pserver", "--spare", *itertools.chain(*given)]
 
 
 @contextlib.contextmanager
@@ -81,7 +81,8 @@ class Roll:
     They say that a process has `joined`, that its job has `views` or `copies`, that it is
     `replaceable`, that it `pushes` batches of its own, that it has `trained`, that it `follows`
     another's failure, or that it was `drained` or `expelled`. `saves` is followed by a checkpoint
-    folder, as JSON, and `wants` by what a resize has asked for, such as `pservers 3`.
+    folder, as JSON, and `wants` by what a resize has asked for, such as `pservers 3`. So is
+    `restarts`, if the job can get there only from its checkpoint.
     """
 
     def __enter__(self) -> Self:
@@ -100,9 +101,9 @@ class Roll:
     def who(self, verb: str) -> set[str]:
         return {name for said, name in self.lines() if said == verb}
 
-    def wanted(self, role: str) -> int | None:
+    def wanted(self, role: str, verb: str = "wants") -> int | None:
         """The number of `pservers` or `trainers` that the latest resize has asked for."""
-        asked = [rest.split() for verb, rest in self.lines() if verb == "wants"]
+        asked = [rest.split() for said, rest in self.lines() if said == verb]
         return next((int(count) for said, count in reversed(asked) if said == role), None)
 
     def words_of(self, name: str, first_line: int = 0) -> set[str]:

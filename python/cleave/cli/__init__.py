@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run, parser=command)
+        command.set_defaults(run=module.run, parser=command, words=words)
     args = parser.parse_args(words)
     if argv is None:
         trim_start_and_exit(runs_user_code=words[0] == "launch")

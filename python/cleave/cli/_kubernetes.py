@@ -61,7 +61,7 @@ def print_manifests(args: argparse.Namespace, command: Sequence[str]) -> None:
             trainers=args.trainers or 1,
             pservers=pserver_count(args),
             copies=copy_count(args),
-            **given(args, (*_OPTIONS, "restarts", "keep_going")),
+            **given(args, (*_OPTIONS, "restarts", "keep_going", "max_pservers")),
             memory=Memory(args.memory_limit, args.spill),
         )
     except cleave.Error as error:

@@ -2,10 +2,11 @@
 
 import argparse
 import os
+import sys
 
 import cleave
 from cleave import _core
-from cleave._launcher import roles
+from cleave._launcher import keeper, roles
 from cleave.cli._arguments import WrongCall, copy_count, pserver_count
 from cleave.cli._serving import serve_until_stopped
 from cleave.cli._trace import start_trace
@@ -18,7 +19,10 @@ def find_task() -> _core.Task | None:
 
 
 def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
-    """True with a trainer's variables set, or False once this task's pserver has ended."""
+    """True with a trainer's variables set, or False once this task's pserver has ended.
+
+    Under Slurm, a job with copies does that in a child process, which can be replaced.
+    """
     pservers, copies = pserver_count(args), copy_count(args)
     trainers = args.trainers or max(task.size - pservers, 1)
     if trainers + pservers != task.size:
@@ -36,13 +40,17 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     assert tasks.rendezvous is not None
     # Neighbouring tasks share a host, so the pservers are spaced evenly.
     serving = [index * task.size // pservers for index in range(pservers)]
-    start_trace(args.trace, afresh=tasks.rank == 0)
-    if tasks.rank not in serving:
-        before = {place for place in serving if place < tasks.rank}
+    before = {place for place in serving if place < tasks.rank}
+    is_pserver, rank = tasks.rank in serving, tasks.rank - len(before)
+    start_trace(args.trace, afresh=tasks.rank == 0 and not keeper.is_kept())
+    if task.engine == "srun" and copies > 1 and not keeper.is_kept():
+        name = f"pserver {len(before)}" if is_pserver else f"trainer {rank}"
+        sys.exit(keeper.Keeper(name, [*args.words[:1], "--copies=2", *args.words[1:]]).run())
+    if not is_pserver:
         os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers, copies))
         if args.max_pservers:
             os.environ["CLEAVE_MAX_PSERVERS"] = str(args.max_pservers)
-        os.environ["CLEAVE_RANK"] = str(tasks.rank - len(before))
+        os.environ["CLEAVE_RANK"] = str(rank)
         os.environ.pop("CLEAVE_LOCAL_RANK", None)
         if (neighbours := _earlier_on_this_host(task, tasks.rank)) is not None:
             os.environ["CLEAVE_LOCAL_RANK"] = str(len(neighbours - before))
@@ -50,7 +58,7 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
             os.environ["CLEAVE_TOKEN"] = tasks.token
         return True
     serve_until_stopped(
-        index=serving.index(tasks.rank),
+        index=len(before),
         pservers=pservers,
         rendezvous=tasks.rendezvous,
         memory_limit=args.memory_limit,

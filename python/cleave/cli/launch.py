@@ -37,10 +37,6 @@ def run(args: argparse.Namespace) -> None:
     if args.keep_going and args.colocate:
         raise WrongCall("--keep-going cannot go with --colocate: a trainer takes its pserver along")
     if _kubernetes.is_asked_for(args):
-        if args.max_pservers:
-            raise WrongCall(
-                "--max-pservers cannot go with --kubernetes, whose job has a fixed size"
-            )
         _kubernetes.print_manifests(args, command)
     elif task := find_task():
         if become_trainer_or_serve(args, task):

@@ -1,0 +1,93 @@
+"""Replaces the process of one Slurm task, since Slurm itself starts no task twice."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from types import FrameType
+
+from cleave._core import warn
+from cleave._launcher import roles
+from cleave._launcher.process import describe_kill
+from cleave._launcher.replacement import Allowance, is_replaceable
+from cleave.cluster import Cluster
+
+_PR_SET_PDEATHSIG = 1
+_STOPPING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def is_kept() -> bool:
+    return "CLEAVE_ROLL" in os.environ
+
+
+class Keeper:
+    """Runs `cleave` with those words, as the pserver or trainer of that name."""
+
+    def __init__(self, name: str, words: Sequence[str]) -> None:
+        self._name = name
+        self._is_pserver = name.startswith("pserver")
+        self._command = [sys.executable, "-P", "-m", "cleave", *words]
+        self._child: subprocess.Popen[bytes] | None = None
+        self._is_stopping = False
+
+    def run(self) -> int:
+        """Gives the status with which the task is to exit."""
+        for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._take_signal)
+        allowance = Allowance()
+        with roles.Roll() as roll:
+            status = self._start(roll).wait()
+            while status < 0 and not self._is_stopping and self._can_return(roll):
+                fate = describe_kill(self._name, -status)
+                if not allowance.take(self._name):
+                    warn(f"{fate}; it has ended too often to be replaced again")
+                    break
+                warn(f"{fate}; another process takes its place")
+                if (later := self._replace(roll)) is None:
+                    warn(f"the new {self._name} finds no job to join, and is ended")
+                    break
+                status = later
+        return status if status >= 0 else 128 - status
+
+    def _take_signal(self, number: int, frame: FrameType | None) -> None:
+        """Slurm signals the child too. A SIGTERM may be for this process alone."""
+        self._is_stopping |= number in _STOPPING
+        if number == signal.SIGTERM and self._child:
+            self._child.terminate()
+
+    def _can_return(self, roll: roles.Roll) -> bool:
+        words = roll.words_of(self._name)
+        return "views" in words if self._is_pserver else is_replaceable(words)
+
+    def _start(self, roll: roles.Roll) -> "subprocess.Popen[bytes]":
+        prctl = ctypes.CDLL(None).prctl
+        self._child = subprocess.Popen(
+            self._command,
+            env=os.environ | roll.variables,
+            close_fds=False,  # srun --mpi passes one on
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        if self._is_stopping:
+            self._child.terminate()
+        return self._child
+
+    def _replace(self, roll: roles.Roll) -> int | None:
+        """None if the job has gone, for which the process would wait until its time limit."""
+        first_line, patience = len(roll.lines()), 2 * Cluster().dead_seconds
+        child, since = self._start(roll), time.monotonic()
+        while child.poll() is None:
+            words = roll.words_of(self._name, first_line)
+            if "views" in words:
+                break
+            if not self._is_pserver and "joined" not in words:  # its script is still on the way
+                since = time.monotonic()
+            if time.monotonic() > since + patience:
+                child.kill()
+                child.wait()
+                return None
+            time.sleep(0.1)
+        return child.wait()
