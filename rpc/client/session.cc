@@ -318,7 +318,7 @@ void Session::take(LinkEvent event) {
     pserver->notice.clear();
   } else {
     pserver->probe = 0;
-    pserver->is_late = false;
+    if (id != pserver->late_probe) pserver->late_probe = 0;
     pserver->notice = header.reply().report().text();
     pserver->progress_at = network_->now() - header.reply().report().idle_seconds();
   }
@@ -338,7 +338,7 @@ void Session::watch(Wait& wait) {
   for (Peer& pserver : pservers_) {
     if (!probes) break;
     if (pserver.probe != 0) {
-      pserver.is_late = true;
+      pserver.late_probe = pserver.probe;
       continue;
     }
     Message probe;
@@ -362,21 +362,21 @@ std::string Session::describe(const Wait& wait) const {
   for (int number = 0; number < pservers(); ++number) {
     const Peer& pserver = pservers_[number];
     const LinkHealth health = network_->health(pserver.link);
+    const bool is_late = pserver.late_probe != 0;
     const bool owes = std::ranges::any_of(wait.tickets, [&](const Ticket& ticket) {
       return ticket.pserver == number && !replies_.contains(ticket.id);
     });
-    if (!owes && health.connected && !pserver.is_late && pserver.notice.empty()) continue;
+    if (!owes && health.connected && !is_late && pserver.notice.empty()) continue;
     text += "\n  " + name_of(number);
     if (!health.ever_connected) {
       text += " never came";
     } else if (!health.connected) {
       text += fmt::format(" has been silent for {:.1f} s and may be dead", health.silence);
     } else {
-      text +=
-          pserver.notice.empty() || pserver.is_late ? " is alive but slow" : ": " + pserver.notice;
+      text += pserver.notice.empty() || is_late ? " is alive but slow" : ": " + pserver.notice;
     }
     if (!health.last_error.empty()) text += fmt::format(" ({})", health.last_error);
-    if (!pserver.notice.empty() && (pserver.is_late || !health.connected)) {
+    if (!pserver.notice.empty() && (is_late || !health.connected)) {
       text += "; it last said: " + pserver.notice;
     }
   }

@@ -104,7 +104,7 @@ class Session {
     Link link = 0;
     uint64_t probe = 0;  // the id of the one that is unanswered
     std::string notice;
-    bool is_late = false;  // with its answer to that probe
+    uint64_t late_probe = 0;  // until it answers one in time, since the job may still suffer
     Seconds progress_at = 0;
   };
   struct Wait;

@@ -259,9 +259,15 @@ void LinkManager::tick(Peer& peer) {
   if (peer.up && now_ >= peer.last_sent + heartbeat_period(peer.dead)) transmit(peer, {});
   if (peer.address.empty()) return;
   // A connection can break without a word, and a new one is often quicker than TCP's retries.
-  const Seconds patience =
-      peer.opened ? TimeLimits{.dead = peer.dead}.failover() * 2 / 3 : kLeastHandshakeTime;
-  if (std::min(silence, now_ - peer.dialled_at) > patience) disconnect(peer);
+  // The first handshake is tried again before a pserver would give that peer up.
+  const Seconds failover = TimeLimits{.dead = peer.dead}.failover();
+  const Seconds patience = peer.opened     ? failover * 2 / 3
+                           : peer.was_slow ? kLeastHandshakeTime
+                                           : std::min(kLeastHandshakeTime, 1.25 * failover);
+  if (std::min(silence, now_ - peer.dialled_at) > patience) {
+    peer.was_slow = true;
+    disconnect(peer);
+  }
   if (peer.connection == 0 && now_ >= peer.dialled_at + kRedialPause) dial(peer);
 }
 

@@ -76,6 +76,7 @@ class LinkManager {
     std::optional<Seconds> closed_at;
     std::string last_error;
     bool nobody_listens = false;
+    bool was_slow = false;  // some connection to it has been given up
   };
 
   Peer* peer_on(Connection connection);
