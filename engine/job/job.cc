@@ -110,6 +110,9 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
     options.on_others_failure = [rank = cluster.rank] {
       environment::tell_launcher("follows", "trainer", rank);
     };
+    options.on_withdrawal = [rank = cluster.rank] {
+      environment::tell_launcher("drained", "trainer", rank);
+    };
     parts_->network = make_dialling_network(cluster);
     if (cluster.colocate)
       parts_->pservers.push_back(

@@ -83,9 +83,10 @@ TrainerState::TrainerState(Plan transpiled, TrainerOptions given, std::shared_pt
   client.while_waiting([this](Seconds in_step) {
     halt();
     // Nothing can be saved in mid-step, and a stuck trainer must not keep this one from ending.
-    if (*preempted_ && in_step > session().limits().dead) {
-      session().abort_and_throw(preemption_of(session()) + ", and its step does not end");
-    }
+    if (!*preempted_ || in_step <= session().limits().dead) return;
+    const std::string cause = preemption_of(session()) + ", and its step does not end";
+    const bool has_heirs = session().drains() && session().trainers() > 1 && client.has_stand_ins();
+    has_heirs ? session().withdraw(cause) : session().abort_and_throw(cause);
   });
 }
 

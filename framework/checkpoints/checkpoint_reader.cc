@@ -11,6 +11,7 @@
 #include "framework/tables/row_index.h"
 #include "framework/tables/row_layout.h"
 #include "framework/tables/sharding.h"
+#include "framework/tables/snapshot.h"
 #include "framework/tables/table.h"
 
 namespace cleave {
@@ -80,14 +81,8 @@ void restore_rows(const SavedRows& rows, const Names& columns, PserverPlace plac
     for (size_t column = 0; column < columns.size(); ++column) {
       if (!columns[column].empty()) batch.read_values(columns[column], values[column]);
     }
-    table.restore(batch.ids(), ages, uses, [&](const Table::Part& part) {
-      for (int column = 0; column < std::ssize(columns); ++column) {
-        const int64_t width = table.width(column);
-        for (size_t i = 0; !columns[column].empty() && i < part.rows.size(); ++i) {
-          table.set(part.rows[i], column, &values[column][part.places[i] * width]);
-        }
-      }
-    });
+    restore_columns(table, batch.ids(), ages, uses,
+                    std::vector<std::span<const float>>(values.begin(), values.end()));
   });
   const auto [ids, steps] = rows.waiting();
   for (size_t i = 0; i < ids.size(); ++i) {

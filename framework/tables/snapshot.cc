@@ -154,4 +154,16 @@ void TableSnapshot::read(absl::FunctionRef<void(const RowBatch&)> visit) {
   }
 }
 
+void restore_columns(Table& table, std::span<const int64_t> ids, std::span<const int64_t> ages,
+                     std::span<const int64_t> uses,
+                     std::span<const std::span<const float>> columns) {
+  table.restore(ids, ages, uses, [&](const Table::Part& part) {
+    for (int column = 0; column < std::ssize(columns); ++column) {
+      const int64_t width = table.width(column);
+      for (size_t i = 0; !columns[column].empty() && i < part.rows.size(); ++i)
+        table.set(part.rows[i], column, &columns[column][part.places[i] * width]);
+    }
+  });
+}
+
 }  // namespace cleave

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "framework/ir/attrs.h"
@@ -62,5 +63,11 @@ class TableSnapshot {
   std::pair<Ints, Ints> waiting_;
   std::vector<size_t> last_rows_;  // of each stripe
 };
+
+// Table::restore, from floats for each column. Those of which there are none keep their first
+// values.
+void restore_columns(Table& table, std::span<const int64_t> ids, std::span<const int64_t> ages,
+                     std::span<const int64_t> uses,
+                     std::span<const std::span<const float>> columns);
 
 }  // namespace cleave

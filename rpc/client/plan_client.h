@@ -84,6 +84,7 @@ class PlanClient {
 
   // As in wire::Exchange, for all from now on.
   void set_goal(uint64_t goal) { goal_ = goal; }
+  [[nodiscard]] bool has_stand_ins() const { return goal_ != 0; }
   // Computes and sends a lost trainer's push again, with the random numbers of that step. False if
   // its batches are not at hand.
   using PushAgain = std::function<bool(const wire::Pushed& pushed, int64_t step)>;

@@ -410,6 +410,13 @@ void Session::abort_and_throw(const std::string& cause) {
   throw Error(ended_);
 }
 
+void Session::withdraw(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (ended_.empty()) options_.on_withdrawal();
+  end(cause, Ending::kExpulsion);
+  throw Error(ended_);
+}
+
 void Session::leave() {
   std::unique_lock lock(mutex_);
   end("this process has left the job", Ending::kGoodbye);

@@ -35,6 +35,7 @@ struct SessionOptions {
   bool single_threaded = false;  // no other thread may use the network
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure = [] {};
+  std::function<void()> on_withdrawal = [] {};
 };
 
 // One trainer process's part in a job: its links to the pservers, and the one wait for their
@@ -96,6 +97,8 @@ class Session {
   // Tells every process, unless the job has failed already.
   void abort(const std::string& cause);
   [[noreturn]] void abort_and_throw(const std::string& cause);
+  // Hangs up as if this process had died, so that the job may go on without it.
+  [[noreturn]] void withdraw(const std::string& cause);
   void leave();
 
  private:

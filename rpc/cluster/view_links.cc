@@ -1,5 +1,7 @@
 #include "rpc/cluster/view_links.h"
 
+#include <algorithm>
+
 namespace cleave {
 
 Message view_message(const wire::View& view) {
@@ -37,7 +39,7 @@ bool ViewLinks::take(const LinkEvent& event) {
   Peer& peer = peers_.at(id->second);
   if (!event.message) {
     peer.death = event.reason;
-    peer.fell_silent = event.fell_silent;
+    peer.loss = event.loss;
   } else if (event.message->header.has_attach()) {
     peer.has_answered = event.message->header.attach().process() == id->second;
     if (!peer.has_answered) peer.death = "is dead: a new process has its address";
@@ -64,6 +66,11 @@ Link ViewLinks::link_to(ProcessId id) const {
   return peer == peers_.end() ? 0 : peer->second.link;
 }
 
+bool ViewLinks::is_forgotten() const {
+  return std::ranges::any_of(
+      peers_, [](const auto& entry) { return entry.second.loss == LinkLoss::kForgotten; });
+}
+
 ViewLinks::Condition ViewLinks::condition_of(ProcessId id) const {
   const auto found = peers_.find(id);
   if (found == peers_.end()) return {};
@@ -72,7 +79,7 @@ ViewLinks::Condition ViewLinks::condition_of(ProcessId id) const {
   Condition condition{health.silence, peer.has_answered, peer.death};
   if (peer.death.empty() && health.nobody_listens)
     condition.death = "is dead: nobody listens there any more";
-  condition.is_certain = !condition.death.empty() && !peer.fell_silent;
+  condition.is_certain = !condition.death.empty() && peer.loss == LinkLoss::kCertain;
   return condition;
 }
 

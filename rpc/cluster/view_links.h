@@ -33,6 +33,8 @@ class ViewLinks {
 
   // 0 if there is none.
   [[nodiscard]] Link link_to(ProcessId id) const;
+  // Whether some living process has given this one up, as after a freeze.
+  [[nodiscard]] bool is_forgotten() const;
   [[nodiscard]] Condition condition_of(ProcessId id) const;
 
  private:
@@ -41,7 +43,7 @@ class ViewLinks {
     std::optional<uint64_t> told;  // that view
     bool has_answered = false;
     std::string death;
-    bool fell_silent = false;
+    LinkLoss loss = LinkLoss::kCertain;
   };
 
   Network* network_;

@@ -62,6 +62,7 @@ class PserverProcess {
   void knock_at_doors();
   // Applies the change to the latest view, unless it returns false. Says whether that was proposed.
   bool change_view(absl::FunctionRef<bool(wire::View& next)> change);
+  void leave_view();
   void watch_peers();
   void try_to_join();
   void move_copies();

@@ -87,17 +87,12 @@ void take_rows(Table& table, std::span<const Value> piece) {
   for (const auto list : {ages, uses}) {
     if (!list.empty() && list.size() != ids.size()) fail("some rows are malformed");
   }
-  const auto columns = piece.subspan(kListsOfPiece);
-  for (int column = 0; column < std::ssize(columns); ++column)
-    check_value(columns[column], dense({std::ssize(ids) * table.width(column)}));
-  table.restore(ids, ages, uses, [&](const Table::Part& part) {
-    for (int column = 0; column < std::ssize(columns); ++column) {
-      const float* values = columns[column].data.read<float>().data();
-      const int64_t width = table.width(column);
-      for (size_t i = 0; i < part.rows.size(); ++i)
-        table.set(part.rows[i], column, values + (part.places[i] * width));
-    }
-  });
+  std::vector<std::span<const float>> columns;
+  for (int column = 0; const Value& values : piece.subspan(kListsOfPiece)) {
+    check_value(values, dense({std::ssize(ids) * table.width(column++)}));
+    columns.push_back(values.data.read<float>());
+  }
+  restore_columns(table, ids, ages, uses, columns);
 }
 
 }  // namespace cleave

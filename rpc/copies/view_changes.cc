@@ -127,9 +127,17 @@ bool PserverProcess::change_view(absl::FunctionRef<bool(wire::View& next)> chang
   return is_proposed;
 }
 
+void PserverProcess::leave_view() {
+  change_view([&](wire::View& next) {
+    expel(next, id_);
+    return true;
+  });
+}
+
 void PserverProcess::watch_peers() {
   const Seconds limit = options_.limits.failover();
   knock_at_doors();
+  if (peers_->is_forgotten() && can_expel(view_, id_)) return leave_view();
   std::vector<std::pair<ProcessId, std::string>> suspects;
   std::string loss;
   bool is_worried = false;
@@ -210,10 +218,7 @@ void PserverProcess::drain() {
     return process.id() != id_ && !process.draining();
   });
   if (!holds_a_copy(view_, id_)) {
-    change_view([&](wire::View& next) {
-      expel(next, id_);
-      return true;
-    });
+    leave_view();
   } else if (!has_heir) {
     for (const auto& [place, copy] : copies_) copy->stop(stop_reason_);
   } else if (!find_process(view_, id_)->draining()) {

@@ -101,6 +101,7 @@ void LinkManager::send_open(Peer& peer) {
   open.set_key(peer.key);
   open.set_resume(peer.opened);
   open.set_dead_seconds(peer.dead);
+  open.set_process(mix_bits(~seed_));
   transmit(peer, std::move(packet));
 }
 
@@ -117,10 +118,10 @@ void LinkManager::disconnect(Peer& peer) {
   peer.up = false;
 }
 
-void LinkManager::drop(Peer& peer, const std::string& reason, bool fell_silent) {
+void LinkManager::drop(Peer& peer, const std::string& reason, LinkLoss loss) {
   disconnect(peer);
   const Link link = peer.link;
-  if (!peer.closed_at) deliver_({.link = link, .reason = reason, .fell_silent = fell_silent});
+  if (!peer.closed_at) deliver_({.link = link, .reason = reason, .loss = loss});
   peers_.erase(link);
 }
 
@@ -151,7 +152,8 @@ void LinkManager::on_packet(Connection connection, const Packet& packet) {
   }
   peer->last_heard = now_;
   if (!packet.control.refusal().empty()) {
-    drop(*peer, packet.control.refusal());
+    const bool is_same = peer->opened && packet.control.open().process() == peer->process;
+    drop(*peer, packet.control.refusal(), is_same ? LinkLoss::kForgotten : LinkLoss::kCertain);
   } else if (peer->up) {
     receive(*peer, packet);
   } else if (packet.control.has_open()) {
@@ -175,6 +177,7 @@ void LinkManager::answer(Connection connection, const Packet& packet) {
         "state, or it gave this one up for dead");
   }
   if (!refusal.control.refusal().empty()) {
+    refusal.control.mutable_open()->set_process(mix_bits(~seed_));
     strays_[connection] = now_ + kLinger;
     wire_->transmit(connection, refusal);
     return;
@@ -198,6 +201,7 @@ void LinkManager::come_up(Peer& peer, const wire::Control& control) {
     peer.dead = std::min(peer.dead, control.open().dead_seconds());
   }
   peer.up = peer.opened = true;
+  peer.process = control.open().process();
   peer.last_error.clear();
   peer.nobody_listens = false;
   for (const Packet& packet : peer.unconfirmed) {
@@ -253,7 +257,7 @@ void LinkManager::tick(Peer& peer) {
     drop(peer,
          fmt::format("is dead: it has answered no heartbeat for {:g} s{}", peer.dead,
                      peer.last_error.empty() ? "" : " (" + peer.last_error + ")"),
-         true);
+         LinkLoss::kSilence);
     return;
   }
   if (peer.up && now_ >= peer.last_sent + heartbeat_period(peer.dead)) transmit(peer, {});

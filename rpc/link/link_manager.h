@@ -63,6 +63,7 @@ class LinkManager {
     Link link = 0;
     std::string address;  // empty if the peer dialled
     uint64_t key = 0;
+    uint64_t process = 0;  // as in wire::Open
     Seconds dead = 0;
     Connection connection = 0;
     bool up = false;      // both sides have sent Open on this connection
@@ -85,7 +86,7 @@ class LinkManager {
   void send_open(Peer& peer);
   void dial(Peer& peer);
   void disconnect(Peer& peer);
-  void drop(Peer& peer, const std::string& reason, bool fell_silent = false);
+  void drop(Peer& peer, const std::string& reason, LinkLoss loss = LinkLoss::kCertain);
   void answer(Connection connection, const Packet& packet);
   void come_up(Peer& peer, const wire::Control& control);
   void receive(Peer& peer, const Packet& packet);

@@ -11,11 +11,17 @@ namespace cleave {
 // Delivers each message once and in order, or is lost. Never 0.
 using Link = uint64_t;
 
+enum class LinkLoss : uint8_t {
+  kCertain,
+  kSilence,   // so that the fault may as well be at this end
+  kForgotten  // the peer lives, and has given this process up
+};
+
 struct LinkEvent {
   Link link = 0;
   std::optional<Message> message;  // without one, the link is gone
   std::string reason;              // and this follows the peer's name to say why
-  bool fell_silent = false;        // so that the fault may as well be at this end
+  LinkLoss loss = LinkLoss::kCertain;
 };
 
 struct LinkHealth {
