@@ -150,10 +150,11 @@ void PserverProcess::watch_peers() {
         fmt::format("{} {}", name_process(view_, process.id()),
                     death.empty() ? fmt::format("has been silent for {:.1f} s", silence) : death);
     if (!is_certain && (!death.empty() || silence > options_.limits.dead)) any_death = fate;
-    if (!can_expel(view_, process.id())) {
-      if (!death.empty()) loss = fate + ", and the job has no other copy of its values";
-    } else if (is_certain || clients_.are_heard(limit / 2)) {
+    if (!is_certain && !clients_.are_heard(limit / 2)) continue;
+    if (can_expel(view_, process.id())) {
       suspects.emplace_back(process.id(), fate);
+    } else if (!death.empty()) {
+      loss = fate + ", and the job has no other copy of its values";
     }
   }
   if (!is_worried) return;

@@ -371,6 +371,8 @@ class Attempt {
     if (!view) return;
     strike.met_a_move = std::ranges::any_of(view->places(), &wire::View::Place::has_joining);
     const auto has_begun = [](const Process& one) { return one.stage != Process::kStarting; };
+    // A cut that stops the redial of a silent connection makes a second process look dead.
+    if (fault.kind == Fault::kLongCut && timeline_.now() < silent_until_) return;
     strike.was_whole =
         std::ranges::count_if(processes_, has_begun) >= workload_->trainers() &&
         (fault.kind == Fault::kError && view->copies() == 1
@@ -400,6 +402,7 @@ class Attempt {
         break;
       case Fault::kSilentConnection:
         fabric_.silence_any();
+        silent_until_ = timeline_.now() + kLimits.failover();
         break;
       case Fault::kShortCut:
       case Fault::kLongCut:
@@ -437,9 +440,10 @@ class Attempt {
         fabric_.cut(machine, "", fault.restart && victim->pserver ? *fault.restart : kEndOfTime);
         [[fallthrough]];
       default:
+        if (fault.restart && !(victim->has_ended && victim->restart))
+          restart(*victim, *fault.restart);
         kill(*victim);
         if (victim->mate != nullptr) kill(*victim->mate);
-        if (fault.restart) restart(*victim, *fault.restart);
     }
   }
 
@@ -452,6 +456,7 @@ class Attempt {
   std::list<Process> processes_;
   std::optional<wire::View> view_;  // the first that was sent
   bool has_pushed_ = false;
+  Seconds silent_until_ = 0;  // some connection
   int spares_ = 0;
   std::list<Node> askers_;
   History history_;
