@@ -137,9 +137,14 @@ void Router::give_up_orphans() {
   };
   const bool none_is_left = std::ranges::all_of(view_.processes(), is_dead);
   for (int place = 0; place < std::ssize(channels_); ++place) {
-    const std::string death = links_.condition_of(view_.places(place).primary().process()).death;
+    const wire::View::Place& copies = view_.places(place);
+    const ViewLinks::Condition primary = links_.condition_of(copies.primary().process());
+    const std::string& death = primary.death;
+    // However busy the backup is, it will come to the same verdict.
+    const bool has_heir = primary.is_certain && copies.has_backup() &&
+                          !is_dead(*find_process(view_, copies.backup().process()));
     std::optional<Seconds>& since = channels_[place].orphaned_at;
-    since = death.empty() ? std::nullopt : std::optional(since.value_or(now()));
+    since = death.empty() || has_heir ? std::nullopt : std::optional(since.value_or(now()));
     if (since && now() >= *since + (none_is_left ? 2 * kTick : patience_))
       end_channel(place, {.reason = death});
   }
