@@ -285,6 +285,30 @@ TEST_F(Returning, WaitsUntilTheJointCallThatItLedHasBeenLedAgain) {
   EXPECT_EQ(joined.calls_made(), 1);
 }
 
+TEST(PeriodicSave, DoesNotTakeItsSlowLeaderForIdle) {
+  const Program program = PserverBench::make_program(Mode::kAsync);
+  PserverBench bench(program, testing::TempDir());
+  Message join = bench.join();
+  join.as_request().mutable_join()->set_saves(true);
+  join.as_request().mutable_join()->set_save_steps(1);
+  for (const int rank : {0, 1}) {
+    bench.tell(rank + 1, PserverBench::hello(rank));
+    bench.tell(rank + 1, join);
+  }
+  Message opening;
+  wire::Barrier& barrier = *opening.as_request().mutable_barrier();
+  barrier.set_to_first_only(true);
+  barrier.set_saves(true);
+  barrier.set_needs_no_idle(true);
+  const auto leads = [&](int rank) {
+    EXPECT_TRUE(bench.tell(rank + 1, bench.push(rank)).header.reply().progress().save_due());
+    bench.tell(rank + 1, opening);
+    return bench.wait(rank + 1, 5).header.reply().has_gathered();
+  };
+  EXPECT_TRUE(leads(0));
+  EXPECT_FALSE(leads(1));
+}
+
 INSTANTIATE_TEST_SUITE_P(Modes, PserverTest, testing::Values(Mode::kSync, Mode::kAsync),
                          [](const auto& info) { return info.index == 0 ? "Sync" : "Async"; });
 

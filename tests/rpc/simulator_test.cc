@@ -47,20 +47,25 @@ TEST(Simulator, FindsEveryPromiseKept) {
 
 // These lie beyond the usual seeds.
 TEST(Simulator, PassesSeedsThatOnceFailed) {
-  constexpr uint64_t kGoodbyeMeetsTwoResets = 7763;
-  constexpr uint64_t kTrainerAndPserverBothRestart = 26004;
-  constexpr uint64_t kPserverIsSlowAtTheTimeLimit = 24724;
-  constexpr uint64_t kJobFailsBeforeAnyTrainerComes = 73241;
-  constexpr uint64_t kAnotherTrainersPserverHangs = 79671;
-  constexpr uint64_t kLeaderOfASaveWithoutTheIdleDies = 20819;
-  constexpr uint64_t kDrainingPserverNeverHearsItsBackup = 15372;
-  constexpr uint64_t kTrainerWaitsToReturnToAStuckJob = 51808;
-  for (const uint64_t seed : {kTrainerWaitsToReturnToAStuckJob, kLeaderOfASaveWithoutTheIdleDies,
-                              kDrainingPserverNeverHearsItsBackup, kGoodbyeMeetsTwoResets,
-                              kPserverIsSlowAtTheTimeLimit, kTrainerAndPserverBothRestart,
-                              kJobFailsBeforeAnyTrainerComes, kAnotherTrainersPserverHangs}) {
-    EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed;
-  }
+  const std::map<uint64_t, std::string> stories{
+      {7763, "a goodbye meets two resets"},
+      {15372, "a draining pserver never hears its backup"},
+      {20819, "the leader of a save without the idle dies"},
+      {24724, "a pserver is slow at the time limit"},
+      {26004, "a trainer and a pserver both restart"},
+      {51808, "a trainer waits to return to a stuck job"},
+      {51929, "a trainer that the coordinator has given up wakes after the job"},
+      {73241, "the job fails before any trainer comes"},
+      {79671, "another trainer's pserver hangs"},
+      {195090, "a primary is cut off while its backup is slow"},
+      {235985, "the first connection between two pservers is silent"},
+      {290476, "a pserver's hang ends at the time limit"},
+      {317227, "a pserver wakes, and the others have forgotten it"},
+      {404796, "a trainer is drained while a pserver is slow"},
+      {506102, "a primary dies while its backup is slow"},
+  };
+  for (const auto& [seed, story] : stories)
+    EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
 }
 
 TEST(Simulator, ReplaysASeedExactly) {
