@@ -35,10 +35,10 @@ struct ServeOptions {
   bool spare = false;
 };
 
-// Is a pserver until the job's trainers have left, or throws the job's first error.
-// Of the cluster, it uses the token, the time limits, `encrypt`, the certificates,
-// `shared_memory` and `metrics`.
-void serve(const ServeOptions& options,
+// Is a pserver until the job's trainers have left, or throws the job's first error. It gives true
+// if it was drained, and the job goes on without it. Of the cluster, it uses the token, the time
+// limits, `encrypt`, the certificates, `shared_memory` and `metrics`.
+bool serve(const ServeOptions& options,
            const Cluster& cluster = Cluster::settings_from_environment());
 
 // What a running pserver is doing: who waits for whom, its tables, and each trainer's step.

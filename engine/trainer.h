@@ -93,7 +93,8 @@ struct Stats {
   int64_t bytes_received = 0;
   int64_t exchanges = 0;
   int64_t skipped_batches = 0;
-  int64_t failovers = 0;  // of the job's pservers, as far as it has heard
+  int64_t failovers = 0;        // of the job's pservers, as far as it has heard
+  bool is_replacement = false;  // it has taken the place of a trainer that the job had lost
   // The steps that were applied between a batch's pull and its push.
   double mean_staleness = 0;
   int64_t max_staleness = 0;

@@ -110,8 +110,8 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
     options.on_others_failure = [rank = cluster.rank] {
       environment::tell_launcher("follows", "trainer", rank);
     };
-    options.on_withdrawal = [rank = cluster.rank] {
-      environment::tell_launcher("drained", "trainer", rank);
+    options.on_parting = [rank = cluster.rank](bool is_drained) {
+      environment::tell_launcher(is_drained ? "drained" : "expelled", "trainer", rank);
     };
     parts_->network = make_dialling_network(cluster);
     if (cluster.colocate)

@@ -28,7 +28,7 @@ Seconds patience_of(const Cluster& cluster) { return std::min(5.0, cluster.dead_
 
 }  // namespace
 
-void serve(const ServeOptions& options, const Cluster& cluster) {
+bool serve(const ServeOptions& options, const Cluster& cluster) {
   cluster.check();
   PserverOptions settings{.index = options.index,
                           .pservers = options.pservers,
@@ -48,6 +48,11 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
     environment::tell_launcher("follows", "pserver", index);
   };
   settings.tell_launcher = environment::tell_launcher;
+  bool is_drained = false;
+  settings.on_drained = [&is_drained, index = settings.index] {
+    is_drained = true;
+    environment::tell_launcher("drained", "pserver", index);
+  };
   settings.is_launched = !environment::variable("CLEAVE_LAUNCHED").empty();
   if (!settings.rendezvous.empty()) std::ignore = Address::parse(settings.rendezvous);
   if (settings.storage && !is_remote(*settings.storage) &&
@@ -63,6 +68,7 @@ void serve(const ServeOptions& options, const Cluster& cluster) {
   PserverThread thread(std::move(network), settings, &pool, cluster.metrics);
   if (options.on_listening) options.on_listening(settings.address);
   if (const std::string failure = thread.wait(true); !failure.empty()) throw Error(failure);
+  return is_drained;
 }
 
 std::string status(const std::string& address, const Cluster& cluster) {

@@ -261,6 +261,7 @@ Stats Trainer::stats() const {
   Stats stats = state.stats;
   std::tie(stats.bytes_sent, stats.bytes_received) = state.job->traffic();
   stats.failovers = state.session().failovers();
+  stats.is_replacement = state.client.is_returning();
   stats.exchanges = state.client.exchanges();
   stats.input_seconds = state.times.input;
   stats.compute_seconds = state.times.compute;

@@ -214,9 +214,9 @@ void bind_cluster(nb::module_& module) {
          std::optional<int64_t> memory_limit,
          const std::function<void(const std::string&)>& on_listening, std::optional<int> threads,
          const std::optional<std::filesystem::path>& spill, bool spare) {
-        serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
-               on_listening, threads, spill, spare},
-              cluster);
+        return serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
+                      on_listening, threads, spill, spare},
+                     cluster);
       },
       "cluster"_a, "listen"_a, "index"_a, "pservers"_a, "rendezvous"_a, "storage"_a.none(),
       "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(), "spare"_a,
@@ -389,7 +389,7 @@ void bind_trainer(nb::module_& module) {
              return nb::make_tuple(stats.bytes_sent, stats.bytes_received, stats.exchanges,
                                    stats.skipped_batches, stats.mean_staleness, stats.max_staleness,
                                    stats.steps, stats.input_seconds, stats.compute_seconds,
-                                   stats.waiting_seconds, stats.failovers);
+                                   stats.waiting_seconds, stats.failovers, stats.is_replacement);
            })
       .def("step", &run_batch<&Trainer::step>, "feed"_a.none(), "fetch"_a.none())
       .def("predict", &run_batch<&Trainer::predict>, "feed"_a.none(), "fetch"_a.none())

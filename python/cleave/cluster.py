@@ -116,8 +116,10 @@ def serve(
     on_listening: Callable[[str], object] | None = None,
     cluster: Cluster | None = None,
     spare: bool = False,
-) -> None:
+) -> bool:
     """Is a pserver until the job's trainers have left, or raises the job's first error.
+
+    It returns True if it was drained, and the job goes on without it.
 
     Where the trainers are given only a rendezvous, which is pserver 0's address, each pserver
     needs its `index`, the number of `pservers` and the `rendezvous`, from which it can tell where
@@ -134,7 +136,7 @@ def serve(
     check_memory_limit(memory_limit)
     settings = or_default(cluster).compiled()
     place = (listen or "", index, pservers, rendezvous or "")
-    _core.serve(settings, *place, storage, memory_limit, tell, threads, spill, spare)
+    return _core.serve(settings, *place, storage, memory_limit, tell, threads, spill, spare)
 
 
 def status(address: str, cluster: Cluster | None = None) -> str:

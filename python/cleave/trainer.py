@@ -71,6 +71,7 @@ class Stats:
     compute_seconds: float
     waiting_seconds: float  # sending, and waiting for the pservers' answers
     failovers: int  # of the job's pservers, as far as this process has heard
+    is_replacement: bool  # it has taken the place of a trainer that the job had lost
 
 
 @dataclass(frozen=True)

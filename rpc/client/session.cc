@@ -308,6 +308,9 @@ void Session::take(LinkEvent event) {
   } else if (header.has_changes()) {
     add_changes(header.changes());
   } else if (header.has_expelled()) {
+    options_.on_parting(std::ranges::any_of(changes_.changes(), [&](const wire::Change& change) {
+      return change.incarnation() == incarnation() && change.is_planned();
+    }));
     end(header.expelled(), Ending::kExpulsion);
   } else if (header.has_warning()) {
     network_->report(fmt::format("trainer {} is told: {}", rank(), header.warning()));
@@ -412,7 +415,7 @@ void Session::abort_and_throw(const std::string& cause) {
 
 void Session::withdraw(const std::string& cause) {
   const std::scoped_lock lock(mutex_);
-  if (ended_.empty()) options_.on_withdrawal();
+  if (ended_.empty()) options_.on_parting(true);
   end(cause, Ending::kExpulsion);
   throw Error(ended_);
 }

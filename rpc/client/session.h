@@ -35,7 +35,8 @@ struct SessionOptions {
   bool single_threaded = false;  // no other thread may use the network
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure = [] {};
-  std::function<void()> on_withdrawal = [] {};
+  // And if the job goes on without this one, which was either drained or taken for dead.
+  std::function<void(bool is_drained)> on_parting = [](bool) {};
 };
 
 // One trainer process's part in a job: its links to the pservers, and the one wait for their

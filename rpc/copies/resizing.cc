@@ -56,10 +56,10 @@ std::string PserverProcess::keep_pservers(int wanted) {
     if (storage_fails_ || views_gone_at_ || ends_at_) fail("the view cannot be changed");
   }
   if (had >= wanted) return fmt::format("{} of {} pservers are draining\n", had - wanted, had);
-  return fmt::format(
-      "the job has {} pservers, and takes in {} more. Unless `cleave launch` or `cleave train` "
-      "runs it, start each with: cleave pserver --spare --rendezvous {}\n",
-      had, wanted - had, options_.address);
+  const std::string how =
+      ". Start each with: cleave pserver --spare --rendezvous " + options_.address;
+  return fmt::format("the job has {} pservers, and takes in {} more{}\n", had, wanted - had,
+                     options_.is_launched ? "" : how);
 }
 
 // It says so in the view while there is still time to move a copy.

@@ -34,7 +34,7 @@ void PserverProcess::adopt(const wire::View& view) {
   if (is_member() && find_process(view, id_)->draining() && stop_reason_.empty())
     stop_reason_ = "was told to leave";
   if (is_out && !stop_reason_.empty()) {
-    options_.tell_launcher("drained", "pserver", options_.index);
+    options_.on_drained();
     return end("");
   }
   if (is_out) {

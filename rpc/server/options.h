@@ -43,6 +43,7 @@ struct PserverOptions {
   bool embedded = false;
   // Called if the job ends because another process has failed or is lost.
   std::function<void()> on_others_failure;
+  std::function<void()> on_drained = [] {};
   // The words are those of Roll, in python/cleave/_launcher/roles.py.
   std::function<void(const char* what, const char* whom, int number)> tell_launcher =
       [](const char*, const char*, int) {};

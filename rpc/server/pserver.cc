@@ -438,6 +438,10 @@ void Pserver::for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change) {
   }
 }
 
+bool Pserver::owes_a_save() const {
+  return std::ranges::any_of(plans_, [](const auto& at) { return at.second->owes_a_save(); });
+}
+
 void Pserver::advance() {
   if (ended_) return;
   for (auto at = changed_.begin(); at != changed_.end();) {
@@ -454,9 +458,7 @@ void Pserver::advance() {
   }
   if (!work_ && members_.size() > 0 &&
       members_.count(MemberState::kAwaited) + members_.count(MemberState::kPresent) == 0) {
-    if (std::ranges::any_of(plans_, [](const auto& at) { return at.second->owes_a_save(); })) {
-      end("the job's last trainer was lost before it had saved");
-    }
+    if (owes_a_save()) end("the job's last trainer was lost before it had saved");
     stop_is_failure_ ? follow(stop_reason_) : end("");
   }
 }
@@ -525,6 +527,8 @@ void Pserver::give_up_folders() {
 void Pserver::end(const std::string& failure) {
   if (std::exchange(ended_, true)) return;
   failure_ = failure;
+  if (stop_at_ && options_.is_coordinator() && !work_ && !owes_a_save())
+    options_.tell_launcher("saved", "pserver", options_.index);
   if (!work_) give_up_folders();
   if (!stop_at_) {
     stop_at_ = network_->now() + kGrace;

@@ -151,6 +151,7 @@ class Pserver {
   std::string resize(const wire::Resize& wanted);
   void stop_with(const std::string& failure);
   void for_each_plan(absl::FunctionRef<void(ServedPlan& plan)> change);
+  [[nodiscard]] bool owes_a_save() const;
   void advance();
   void give_up_folders();
   void end(const std::string& failure);

@@ -23,9 +23,8 @@ std::string Pserver::check_trainer_count(uint32_t wanted) const {
   if (std::cmp_less_equal(wanted, present))
     return fmt::format("{} of {} trainers are leaving\n", present - wanted, present);
   return fmt::format(
-      "the job has {} trainers, and takes in {} more. Unless `cleave launch` or `cleave train` "
-      "runs it, start each with the rank of one that is missing\n",
-      present, wanted - present);
+      "the job has {} of its trainers, and takes in {} more{}\n", present, wanted - present,
+      options_.is_launched ? "" : ". Start each with the rank of one that is missing");
 }
 
 void Pserver::keep_trainers(int wanted) {
@@ -43,17 +42,17 @@ void Pserver::keep_trainers(int wanted) {
 }
 
 std::string Pserver::check_restart(const wire::Resize& wanted, const std::string& obstacle) const {
-  const bool resumes = has_stand_ins() && std::ranges::all_of(plans_, [](const auto& at) {
-                         return at.second->saves();
-                       });
-  if (!options_.is_launched || !resumes)
+  if (!std::ranges::all_of(plans_, [](const auto& at) { return at.second->saves(); })) {
+    fail("{}, and it has no checkpoint to resume from. Give the next job --max-pservers, or --out",
+         obstacle);
+  }
+  if (!options_.is_launched || !has_stand_ins())
     fail("{}. Start it with --max-pservers, or stop it and resume with another number", obstacle);
   if (wanted.has_trainers())
-    fail("{}, so it would start again with all its trainers: change one number at a time",
-         obstacle);
+    fail("{}, so it would start again with all its trainers: change the pservers first", obstacle);
   return fmt::format(
-      "{}, so the job saves, and starts again with {} pservers. With --max-pservers it would not "
-      "pause\n",
+      "{0}, so the job saves, and starts again with {1} pservers and all its trainers. With "
+      "--max-pservers {1} or more it would not pause\n",
       obstacle, wanted.pservers());
 }
 

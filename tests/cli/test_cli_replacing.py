@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import signal
 
 import pytest
@@ -106,7 +107,7 @@ def test_a_job_that_outgrows_its_places_resumes_with_more(undisturbed, tmp_path,
     with held_job(tmp_path, "--trainers", 2, "--pservers", 2, "--copies", copies) as job:
         (address,) = re.findall(r"starting the job at (\S+)", job.stderr)
         both = cleave_command("resize", address, "--pservers", 5, "--trainers", 1, status=1)
-        assert "change one number at a time" in both.stderr
+        assert "change the pservers first" in both.stderr
         for count in counts:
             assert "the job saves, and starts again" in cleave.resize(address, pservers=count)
             job.running_until(lambda count=count: f"the job resumes with {count} " in job.stderr)
@@ -117,6 +118,16 @@ def test_a_job_that_outgrows_its_places_resumes_with_more(undisturbed, tmp_path,
         dawdling.let_go(tmp_path)
         job.finish()
     assert_same_bits(undisturbed, tmp_path)
+
+
+def test_a_resize_whose_save_fails_is_a_failure(tmp_path):
+    with held_job(tmp_path, "--trainers", 2, "--pservers", 2) as job:
+        (address,) = re.findall(r"starting the job at (\S+)", job.stderr)
+        resource.prlimit(job.roles()["pserver 1"], resource.RLIMIT_FSIZE, (100, 100))
+        cleave.resize(address, pservers=3)
+        job.finish(1)
+    assert "cannot save" in job.stderr.splitlines()[-1]
+    assert job.stderr.count("starting the job") == 1
 
 
 def test_a_stopped_job_does_not_wait_for_a_suspended_trainer(tmp_path):

@@ -121,11 +121,15 @@ def test_a_job_that_is_cancelled_saves_first(slurm, tmp_path, pytestconfig):
     assert cleave.Checkpoint(tmp_path).step >= 1
 
 
+def noting(folder):
+    """In front of a command, it has each task note its process."""
+    return ["sh", "-c", f'echo $$ > {folder}/task-$SLURM_PROCID; exec "$@"', "sh"]
+
+
 def job_with_copies(slurm, folder, **variables):
-    """Tasks 0 and 2 are pservers. Each task notes its process."""
+    """Tasks 0 and 2 are pservers."""
     dawdling.hold(folder)
-    noting = ["sh", "-c", f'echo $$ > {folder}/task-$SLURM_PROCID; exec "$@"', "sh"]
-    call = [*noting, *CLEAVE, "launch", "--copies", 2, "--", *dawdling.command(folder)]
+    call = [*noting(folder), *CLEAVE, "launch", "--copies", 2, "--", *dawdling.command(folder)]
     job = slurm.start("srun", "--no-kill", "-N2", "-n4", *call, **variables)
     dawdling.await_steps(job, folder)
     return job
@@ -158,13 +162,45 @@ def test_with_copies_a_task_replaces_its_process(slurm, tmp_path):
     dawdling.assert_undisturbed(tmp_path)
 
 
+def test_a_task_replaces_a_trainer_that_was_given_up_and_none_that_was_drained(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path)
+    frozen = process_of(tmp_path, 1)
+    os.kill(frozen, signal.SIGSTOP)
+    job.running_until(lambda: "The job goes on without it" in job.stderr)
+    os.kill(frozen, signal.SIGCONT)
+    job.running_until(lambda: "trainer 0 is back" in job.stderr)
+    dawdling.await_steps(job, tmp_path)
+    os.kill(process_of(tmp_path, 3), signal.SIGTERM)
+    job.running_until(lambda: "trainer 1 was told to stop" in job.stderr)
+    dawdling.let_go(tmp_path)
+    job.finish()
+    assert job.stderr.count("another process takes its place") == 1
+    dawdling.assert_undisturbed(tmp_path)
+
+
+def test_a_new_trainer_0_of_cleave_train_keeps_the_history(slurm, tmp_path):
+    rows = (f"{number % 2},u{number % 997}\n" for number in range(20_000))
+    (tmp_path / "clicks.csv").write_text("click,user\n" + "".join(rows))
+    options = ["--data", tmp_path / "clicks.csv", "--label", "click", "--out", tmp_path / "run"]
+    options += ["--pservers", 2, "--copies", 2, "--epochs", 1000]
+    job = slurm.start("srun", "-N2", "-n4", *noting(tmp_path), *CLEAVE, "train", *options)
+    history = tmp_path / "run/metrics.jsonl"
+    job.running_until(lambda: history.exists() and history.read_text().count("\n") > 5)
+    before = history.read_text().splitlines()[:5]
+    os.kill(process_of(tmp_path, 1), signal.SIGKILL)
+    job.running_until(lambda: "trainer 0 is back" in job.stderr)
+    size = history.stat().st_size
+    job.running_until(lambda: history.stat().st_size != size)
+    assert history.read_text().splitlines()[:5] == before
+
+
 def test_replacements_that_find_no_job_do_not_hold_the_allocation(slurm, tmp_path):
     job = job_with_copies(slurm, tmp_path, CLEAVE_DEAD_SECONDS="3")
     pservers = [process_of(tmp_path, task) for task in (0, 2)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pserver in pservers:
             os.kill(pserver, number)
-    job.finish(128 + signal.SIGKILL)
+    job.finish(1)
     assert job.stderr.count("finds no job to join") == 2
 
 

@@ -154,7 +154,8 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
         before = await_view(first, 2, copies > 1)
         assert "takes in 1 more" in cleave.resize(job.addresses[1], pservers=3)
         (third,) = free_addresses(1)
-        job.pserver(1, "--spare", "--rendezvous", first, listen=third)
+        joining = ["--spare", "--rendezvous", first, "--drained-status", 75]
+        spare = job.pserver(1, *joining, listen=third)
         gates.open(1)
         wait_until(lambda: await_view(first, 3, copies > 1).count(third) == 2)
         after = await_view(first, 3, copies > 1)
@@ -168,6 +169,7 @@ def test_pservers_join_and_drain_while_the_job_runs(tmp_path, copies):
         if copies == 1:
             assert "1 of 2 pservers are draining" in cleave.resize(third, pservers=1)
             assert set(await_view(first, 1, False)) == {first}
+            assert spare.popen.wait(30) == 75
         gates.open(4)
         results = [trainer.succeeds() for trainer in trainers]
     assert [(bits == undisturbed(), stats.failovers) for bits, stats in results] == [(True, 0)] * 2

@@ -75,9 +75,7 @@ class Attempt:
             followers = {each.name for each in crew.everyone if "follows" in crew.words_of(each)}
             checkpoints = [json.loads(path) for path in sorted(crew.roll.who("saves"))]
             had_copies, came_early = self._has_copies(), self._came_early()
-            pservers = crew.roll.wanted("pservers", "restarts")
-        for process in crew.everyone:
-            process.drain()
+            pservers = crew.roll.wanted("pservers", "restarts") if crew.roll.who("saved") else None
         if self._signals and not (ends_by_signal and succeeded):
             raise Error(f"stopped by {self._signals[0].name}")
         if not self._failed:

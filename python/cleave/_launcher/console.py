@@ -5,7 +5,7 @@ import threading
 
 
 class Console:
-    """Each call of `stdout` and `stderr` holds `lock`."""
+    """Each call of `stdout`, `stderr` and `farewell` holds `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -15,6 +15,10 @@ class Console:
 
     def stderr(self, name: str, line: str) -> None:
         print(f"[{name}] {line}", end="", file=sys.stderr, flush=True)
+
+    def farewell(self, name: str, line: str) -> None:
+        """For the stderr of a process that ends as planned, by a drain or a resize."""
+        self.stderr(name, line)
 
     def restarting(self) -> None:
         """Called between attempts, when no process is running."""

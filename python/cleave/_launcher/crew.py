@@ -53,6 +53,7 @@ class Crew:
         has_views = lineup.copies > 1 or self._environment.get("CLEAVE_MAX_PSERVERS")
         if has_views and not os.environ.get("CLEAVE_VIEWS"):
             self._environment["CLEAVE_VIEWS"] = stack.enter_context(roles.views_folder())
+        stack.callback(self._drain)  # once the groups are killed, and before the roll closes
         self._pserver_group = stack.enter_context(ProcessGroup())
         self.trainer_group = stack.enter_context(ProcessGroup())
 
@@ -79,6 +80,10 @@ class Crew:
     def words_of(self, process: Process) -> set[str]:
         """What it has said itself, without its predecessors."""
         return self.roll.words_of(process.name, self._first_lines[process])
+
+    def _drain(self) -> None:
+        for process in self.everyone:
+            process.drain()
 
     def _start_pserver(self, index: int) -> Process:
         lineup = self._lineup
@@ -110,6 +115,10 @@ class Crew:
             with self._console.lock:
                 stream(name, line)
 
+        def write_error(line: str) -> None:
+            is_due = self.roll.who("restarts") or "drained" in self.roll.words_of(name, first_line)
+            write(self._console.farewell if is_due else self._console.stderr, line)
+
         first_line = len(self.roll.lines())
         process = Process(
             name,
@@ -118,7 +127,7 @@ class Crew:
             environment=self._environment | variables,
             stdin=stdin,
             on_stdout=functools.partial(write, stdout),
-            on_stderr=functools.partial(write, self._console.stderr),
+            on_stderr=write_error,
             on_exit=self._on_exit,
         )
         self._first_lines[process] = first_line

@@ -39,15 +39,15 @@ def launch(
                 return attempt.losses
             if failure.pservers:
                 lineup = dataclasses.replace(lineup, pservers=failure.pservers)
-                remedy = f"the job resumes with {failure.pservers} pservers"
-            elif not (remedy := fallbacks.take(failure)):
-                if restart == restarts:
-                    raise Error(failure.cause)
-                restart += 1
-                remedy = f"restart {restart} of {restarts}"
-            if not failure.pservers:
+                console.say(f"the job resumes with {failure.pservers} pservers")
+            else:
+                if not (remedy := fallbacks.take(failure)):
+                    if restart == restarts:
+                        raise Error(failure.cause)
+                    restart += 1
+                    remedy = f"restart {restart} of {restarts}"
                 console.say(failure.cause)
-            console.say(remedy)
+                console.say(remedy)
             console.restarting()
 
 
@@ -58,15 +58,15 @@ class _Fallbacks:
         self._steps: list[int] = []
         self._count = 0
 
-    def take(self, failure: Failure) -> str:
-        """What the job does now. Empty if it may not."""
+    def take(self, failure: Failure) -> str | None:
+        """What the job does now, if it may."""
         if not (failure.came_early or (failure.lost_copies and failure.checkpoints)):
-            return ""
+            return None
         steps = _saved_steps(failure.checkpoints) if failure.lost_copies else self._steps
         self._count = self._count + 1 if steps == self._steps else 1
         self._steps = steps
         if self._count > _MOST_FALLBACKS:
-            return ""
+            return None
         if not failure.lost_copies:
             return "training had not begun, so the job starts again"
         goal = f"its checkpoint of step {steps[-1]}" if steps else "its start, having saved nothing"

@@ -30,7 +30,6 @@ class Keeper:
         self._name = name
         self._is_pserver = name.startswith("pserver")
         self._command = [sys.executable, "-P", "-m", "cleave", *words]
-        self._child: subprocess.Popen[bytes] | None = None
         self._is_stopping = False
 
     def run(self) -> int:
@@ -38,26 +37,37 @@ class Keeper:
         for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._take_signal)
-        allowance = Allowance()
         with roles.Roll() as roll:
-            status = self._start(roll).wait()
-            while status < 0 and not self._is_stopping and self._can_return(roll):
-                fate = describe_kill(self._name, -status)
-                if not allowance.take(self._name):
-                    warn(f"{fate}; it has ended too often to be replaced again")
-                    break
-                warn(f"{fate}; another process takes its place")
-                if (later := self._replace(roll)) is None:
-                    warn(f"the new {self._name} finds no job to join, and is ended")
-                    break
-                status = later
+            status = self._keep(roll)
         return status if status >= 0 else 128 - status
 
+    def _keep(self, roll: roles.Roll) -> int:
+        """If the job fails without this task's process, the other tasks say so."""
+        allowance, first_line = Allowance(), 0
+        status = self._start(roll).wait()
+        while status:
+            words = roll.words_of(self._name, first_line)
+            if "drained" in words:
+                return 0
+            if self._is_stopping or not self._can_return(roll):
+                break
+            if status > 0 and "expelled" not in words:
+                has_come_late = first_line and not self._is_pserver and "trained" not in words
+                return 0 if has_come_late else status
+            fate = (
+                describe_kill(self._name, -status) if status < 0 else f"{self._name} was given up"
+            )
+            if not allowance.take(self._name):
+                warn(f"{fate}; it has ended too often to be replaced again")
+                break
+            warn(f"{fate}; another process takes its place")
+            first_line = len(roll.lines())
+            status = self._replace(roll, first_line)
+        return status
+
     def _take_signal(self, number: int, frame: FrameType | None) -> None:
-        """Slurm signals the child too. A SIGTERM may be for this process alone."""
+        """Slurm signals the child too, which must not get it twice."""
         self._is_stopping |= number in _STOPPING
-        if number == signal.SIGTERM and self._child:
-            self._child.terminate()
 
     def _can_return(self, roll: roles.Roll) -> bool:
         words = roll.words_of(self._name)
@@ -65,19 +75,19 @@ class Keeper:
 
     def _start(self, roll: roles.Roll) -> "subprocess.Popen[bytes]":
         prctl = ctypes.CDLL(None).prctl
-        self._child = subprocess.Popen(
+        child = subprocess.Popen(
             self._command,
             env=os.environ | roll.variables,
             close_fds=False,  # srun --mpi passes one on
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         if self._is_stopping:
-            self._child.terminate()
-        return self._child
+            child.terminate()
+        return child
 
-    def _replace(self, roll: roles.Roll) -> int | None:
-        """None if the job has gone, for which the process would wait until its time limit."""
-        first_line, patience = len(roll.lines()), 2 * Cluster().dead_seconds
+    def _replace(self, roll: roles.Roll, first_line: int) -> int:
+        """Ends one that finds no job, for which it would wait until its time limit."""
+        patience = 2 * Cluster().dead_seconds
         child, since = self._start(roll), time.monotonic()
         while child.poll() is None:
             words = roll.words_of(self._name, first_line)
@@ -86,8 +96,9 @@ class Keeper:
             if not self._is_pserver and "joined" not in words:  # its script is still on the way
                 since = time.monotonic()
             if time.monotonic() > since + patience:
+                warn(f"the new {self._name} finds no job to join, and is ended")
                 child.kill()
                 child.wait()
-                return None
+                return 0
             time.sleep(0.1)
         return child.wait()

@@ -65,8 +65,8 @@ class Actor:
 
         signal.signal(signal.SIGTERM, handle)
         with self._taking_part(variables):
-            serve(**options)
-            if signalled.is_set():  # the driver would take a return for the job's end
+            # The driver would take a return for the job's end.
+            if serve(**options) or signalled.is_set():
                 tell_launcher("drained", self._name)
                 raise Error("it was drained")
 

@@ -82,7 +82,8 @@ class Roll:
     `replaceable`, that it `pushes` batches of its own, that it has `trained`, that it `follows`
     another's failure, or that it was `drained` or `expelled`. `saves` is followed by a checkpoint
     folder, as JSON, and `wants` by what a resize has asked for, such as `pservers 3`. So is
-    `restarts`, if the job can get there only from its checkpoint.
+    `restarts`, if the job can get there only from its checkpoint. A pserver that has stopped the
+    job says whether it has `saved` all its steps.
     """
 
     def __enter__(self) -> Self:

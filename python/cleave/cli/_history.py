@@ -37,7 +37,9 @@ class History:
 
     def take(self, record: Record) -> None:
         if record["kind"] == "start":
-            self._go_back_to(record["step"])
+            # The job that a replacement joins has lost none of the steps in the history.
+            steps = [each["step"] for each in self._read()] if record["is_replacement"] else []
+            self._go_back_to(max([record["step"], *steps]))
             return
         if record["kind"] == "progress":
             return

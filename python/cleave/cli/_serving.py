@@ -41,10 +41,10 @@ def interrupted_once() -> Iterator[threading.Event]:
 
 
 def serve_until_stopped(*, index: int, rendezvous: str | None, **options: Any) -> bool:
-    """True if a signal has drained it, and False if the job has ended."""
+    """True if it was drained, and False if the job has ended."""
     name = f"pserver {index}"
     with failing_as(name if rendezvous else None), interrupted_once() as interrupted:
-        cleave.serve(index=index, rendezvous=rendezvous, **options)
-    if interrupted.is_set():
+        is_drained = cleave.serve(index=index, rendezvous=rendezvous, **options)
+    if interrupted.is_set():  # it may not have been in the view yet
         tell_launcher("drained", name)
-    return interrupted.is_set()
+    return is_drained or interrupted.is_set()

@@ -56,7 +56,7 @@ def _train(
         else None
     )
     with cleave.Trainer(cleave.Program.parse(job.program), **job.trainer) as trainer:
-        first_step, first_samples = trainer.steps, trainer.samples
+        first_step = trainer.steps
         epoch, testing_seconds = trainer.epoch + 1, 0.0
         kept_step, kept_seconds = first_step, 0.0
         recent: Mapping[str, float] = {}
@@ -96,28 +96,33 @@ def _train(
                 report("test", epoch, scores)
             testing_seconds += time.monotonic() - start
 
-        report("start", trainer.epoch, {})
-        seconds = 0.0
+        report("start", trainer.epoch, {"is_replacement": trainer.stats().is_replacement})
+        results = []
         if signal_stop:
             signal_stop.trainer = trainer
-            seconds = trainer.train(
+            result = trainer.train(
                 data,
                 max_steps=job.max_steps,
                 on_event=on_event,
                 report_seconds=_STREAM_REPORT_SECONDS,
                 window=job.window or WINDOW,
-            ).seconds
+            )
+            results.append(result)
         for until_epoch in _epochs_to_reach(job, trainer, patience):
             kept_seconds = 0.0
-            seconds += trainer.train(
+            result = trainer.train(
                 data,
                 until_epoch=until_epoch,
                 max_steps=job.max_steps,
                 on_event=on_event,
                 report_seconds=_REPORT_SECONDS,
-            ).seconds
+            )
+            results.append(result)
         if trainer.samples == 0:
             raise cleave.Error(f"there is no sample to train on in {job.data['paths'][0]}")
+        # A replacement has timed only what came after its return.
+        timed_samples = sum(result.samples for result in results if result.seconds)
+        seconds = sum(result.seconds for result in results)
         seconds = seconds - testing_seconds if trainer.steps > first_step else 0.0
         steps, samples = trainer.steps, trainer.samples
         skipped = {"own": data.skipped, "all": _all_skipped(job, trainer, material, first_step > 0)}
@@ -138,7 +143,7 @@ def _train(
                 **({"best_epoch": patience.best_epoch} if patience else {}),
                 "samples": samples,
                 "seconds": seconds,
-                "samples_per_second": seconds and (samples - first_samples) / seconds,
+                "samples_per_second": seconds and timed_samples / seconds,
                 "skipped_lines": skipped | {"test": material.skipped_in_test()},
                 "skipped_batches": trainer.stats().skipped_batches,
                 "failovers": trainer.stats().failovers,

@@ -42,6 +42,9 @@ class Watcher(Console):
     def stderr(self, name: str, line: str) -> None:
         tqdm.write(f"[{name}] {line}", file=sys.stderr, end="")
 
+    def farewell(self, name: str, line: str) -> None:
+        """They would read as errors, and the launcher says what has happened."""
+
     def restarting(self) -> None:
         self._note(self.chorus.finish())
         self.chorus = Chorus()

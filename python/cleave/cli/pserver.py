@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=whole_number(0, 255),
         default=0,
         metavar="N",
-        help="the exit status once SIGTERM has made it hand its copies over (default: 0)",
+        help="the exit status once SIGTERM or a resize has drained it (default: 0)",
     )
     group = parser.add_argument_group("for trainers that are given CLEAVE_RENDEZVOUS")
     group.add_argument(

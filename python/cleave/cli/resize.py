@@ -1,4 +1,4 @@
-"""Add or drain a running job's processes, while its steps go on."""
+"""Add or drain a running job's processes."""
 
 import argparse
 import json

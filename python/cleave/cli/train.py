@@ -12,6 +12,7 @@ from pathlib import Path
 import cleave
 from cleave import _storage
 from cleave._launcher import Lineup, Losses, launch
+from cleave._launcher.keeper import is_kept
 from cleave._launcher.roles import Memory
 from cleave.cli import _catalog, _data, _events, _model, _schema, _stream
 from cleave.cli._arguments import (
@@ -232,7 +233,7 @@ def _run(
         **(dict(zip(_events.COLUMNS, log.columns, strict=True)) if log else {}),
     }
     with folder.claim(settings, schema, program, data) if folder else contextlib.nullcontext():
-        start_trace(args.trace)
+        start_trace(args.trace, afresh=not is_kept())
         print(_events.describe(log) if log else schema, file=sys.stderr)
         if not log and model["model"] in _catalog.RETRIEVERS:
             print(_catalog.describe(schema), file=sys.stderr)
