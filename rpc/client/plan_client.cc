@@ -160,6 +160,7 @@ void PlanClient::begin_exchange(std::span<Outbox> outboxes, ExchangeOptions opti
   options.stand_in = stand_in_ ? &*stand_in_ : nullptr;
   Exchange exchange = send(outboxes, options);
   if (exchange.empty()) return;
+  if (!exchange.phase().empty()) pushed_goal_ = options.goal;
   ++exchanges_;
   under_way_ = std::move(exchange);
 }

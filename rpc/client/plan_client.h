@@ -84,7 +84,8 @@ class PlanClient {
 
   // As in wire::Exchange, for all from now on.
   void set_goal(uint64_t goal) { goal_ = goal; }
-  [[nodiscard]] bool has_stand_ins() const { return goal_ != 0; }
+  // As the pservers see it, who go by the latest push.
+  [[nodiscard]] bool has_stand_ins() const { return goal_ != 0 || pushed_goal_ != 0; }
   // Computes and sends a lost trainer's push again, with the random numbers of that step. False if
   // its batches are not at hand.
   using PushAgain = std::function<bool(const wire::Pushed& pushed, int64_t step)>;
@@ -175,6 +176,7 @@ class PlanClient {
   wire::Progress last_meeting_;
   std::vector<wire::Position> positions_;
   uint64_t goal_ = 0;
+  uint64_t pushed_goal_ = 0;
   uint64_t changes_ = 0;
   bool is_waiting_to_return_ = false;
   PushAgain push_again_;

@@ -63,6 +63,7 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {317227, "a pserver wakes, and the others have forgotten it"},
       {404796, "a trainer is drained while a pserver is slow"},
       {506102, "a primary dies while its backup is slow"},
+      {679166, "a trainer is drained in an evaluation while a pserver is slow"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
