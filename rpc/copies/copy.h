@@ -136,7 +136,6 @@ class Copy final : private Network {
   std::deque<Input> inbox_;
   std::vector<Follower> followers_;
   std::shared_ptr<RowSender> sender_;
-  std::optional<Seconds> wants_to_send_since_;
   bool is_paused_ = false;
   bool has_stopped_ = false;
 

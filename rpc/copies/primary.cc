@@ -149,11 +149,8 @@ void Copy::release() {
 
 void Copy::send_state() {
   if (followers_.empty() || followers_.back().has_state || sender_ || pserver_.has_work()) return;
-  const Seconds now = around_.network->now();
-  wants_to_send_since_ = wants_to_send_since_.value_or(now);
-  // A table has one snapshot at a time. That of a save whose leader has died is never written.
-  if (pserver_.has_snapshot() && now < *wants_to_send_since_ + around_.options.limits.dead) return;
-  wants_to_send_since_.reset();
+  // A table has one snapshot at a time.
+  if (pserver_.needs_snapshot()) return;
   pserver_.drop_snapshots();
   pserver_.hold_work(true);
 

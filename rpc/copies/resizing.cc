@@ -43,6 +43,8 @@ std::string PserverProcess::resize(Copy& coordinator, const wire::Resize& wanted
 
 std::string PserverProcess::keep_pservers(int wanted) {
   options_.tell_launcher("wants", "pservers", wanted);
+  // It must not count among those that stay.
+  if (!stop_reason_.empty()) drain();
   const auto staying = [&] {
     return std::ranges::count(view_.processes(), false, &wire::View::Process::draining);
   };

@@ -62,9 +62,10 @@ void Pserver::step_down() {
   give_up_folders();
 }
 
-bool Pserver::has_snapshot() const {
-  return std::ranges::any_of(plans_,
-                             [](const auto& at) { return at.second->saver().has_snapshot(); });
+bool Pserver::needs_snapshot() const {
+  return members_.rank_on(snapshot_for_) && std::ranges::any_of(plans_, [](const auto& at) {
+           return at.second->saver().has_snapshot();
+         });
 }
 
 void Pserver::drop_snapshots() {
@@ -98,6 +99,7 @@ void Pserver::collect_work() {
 void Pserver::command(int rank, Message request) {
   const uint64_t number = request.header.request().plan();
   const bool uses_files = CommandRunner::uses_files(request.header.request(), spills_);
+  if (request.header.request().command().has_freeze()) snapshot_for_ = members_.link(rank);
   std::vector<uint64_t> plans{number};
   const auto other_plan = [&](uint64_t other) -> ServedPlan& {
     plans.push_back(other);

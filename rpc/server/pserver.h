@@ -65,8 +65,8 @@ class Pserver {
   [[nodiscard]] bool has_work_for_all_copies() const { return work_ && work_->changes_values; }
   [[nodiscard]] bool has_outcome() const;
   [[nodiscard]] bool is_at_work() const { return outcome_.valid() && !has_outcome(); }
-  // These three need it to have no work.
-  [[nodiscard]] bool has_snapshot() const;
+  // These three need it to have no work. The snapshot of a leader that is lost is never written.
+  [[nodiscard]] bool needs_snapshot() const;
   void drop_snapshots();
   void transfer(Archive& archive);
   [[nodiscard]] std::vector<Table*> tables();
@@ -180,6 +180,7 @@ class Pserver {
   std::optional<FileWork> work_;
   std::future<void> outcome_;  // once the work has started
   bool holds_work_ = false;
+  Link snapshot_for_ = 0;           // the leader of the latest save
   std::deque<LinkEvent> deferred_;  // until the work is done
   std::map<Link, int> deferred_by_link_;
   Seconds looked_at_ = 0;

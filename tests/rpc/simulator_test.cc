@@ -64,6 +64,8 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {404796, "a trainer is drained while a pserver is slow"},
       {506102, "a primary dies while its backup is slow"},
       {679166, "a trainer is drained in an evaluation while a pserver is slow"},
+      {802140, "a resize comes as the coordinator is told to stop"},
+      {860887, "a copy wants its rows while a save waits for a slow pserver"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
