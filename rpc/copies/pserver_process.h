@@ -93,6 +93,7 @@ class PserverProcess {
   std::list<std::unique_ptr<Copy>> retired_;
   Seconds born_at_ = 0;
   Seconds watched_at_ = 0;
+  Seconds cut_off_at_ = 0;
   Seconds may_read_at_ = 0;  // the views' storage
   bool storage_fails_ = false;
   std::optional<Seconds> views_gone_at_;

@@ -138,6 +138,9 @@ void PserverProcess::watch_peers() {
   const Seconds limit = options_.limits.failover();
   knock_at_doors();
   if (peers_->is_forgotten() && can_expel(view_, id_)) return leave_view();
+  // After a cut, its links come back one by one.
+  if (!clients_.are_heard(limit / 2)) cut_off_at_ = network_->now();
+  const bool trusts_silence = network_->now() >= cut_off_at_ + (limit / 2);
   std::vector<std::pair<ProcessId, std::string>> suspects;
   std::string loss;
   bool is_worried = false;
@@ -150,7 +153,7 @@ void PserverProcess::watch_peers() {
         fmt::format("{} {}", name_process(view_, process.id()),
                     death.empty() ? fmt::format("has been silent for {:.1f} s", silence) : death);
     if (!is_certain && (!death.empty() || silence > options_.limits.dead)) any_death = fate;
-    if (!is_certain && !clients_.are_heard(limit / 2)) continue;
+    if (!is_certain && !trusts_silence) continue;
     if (can_expel(view_, process.id())) {
       suspects.emplace_back(process.id(), fate);
     } else if (!death.empty()) {

@@ -184,6 +184,7 @@ class Pserver {
   std::deque<LinkEvent> deferred_;  // until the work is done
   std::map<Link, int> deferred_by_link_;
   Seconds looked_at_ = 0;
+  Seconds cut_off_at_ = 0;
   Seconds progress_at_;
   Seconds reported_at_;
   std::optional<Seconds> stop_at_;

@@ -94,9 +94,9 @@ void Pserver::give_up_the_silent() {
     heard += silence < limit / 2 ? 1 : 0;
     if (silence >= limit) silent = rank;
   }
-  // If it hears few, it is this pserver that is cut off.
-  if (!silent || 2 * heard < members_.count(MemberState::kPresent) - 1 || !can_lose(*silent))
-    return;
+  // If it hears few, it is this pserver that is cut off. Its links then come back one by one.
+  if (2 * heard < members_.count(MemberState::kPresent) - 1) cut_off_at_ = network_->now();
+  if (!silent || network_->now() < cut_off_at_ + (limit / 2) || !can_lose(*silent)) return;
   options_.tell_launcher("expelled", "trainer", *silent);
   lose(*silent, fmt::format("is dead: it has answered no heartbeat for {:g} s", limit));
 }

@@ -50,8 +50,8 @@ void Pserver::transfer(Archive& archive) {
     archive(*plans_.at(number));
   }
   std::vector<uint64_t> changed(changed_.begin(), changed_.end());
-  archive(changed, held_, looked_at_, progress_at_, reported_at_, stop_at_, stop_reason_,
-          stop_is_failure_, ended_, latecomers_, failure_);
+  archive(changed, held_, looked_at_, cut_off_at_, progress_at_, reported_at_, stop_at_,
+          stop_reason_, stop_is_failure_, ended_, latecomers_, failure_);
   changed_ = {changed.begin(), changed.end()};
 }
 

@@ -66,6 +66,7 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {679166, "a trainer is drained in an evaluation while a pserver is slow"},
       {802140, "a resize comes as the coordinator is told to stop"},
       {860887, "a copy wants its rows while a save waits for a slow pserver"},
+      {980260, "a pserver's links come back one by one after a cut"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
