@@ -33,12 +33,14 @@ struct ServeOptions {
   std::optional<std::filesystem::path> spill;
   // Lets `index` be `pservers` or more. Such a pserver joins a job with views once that has begun.
   bool spare = false;
+  // Called, on another thread, if it ends because it was drained and the job goes on without it.
+  std::function<void()> on_drained;
 };
 
-// Is a pserver until the job's trainers have left, or throws the job's first error. It gives true
-// if it was drained, and the job goes on without it. Of the cluster, it uses the token, the time
+// Is a pserver until the job's trainers have left, or throws the job's first error.
+// Of the cluster, it uses the token, the time
 // limits, `encrypt`, the certificates, `shared_memory` and `metrics`.
-bool serve(const ServeOptions& options,
+void serve(const ServeOptions& options,
            const Cluster& cluster = Cluster::settings_from_environment());
 
 // What a running pserver is doing: who waits for whom, its tables, and each trainer's step.

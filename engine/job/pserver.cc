@@ -28,7 +28,7 @@ Seconds patience_of(const Cluster& cluster) { return std::min(5.0, cluster.dead_
 
 }  // namespace
 
-bool serve(const ServeOptions& options, const Cluster& cluster) {
+void serve(const ServeOptions& options, const Cluster& cluster) {
   cluster.check();
   PserverOptions settings{.index = options.index,
                           .pservers = options.pservers,
@@ -48,9 +48,8 @@ bool serve(const ServeOptions& options, const Cluster& cluster) {
     environment::tell_launcher("follows", "pserver", index);
   };
   settings.tell_launcher = environment::tell_launcher;
-  bool is_drained = false;
-  settings.on_drained = [&is_drained, index = settings.index] {
-    is_drained = true;
+  settings.on_drained = [&options, index = settings.index] {
+    if (options.on_drained) options.on_drained();
     environment::tell_launcher("drained", "pserver", index);
   };
   settings.is_launched = !environment::variable("CLEAVE_LAUNCHED").empty();
@@ -68,7 +67,6 @@ bool serve(const ServeOptions& options, const Cluster& cluster) {
   PserverThread thread(std::move(network), settings, &pool, cluster.metrics);
   if (options.on_listening) options.on_listening(settings.address);
   if (const std::string failure = thread.wait(true); !failure.empty()) throw Error(failure);
-  return is_drained;
 }
 
 std::string status(const std::string& address, const Cluster& cluster) {

@@ -214,9 +214,11 @@ void bind_cluster(nb::module_& module) {
          std::optional<int64_t> memory_limit,
          const std::function<void(const std::string&)>& on_listening, std::optional<int> threads,
          const std::optional<std::filesystem::path>& spill, bool spare) {
-        return serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
-                      on_listening, threads, spill, spare},
-                     cluster);
+        bool is_drained = false;
+        serve({listen, index, pservers, rendezvous, std::nullopt, storage, memory_limit,
+               on_listening, threads, spill, spare, [&] { is_drained = true; }},
+              cluster);
+        return is_drained;
       },
       "cluster"_a, "listen"_a, "index"_a, "pservers"_a, "rendezvous"_a, "storage"_a.none(),
       "memory_limit"_a.none(), "on_listening"_a, "threads"_a.none(), "spill"_a.none(), "spare"_a,
