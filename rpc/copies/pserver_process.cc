@@ -152,10 +152,16 @@ void PserverProcess::dispatch(LinkEvent event) {
     const std::optional<Client> client = clients_.on(link);
     if (copy != nullptr && client) copy->take_from_trainer(*client, std::move(*event.message));
   } else if (header.has_log()) {
-    if (Copy* copy = copy_at(header.log().place())) copy->take_log(link, std::move(*event.message));
+    Copy* copy = copy_at(header.log().place());
+    if (copy != nullptr && callers_.contains(link)) copy->take_log(link, std::move(*event.message));
   } else if (header.has_ack()) {
     if (Copy* copy = copy_at(header.ack().place())) copy->take_ack(link, header.ack());
   } else if (header.has_view()) {
+    // While this process was frozen, its job may have ended, and another begun that counts on it.
+    if (header.view().folder() != view_.folder() &&
+        (callers_.erase(link) > 0 || clients_.lose(link, "is of another job"))) {
+      network_->close(link);
+    }
     take_view(header.view());
   } else if (header.has_attach()) {
     if (!header.attach().address().empty()) greet(link, header.attach());

@@ -67,6 +67,7 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {802140, "a resize comes as the coordinator is told to stop"},
       {860887, "a copy wants its rows while a save waits for a slow pserver"},
       {980260, "a pserver's links come back one by one after a cut"},
+      {1187845, "a late trainer founds a second job with a pserver of the first"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
