@@ -38,8 +38,8 @@ struct ServeOptions {
 };
 
 // Is a pserver until the job's trainers have left, or throws the job's first error.
-// Of the cluster, it uses the token, the time
-// limits, `encrypt`, the certificates, `shared_memory` and `metrics`.
+// Of the cluster, it uses the token, the time limits, `encrypt`, the certificates,
+// `shared_memory` and `metrics`.
 void serve(const ServeOptions& options,
            const Cluster& cluster = Cluster::settings_from_environment());
 

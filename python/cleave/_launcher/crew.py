@@ -38,7 +38,7 @@ class Crew:
         self.trainers: list[Process] = []
         self.pservers: list[Process] = []
         self.replacements: set[Process] = set()
-        self.address = address
+        self._address = address
         self.roll = stack.enter_context(roles.Roll())
         self._lineup = lineup
         self._console = console
@@ -46,7 +46,7 @@ class Crew:
         self._first_lines: dict[Process, int] = {}  # of the roll, that each can have written
         self._environment = {"PYTHONUNBUFFERED": "1", **os.environ} | self.roll.variables
         self._environment |= roles.trainer_variables(
-            self.address, lineup.trainers, lineup.pservers, lineup.copies
+            self._address, lineup.trainers, lineup.pservers, lineup.copies
         )
         if lineup.max_pservers:
             self._environment["CLEAVE_MAX_PSERVERS"] = str(lineup.max_pservers)
@@ -87,7 +87,7 @@ class Crew:
 
     def _start_pserver(self, index: int) -> Process:
         lineup = self._lineup
-        arguments = roles.pserver_arguments(self.address, index, lineup.pservers, lineup.memory)
+        arguments = roles.pserver_arguments(self._address, index, lineup.pservers, lineup.memory)
         command = [sys.executable, "-P", "-m", "cleave", *arguments]
         variables = {"CLEAVE_LAUNCHED": "1"}  # so a resize may stop the job
         return self._start(f"pserver {index}", command, self._pserver_group, variables, b"", _drop)
@@ -116,7 +116,8 @@ class Crew:
                 stream(name, line)
 
         def write_error(line: str) -> None:
-            is_due = self.roll.who("restarts") or "drained" in self.roll.words_of(name, first_line)
+            lines = self.roll.lines()
+            is_due = ("drained", name) in lines[first_line:] or "restarts" in dict(lines)
             write(self._console.farewell if is_due else self._console.stderr, line)
 
         first_line = len(self.roll.lines())

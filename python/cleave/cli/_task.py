@@ -45,6 +45,7 @@ def become_trainer_or_serve(args: argparse.Namespace, task: _core.Task) -> bool:
     start_trace(args.trace, afresh=tasks.rank == 0 and not keeper.is_kept())
     if task.engine == "srun" and copies > 1 and not keeper.is_kept():
         name = f"pserver {len(before)}" if is_pserver else f"trainer {rank}"
+        # The child does not inherit CLEAVE_COPIES, which was removed above.
         sys.exit(keeper.Keeper(name, [*args.words[:1], "--copies=2", *args.words[1:]]).run())
     if not is_pserver:
         os.environ.update(roles.trainer_variables(tasks.rendezvous, trainers, pservers, copies))
