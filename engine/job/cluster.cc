@@ -12,6 +12,7 @@
 #include "framework/base/error.h"
 #include "framework/base/host.h"
 #include "framework/base/thread_pool.h"
+#include "rpc/cluster/placement.h"
 #include "rpc/transport/address.h"
 #include "rpc/wire/limits.h"
 
@@ -146,9 +147,8 @@ void Cluster::check() const {
   if (copies > 1 && (is_local() || colocate)) {
     fail("copies=2 needs two pserver processes or more, as `cleave launch --pservers 2` starts");
   }
-  constexpr int kMostPlaces = 1024;
-  if (max_pservers && (*max_pservers < 1 || *max_pservers > kMostPlaces)) {
-    fail("max_pservers (CLEAVE_MAX_PSERVERS) must be from 1 to {}, not {}", kMostPlaces,
+  if (max_pservers && (*max_pservers < 1 || *max_pservers > kMaxPlaces)) {
+    fail("max_pservers (CLEAVE_MAX_PSERVERS) must be from 1 to {}, not {}", kMaxPlaces,
          *max_pservers);
   }
   if (max_pservers && (is_local() || colocate)) fail("max_pservers needs pserver processes");

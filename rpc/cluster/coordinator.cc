@@ -19,8 +19,7 @@ Coordinator::Coordinator(Network& network, std::string rendezvous, const wire::R
 }
 
 void Coordinator::add(Link link, const wire::Registration& registration) {
-  if (registration.pserver() >= registration.pservers())
-    fail("a spare can join only a job with --copies 2 or --max-pservers");
+  if (is_spare(registration)) fail("a spare can join only a job with --copies 2 or --max-pservers");
   if (registration.pservers() != addresses_.size()) {
     fail("the job has {} pservers, so it has no pserver {} of {}", addresses_.size(),
          registration.pserver(), registration.pservers());

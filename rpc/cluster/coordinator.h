@@ -8,6 +8,11 @@
 
 namespace cleave {
 
+// Whether it is none of the pservers that the job waits for.
+inline bool is_spare(const wire::Registration& registration) {
+  return registration.pserver() >= registration.pservers();
+}
+
 // One pserver of a job is its coordinator. The other pservers register with it, and trainers ask it
 // for their addresses. For each plan it keeps the Ledger, gathers the values of barriers, and holds
 // back trainers that are too far ahead. Every pserver has one of these: the coordinator itself, or

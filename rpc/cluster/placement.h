@@ -5,6 +5,8 @@
 // Which processes should hold which places. All places have about as many rows.
 namespace cleave {
 
+inline constexpr int kMaxPlaces = 1024;
+
 // Deals the view's places to its processes in runs, each with a backup if the job has two copies.
 // They all start empty.
 void deal_first_places(wire::View& view);

@@ -147,13 +147,16 @@ void PserverProcess::watch_peers() {
   std::string any_death;
   for (const wire::View::Process& process : view_.processes()) {
     const auto [silence, has_answered, death, is_certain] = peers_->condition_of(process.id());
-    if (death.empty() && silence < (has_answered ? limit : 1.5 * limit)) continue;
+    const Seconds overdue = silence - (has_answered ? limit : 1.5 * limit);
+    if (death.empty() && overdue < 0) continue;
     is_worried = true;
     const std::string fate =
         fmt::format("{} {}", name_process(view_, process.id()),
                     death.empty() ? fmt::format("has been silent for {:.1f} s", silence) : death);
     if (!is_certain && (!death.empty() || silence > options_.limits.dead)) any_death = fate;
     if (!is_certain && !trusts_silence) continue;
+    // The connection may have broken, and a cut of this process have stopped the redial.
+    if (death.empty() && !clients_.are_heard(overdue + (limit / 8))) continue;
     if (can_expel(view_, process.id())) {
       suspects.emplace_back(process.id(), fate);
     } else if (!death.empty()) {

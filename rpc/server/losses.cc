@@ -134,6 +134,8 @@ void ServedPlan::stand_in(int rank, Message request) {
   } else if (const auto last = last_of_lost_.find(lost.incarnation());
              last != last_of_lost_.end() && last->second.number() < lost.number()) {
     last->second.set_number(lost.number());
+    // They are of the push before. A pserver that had this one from its trainer can describe it.
+    last->second.clear_pushes();
     apply_late({{static_cast<int>(lost.rank()), &request}});
   }
   fill(*reply.as_reply().mutable_progress());

@@ -73,6 +73,12 @@ class Pserver {
   [[nodiscard]] int64_t table_bytes() const { return table_bytes_; }
 
  private:
+  // The job cannot go on, and the pserver is not to blame.
+  class JobMismatch : public Error {
+   public:
+    using Error::Error;
+  };
+
   // A request that cannot be answered yet.
   struct Held {
     void transfer(Archive& archive) { archive(event.link, event.message, event.reason, since); }

@@ -1,14 +1,15 @@
 // How a Pserver answers `cleave resize`.
 #include <algorithm>
 
+#include "rpc/cluster/placement.h"
 #include "rpc/server/pserver.h"
 
 namespace cleave {
 
 void check_pserver_count(const wire::Resize& wanted, uint32_t copies) {
-  constexpr uint32_t kMost = 1024;
-  if (!wanted.has_pservers() || (wanted.pservers() >= copies && wanted.pservers() <= kMost)) return;
-  fail("a job with copies={0} can have {0} to {1} pservers", copies, kMost);
+  if (!wanted.has_pservers() || (wanted.pservers() >= copies && wanted.pservers() <= kMaxPlaces))
+    return;
+  fail("a job with copies={0} can have {0} to {1} pservers", copies, kMaxPlaces);
 }
 
 std::string Pserver::check_trainer_count(uint32_t wanted) const {

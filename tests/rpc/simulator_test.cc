@@ -68,6 +68,8 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {860887, "a copy wants its rows while a save waits for a slow pserver"},
       {980260, "a pserver's links come back one by one after a cut"},
       {1187845, "a late trainer founds a second job with a pserver of the first"},
+      {1309417, "a pserver is cut off before it can redial a silent connection"},
+      {1344846, "a trainer dies in a push, and its stand-in in making that again"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;

@@ -371,8 +371,6 @@ class Attempt {
     if (!view) return;
     strike.met_a_move = std::ranges::any_of(view->places(), &wire::View::Place::has_joining);
     const auto has_begun = [](const Process& one) { return one.stage != Process::kStarting; };
-    // A cut that stops the redial of a silent connection makes a second process look dead.
-    if (fault.kind == Fault::kLongCut && timeline_.now() < silent_until_) return;
     strike.was_whole =
         std::ranges::count_if(processes_, has_begun) >= workload_->trainers() &&
         (fault.kind == Fault::kError && view->copies() == 1
@@ -402,7 +400,6 @@ class Attempt {
         break;
       case Fault::kSilentConnection:
         fabric_.silence_any();
-        silent_until_ = timeline_.now() + kLimits.failover();
         break;
       case Fault::kShortCut:
       case Fault::kLongCut:
@@ -456,7 +453,6 @@ class Attempt {
   std::list<Process> processes_;
   std::optional<wire::View> view_;  // the first that was sent
   bool has_pushed_ = false;
-  Seconds silent_until_ = 0;  // some connection
   int spares_ = 0;
   std::list<Node> askers_;
   History history_;

@@ -29,6 +29,18 @@ fs::path scratch_folder() {
 // Two of the seeds of every five.
 bool has_views(uint64_t seed) { return seed % 5 == 0 || seed % 5 == 2; }
 
+// Ten of the seeds of every fifty.
+bool has_bursts(uint64_t seed) { return seed / 10 % 5 == 3; }
+
+// A recovery is brief, so faults that are spread over a job seldom meet it.
+void bunch_faults(Setup& setup) {
+  if (setup.faults.empty()) return;
+  Dice dice(setup.seed + 2);
+  const int64_t first = setup.faults.back().after_messages;
+  const int width = dice.from(5, 120);
+  for (Fault& fault : setup.faults) fault.after_messages = first + dice.from(0, width);
+}
+
 // Several faults, which often meet one another's failovers and moves.
 void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
   constexpr std::array kKinds{Fault::kKill,    Fault::kKill,   Fault::kPowerCut,
@@ -159,8 +171,8 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
       const bool harm = attempt < kAttempts && dice.chance(attempt > 1       ? 0.2
                                                            : has_views(seed) ? 0.95
                                                                              : 0.6);
-      const Setup setup =
-          draw_setup(dice, *reference_, options, harm, has_views(seed) ? folder : "");
+      Setup setup = draw_setup(dice, *reference_, options, harm, has_views(seed) ? folder : "");
+      if (has_bursts(seed)) bunch_faults(setup);
       if (trace != nullptr) {
         *trace +=
             fmt::format("==== attempt {}: {}; {} {}pservers; saves every {}\n", attempt,

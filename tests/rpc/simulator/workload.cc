@@ -18,13 +18,14 @@ constexpr int kLargestBatch = 12;
 constexpr int kWidth = 3;
 constexpr int kIds = 24;
 
-optim::Optimizer draw_optimizer(Dice& dice, bool clips) {
+optim::Optimizer draw_optimizer(Dice& dice, const Workload& workload) {
+  const double rate = workload.is_sync() ? 0.05 : 0.01;  // or stale gradients may diverge
   optim::Options options;
-  if (clips) options.clip_norm = 0.3;
+  if (workload.clips) options.clip_norm = 0.3;
   if (dice.chance(0.3)) options.schedules = {optim::exponential(0.5, 3)};
-  if (dice.chance(0.4)) return optim::sgd(0.1, options);
-  if (dice.chance(0.5)) return optim::momentum(0.05, {}, options);
-  return optim::adam(0.05, {.eps = 1e-3}, options);
+  if (dice.chance(0.4)) return optim::sgd(2 * rate, options);
+  if (dice.chance(0.5)) return optim::momentum(rate, {}, options);
+  return optim::adam(rate, {.eps = 1e-3}, options);
 }
 
 Program build_model(const Workload& workload, Dice& dice) {
@@ -39,7 +40,7 @@ Program build_model(const Workload& workload, Dice& dice) {
   const Variable guess = nn::linear(hidden, 1);
   Variable loss = nn::mean(nn::squared_error(guess, y));
   if (workload.has_two_tasks) loss = loss + nn::mean(nn::square(guess), {.weight = weight});
-  draw_optimizer(dice, workload.clips).minimize(loss);
+  draw_optimizer(dice, workload).minimize(loss);
   if (!workload.is_sync()) {
     const Variable tally = builder.table(Workload::kTally, 1, {.init = 0.0});
     optim::sgd(1).minimize(-nn::sum(nn::lookup(tally, sample)), std::vector{tally});
