@@ -47,6 +47,13 @@ bool Pserver::must_wait(const Held& held) const {
   const wire::Header& header = held.event.message->header;
   // A spare can join only if the first trainer founds a job with views.
   if (header.has_registration()) return is_spare(header.registration()) && is_unused();
+  // They are sent only once, and before its hello is taken the sender is no trainer.
+  if (header.has_changes()) {
+    return std::ranges::any_of(held_, [&](const Held& other) {
+      return other.event.link == held.event.link && other.event.message &&
+             other.event.message->header.request().has_hello();
+    });
+  }
   const wire::Request& request = header.request();
   // Only a few missed heartbeats tell a restart after a power cut from a second claim to a rank.
   if (request.has_hello() && std::cmp_less(request.hello().rank(), members_.size())) {

@@ -70,6 +70,7 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {1187845, "a late trainer founds a second job with a pserver of the first"},
       {1309417, "a pserver is cut off before it can redial a silent connection"},
       {1344846, "a trainer dies in a push, and its stand-in in making that again"},
+      {2005082, "the news of a lost trainer overtakes the hello of another's replacement"},
   };
   for (const auto& [seed, story] : stories)
     EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
