@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,9 +15,10 @@ class Clients {
  public:
   explicit Clients(Network& network) : network_(&network) {}
 
-  void add(Client client, Link link) {
-    clients_[client] = {link};
-    on_link_[link] = client;
+  void add(const wire::Attach& attach, Link link) {
+    clients_[attach.client()] = {link};
+    on_link_[link] = attach.client();
+    trainers_ = attach.trainers();
   }
   // False if it was no trainer's.
   bool lose(Link link, const std::string& reason) {
@@ -45,15 +47,17 @@ class Clients {
   [[nodiscard]] std::string fate_of(Client client) const {
     return knows(client) ? clients_.at(client).fate : "";
   }
-  [[nodiscard]] size_t count_seen() const { return clients_.size(); }
+  [[nodiscard]] bool have_all_come() const {
+    return clients_.size() >= std::max<size_t>(trainers_, 1);
+  }
   [[nodiscard]] bool has_links() const { return !on_link_.empty(); }
   // Whether half of them have been heard within that time. If not, it is this process that is cut
-  // off.
+  // off. The link of a trainer that was replaced lingers, and must not count beside the new one.
   [[nodiscard]] bool are_heard(Seconds within) const {
     size_t heard = 0;
     for (const auto& [link, client] : on_link_)
       heard += network_->health(link).silence < within ? 1 : 0;
-    return heard > 0 && 2 * heard >= on_link_.size();
+    return heard > 0 && 2 * heard >= std::min(on_link_.size(), trainers_);
   }
 
  private:
@@ -63,6 +67,7 @@ class Clients {
   };
 
   Network* network_;
+  size_t trainers_ = 0;  // of the job
   std::map<Client, Known> clients_;
   std::map<Link, Client> on_link_;
 };

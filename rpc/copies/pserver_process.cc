@@ -102,8 +102,7 @@ void PserverProcess::greet(Link link, const wire::Attach& attach) {
   callers_[link] = attach;
   if (attach.client() == 0 || attach.to() != id_) return;
   callers_.erase(link);
-  clients_.add(attach.client(), link);
-  trainers_ = attach.trainers();
+  clients_.add(attach, link);
   network_->send(link, view_message(view_));
 }
 

@@ -86,7 +86,6 @@ class PserverProcess {
 
   wire::View view_;
   Clients clients_;
-  uint32_t trainers_ = 0;
   std::optional<ViewLinks> peers_;
   std::map<std::string, Link> doors_;
   std::map<int, std::unique_ptr<Copy>> copies_;  // by place

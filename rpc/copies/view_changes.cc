@@ -288,7 +288,7 @@ void PserverProcess::end(const std::string& failure) {
   if (ends_at_) return;
   constexpr Seconds kForLatecomers = 3;
   const bool has_job_failed = !view_.failure().empty();
-  const bool awaits_trainers = is_member() && clients_.count_seen() < std::max(trainers_, 1U);
+  const bool awaits_trainers = is_member() && !clients_.have_all_come();
   ends_at_ = network_->now() + (has_job_failed && awaits_trainers ? kForLatecomers : 0);
   failure_ = failure;
   for (auto& [place, copy] : std::exchange(copies_, {})) {
