@@ -94,7 +94,14 @@ void Pserver::take(LinkEvent event) {
   if (ended_) {
     if (!failure_.empty()) network_->send(event.link, failure_message(failure_));
     network_->close(event.link);
-    if (event.message && event.message->header.request().has_hello()) --latecomers_;
+    if (!event.message || !event.message->header.request().has_hello()) return;
+    // A replacement is none of the latecomers.
+    const uint32_t rank = event.message->header.request().hello().rank();
+    if (std::cmp_less(rank, members_.size()) &&
+        members_.state(static_cast<int>(rank)) == MemberState::kAwaited) {
+      members_.give_up(static_cast<int>(rank), MemberState::kLost);
+      --latecomers_;
+    }
     return;
   }
   guarded(event.link, [&] {

@@ -17,15 +17,15 @@ namespace cleave {
 // A Pserver, to which the caller speaks as two trainers (links 1 and 2) and as strangers.
 class PserverBench final : private Network {
  public:
-  // For the one pserver of a model with a matrix, a matrix that is looked up, and a bounded table.
-  static Program make_program(Mode mode, std::optional<double> clip_norm = {}) {
+  // For pserver 0 of a model with a matrix, a matrix that is looked up, and a bounded table.
+  static Program make_program(Mode mode, std::optional<double> clip_norm = {}, int pservers = 1) {
     Builder builder;
     const Variable ids = builder.input("ids", {kBatch}, DType::kInt64);
     const Variable rows = nn::lookup(builder.table("emb", 2, {.num_rows = 100}), ids) +
                           nn::lookup(builder.parameter("small", {100, 2}), ids);
     const Variable loss = nn::mean(nn::matmul(rows, builder.parameter("w", {2, 1})));
     optim::adagrad(0.1, {}, {.clip_norm = clip_norm}).minimize(loss);
-    return transpile(builder.program(), {.trainers = 2, .pservers = 1, .mode = mode})
+    return transpile(builder.program(), {.trainers = 2, .pservers = pservers, .mode = mode})
         .pserver_program(0);
   }
 
@@ -34,12 +34,12 @@ class PserverBench final : private Network {
 
   [[nodiscard]] Pserver& pserver() { return pserver_; }
 
-  static Message hello(int rank) {
+  static Message hello(int rank, int pservers = 1) {
     Message message;
     wire::Hello& hello = *message.as_request().mutable_hello();
     hello.set_rank(rank);
     hello.set_trainers(2);
-    hello.set_pservers(1);
+    hello.set_pservers(pservers);
     return message;
   }
 
@@ -104,7 +104,7 @@ class PserverBench final : private Network {
 
   void admit_trainers() {
     for (const int rank : {0, 1}) {
-      tell(rank + 1, hello(rank));
+      tell(rank + 1, hello(rank, static_cast<int>(program_->attrs.get<int64_t>("pservers"))));
       tell(rank + 1, join());
     }
   }

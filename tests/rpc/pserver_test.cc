@@ -285,6 +285,51 @@ TEST_F(Returning, WaitsUntilTheJointCallThatItLedHasBeenLedAgain) {
   EXPECT_EQ(joined.calls_made(), 1);
 }
 
+TEST_F(Returning, IsHeededAboutAnotherTrainerWhileItsHelloWaits) {
+  bench.tell(kBack, PserverBench::hello(0));
+  Message news;
+  news.header.mutable_changes()->add_changes()->set_rank(1);
+  bench.tell(kBack, news);
+  bench.silence(1);
+  EXPECT_TRUE(bench.wait(2, 0).header.has_expelled());
+}
+
+TEST(StandIn, LeavesNoAccountOfTheLostTrainersEarlierBatch) {
+  const Program program = PserverBench::make_program(Mode::kAsync, {}, 2);
+  PserverBench bench(program, testing::TempDir());
+  bench.admit_trainers();
+  const auto tell_trainer_1 = [&](Message request) {
+    request.as_request().set_changes(1);
+    const wire::Reply reply = bench.tell(2, std::move(request)).header.reply();
+    EXPECT_EQ(reply.error(), "");
+    return reply;
+  };
+  Message push = bench.push(0);
+  exchange_of(push).set_goal(1);
+  bench.tell(1, push);
+  bench.pserver().handle({.link = 1, .reason = "is dead"});
+  Message mend;
+  mend.as_request().mutable_mend();
+  ASSERT_EQ(tell_trainer_1(mend).standing().last().at(0).pushes_size(), 1);
+
+  exchange_of(push).mutable_stand_in()->set_number(2);
+  EXPECT_EQ(tell_trainer_1(push).progress().step(), 2);
+  const wire::Applied last = tell_trainer_1(mend).standing().last().at(0);
+  EXPECT_EQ(last.number(), 2);
+  EXPECT_EQ(last.pushes_size(), 0);
+}
+
+TEST(FailedJob, WaitsForATrainerThatHasNotComeAndNotForAReplacement) {
+  const Program program = PserverBench::make_program(Mode::kSync);
+  PserverBench bench(program, testing::TempDir());
+  bench.tell(1, PserverBench::hello(0));
+  bench.pserver().handle({.link = 1, .reason = "is dead"});
+  bench.tell(2, PserverBench::hello(0));
+  EXPECT_FALSE(bench.pserver().ended());
+  EXPECT_EQ(bench.tell(3, PserverBench::hello(1)).header.failure(), "trainer 0 is dead");
+  EXPECT_TRUE(bench.pserver().ended());
+}
+
 TEST(PeriodicSave, DoesNotTakeItsSlowLeaderForIdle) {
   const Program program = PserverBench::make_program(Mode::kAsync);
   PserverBench bench(program, testing::TempDir());
