@@ -47,7 +47,8 @@ bool Save::take_snapshots() {
   wire::Save& save = *begin.as_request().mutable_query()->mutable_begin_save();
   *save.mutable_save() = name_;
   save.mutable_with_plans()->Add(with_plans_.begin(), with_plans_.end());
-  *save.mutable_idle() = client_->progress().idle();
+  // One that has been lost since is idle no more, but its last push may still be half applied.
+  *save.mutable_idle() = client_->last_meeting().idle();
   const wire::Reply::Saving begun = client_->ask_coordinator(begin, "save").header.reply().saving();
   if (begun.has_parent()) save.set_parent(begun.parent());
 
