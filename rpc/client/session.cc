@@ -294,6 +294,11 @@ void Session::take(LinkEvent event) {
   if (found == pserver_on_.end()) return;
   const int number = found->second;
   Peer* pserver = &pservers_[number];
+  // That pserver has already decided whether the job can go on without this trainer.
+  if (event.loss == LinkLoss::kForgotten && ended_.empty()) {
+    options_.on_parting(false);
+    return end(fmt::format("{} {}", name_of(number), event.reason), Ending::kExpulsion);
+  }
   if (!event.message || event.message->header.has_failure()) {
     if (ended_.empty()) note_others_failure();
     end(event.message ? event.message->header.failure()
