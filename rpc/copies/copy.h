@@ -84,6 +84,7 @@ class Copy final : private Network {
     std::optional<uint64_t> awaited_from;
     bool is_joining = false;
     uint64_t acked = 0;
+    uint64_t last_read_of_files = 0;  // a record that it must replay before they can be removed
     int64_t backlog_bytes = 0;
   };
 

@@ -117,8 +117,9 @@ void Copy::record(Input input) {
   run(input, archive);
   if (is_tick || channels_.sent() != sent) asked_at_ = records_;
   const std::vector<Value> values = std::move(archive).pack();
-  for (const Follower& follower : followers_) {
+  for (Follower& follower : followers_) {
     if (!follower.has_state) continue;
+    if (reads_files) follower.last_read_of_files = records_;
     Message message = log_for(follower);
     message.header.mutable_log()->set_record(records_);
     message.header.mutable_log()->set_wants_ack(asked_at_ == records_);
@@ -131,7 +132,8 @@ void Copy::record(Input input) {
 uint64_t Copy::safe_record() const {
   uint64_t safe = records_;
   for (const Follower& follower : followers_) {
-    if (follower.awaited_from) safe = std::min(safe, follower.acked);
+    if (follower.awaited_from || follower.acked < follower.last_read_of_files)
+      safe = std::min(safe, follower.acked);
   }
   return safe;
 }

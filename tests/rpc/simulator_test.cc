@@ -61,6 +61,7 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {235985, "the first connection between two pservers is silent"},
       {290476, "a pserver's hang ends at the time limit"},
       {317227, "a pserver wakes, and the others have forgotten it"},
+      {351880, "a joining copy lags so far that the save it must load is removed"},
       {404796, "a trainer is drained while a pserver is slow"},
       {506102, "a primary dies while its backup is slow"},
       {679166, "a trainer is drained in an evaluation while a pserver is slow"},
