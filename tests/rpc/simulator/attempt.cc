@@ -167,13 +167,10 @@ class Attempt {
     process.ending.outlived_a_pserver = std::ranges::any_of(processes_, [&](const Process& other) {
       return &other != &process && other.pserver && other.has_ended;
     });
-    const auto has_ended_well = [&](bool is_trainer) {
-      return std::ranges::any_of(processes_, [&](const Process& other) {
-        return other.ending.role.is_trainer == is_trainer && other.has_ended &&
-               !other.ending.killed && other.ending.error.empty();
-      });
-    };
-    process.ending.outlived_the_job = has_ended_well(true) && has_ended_well(false);
+    process.ending.outlived_the_job = std::ranges::any_of(processes_, [](const Process& other) {
+      return other.ending.role.is_trainer && other.has_ended && !other.ending.killed &&
+             other.ending.error.empty();
+    });
     process.node.exit();
     // A trainer that has finished was not drained.
     if (process.restart && error.empty() != process.drains)

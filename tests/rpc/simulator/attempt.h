@@ -77,7 +77,7 @@ struct Ending {
   bool killed = false;
   bool hung = false;  // it had to be killed, long after every limit
   bool outlived_a_pserver = false;
-  bool outlived_the_job = false;  // some trainer and some pserver had ended well
+  bool outlived_the_job = false;  // some trainer had ended well
   std::string error;
   // Of a trainer that came to its end.
   std::optional<Weights> weights;

@@ -162,7 +162,7 @@ void Judge::check_ending(const Setup& setup, const History& history, const Endin
   const bool is_bystander = !ending.is_restart && !is_victim(ending.role, harms) &&
                             (ending.role.is_trainer || setup.views.empty());
   if (ending.is_restart && says("have finished the job")) return;
-  // A trainer that wakes as the others finish finds some pservers gone, and tells the rest.
+  // A trainer that is back once the others have finished may fail, and the pservers pass that on.
   const auto woke_too_late = [&](const Ending& other) {
     return other.role.is_trainer && is_victim(other.role, harms) && other.outlived_the_job &&
            other.error == ending.error;
