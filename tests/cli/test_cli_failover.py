@@ -40,6 +40,16 @@ def test_the_records_and_the_result_outlive_trainer_0(clicks, tmp_path, stopping
     assert "resuming" not in job.stderr
 
 
+def test_a_trainer_that_was_drained_and_replaced_is_not_called_lost(clicks, tmp_path):
+    call = ["train", *SMALL, "--data", clicks.train, "--trainers", 2, "--epochs", 3 * EPOCHS]
+    with Command(*call, "--batch-size", 16, "--out", tmp_path / "run", "--json") as job:
+        wait_for_training(job, tmp_path / "run")
+        os.kill(job.roles()["trainer 1"], signal.SIGTERM)
+        job.finish()
+    assert "trainer 1 was drained; another process takes its place" in job.stderr
+    assert (job.json["failovers"], job.json["lost_trainers"]) == (0, [])
+
+
 def test_copies_are_no_setting_of_a_run(cli, clicks):
     call = ["train", *SMALL, "--data", clicks.train, "--out", "run", "--json"]
     assert cli(*call, "--max-steps", 3).json["failovers"] == 0

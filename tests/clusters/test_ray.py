@@ -152,8 +152,15 @@ def test_a_trainer_computes_on_the_cpus_of_its_bundle(run_on_ray, tmp_path):
     assert run_on_ray("threads, trainers=1, trainer_resources={'CPU': 3}", tmp_path)[0] == [3]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, number):
+@pytest.mark.parametrize(
+    ("copies", "victims"),
+    [
+        (2, {"pserver 0": signal.SIGKILL, "trainer 0": signal.SIGKILL}),
+        (2, {"pserver 0": signal.SIGTERM, "trainer 0": signal.SIGKILL}),
+        (1, {"trainer 0": signal.SIGTERM}),
+    ],
+)
+def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, copies, victims):
     def end(job, name, number):
         # Ray puts the actor's name and process in front of its lines.
         pid = job.running_until(lambda: re.search(rf"\({name} pid=(\d+)", job.stderr))[1]
@@ -163,11 +170,12 @@ def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, number):
 
     def disturb(job):
         dawdling.await_steps(job, tmp_path)
-        end(job, "pserver 0", number)
-        end(job, "trainer 0", signal.SIGKILL)
+        for name, number in victims.items():
+            end(job, name, number)
         dawdling.let_go(tmp_path)
 
     dawdling.hold(tmp_path)
-    failovers, _ = run_on_ray("dawdling.train, folder, trainers=2, copies=2", tmp_path, disturb)
+    call = f"dawdling.train, folder, trainers=2, pservers=2, copies={copies}"
+    failovers, _ = run_on_ray(call, tmp_path, disturb)
     assert None not in failovers
     dawdling.assert_undisturbed(tmp_path)

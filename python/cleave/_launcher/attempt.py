@@ -209,9 +209,10 @@ class Attempt:
         if is_lost and self._is_surplus("trainers", self._crew.trainers, trainer):
             return
         if is_lost and not self._has_finished and self._is_replaceable(trainer):
-            self.losses.trainers.add(rank)
             if not self._replace(trainer):
-                self.losses.for_good.add(rank)
+                self._lose(trainer)
+            elif "drained" not in words:
+                self.losses.trainers.add(rank)
         elif is_lost and self._keep_going and others_left:
             self._lose(trainer)
             self._console.say(f"{trainer.describe_end()}; the others go on without it")
