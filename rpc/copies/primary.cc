@@ -112,9 +112,12 @@ void Copy::record(Input input) {
   if (followers_.empty()) return apply(input);
   const uint64_t sent = channels_.sent();
   const bool is_tick = input.kind == Input::kTick;
-  const bool reads_files = pserver_.has_work_for_all_copies();
+  const bool had_work = pserver_.has_work_for_all_copies();
+  const uint64_t done = pserver_.work_done_for_all_copies();
   Archive archive;
   run(input, archive);
+  // Brief work can begin and end in one record.
+  const bool reads_files = had_work || pserver_.work_done_for_all_copies() != done;
   if (is_tick || channels_.sent() != sent) asked_at_ = records_;
   const std::vector<Value> values = std::move(archive).pack();
   for (Follower& follower : followers_) {

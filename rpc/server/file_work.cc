@@ -76,6 +76,7 @@ void Pserver::collect_work() {
   while (work_ && tape_.observe([&] { return has_outcome(); })) {
     const FileWork work = *std::exchange(work_, std::nullopt);
     std::future<void> outcome = std::exchange(outcome_, {});
+    if (work.changes_values) ++work_done_for_all_copies_;
     if (tape_.is_replaying()) {
       outcome = std::async(std::launch::deferred, [&] {
         if (work.changes_values) work.run();

@@ -63,6 +63,7 @@ class Pserver {
   void hold_work(bool holds);
   [[nodiscard]] bool has_work() const { return work_.has_value(); }
   [[nodiscard]] bool has_work_for_all_copies() const { return work_ && work_->changes_values; }
+  [[nodiscard]] uint64_t work_done_for_all_copies() const { return work_done_for_all_copies_; }
   [[nodiscard]] bool has_outcome() const;
   [[nodiscard]] bool is_at_work() const { return outcome_.valid() && !has_outcome(); }
   // These three need it to have no work. The snapshot of a leader that is lost is never written.
@@ -185,6 +186,7 @@ class Pserver {
   std::vector<Held> held_;
   std::optional<FileWork> work_;
   std::future<void> outcome_;  // once the work has started
+  uint64_t work_done_for_all_copies_ = 0;
   bool holds_work_ = false;
   Link snapshot_for_ = 0;           // the leader of the latest save
   std::deque<LinkEvent> deferred_;  // until the work is done

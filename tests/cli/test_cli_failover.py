@@ -40,7 +40,7 @@ def test_the_records_and_the_result_outlive_trainer_0(clicks, tmp_path, stopping
     assert "resuming" not in job.stderr
 
 
-def test_a_trainer_that_was_drained_and_replaced_is_not_called_lost(clicks, tmp_path):
+def test_a_trainer_that_was_drained_is_not_called_lost(clicks, tmp_path):
     call = ["train", *SMALL, "--data", clicks.train, "--trainers", 2, "--epochs", 3 * EPOCHS]
     with Command(*call, "--batch-size", 16, "--out", tmp_path / "run", "--json") as job:
         wait_for_training(job, tmp_path / "run")

@@ -178,4 +178,5 @@ def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, copies, victims):
     call = f"dawdling.train, folder, trainers=2, pservers=2, copies={copies}"
     failovers, _ = run_on_ray(call, tmp_path, disturb)
     assert None not in failovers
+    assert any(failovers) == (signal.SIGKILL in victims.values())  # a drain is none
     dawdling.assert_undisturbed(tmp_path)

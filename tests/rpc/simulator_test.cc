@@ -72,9 +72,16 @@ TEST(Simulator, PassesSeedsThatOnceFailed) {
       {1309417, "a pserver is cut off before it can redial a silent connection"},
       {1344846, "a trainer dies in a push, and its stand-in in making that again"},
       {2005082, "the news of a lost trainer overtakes the hello of another's replacement"},
+      {3065985, "the links of replaced trainers make a pserver think that it is cut off"},
+      {3185773, "a failed pserver takes a replacement for the trainer that has not come"},
+      {3347880, "an idle trainer with a half-applied push is lost during a save"},
+      {3367468, "one pserver has given a frozen trainer up, and the others have not"},
   };
-  for (const auto& [seed, story] : stories)
-    EXPECT_EQ(Simulator().run(seed).violation, "") << "seed " << seed << ": " << story;
+  for (const auto& [seed, story] : stories) {
+    const bool needs_spread_faults = seed == 235985 || seed == 860887;
+    EXPECT_EQ(Simulator(!needs_spread_faults).run(seed).violation, "")
+        << "seed " << seed << ": " << story;
+  }
 }
 
 TEST(Simulator, ReplaysASeedExactly) {

@@ -96,8 +96,8 @@ BUGS = {
     ),
     "a reply leaves before the backup has its record": (
         "rpc/copies/primary.cc",
-        "if (follower.awaited_from) safe",
-        "if (false) safe",
+        "if (follower.awaited_from || follower.acked < follower.last_read_of_files)",
+        "if (false)",
     ),
     "a new primary applies a repeated push": (
         "rpc/copies/primary.cc",

@@ -32,7 +32,7 @@ class Losses:
     """The ranks of the trainers that died in a job that went on."""
 
     trainers: set[int] = field(default_factory=set)
-    for_good: set[int] = field(default_factory=set)  # those of them that nobody has replaced
+    for_good: set[int] = field(default_factory=set)  # those, or drained ones, that nobody replaced
 
 
 @dataclass(frozen=True)
@@ -203,16 +203,15 @@ class Attempt:
     def _take_trainers_end(self, trainer: Process) -> None:
         if trainer.status == 0:
             return
-        rank, words = self._crew.trainers.index(trainer), self._crew.words_of(trainer)
+        words = self._crew.words_of(trainer)
         is_lost = self._is_running() and (trainer.killed or not FAREWELLS.isdisjoint(words))
         others_left = len(self.losses.for_good) + 1 < len(self._crew.trainers)
         if is_lost and self._is_surplus("trainers", self._crew.trainers, trainer):
             return
         if is_lost and not self._has_finished and self._is_replaceable(trainer):
+            self._note_death(trainer)
             if not self._replace(trainer):
                 self._lose(trainer)
-            elif "drained" not in words:
-                self.losses.trainers.add(rank)
         elif is_lost and self._keep_going and others_left:
             self._lose(trainer)
             self._console.say(f"{trainer.describe_end()}; the others go on without it")
@@ -224,10 +223,13 @@ class Attempt:
         else:
             self._failed.append(trainer)
 
+    def _note_death(self, trainer: Process) -> None:
+        if "drained" not in self._crew.words_of(trainer) and not self._is_newcomer(trainer):
+            self.losses.trainers.add(self._crew.trainers.index(trainer))
+
     def _lose(self, trainer: Process) -> None:
-        rank = self._crew.trainers.index(trainer)
-        self.losses.trainers.add(rank)
-        self.losses.for_good.add(rank)
+        self._note_death(trainer)
+        self.losses.for_good.add(self._crew.trainers.index(trainer))
 
     def _is_replaceable(self, trainer: Process) -> bool:
         return bool(self._crew.pservers) and is_replaceable(self._crew.roll.words_of(trainer.name))

@@ -29,15 +29,18 @@ fs::path scratch_folder() {
 // Two of the seeds of every five.
 bool has_views(uint64_t seed) { return seed % 5 == 0 || seed % 5 == 2; }
 
-// Ten of the seeds of every fifty.
-bool has_bursts(uint64_t seed) { return seed / 10 % 5 == 3; }
+// These draw the same kinds of schedule as the others, but mostly those with several faults at
+// once.
+bool is_crowded(uint64_t seed) { return seed >= 3'000'000; }
+
+bool has_bursts(uint64_t seed) { return is_crowded(seed) ? seed % 7 != 0 : seed / 10 % 5 == 3; }
 
 // A recovery is brief, so faults that are spread over a job seldom meet it.
-void bunch_faults(Setup& setup) {
+void bunch_faults(Setup& setup, bool crowded) {
   if (setup.faults.empty()) return;
   Dice dice(setup.seed + 2);
   const int64_t first = setup.faults.back().after_messages;
-  const int width = dice.from(5, 120);
+  const int width = dice.from(5, crowded ? 160 : 120);
   for (Fault& fault : setup.faults) fault.after_messages = first + dice.from(0, width);
 }
 
@@ -61,11 +64,12 @@ void add_faults_of_copies(Dice& dice, int messages, Setup& setup) {
   }
 }
 
-void add_faults_of_trainers(Dice& dice, int messages, const Workload& workload, Setup& setup) {
+void add_faults_of_trainers(Dice& dice, int messages, const Workload& workload, bool crowded,
+                            Setup& setup) {
   if (setup.views.empty() && dice.chance(0.5)) setup.longest_read = dice.between(0, 0.5);
   constexpr std::array kKinds{Fault::kKill,    Fault::kKill,   Fault::kKill, Fault::kPowerCut,
                               Fault::kLongCut, Fault::kFreeze, Fault::kDrain};
-  for (int faults = dice.from(1, 3); faults > 0; --faults) {
+  for (int faults = dice.from(crowded ? 2 : 1, 3); faults > 0; --faults) {
     Fault& fault =
         setup.faults.emplace_back(Fault{.kind = kKinds.at(dice.bits() % kKinds.size()),
                                         .after_messages = dice.from(1, messages),
@@ -79,7 +83,7 @@ void add_faults_of_trainers(Dice& dice, int messages, const Workload& workload, 
 }
 
 Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& options, bool harm,
-                 const fs::path& views) {
+                 bool crowded, const fs::path& views) {
   Setup setup{.seed = dice.bits(),
               .options = options,
               .pservers = dice.from(1, 3),
@@ -100,7 +104,8 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
     setup.longest_read = dice.chance(0.5) ? 0 : dice.between(0, 0.5);
   }
   if (setup.colocated) setup.pservers = reference.workload.trainers();
-  const int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
+  int messages = static_cast<int>(reference.calm.messages) * setup.pservers;
+  if (crowded) messages = 1 + (messages * 3 / 4);
   const auto draw_role = [&](bool is_trainer) {
     const int count = is_trainer ? reference.workload.trainers() : setup.pservers;
     return Role{is_trainer, dice.from(0, count - 1)};
@@ -126,9 +131,9 @@ Setup draw_setup(Dice& dice, const Reference& reference, const TrainerOptions& o
   }
   if (!harm) return setup;
   if (!views.empty()) add_faults_of_copies(dice, messages, setup);
-  if (!views.empty() || (!setup.colocated && storage.chance(0.4))) {
-    if (views.empty() || dice.chance(0.5))
-      add_faults_of_trainers(dice, messages, reference.workload, setup);
+  if (!views.empty() || (!setup.colocated && storage.chance(crowded ? 0.9 : 0.4))) {
+    if (views.empty() || dice.chance(crowded ? 0.8 : 0.5))
+      add_faults_of_trainers(dice, messages, reference.workload, crowded, setup);
     if (dice.chance(0.8)) return setup;
   }
   const auto add_kill = [&] {
@@ -160,19 +165,20 @@ Verdict Simulator::run(uint64_t seed, std::string* trace) {
       reference_.emplace(workload_seed);
     const Workload& workload = reference_->workload;
     Dice dice(~seed);
+    const bool crowded = is_crowded(seed);
     TrainerOptions options = workload.options;
-    if (!workload.steps_by_hand && dice.chance(0.4)) {
+    if (!workload.steps_by_hand && dice.chance(0.4) && (!crowded || seed % 3 == 0)) {
       options.checkpoint_dir = folder;
       options.checkpoint_every = dice.from(2, 5);
       if (dice.chance(0.3)) options.checkpoint_seconds = dice.between(0.001, 0.1);
     }
     Judge judge(*reference_);
     for (int attempt = 1;; ++attempt) {
-      const bool harm = attempt < kAttempts && dice.chance(attempt > 1       ? 0.2
-                                                           : has_views(seed) ? 0.95
-                                                                             : 0.6);
-      Setup setup = draw_setup(dice, *reference_, options, harm, has_views(seed) ? folder : "");
-      if (has_bursts(seed)) bunch_faults(setup);
+      const double at_first = has_views(seed) ? 0.95 : crowded ? 1 : 0.6;
+      const bool harm = attempt < kAttempts && dice.chance(attempt > 1 ? 0.2 : at_first);
+      Setup setup =
+          draw_setup(dice, *reference_, options, harm, crowded, has_views(seed) ? folder : "");
+      if (bunches_faults_ && has_bursts(seed)) bunch_faults(setup, crowded);
       if (trace != nullptr) {
         *trace +=
             fmt::format("==== attempt {}: {}; {} {}pservers; saves every {}\n", attempt,

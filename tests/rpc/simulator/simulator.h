@@ -18,6 +18,8 @@ struct Verdict {
 // docs/simulator.md describes it.
 class Simulator {
  public:
+  explicit Simulator(bool bunches_faults = true) : bunches_faults_(bunches_faults) {}
+
   // Appends what happens to `trace`, if it is not null.
   Verdict run(uint64_t seed, std::string* trace = nullptr);
 
@@ -27,6 +29,7 @@ class Simulator {
  private:
   void count(const History& history, bool resumed);
 
+  bool bunches_faults_;  // for the seeds that have bursts
   std::optional<Reference> reference_;
   std::map<std::string, int64_t> counts_;
 };
