@@ -25,6 +25,7 @@ from contestants import workload as w
 HERE = Path(__file__).resolve().parent
 TRAINERS = PSERVERS = 2
 PLACES = 6
+WARM_BYTES = 2 << 30
 PATIENCE_SECONDS = 120
 
 Figures = Iterator[tuple[str, float]]
@@ -203,6 +204,9 @@ def grown(job: Job, change: str) -> Figures:
 def samples_a_second(data: Path, workload: str, **variables: object) -> float:
     launch = ["launch", "--trainers", str(TRAINERS), "--pservers", str(PSERVERS), "--"]
     script = [HERE / "contestants/cleave_train.py", data, workload, "--mode", "sync"]
+    # A virtual machine is slow to touch memory that has long been free. Without this, the smaller
+    # job of a pair would alone run in what the other has just freed.
+    np.ones(WARM_BYTES, np.uint8)
     with tempfile.TemporaryDirectory() as views:
         run = subprocess.run(
             [sys.executable, "-m", "cleave", *launch, sys.executable, *script],
@@ -251,7 +255,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--seconds", type=float, default=60, help="of the overload")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs, for each speed")
+    parser.add_argument("--rounds", type=int, default=12, help="pairs of runs, for each speed")
     parser.add_argument("--steps", type=int, default=w.TIMED_STEPS, help="of each of those runs")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

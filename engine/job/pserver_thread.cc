@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <list>
+#include <thread>
 
 #include "engine/build/all_ops.h"
 #include "framework/base/file.h"
@@ -68,6 +69,7 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
   });
   std::unique_lock turn(pserver_mutex_);
   pserver_ = &pserver;
+  bool has_just_served = false;
   for (Seconds publish_at = 0; !pserver.ended();) {
     if (publish_ && network->now() >= publish_at) {
       publish_(pserver.figures(), network->traffic());
@@ -76,6 +78,13 @@ std::string PserverThread::serve(std::unique_ptr<RealNetwork> network, PserverOp
     const bool is_behind = pserver.is_behind();
     turn.unlock();
     std::optional<LinkEvent> event = network->next(is_behind ? 0 : kTick);
+    // A trainer that it has just answered may be waiting for this core, and a backup's work can
+    // wait.
+    if (!event && is_behind && has_just_served) {
+      std::this_thread::yield();
+      event = network->next(0);
+    }
+    has_just_served = event.has_value();
     turn.lock();
     if (event) {
       pserver.handle(std::move(*event));
