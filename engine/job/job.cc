@@ -76,8 +76,11 @@ Job::Job(const Cluster& cluster, int local_pservers) : parts_(std::make_unique<P
                          .colocated = cluster.colocate};
   if (cluster.has_views()) {
     if (cluster.views.empty()) {
-      fail("{} needs a folder that all pservers see: give checkpoint_dir, or set CLEAVE_VIEWS",
-           cluster.copies > 1 ? "copies=2" : "max_pservers");
+      fail(
+          "{} needs a folder that all pservers see: give checkpoint_dir, set CLEAVE_VIEWS, or "
+          "give cleave launch {}",
+          cluster.copies > 1 ? "copies=2" : "max_pservers",
+          cluster.copies > 1 ? "--copies 2" : "--max-pservers");
     }
     options.views = absolute_path(cluster.views);
     options.copies = cluster.copies;

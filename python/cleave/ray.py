@@ -43,7 +43,8 @@ def run(
 
     A trainer's actor that dies while it trains on a dataset is replaced, and so is a pserver's with
     `copies=2`. That needs 2 pservers, which is then the default, and a folder that they all see: a
-    Trainer's `checkpoint_dir`, or CLEAVE_VIEWS. A rank whose replacement came too late gives None.
+    Trainer's `checkpoint_dir`, or CLEAVE_VIEWS. A rank whose replacement came too late gives None,
+    but for rank 0 that is an error.
     """
     if colocate and (pservers is not None or memory_limit is not None or spill):
         raise Error(

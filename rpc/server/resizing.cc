@@ -21,7 +21,8 @@ std::string Pserver::check_trainer_count(uint32_t wanted) const {
         members_.size());
   }
   const int present = members_.count(MemberState::kPresent);
-  if (std::cmp_less_equal(wanted, present))
+  if (std::cmp_equal(wanted, present)) return fmt::format("the job has {} trainers\n", present);
+  if (std::cmp_less(wanted, present))
     return fmt::format("{} of {} trainers are leaving\n", present - wanted, present);
   return fmt::format(
       "the job has {} of its trainers, and takes in {} more{}\n", present, wanted - present,
@@ -44,8 +45,10 @@ void Pserver::keep_trainers(int wanted) {
 
 std::string Pserver::check_restart(const wire::Resize& wanted, const std::string& obstacle) const {
   if (!std::ranges::all_of(plans_, [](const auto& at) { return at.second->saves(); })) {
-    fail("{}, and it has no checkpoint to resume from. Give the next job --max-pservers, or --out",
-         obstacle);
+    fail(
+        "{}, and it has no checkpoint to resume from. Give the next job --max-pservers, or a "
+        "checkpoint_dir (--out in cleave train)",
+        obstacle);
   }
   if (!options_.is_launched || !has_stand_ins())
     fail("{}. Start it with --max-pservers, or stop it and resume with another number", obstacle);

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import signal
+import sys
 
 import pytest
 
@@ -196,7 +197,8 @@ def test_a_trainer_that_cannot_be_replaced_fails_the_job(tmp_path, end, options)
 def test_a_job_that_gets_no_further_stops_falling_back(tmp_path):
     lost = "echo it is dead, and the job has no other copy of its values >&2; kill -9 $$"
     call = ["launch", "--copies", 2, *acting(f"""say copies; say pushes; $SAVES; {lost}""")]
-    cleave_command(*call, cwd=tmp_path, env={"SAVES": "true"}, status=1)
+    job = cleave_command(*call, cwd=tmp_path, env={"SAVES": "true"}, status=1)
+    assert "both copies of a pserver are lost, with no checkpoint_dir" in job.stderr
     assert runs(tmp_path) == 1
     job = cleave_command(*call, cwd=tmp_path, env={"SAVES": 'say saves "none"'}, status=1)
     assert job.stderr.count("falls back to its start") == 3
@@ -248,19 +250,48 @@ def test_a_trainer_that_was_frozen_is_replaced_when_it_wakes(undisturbed, tmp_pa
         os.kill(job.roles()["trainer 0"], signal.SIGSTOP)
         dawdling.await_steps(job, tmp_path, rank=1)
         signal_and_await_successor(job, "trainer 0", signal.SIGCONT)
+        dawdling.await_steps(job, tmp_path)
         dawdling.let_go(tmp_path)
         job.finish()
     assert_same_bits(undisturbed, tmp_path)
 
 
-def test_a_replacement_that_comes_too_late_is_ended(undisturbed, tmp_path):
+@pytest.mark.parametrize(("rank", "status"), [(0, 1), (1, 0)])
+def test_a_replacement_that_comes_too_late_is_ended(undisturbed, tmp_path, rank, status):
     late = f'[ -e {tmp_path}/steps-$CLEAVE_RANK ] && exec sleep 600; exec "$@"'
     dawdling.hold(tmp_path)
     call = ["--", "sh", "-c", late, "sh", *dawdling.command(tmp_path)]
-    with Command("launch", "--trainers", 2, "--pservers", 2, *call) as job:
-        dawdling.await_steps(job, tmp_path)
-        signal_and_await_successor(job, "trainer 0")
+    with Command("launch", "--trainers", 2, "--pservers", 2, "--restarts", 1, *call) as job:
+        dawdling.await_steps(job, tmp_path, rank)
+        signal_and_await_successor(job, f"trainer {rank}")
         dawdling.let_go(tmp_path)
-        job.finish()
-    assert "the job has ended before the new trainer 0 could join it" in job.stderr
+        job.finish(status)
+    assert f"the job has ended before the new trainer {rank} could join it" in job.stderr
+    assert f"trainer {rank} did not reach the end of its script" in job.stderr.splitlines()[-1]
+    assert job.stderr.count("starting the job") == 1
+    assert_same_bits(undisturbed, tmp_path)
+
+
+KILLED_AS_IT_WRITES = """
+import os, numpy as np, cleave
+with cleave.Program() as program:
+    cleave.optim.SGD(1).minimize(cleave.nn.sum(cleave.nn.linear(cleave.input("x", [None, 1]), 1)))
+with cleave.Trainer(program) as trainer:
+    trainer.train(cleave.dataset({"x": np.ones((8, 1), np.float32)}, batch_size=2))
+if trainer.rank == 0:
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_job_whose_rank_0_dies_after_training_has_not_succeeded():
+    call = ["--trainers", 2, "--", sys.executable, "-c", KILLED_AS_IT_WRITES]
+    assert "trainer 0" in cleave_command("launch", *call, status=1).stderr.splitlines()[-1]
+
+
+def test_a_job_whose_rank_0_never_wakes_has_not_succeeded(undisturbed, tmp_path):
+    with held_job(tmp_path, *COPIES, env={"CLEAVE_DEAD_SECONDS": "4"}) as job:
+        os.kill(job.roles()["trainer 0"], signal.SIGSTOP)
+        dawdling.let_go(tmp_path)
+        job.finish(1)
+    assert "trainer 0 did not reach the end of its script" in job.stderr.splitlines()[-1]
     assert_same_bits(undisturbed, tmp_path)

@@ -31,6 +31,11 @@ def failing(how):
             os.kill(os.getpid(), 9) if how == "killed" else 1 / 0
         trainer.step(one_script.samples())
 
+def coming_late():
+    if os.path.exists(f"{{folder}}/steps-{{os.environ['CLEAVE_RANK']}}"):
+        time.sleep(600)
+    return dawdling.train(folder)
+
 def local_rank():
     import cleave.torch
     return ray.util.get_node_ip_address(), cleave.torch.local_rank()
@@ -179,4 +184,17 @@ def test_an_actor_that_dies_is_replaced(run_on_ray, tmp_path, copies, victims):
     failovers, _ = run_on_ray(call, tmp_path, disturb)
     assert None not in failovers
     assert any(failovers) == (signal.SIGKILL in victims.values())  # a drain is none
+    dawdling.assert_undisturbed(tmp_path)
+
+
+def test_a_job_that_ends_without_trainer_0_raises(run_on_ray, tmp_path):
+    def disturb(job):
+        dawdling.await_steps(job, tmp_path)
+        pid = job.running_until(lambda: re.search(r"\(trainer 0 pid=(\d+)", job.stderr))[1]
+        os.kill(int(pid), signal.SIGKILL)
+        dawdling.let_go(tmp_path)
+
+    dawdling.hold(tmp_path)
+    error, log = run_on_ray("coming_late, trainers=2, pservers=2", tmp_path, disturb)
+    assert error.startswith("trainer 0 did not reach the end of its script"), log
     dawdling.assert_undisturbed(tmp_path)

@@ -178,6 +178,16 @@ def test_a_task_replaces_a_trainer_that_was_given_up_and_none_that_was_drained(s
     dawdling.assert_undisturbed(tmp_path)
 
 
+def test_a_job_that_ends_without_trainer_0_has_not_succeeded(slurm, tmp_path):
+    job = job_with_copies(slurm, tmp_path)
+    os.kill(process_of(tmp_path, 1), signal.SIGTERM)
+    job.running_until(lambda: "trainer 0 did not reach the end of its script" in job.stderr)
+    dawdling.await_steps(job, tmp_path, rank=1)
+    dawdling.let_go(tmp_path)
+    job.finish(1)
+    dawdling.assert_undisturbed(tmp_path)
+
+
 def test_a_new_trainer_0_of_cleave_train_keeps_the_history(slurm, tmp_path):
     rows = (f"{number % 2},u{number % 997}\n" for number in range(20_000))
     (tmp_path / "clicks.csv").write_text("click,user\n" + "".join(rows))

@@ -29,10 +29,11 @@ _Events = queue.SimpleQueue[Process | signal.Signals]
 
 @dataclass
 class Losses:
-    """The ranks of the trainers that died in a job that went on."""
+    """The trainers that a job went on without."""
 
-    trainers: set[int] = field(default_factory=set)
+    trainers: set[int] = field(default_factory=set)  # the ranks that died
     for_good: set[int] = field(default_factory=set)  # those, or drained ones, that nobody replaced
+    unfinished: set[str] = field(default_factory=set)  # by name, also if a resize sent them away
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Attempt:
             has_result = any(trainer.status == 0 for trainer in crew.trainers)
             succeeded = not self._failed and self._trainers_ended() and has_result
             self._absence = self._absence or self._find_lost_work()
+            self.losses.unfinished = {each.name for each in crew.trainers if each.status != 0}
             followers = {each.name for each in crew.everyone if "follows" in crew.words_of(each)}
             checkpoints = [json.loads(path) for path in sorted(crew.roll.who("saves"))]
             had_copies, came_early = self._has_copies(), self._came_early()

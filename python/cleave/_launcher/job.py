@@ -43,6 +43,8 @@ def launch(
             else:
                 if not (remedy := fallbacks.take(failure)):
                     if restart == restarts:
+                        if failure.lost_copies and not failure.checkpoints:
+                            console.say("both copies of a pserver are lost, with no checkpoint_dir")
                         raise Error(failure.cause)
                     restart += 1
                     remedy = f"restart {restart} of {restarts}"

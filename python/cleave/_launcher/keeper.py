@@ -12,7 +12,7 @@ from types import FrameType
 from cleave._core import warn
 from cleave._launcher import roles
 from cleave._launcher.process import describe_kill
-from cleave._launcher.replacement import Allowance, is_replaceable
+from cleave._launcher.replacement import Allowance, is_replaceable, report_unfinished
 from cleave.cluster import Cluster
 
 _PR_SET_PDEATHSIG = 1
@@ -48,12 +48,12 @@ class Keeper:
         while status:
             words = roll.words_of(self._name, first_line)
             if "drained" in words:
-                return 0
+                return self._leave_to_others()
             if self._is_stopping or not self._can_return(roll):
                 break
             if status > 0 and "expelled" not in words:
                 has_come_late = first_line and not self._is_pserver and "trained" not in words
-                return 0 if has_come_late else status
+                return self._leave_to_others() if has_come_late else status
             fate = (
                 describe_kill(self._name, -status) if status < 0 else f"{self._name} was given up"
             )
@@ -64,6 +64,11 @@ class Keeper:
             first_line = len(roll.lines())
             status = self._replace(roll, first_line)
         return status
+
+    def _leave_to_others(self) -> int:
+        if not self._is_pserver:
+            report_unfinished({self._name})
+        return 0
 
     def _take_signal(self, number: int, frame: FrameType | None) -> None:
         """Slurm signals the child too, which must not get it twice."""
@@ -99,6 +104,6 @@ class Keeper:
                 warn(f"the new {self._name} finds no job to join, and is ended")
                 child.kill()
                 child.wait()
-                return 0
+                return self._leave_to_others()
             time.sleep(0.1)
         return child.wait()

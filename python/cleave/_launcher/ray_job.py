@@ -14,7 +14,7 @@ import ray
 from cleave._core import Error, warn
 from cleave._launcher import roles
 from cleave._launcher.ray_actor import ROLL_SECONDS, Actor, Place, Register
-from cleave._launcher.replacement import FAREWELLS, Allowance, is_replaceable
+from cleave._launcher.replacement import FAREWELLS, Allowance, is_replaceable, report_unfinished
 from cleave._membership import describe_failure
 from cleave.cluster import Cluster
 
@@ -34,6 +34,7 @@ class _Member:
     place: Place | None = None  # of a trainer
     address: str | None = None  # of a pserver
     result: Any = None
+    has_returned: bool = False
     error: Any = None  # one of Ray's
 
     @property
@@ -83,6 +84,8 @@ class RayJob:
             member.address = self._await(member.actor.reserve_address.remote(), "the first actors")
         for member in self._trainers():
             member.place = self._await(member.actor.place.remote(), "the trainers")
+        # What an actor says to a register that is still starting would die with that actor.
+        self._await(self._register.read.remote(), "the job's register")
         for member in members:
             self._begin(member, members[0])
         _survive_sigterm()
@@ -97,6 +100,7 @@ class RayJob:
             followers = {each.name for each in blamed if "follows" in words[each]}
             first = roles.first_cause(blamed, followers)
             raise Error(first.describe_end()) from first.error
+        report_unfinished({each.name for each in self._trainers() if not each.has_returned})
         return [trainer.result for trainer in self._trainers()]
 
     def _trainers(self) -> list[_Member]:
@@ -187,7 +191,7 @@ class RayJob:
             if pservers := self._serving():
                 self._begin(member, pservers[0])
         elif not is_pserver:
-            member.result = outcome
+            member.result, member.has_returned = outcome, True
         elif self._copies > 1 or not self._serving():
             self._finish()
 

@@ -4,6 +4,8 @@ import collections
 import time
 from collections.abc import Set
 
+from cleave._core import Error, warn
+
 MOST_REPLACEMENTS = 10  # of one process, within the following time
 WINDOW_SECONDS = 600
 # A process of which one of these is said ends alone.
@@ -13,6 +15,19 @@ FAREWELLS = frozenset({"drained", "expelled"})
 def is_replaceable(words: Set[str]) -> bool:
     """Of a trainer, by what it and its predecessors have said."""
     return "replaceable" in words and "pushes" not in words
+
+
+def report_unfinished(trainers: Set[str], needs_rank_0: bool = True) -> None:
+    """Of those that a job has gone on without. Scripts leave their results to rank 0, so without
+    that one the command must not seem to have succeeded."""
+    for name in sorted(trainers, reverse=True):
+        text = (
+            f"{name} did not reach the end of its script, and no replacement did. Training went on "
+            "without it, but whatever only that rank does afterwards is left undone"
+        )
+        if needs_rank_0 and name == "trainer 0":
+            raise Error(text)
+        warn(text)
 
 
 class Allowance:

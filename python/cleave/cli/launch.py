@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import cleave
 from cleave._launcher import Lineup, launch
+from cleave._launcher.replacement import report_unfinished
 from cleave._launcher.roles import Memory
 from cleave.cli import _kubernetes
 from cleave.cli._arguments import WrongCall, add_processes, copy_count, pserver_count
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> None:
             memory=Memory(args.memory_limit, args.spill),
             max_pservers=args.max_pservers,
         )
-        launch(lineup, restarts=args.restarts, keep_going=args.keep_going)
+        losses = launch(lineup, restarts=args.restarts, keep_going=args.keep_going)
+        # With no restart, since a script that has finished its epochs would train them again.
+        report_unfinished(losses.unfinished, needs_rank_0=not args.keep_going)
 
 
 def _replace_by(command: Sequence[str]) -> NoReturn:
