@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
+#include "framework/base/copy.h"
 #include "framework/base/error.h"
 #include "framework/runtime/compiled_program.h"
 #include "framework/runtime/device.h"
@@ -59,7 +60,8 @@ class BufferView {
 Tensor copy_of(const std::byte* data, DType dtype, const Shape& shape) {
   Tensor tensor(dtype, shape);
   const std::span<std::byte> bytes = tensor.writable_bytes();
-  std::copy_n(data, bytes.size(), bytes.data());
+  const ByteCopy copy{{data, bytes.size()}, bytes.data()};
+  copy_on_threads({&copy, 1});
   return tensor;
 }
 
