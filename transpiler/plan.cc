@@ -37,14 +37,15 @@ struct OptimizePass {
   bool in_bfloat16 = true;
 };
 
-// A GPU has multiplications to spare, and takes a whole batch at once.
+// A GPU has multiplications to spare, takes a whole batch at once, and finds the distinct ids by
+// sorting.
 constexpr std::array<OptimizePass, 11> kOptimizePasses{{
     {"join_slices", optimize_passes::join_slices},
     {"size_tiles", optimize_passes::size_tiles, false},
     {"recognize", optimize_passes::recognize, false},
     {"factor", optimize_passes::factor, false, false},
     {"fuse", optimize_passes::fuse},
-    {"route_once", optimize_passes::route_once},
+    {"route_once", optimize_passes::route_once, false},
     {"prune_reports", optimize_passes::prune_reports},
     {"pack_weights", optimize_passes::pack_weights, false},
     {"tile", optimize_passes::tile, false},

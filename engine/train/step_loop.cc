@@ -177,9 +177,6 @@ class StepLoop {
 
   std::vector<BatchPart> read() {
     const Span span("read", &state_->times.input);
-    // A GPU leaves the threads free to copy a feed.
-    Workers& workers = state_->workers;
-    const ThreadPool::Use use(workers.device(0) == nullptr ? nullptr : workers.pool());
     return cursor_->next_parts();
   }
 

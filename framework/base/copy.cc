@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <vector>
-
-#include "framework/base/thread_pool.h"
 
 #ifdef __x86_64__
 #include <emmintrin.h>
@@ -31,25 +28,6 @@ void copy_memory(std::span<const std::byte> from, std::byte* to, [[maybe_unused]
   }
 #endif
   std::ranges::copy(from, to);
-}
-
-void copy_on_threads(std::span<const ByteCopy> copies) {
-  constexpr size_t kRunBytes = size_t{128} << 10U;
-  const auto make = [](std::span<const ByteCopy> some) {
-    for (const auto& [from, to] : some) std::ranges::copy(from, to);
-  };
-  size_t bytes = 0;
-  for (const ByteCopy& copy : copies) bytes += copy.from.size();
-  if (bytes < 2 * kRunBytes || parallel_threads() == 1) return make(copies);
-  std::vector<ByteCopy> runs;
-  for (const auto& [from, to] : copies) {
-    for (size_t at = 0; at < from.size(); at += kRunBytes) {
-      runs.push_back({from.subspan(at, std::min(kRunBytes, from.size() - at)), to + at});
-    }
-  }
-  parallel_ranges(std::ssize(runs), 1, [&](int64_t first, int64_t end) {
-    make(std::span(runs).subspan(first, end - first));
-  });
 }
 
 }  // namespace cleave

@@ -13,12 +13,4 @@ enum class Stores : uint8_t { kCached, kPastCache };
 // The two must not overlap.
 void copy_memory(std::span<const std::byte> from, std::byte* to, Stores stores);
 
-struct ByteCopy {
-  std::span<const std::byte> from;
-  std::byte* to;
-};
-
-// Makes the copies on the threads of parallel_for, if they are large enough for that.
-void copy_on_threads(std::span<const ByteCopy> copies);
-
 }  // namespace cleave

@@ -4,15 +4,11 @@
 #include <memory>
 #include <string_view>
 
-#include "framework/base/copy.h"
 #include "framework/runtime/device.h"
 
 namespace cleave {
 
 enum class Precision : uint8_t { kFloat32, kTf32, kBfloat16 };
-
-// The caller's copy_on_threads. The library's own knows nothing of the caller's threads.
-using HostCopier = decltype(&copy_on_threads);
 
 // What libcleave_cuda.so exports, as `cleave_cuda_library`. It shares classes with its caller, so
 // the two must come from one release.
@@ -20,7 +16,7 @@ struct CudaLibrary {
   const char* version;
   // Throws if there is none.
   int (*count_gpus)();
-  std::shared_ptr<Device> (*open)(int gpu, Precision precision, HostCopier copier);
+  std::shared_ptr<Device> (*open)(int gpu, Precision precision);
 };
 
 }  // namespace cleave

@@ -57,7 +57,7 @@ std::shared_ptr<Device> open_device(const DeviceOptions& options, int trainer) {
   const CudaLibrary& library = load_library();
   const int count = library.count_gpus();
   if (gpu >= count) fail("there is no device '{}': the last is 'cuda:{}'", options.name, count - 1);
-  return library.open(gpu.value_or(trainer % count), precision, copy_on_threads);
+  return library.open(gpu.value_or(trainer % count), precision);
 }
 
 }  // namespace cleave

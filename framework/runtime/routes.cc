@@ -1,6 +1,5 @@
 #include "framework/runtime/routes.h"
 
-#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -12,7 +11,8 @@
 namespace cleave {
 
 template <typename PartOf>
-Routes::Routes(std::span<const int64_t> keys, int parts, PartOf part_of) : Routes(parts) {
+Routes::Routes(std::span<const int64_t> keys, int parts, PartOf part_of)
+    : counts_(parts), first_rows_(parts) {
   if (parts == 1) {
     counts_[0] = std::ssize(keys);
     return;
@@ -42,32 +42,14 @@ Routes Routes::by_rows(std::span<const int64_t> ids, std::span<const int64_t> ro
 }
 
 Routes Routes::to_owners(std::span<const int64_t> owners, int pservers) {
-  if (owners.empty() || owners.front() < 0 || owners.back() >= pservers ||
-      !std::ranges::is_sorted(owners)) {
-    return {owners, pservers, std::identity()};
-  }
-  Routes routes(pservers);
-  for (int64_t owner = 0; int64_t& count : routes.counts_) {
-    count = std::ssize(std::ranges::equal_range(owners, owner++));
-  }
-  return routes;
+  return {owners, pservers, std::identity()};
 }
 
 std::vector<Value> Routes::split(const Value& whole) const {
   if (counts_.size() == 1) return {whole};
   const bool sparse = whole.kind == VarKind::kSparseRows;
   const auto ids = (sparse ? whole.index : whole.data).read<int64_t>();
-  if (std::ssize(ids) != std::reduce(counts_.begin(), counts_.end())) {
-    fail("the routes are those of other ids");
-  }
-  if (are_runs()) {
-    std::vector<Value> runs(counts_.size(), whole);
-    for (int64_t first = 0, i = 0; i < std::ssize(runs); first += counts_[i++]) {
-      runs[i].data = whole.data.slice_rows(first, counts_[i]);
-      if (sparse) runs[i].index = whole.index.slice_rows(first, counts_[i]);
-    }
-    return runs;
-  }
+  if (ids.size() != part_of_.size()) fail("the routes are those of other ids");
   std::vector<Value> parts(counts_.size());
   std::vector<int64_t*> next_ids(parts.size());
   std::vector<float*> next_rows(parts.size());
@@ -91,20 +73,16 @@ std::vector<Value> Routes::split(const Value& whole) const {
   return parts;
 }
 
-void Routes::check_parts(std::span<const Tensor> parts, int64_t width) const {
-  for (size_t part = 0; part < counts_.size(); ++part) {
+Tensor Routes::merge(std::span<const Tensor> parts, int64_t width) const {
+  std::vector<const float*> starts(counts_.size());
+  for (size_t part = 0; part < starts.size(); ++part) {
     const Shape& shape = parts[part].shape();
     if (shape != Shape{counts_[part], width}) {
       fail("part {} has {} ids, but its rows are {}", part, counts_[part], to_string(shape));
     }
+    starts[part] = parts[part].read<float>().data();
   }
-}
-
-Tensor Routes::merge(std::span<const Tensor> parts, int64_t width) const {
-  check_parts(parts, width);
-  if (are_runs()) return concat_rows(parts);
-  std::vector<const float*> starts;
-  for (const Tensor& part : parts) starts.push_back(part.read<float>().data());
+  if (counts_.size() == 1) return parts[0];
   Tensor rows;
   vectorized([width, from = std::span(part_of_), next = starts.data(),
               to = rows.reset<float>({std::ssize(part_of_), width}).data()] {

@@ -9,7 +9,7 @@
 namespace cleave {
 
 // Which part, such as a pserver, each id of a list belongs to. All routing of ids goes through
-// this. Within a part the ids keep their order. With one part, nothing is hashed.
+// this. Within a part the ids keep their order. With one part, nothing is hashed or copied.
 class Routes {
  public:
   // To the pservers that own these ids of a table with so many shards.
@@ -22,15 +22,11 @@ class Routes {
   // Deals out the list of ids, or sparse rows with those ids. The ids of a block count from its
   // first row.
   [[nodiscard]] std::vector<Value> split(const Value& whole) const;
-  // Whether the parts are consecutive runs of the list, which `split` then does not copy.
-  [[nodiscard]] bool are_runs() const { return part_of_.empty(); }
-  // Throws unless each part has a row of that width for each of its ids.
-  void check_parts(std::span<const Tensor> parts, int64_t width) const;
-  // From the rows of each part, which are checked, to a row for each id.
+  // From the rows of each part to a row for each id. Throws unless each part has a row of that
+  // width for each of its ids.
   [[nodiscard]] Tensor merge(std::span<const Tensor> parts, int64_t width) const;
 
  private:
-  explicit Routes(int parts) : counts_(parts), first_rows_(parts) {}
   template <typename PartOf>
   Routes(std::span<const int64_t> keys, int parts, PartOf part_of);
 

@@ -22,8 +22,8 @@ bool is_host_arithmetic(const KernelContext& op) {
 
 class Gpu final : public Device {
  public:
-  Gpu(int gpu, Precision precision, HostCopier copier)
-      : queue_(std::make_shared<Queue>(gpu, copier)),
+  Gpu(int gpu, Precision precision)
+      : queue_(std::make_shared<Queue>(gpu)),
         blas_(*queue_, precision),
         lender_(std::make_shared<Lender>(gpu)) {}
 
@@ -93,8 +93,8 @@ int count_gpus() {
   return count;
 }
 
-std::shared_ptr<Device> open(int gpu, Precision precision, HostCopier copier) {
-  return std::make_shared<Gpu>(gpu, precision, copier);
+std::shared_ptr<Device> open(int gpu, Precision precision) {
+  return std::make_shared<Gpu>(gpu, precision);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <string_view>
 #include <unordered_map>
-#include <vector>
 
 #include "framework/ir/op_def.h"
 #include "framework/runtime/kernel_context.h"
@@ -26,11 +25,6 @@ class GpuOp : public KernelContext {
     return reinterpret_cast<const int64_t*>(queue.place(movable_input(input).index));
   }
   [[nodiscard]] int64_t size(int i) const { return input(i).data.size(); }
-  [[nodiscard]] std::vector<Tensor> data_from(int first) const {
-    std::vector<Tensor> all;
-    for (int i = first; i < inputs(); ++i) all.push_back(input(i).data);
-    return all;
-  }
 
   // Makes the output, with the lists or ids of `like`. The elements are not initialised.
   template <typename T = float>

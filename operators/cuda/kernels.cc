@@ -41,7 +41,8 @@ const Kernels& all_kernels() {
           "check_logits", "clip_factor", "warmup", "exponential_decay", "piecewise_decay",
           "cosine_decay", ops::kIncrement, ops::kSkipIfZero,
           // The parts of messages, which are in host memory.
-          ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kPlaceSamples, "own_samples",
+          ops::kRecv, ops::kSplit, ops::kSplitIds, ops::kMergeIds, ops::kPlaceSamples,
+          "own_samples",
           // What only a pserver runs.
           ops::kShares, ops::kMerge, ops::kListenAndServe}) {
       kernels.emplace(name, on_host);

@@ -60,18 +60,12 @@ template <typename T>
 void concat(GpuOp& op) {
   const int axis = axis_of(op);
   Places to{op.output_var().type.shape[static_cast<int>(integer(op, "axis"))], 0};
-  const Shape shape = with_length(shape_of(op, 0), axis, to.length);
+  T* out = op.out<T>(op.input(0), with_length(shape_of(op, 0), axis, to.length));
   for (int i = 0; i < op.inputs(); ++i) {
-    math::expect_like(op, i, op.input(0), with_length(shape, axis, shape_of(op, i)[axis]));
-  }
-  if (axis == 0) {  // such as the blocks of a parameter
-    op.output().index = op.input(0).index;
-    op.output().data = op.queue.join(op.data_from(0), shape);
-    return;
-  }
-  T* out = op.out<T>(op.input(0), shape);
-  for (int i = 0; i < op.inputs(); to.first += shape_of(op, i++)[axis]) {
-    copy_places(op, out, to, i, 0, shape_of(op, i)[axis]);
+    const int64_t length = shape_of(op, i)[axis];
+    math::expect_like(op, i, op.input(0), with_length(shape_of(op, 0), axis, length));
+    copy_places(op, out, to, i, 0, length);
+    to.first += length;
   }
 }
 

@@ -1,10 +1,8 @@
 #include "operators/cuda/queue.h"
 
-#include <algorithm>
+#include <cstring>
 #include <limits>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 namespace cleave::cuda {
 namespace {
@@ -79,7 +77,7 @@ class Queue::Block final : public DeferredBytes {
   int64_t downloaded_after_ = kAnyTime;
 };
 
-Queue::Queue(int gpu, HostCopier copier) : gpu_(gpu), copier_(copier) {
+Queue::Queue(int gpu) : gpu_(gpu) {
   const OnGpu on(gpu);
   kernels_.reset(make_stream());
   uploads_.reset(make_stream());
@@ -111,7 +109,7 @@ void Queue::write(void* address, const Tensor& tensor) {
     if (&block->queue() != this) block->queue().wait();
     copy(address, block->address(tensor), bytes);
   } else {
-    const MemoryPool::Piece staged = stage({&tensor, 1}, bytes);
+    const MemoryPool::Piece staged = stage(tensor);
     const cudaError_t status =
         cudaMemcpyAsync(address, staged.data, bytes, cudaMemcpyDefault, stream());
     pinned_.give_back(staged, next_wait());
@@ -120,22 +118,18 @@ void Queue::write(void* address, const Tensor& tensor) {
   wait();
 }
 
-MemoryPool::Piece Queue::stage(std::span<const Tensor> parts, size_t bytes) {
-  const MemoryPool::Piece staged = pinned_.take(bytes, waits_done_);
-  std::vector<ByteCopy> copies;
-  for (std::byte* next = staged.data; const Tensor& part : parts) {
-    copies.push_back({part.bytes(), std::exchange(next, next + bytes_of(part))});
-  }
-  copier_(copies);
+MemoryPool::Piece Queue::stage(const Tensor& tensor) {
+  const MemoryPool::Piece staged = pinned_.take(bytes_of(tensor), waits_done_);
+  std::memcpy(staged.data, tensor.bytes().data(), bytes_of(tensor));
   return staged;
 }
 
-Tensor Queue::upload(std::span<const Tensor> parts, const Shape& shape) {
-  const size_t bytes = shape.elements() * size_of(parts[0].dtype());
+Tensor Queue::upload(const Tensor& tensor) {
+  const size_t bytes = bytes_of(tensor);
   auto block = std::make_shared<Block>(shared_from_this(), bytes, waits_done_);
-  if (parts.size() == 1) block->source = parts[0];
-  Tensor placed(parts[0].dtype(), shape, Buffer(block));
-  const MemoryPool::Piece staged = stage(parts, bytes);
+  block->source = tensor;
+  Tensor placed(tensor.dtype(), tensor.shape(), Buffer(block));
+  const MemoryPool::Piece staged = stage(tensor);
   cudaError_t status = cudaMemcpyAsync(block->address(placed), staged.data, bytes,
                                        cudaMemcpyDefault, uploads_.get());
   if (status == cudaSuccess) status = cudaEventRecord(uploaded_.get(), uploads_.get());
@@ -159,24 +153,11 @@ Tensor Queue::duplicate(const Tensor& tensor) {
 std::byte* Queue::place(Tensor& tensor) {
   if (tensor.size() == 0) return nullptr;
   if (const Block* block = block_of(tensor); block == nullptr) {
-    tensor = upload({&tensor, 1}, tensor.shape());
+    tensor = upload(tensor);
   } else if (&block->queue() != this) {
     tensor = duplicate(tensor);
   }
   return block_of(tensor)->address(tensor);
-}
-
-Tensor Queue::join(std::span<const Tensor> parts, const Shape& shape) {
-  int64_t total = 0;
-  for (const Tensor& part : parts) total += part.size();
-  if (total != shape.elements()) fail("the parts do not make up {}", to_string(shape));
-  if (total > 0 && std::ranges::none_of(parts, block_of)) return upload(parts, shape);
-  Tensor joined = make(parts[0].dtype(), shape);
-  for (std::byte* next = place(joined); Tensor part : parts) {
-    copy(next, place(part), bytes_of(part));
-    next += bytes_of(part);
-  }
-  return joined;
 }
 
 std::byte* Queue::own(Tensor& tensor) {

@@ -4,9 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
 
-#include "framework/runtime/cuda_library.h"
 #include "operators/cuda/memory_pool.h"
 #include "operators/cuda/release.h"
 #include "operators/cuda/status.h"
@@ -18,7 +16,7 @@ namespace cleave::cuda {
 // current; any thread can read or drop the tensors.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  Queue(int gpu, HostCopier copier);
+  explicit Queue(int gpu);
 
   [[nodiscard]] int gpu() const { return gpu_; }
   [[nodiscard]] cudaStream_t stream() const { return kernels_.get(); }
@@ -29,8 +27,6 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::byte* place(Tensor& tensor);
   // The same for changing it, in memory that no other tensor shares.
   std::byte* own(Tensor& tensor);
-  // The elements of all parts, end to end. Parts that are all on the host go up in one copy.
-  Tensor join(std::span<const Tensor> parts, const Shape& shape);
   void copy(void* to, const void* from, size_t bytes) const;
   // Copies the tensor, from wherever it is, to that address on a GPU, and waits.
   void write(void* address, const Tensor& tensor);
@@ -57,14 +53,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   static Block* block_of(const Tensor& tensor);
   // A pinned copy, which the caller gives back.
-  MemoryPool::Piece stage(std::span<const Tensor> parts, size_t bytes);
-  Tensor upload(std::span<const Tensor> parts, const Shape& shape);
+  MemoryPool::Piece stage(const Tensor& tensor);
+  Tensor upload(const Tensor& tensor);
   Tensor duplicate(const Tensor& tensor);
   // The number of the wait after which all that is queued now is done.
   [[nodiscard]] int64_t next_wait() const { return waits_begun_ + 1; }
 
   int gpu_;
-  HostCopier copier_;
   Stream kernels_;
   Stream uploads_;
   std::unique_ptr<CUevent_st, Destroy<cudaEventDestroy>> uploaded_;

@@ -1,5 +1,4 @@
 // Sums along axes, the ops over classes, and the checks of whole values.
-#include <array>
 #include <cmath>
 #include <limits>
 
@@ -163,41 +162,21 @@ void in_batch_offsets(GpuOp& op) {
   });
 }
 
+// Also true of NaN.
+struct IsHuge {
+  float huge;
+
+  __device__ bool operator()(float x) const { return !(std::abs(x) < huge); }
+};
+
 struct IsNegative {
   CLEAVE_HOST_DEVICE bool operator()(float x) const { return x < 0; }
 };
 
-// As many gradients as one launch reads, end to end.
-struct Gradients {
-  static constexpr int kMost = 16;
-
-  // Also true of NaN.
-  [[nodiscard]] __device__ bool is_huge(int64_t i) const {
-    const int64_t one = count_at_most(starts.data(), count, i) - 1;
-    return !(std::abs(data[one][i - starts[one]]) < huge[one]);
-  }
-
-  std::array<const float*, kMost> data{};
-  std::array<int64_t, kMost> starts{};
-  std::array<float, kMost> huge{};
-  int64_t count = 0;
-};
-
 void check_finite(GpuOp& op) {
   const Flag flag(op.queue);
-  int* raised = flag.address();
-  for (int input = 0; input < op.inputs();) {
-    Gradients some;
-    int64_t size = 0;
-    for (; input < op.inputs() && some.count < Gradients::kMost; size += op.size(input++)) {
-      some.data[some.count] = op.in(input);
-      some.huge[some.count] = op.huge_gradient(input);
-      some.starts[some.count++] = size;
-    }
-    for_each(op.queue, size, [=] __device__(int64_t i) {
-      if (some.is_huge(i)) Flag::raise(raised);
-    });
-  }
+  for (int i = 0; i < op.inputs(); ++i)
+    raise_if_any<float>(op, i, IsHuge{op.huge_gradient(i)}, flag);
   // A trainer goes on to send these, so they come down within the same wait.
   if (op.options().endpoint != nullptr) op.start_downloads();
   if (flag.is_raised()) op.on_host();

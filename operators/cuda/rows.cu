@@ -2,7 +2,6 @@
 // batch's distinct ids and their rows cross the bus.
 #include "framework/base/rows.h"
 #include "framework/ir/structural_ops.h"
-#include "framework/runtime/routes.h"
 #include "framework/runtime/variables.h"
 #include "operators/cuda/checks.h"
 #include "operators/cuda/segments.h"
@@ -116,49 +115,37 @@ void lookup_grad(GpuOp& op) {
 }
 
 // One part of every input, end to end.
+template <typename T>
 Tensor join(GpuOp& op, Tensor Value::* part) {
   if (op.inputs() == 1) return op.input(0).*part;
-  std::vector<Tensor> parts;
   int64_t total = 0;
-  for (int i = 0; i < op.inputs(); ++i) total += parts.emplace_back(op.input(i).*part).size();
-  return op.queue.join(parts, {total});
+  for (int i = 0; i < op.inputs(); ++i) total += (op.input(i).*part).size();
+  Tensor joined = op.queue.make(dtype_of<T>(), {total});
+  T* next = place<T>(op.queue, joined);
+  for (int i = 0; i < op.inputs(); ++i) {
+    Tensor& each = op.movable_input(i).*part;
+    op.queue.copy(next, op.queue.place(each), each.size() * sizeof(T));
+    next += each.size();
+  }
+  return joined;
 }
 
 void deduplicate(GpuOp& op) {
   const Attrs& attrs = op.attrs();
   std::optional<int64_t> padding;
   if (attrs.has("padding_id")) padding = attrs.get<int64_t>("padding_id");
-  Tensor ids = join(op, &Value::data);
-  const Numbered numbered = number_ids(op.queue, place<int64_t>(op.queue, ids), ids.size(), padding,
-                                       static_cast<int>(attrs.get_or<int64_t>("parts", 1)));
+  Tensor ids = join<int64_t>(op, &Value::data);
+  const Numbered numbered =
+      number_ids(op.queue, place<int64_t>(op.queue, ids), ids.size(), padding);
   check_ids(numbered.distinct.read<int64_t>(), attrs.get<std::string>("table"),
             attrs.get_or<int64_t>("num_rows", kDynamic), {});
   op.output().data = numbered.distinct;
-  op.output().distinct = true;
   int64_t first = 0;
   for (int i = 0; i < op.inputs(); first += op.size(i++)) {
     op.output(i + 1).index = op.input(i).index;
     op.output(i + 1).data =
         numbered.positions.slice_rows(first, op.size(i)).reshaped(shape_of(op, i));
   }
-  if (!attrs.has("parts")) return;
-  const auto owners = op.output(op.inputs() + 1).data.reset<int64_t>({numbered.distinct.size()});
-  if (owners.empty()) return;
-  auto next = owners.begin();
-  for (int64_t owner = 0; const int64_t end : numbered.ends.read<int64_t>()) {
-    next = std::fill_n(next, owners.begin() + end - next, owner++);
-  }
-}
-
-// Ids that `deduplicate` has put in order of their owners need no merging.
-void merge_ids(GpuOp& op) {
-  if (!op.attrs().flag("by_owner")) return op.on_host();
-  const std::vector<Tensor> parts = op.data_from(1);
-  const Routes routes = Routes::to_owners(op.input(0).data.read<int64_t>(), op.inputs() - 1);
-  if (!routes.are_runs()) return op.on_host();
-  const int64_t width = op.output_var().type.shape[1];
-  routes.check_parts(parts, width);
-  op.output().data = op.queue.join(parts, {op.size(0), width});
 }
 
 void add_to(const Queue& queue, float* out, const float* sum, const float* term, int64_t size) {
@@ -169,8 +156,8 @@ void sum(GpuOp& op) {
   const Type& type = op.output_var().type;
   if (op.inputs() == 1 || type.dtype == DType::kInt64) return op.on_host();
   if (type.kind == VarKind::kSparseRows) {
-    Tensor ids = join(op, &Value::index);
-    Tensor rows = join(op, &Value::data);
+    Tensor ids = join<int64_t>(op, &Value::index);
+    Tensor rows = join<float>(op, &Value::data);
     return sum_by_id(op, number_ids(op.queue, place<int64_t>(op.queue, ids), ids.size(), {}),
                      place<float>(op.queue, rows));
   }
@@ -228,7 +215,6 @@ void add_row_kernels(Kernels& kernels) {
       {ops::kLookup, lookup},
       {"lookup_grad", lookup_grad},
       {ops::kDeduplicate, deduplicate},
-      {ops::kMergeIds, merge_ids},
       {ops::kSum, sum},
       {ops::kAucHistogram, auc_histogram},
   });

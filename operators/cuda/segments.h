@@ -5,18 +5,17 @@
 
 #include "operators/cuda/queue.h"
 
-// Deduplication and its reverse. No result depends on the order in which threads run.
+// Deduplication and its reverse, by sorting. No result depends on the order in which threads run.
 namespace cleave::cuda {
 
 struct Numbered {
-  Tensor distinct;   // by owner and then by first appearance, without the padding id
+  Tensor distinct;   // in order of first appearance, without the padding id
   Tensor positions;  // of each id in that list, or -1 for padding
-  Tensor ends;       // of each owner's ids in that list, unless there are no ids
 };
 
 // Waits for the GPU, to learn how many ids are distinct.
-Numbered number_ids(Queue& queue, const int64_t* ids, int64_t count, std::optional<int64_t> padding,
-                    int pservers = 1);
+Numbered number_ids(Queue& queue, const int64_t* ids, int64_t count,
+                    std::optional<int64_t> padding);
 
 // Each of the `rows` rows of `out` becomes the sum of the rows of `from` that have its position.
 // A position is one of those rows, or -1.

@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
-#include "framework/base/copy.h"
 #include "framework/base/error.h"
 #include "framework/runtime/compiled_program.h"
 #include "framework/runtime/device.h"
@@ -60,8 +59,7 @@ class BufferView {
 Tensor copy_of(const std::byte* data, DType dtype, const Shape& shape) {
   Tensor tensor(dtype, shape);
   const std::span<std::byte> bytes = tensor.writable_bytes();
-  const ByteCopy copy{{data, bytes.size()}, bytes.data()};
-  copy_on_threads({&copy, 1});
+  std::copy_n(data, bytes.size(), bytes.data());
   return tensor;
 }
 

@@ -4,9 +4,9 @@
 #include <bit>
 #include <cstring>
 
-#include "framework/base/copy.h"
 #include "framework/base/error.h"
 #include "framework/base/rows.h"
+#include "framework/base/thread_pool.h"
 #include "rpc/wire/bfloat16.h"
 
 namespace cleave {
@@ -75,13 +75,22 @@ size_t Encoded::shared_bytes() const {
 }
 
 void Encoded::move_arrays_to(std::span<std::byte> shared) {
-  std::vector<ByteCopy> copies;
-  copies.reserve(arrays.size());
+  constexpr size_t kRunBytes = size_t{128} << 10U;
+  const bool is_large = shared_bytes() >= 2 * kRunBytes;
+  std::vector<std::pair<std::span<const std::byte>, std::byte*>> runs;
   for (std::byte* to = shared.data(); const Tensor& array : arrays) {
-    copies.push_back({array.bytes(), to});
-    to += whole_lines(array.bytes().size());
+    const std::span<const std::byte> bytes = array.bytes();
+    for (size_t at = 0; at < bytes.size(); at += kRunBytes) {
+      runs.emplace_back(bytes.subspan(at, std::min(kRunBytes, bytes.size() - at)), to + at);
+    }
+    to += whole_lines(bytes.size());
   }
-  copy_on_threads(copies);
+  parallel_ranges(std::ssize(runs), is_large ? 1 : std::ssize(runs),
+                  [&](int64_t first, int64_t end) {
+                    for (const auto& [from, to] : std::span(runs).subspan(first, end - first)) {
+                      std::memcpy(to, from.data(), from.size());
+                    }
+                  });
   arrays.clear();
 }
 

@@ -6,8 +6,6 @@
 #include <numeric>
 #include <vector>
 
-#include "framework/base/thread_pool.h"
-
 namespace cleave {
 namespace {
 
@@ -25,29 +23,6 @@ TEST(CopyMemory, PastTheCacheWritesJustItsBytesAtAnyAlignment) {
 
       ASSERT_EQ(to, expected) << size << " bytes at " << offset;
     }
-  }
-}
-
-TEST(CopyOnThreads, WritesEachCopyWholeAndNothingBetweenThem) {
-  ThreadPool pool(3);
-  const ThreadPool::Use use(&pool);
-  std::vector<uint8_t> from(1'000'000);
-  std::ranges::generate(from, [n = 0]() mutable { return 1 + (n++ % 251); });
-  for (const std::vector<size_t>& sizes :
-       {std::vector<size_t>{}, {5, 0, 7}, {262'144}, {131'073, 0, 1, 700'001, 131'071}}) {
-    std::vector<uint8_t> expected(from.size());
-    std::vector<uint8_t> to(from.size());
-    std::vector<ByteCopy> copies;
-    for (size_t at = 0; const size_t size : sizes) {
-      std::copy_n(&from[at], size, &expected[at + 1]);
-      copies.push_back({std::as_bytes(std::span(from).subspan(at, size)),
-                        &std::as_writable_bytes(std::span(to))[at + 1]});
-      at += size + 3;
-    }
-
-    copy_on_threads(copies);
-
-    EXPECT_TRUE(to == expected) << sizes.size() << " copies";
   }
 }
 

@@ -17,12 +17,6 @@ template <typename T>
 T atomicAdd(T* address, T amount) {
   return std::exchange(*address, *address + amount);
 }
-inline int atomicCAS(int* address, int expected, int value) {
-  return std::exchange(*address, *address == expected ? value : *address);
-}
-inline int atomicMax(int* address, int value) {
-  return std::exchange(*address, *address < value ? value : *address);
-}
 inline int atomicOr(int* address, int bits) { return std::exchange(*address, *address | bits); }
 
 template <typename Count, typename Body>
