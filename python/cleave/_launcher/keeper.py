@@ -66,6 +66,7 @@ class Keeper:
         return status
 
     def _leave_to_others(self) -> int:
+        """The status of a task that ends before its job. For trainer 0 it raises."""
         if not self._is_pserver:
             report_unfinished({self._name})
         return 0

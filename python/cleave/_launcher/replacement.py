@@ -20,7 +20,7 @@ def is_replaceable(words: Set[str]) -> bool:
 def report_unfinished(trainers: Set[str], needs_rank_0: bool = True) -> None:
     """Of those that a job has gone on without. Scripts leave their results to rank 0, so without
     that one the command must not seem to have succeeded."""
-    for name in sorted(trainers, reverse=True):
+    for name in sorted(trainers, reverse=True):  # trainer 0 last, since it may raise
         text = (
             f"{name} did not reach the end of its script, and no replacement did. Training went on "
             "without it, but whatever only that rank does afterwards is left undone"
